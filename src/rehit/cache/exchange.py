@@ -1,0 +1,68 @@
+"""Requests and replies as the pipeline sees them, whichever server or client carries them."""
+
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+import msgspec
+
+from rehit.core.entry import Scope
+from rehit.core.errors import RehitError
+from rehit.protocols.base import Api, Query
+
+Headers = list[tuple[bytes, bytes]]  # names in lower case
+
+
+class UpstreamError(RehitError):
+    """The upstream could not be reached, or broke off. The message holds no credential."""
+
+    def __init__(self, message: str, status: int = 502) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Chunks(Protocol):
+    """A body that is still arriving. Whoever takes one closes it. A broken one raises UpstreamError."""
+
+    def __aiter__(self) -> AsyncIterator[bytes]: ...
+
+    async def aclose(self) -> None:
+        """Give up the rest and free what it holds, even if nothing was read yet."""
+
+
+class Request(msgspec.Struct):
+    method: str
+    path: str  # as the client sent it, still percent-encoded
+    query_string: str
+    headers: Headers
+    body: bytes
+
+
+class Reply(msgspec.Struct):
+    """The body is decoded. The headers hold no length, encoding or hop-by-hop field."""
+
+    status: int
+    headers: Headers
+    body: bytes | Chunks
+
+
+class Call(msgspec.Struct):
+    """A request on its way upstream. `api` and `query` are None on a route that is not cached."""
+
+    request: Request
+    scope: Scope
+    api: Api | None = None
+    query: Query | None = None
+    began_at: float = 0.0
+
+
+class Upstream(Protocol):
+    """A service that answers calls: a URL, a set of replicas, the engine, or an SDK's own transport."""
+
+    @property
+    def service(self) -> str:
+        """What keys call it. Read for every request, so it is cheap; it changes when answers would."""
+
+    async def send(self, call: Call) -> Reply:
+        """Returns once the headers are there. Cancelling it abandons the call. Raises UpstreamError."""
+
+    async def aclose(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The `rehit` command: one file for each subcommand."""

@@ -1,0 +1,91 @@
+"""What every layer stores, whom it belongs to, and how a purge or a scan picks it."""
+
+from typing import Any, Final
+
+import msgspec
+
+ANONYMOUS: Final = "anonymous"
+FOREVER: Final = 1e12  # a time that never comes; unlike infinity, JSON can hold it
+INTERNAL_TAG: Final = "rehit:"  # tags that rehit adds itself start with this; users' tags may not
+
+_OVERHEAD_BYTES = 200
+
+
+class Layer:
+    """The kinds of entry. The names are stored, so they never change."""
+
+    ANSWER: Final = "answer"
+    EMBEDDING: Final = "embedding"
+    TRANSCRIPTION: Final = "transcription"
+    TENSOR: Final = "tensor"
+    FUNCTION: Final = "function"
+    RETRIEVAL: Final = "retrieval"
+    KV: Final = "kv"
+    FEATURE: Final = "feature"
+    SEMANTIC: Final = "semantic"  # vectors and labels that describe other entries
+
+
+class Scope(msgspec.Struct, frozen=True):
+    """On whose behalf work is done. Whatever the work leaves in a store carries these."""
+
+    tenant: str = ANONYMOUS
+    namespace: str = ""
+    tags: tuple[str, ...] = ()
+    may_store: bool = True  # False under `no-store` or a rule: leave nothing behind
+
+
+class Entry(msgspec.Struct, kw_only=True, gc=False):
+    """Treat as immutable once put: tiers share the object. Times are Unix seconds.
+
+    Encryption covers `value`, `request` and `meta`. Nothing confidential goes in the other fields.
+    """
+
+    key: str
+    layer: str
+    value: bytes
+    created_at: float
+    fresh_until: float
+    keep_until: float  # between the two, it may be served as stale
+    tenant: str = ANONYMOUS
+    namespace: str = ""
+    model: str = ""
+    tags: tuple[str, ...] = ()
+    parent: str = ""  # the key of the entry that this one describes; it goes when that one is purged
+    cost: float = 0.0  # what making it again would cost: money where that is known, else 0
+    seconds: float = 0.0  # how long it took to make
+    pinned: bool = False  # never evicted and never expires
+    cipher: str = ""
+    request: bytes | None = None
+    meta: dict[str, Any] = {}  # JSON values that the layer needs in order to read `value`
+
+    @property
+    def size(self) -> int:
+        """What the entry counts toward a size limit."""
+        return len(self.value) + len(self.request or b"") + _OVERHEAD_BYTES
+
+    def is_fresh(self, now: float) -> bool:
+        return now < self.fresh_until or self.pinned
+
+    def is_kept(self, now: float) -> bool:
+        return now < self.keep_until or self.pinned
+
+
+class Selector(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Picks the entries that match every field that is set. With none set, it picks all."""
+
+    key: str | None = None  # also picks the entries whose parent it is
+    layer: str | None = None
+    tenant: str | None = None
+    namespace: str | None = None
+    model: str | None = None
+    tags: tuple[str, ...] = ()
+
+    def matches(self, entry: Entry) -> bool:
+        return (
+            (self.key is None or self.key in (entry.key, entry.parent))
+            and self.layer in (None, entry.layer)
+            and self.tenant in (None, entry.tenant)
+            and self.namespace in (None, entry.namespace)
+            and self.model in (None, entry.model)
+            and all(tag in entry.tags for tag in self.tags)
+        )

@@ -1,0 +1,59 @@
+"""Token counts in one vocabulary for every provider, and what they cost."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+import msgspec
+
+_Rate = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The counts do not overlap: `input` is only what was charged at the full rate."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_long: int = 0  # written to the provider's cache with its longer lifetime
+
+    @property
+    def total(self) -> int:
+        return self.input + self.output + self.cache_read + self.cache_write + self.cache_write_long
+
+
+class Price(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Money for a million tokens. A cache rate that is not given is the nearest one that is."""
+
+    input: _Rate
+    output: _Rate = 0.0
+    cache_read: _Rate | None = None
+    cache_write: _Rate | None = None
+    cache_write_long: _Rate | None = None
+
+    def of(self, usage: Usage) -> float:
+        read = self.input if self.cache_read is None else self.cache_read
+        write = self.input if self.cache_write is None else self.cache_write
+        write_long = write if self.cache_write_long is None else self.cache_write_long
+        return (
+            usage.input * self.input
+            + usage.output * self.output
+            + usage.cache_read * read
+            + usage.cache_write * write
+            + usage.cache_write_long * write_long
+        ) / 1e6
+
+
+def find_price(prices: Mapping[str, Price], model: str) -> Price | None:
+    """The price under the model's name, else under the longest pattern (`gpt-5*`) that fits it."""
+    if model in prices:
+        return prices[model]
+    patterns = [pattern for pattern in prices if fnmatchcase(model, pattern)]
+    return prices[max(patterns, key=len)] if patterns else None
+
+
+def cost_of(prices: Mapping[str, Price], model: str, usage: Usage | None) -> float | None:
+    """None means unknown, which is not zero."""
+    price = find_price(prices, model)
+    return None if price is None or usage is None else price.of(usage)

@@ -1,0 +1,1 @@
+"""Where entries live: every store behind one protocol."""

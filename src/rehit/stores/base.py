@@ -1,0 +1,110 @@
+"""The protocol that every store keeps. tests/stores holds each of them to it."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from rehit.core.entry import Entry, Selector
+
+
+class Written(NamedTuple):
+    """An entry was put, replaced, retagged, pinned or unpinned."""
+
+    key: str
+    layer: str
+
+
+class Removed(NamedTuple):
+    """An entry was deleted or evicted, or has expired."""
+
+    key: str
+    layer: str
+
+
+class Purged(NamedTuple):
+    selector: Selector
+
+
+class Lost(NamedTuple):
+    """Changes were missed, or the store was emptied: whatever mirrors it must start again."""
+
+
+Change = Written | Removed | Purged | Lost
+
+
+class Holding(NamedTuple):
+    entries: int
+    bytes: int
+
+
+class Store(ABC):
+    """Maps keys to entries. Safe across threads and forks. A failure is a StoreError."""
+
+    @abstractmethod
+    def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
+        """The entries that are still kept, fresh or not, in the keys' order. This counts as a use."""
+
+    @abstractmethod
+    def put_many(self, entries: Sequence[Entry]) -> list[bool]:
+        """Store each entry, and say which were taken.
+
+        `created_at` is when the work for an entry began. An entry is refused if a purge that picks it
+        (or its parent) came after that, or if it is too large for the store.
+        """
+
+    @abstractmethod
+    def add_tags(self, keys: Sequence[str], tags: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def set_pinned(self, key: str, pinned: bool) -> bool:
+        """False if there is no such entry."""
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Drop entries. Unlike a purge, this refuses no later put."""
+
+    @abstractmethod
+    def purge(self, selector: Selector) -> dict[str, int]:
+        """Erase what the selector picks, pinned or not, and the children of that. Counts by layer."""
+
+    @abstractmethod
+    def scan(self, selector: Selector) -> Iterator[Entry]:
+        """The kept entries that the selector picks, in no set order. This is not a use."""
+
+    @abstractmethod
+    def lease(self, name: str, holder: str, seconds: float) -> bool:
+        """Take or renew a lease. False while another holder has it."""
+
+    @abstractmethod
+    def release(self, name: str, holder: str) -> None: ...
+
+    @abstractmethod
+    def changes(self, cursor: str | None) -> tuple[str, list[Change]]:
+        """The next cursor and what has happened since this one. None starts from now."""
+
+    @abstractmethod
+    def add_counts(self, amounts: Mapping[str, float]) -> None: ...
+
+    @abstractmethod
+    def counts(self) -> dict[str, float]:
+        """The sums of all that any process has passed to `add_counts`."""
+
+    @abstractmethod
+    def holdings(self) -> dict[str, Holding]:
+        """What each layer holds."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def get(self, key: str) -> Entry | None:
+        return self.get_many((key,))[0]
+
+    def put(self, entry: Entry) -> bool:
+        return self.put_many((entry,))[0]
+
+    async def aget_many(self, keys: Sequence[str]) -> list[Entry | None]:
+        return await asyncio.to_thread(self.get_many, keys)
+
+    async def aput_many(self, entries: Sequence[Entry]) -> list[bool]:
+        return await asyncio.to_thread(self.put_many, entries)
