@@ -1,18 +1,37 @@
 """What a store or a pool asks of an eviction policy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 
+# What a store on disk knows of an entry: its key, size, cost, hits so far, and how long it has been idle.
+Row = tuple[Key, int, float, int, float]
+
+_MONEY_PER_SECOND = 0.001  # about what a second of generation costs, rented or bought by the token
+
+
+def worth(cost: float, seconds: float) -> float:
+    """The cost to tell a policy: money where the price is known, else the time taken, as money."""
+    return cost or seconds * _MONEY_PER_SECOND
+
 
 class Policy(ABC, Generic[Key]):
-    """Orders the keys that may be evicted. The owner holds the data and decides when to evict."""
+    """Orders the keys that may be evicted. The owner holds the data, locks, and decides when to evict.
+
+    `capacity` is in the unit of the sizes, bytes or pages, and the owner may change it.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
 
     @abstractmethod
-    def add(self, key: Key, size: int = 1, cost: float = 0.0) -> None:
-        """The key has been stored."""
+    def add(self, key: Key, size: int = 1, cost: float = 0.0, kind: int = 0) -> None:
+        """The key has been stored. If it is held already, this is a use that also sets its size and cost.
+
+        A cost of 0 is unknown. `kind` groups keys that are likely to be reused alike; 0 says nothing.
+        """
 
     @abstractmethod
     def touch(self, key: Key) -> None:
@@ -28,3 +47,36 @@ class Policy(ABC, Generic[Key]):
 
     @abstractmethod
     def __len__(self) -> int: ...
+
+    def order(self, rows: Sequence[Row[Key]]) -> list[Row[Key]]:
+        """A sample of a store too large to mirror, the first to go first. Idle time counts in uses.
+
+        By default, an empty policy of this class is shown the rows' history and then emptied.
+        """
+        policy = type(self)(sum(row[1] for row in rows))
+        for key, size, cost, hits, _ in sorted(rows, key=lambda row: -row[4]):
+            policy.add(key, size, cost)
+            for _ in range(min(hits, 16)):
+                policy.touch(key)
+        by_key = {row[0]: row for row in rows}
+        return [by_key[policy.evict()] for _ in by_key]
+
+
+class CostScale:
+    """Stands in for an unknown cost with the mean of the known ones, so that it is neither free nor dear."""
+
+    def __init__(self) -> None:
+        self.typical = 1.0
+        self._count = 0
+
+    def fill(self, cost: float) -> float:
+        if cost > 0:
+            self._count = min(self._count + 1, 1000)
+            self.typical += (cost - self.typical) / self._count
+            return cost
+        return self.typical
+
+
+def typical_cost(rows: Sequence[Row[Key]]) -> float:
+    known = [row[2] for row in rows if row[2] > 0]
+    return sum(known) / len(known) if known else 1.0

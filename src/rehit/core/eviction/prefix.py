@@ -1,0 +1,74 @@
+"""Any policy, applied to pages that form prefix chains. A page is no use without those before it."""
+
+from collections.abc import Callable, Sequence
+from typing import Generic
+
+from rehit.core.eviction.base import Key, Policy
+from rehit.core.eviction.registry import make_policy
+
+
+class PrefixPolicy(Generic[Key]):
+    """Evicts leaves only. A page that the policy gives up too early goes as soon as its last child has."""
+
+    def __init__(self, name: str, capacity: int, is_busy: Callable[[Key], bool] | None = None) -> None:
+        self._policy: Policy[Key] = make_policy(name, capacity)
+        self._is_busy = is_busy or (lambda key: False)
+        self._parents: dict[Key, Key | None] = {}
+        self._num_children: dict[Key, int] = {}
+        self._given_up: set[Key] = set()
+        self._due: dict[Key, None] = {}  # the leaves among the pages given up
+
+    def use(self, chain: Sequence[Key]) -> None:
+        """A request has let go of these pages, which are listed from the root. New ones are taken in."""
+        parents, num_children = self._parents, self._num_children
+        parent = None
+        for key in chain:
+            if key not in parents:
+                parents[key] = parent
+                if parent is not None:
+                    num_children[parent] = num_children.get(parent, 0) + 1
+            elif key in self._given_up:
+                self._given_up.remove(key)
+                self._due.pop(key, None)
+            parent = key
+        for key in reversed(chain):
+            self._policy.add(key)
+
+    def evict(self) -> Key | None:
+        """Forget and return a leaf that is not busy. None if there is none."""
+        for key in self._due:
+            if not self._is_busy(key):
+                self._forget(key)
+                return key
+        while self._policy:
+            key = self._policy.evict()
+            if key not in self._num_children:
+                if not self._is_busy(key):
+                    self._forget(key)
+                    return key
+                self._due[key] = None
+            self._given_up.add(key)
+        return None
+
+    def remove(self, key: Key) -> None:
+        """The page has gone for another reason, such as a purge. An unknown key is ignored."""
+        if key in self._parents:
+            self._policy.remove(key)
+            self._forget(key)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._parents
+
+    def __len__(self) -> int:
+        return len(self._parents)
+
+    def _forget(self, key: Key) -> None:
+        self._given_up.discard(key)
+        self._due.pop(key, None)
+        parent = self._parents.pop(key)
+        if parent is not None:
+            self._num_children[parent] -= 1
+            if not self._num_children[parent]:
+                del self._num_children[parent]
+                if parent in self._given_up:
+                    self._due[parent] = None
