@@ -1,0 +1,117 @@
+"""Finds the wanted columns under any of their names, and a table's header among the rows above it."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from rehit.core.errors import InputError
+from rehit.files.rows import BadRow, OnBad, Row, fields_found
+
+HEADER_ROWS = 40  # how far down a header is looked for
+
+Names = Mapping[str, Sequence[str]]  # the caller's name for a column, and its other names, best first
+Record = tuple[int, list[Any]]  # a line's number and its cells
+
+_IGNORED_IN_NAMES = re.compile(r"[\s_\-\ufeff]+|:\s*$")
+
+
+class Header(NamedTuple):
+    line: int
+    cells: list[str]
+    matched: int  # how many of the wanted columns it has
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+class Columns:
+    def __init__(self, required: Names, optional: Names) -> None:
+        self.required = required
+        self._aliases = {
+            name: [_fold(alias) for alias in (name, *aliases)]
+            for name, aliases in {**required, **optional}.items()
+        }
+        self.renamed = lru_cache(maxsize=256)(self._renamed)
+
+    def __bool__(self) -> bool:
+        return bool(self._aliases)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._aliases
+
+    def _renamed(self, found: tuple[str, ...]) -> tuple[str, ...]:
+        """The names found, with the caller's name in place of each that is wanted."""
+        folded, names = [_fold(name) for name in found], list(found)
+        taken = {found.index(name) for name in self._aliases if name in found}
+        for name, aliases in self._aliases.items():
+            if name in found:
+                continue
+            places = (i for alias in aliases for i, key in enumerate(folded) if key == alias)
+            place = next((i for i in places if i not in taken), None)
+            if place is not None:
+                names[place] = name
+                taken.add(place)
+        return tuple(names)
+
+    def complaint(self, found: tuple[str, ...]) -> str | None:
+        """Why these names will not do."""
+        names = self.renamed(found)
+        for name, aliases in self.required.items():
+            if name not in names:
+                others = ", ".join(repr(alias) for alias in aliases if alias != name)
+                also = f" (or {others})" if others else ""
+                return f"there is no field {name!r}{also}. {fields_found(list(filter(None, found)))}"
+        for name in self._aliases:
+            if name in names and found.count(original := found[names.index(name)]) > 1:
+                return f"two columns are named {original!r}"
+        return None
+
+    def find_header(self, records: Sequence[Record]) -> Header | None:
+        """The first row with the most wanted names or, failing that, the first as wide as the table."""
+        rows = []
+        for line, cells in records:
+            texts = ["" if cell is None else str(cell).strip() for cell in cells]
+            rows.append(Header(line, texts, len(self._aliases.keys() & self._renamed(tuple(texts)))))
+        if not rows:
+            return None
+        best = max(rows, key=lambda row: row.matched)
+        if best.matched:
+            return best
+        widths = Counter(row.width for row in rows)
+        usual = max(widths, key=lambda width: (widths[width], width))
+        # pandas leaves the name of its index column empty.
+        return next(row for row in rows if row.width + (row.width > 1 and not row.cells[0]) >= usual)
+
+    def rows(
+        self, header: Header, records: Iterable[Record], file: str, on_bad: OnBad, unit: str = "line"
+    ) -> Iterator[Row]:
+        """The records below a header, as rows."""
+        if complaint := self.complaint(tuple(header.cells)):
+            raise InputError(f"{file}, {unit} {header.line}: {complaint}")
+        names = self.renamed(tuple(header.cells))
+        width, has_unnamed = len(names), "" in names
+        for line, cells in records:
+            if line <= header.line or (cells == header.cells and width > 1):  # as where files were joined
+                continue
+            if len(cells) > width and not is_blank(cells[width:]):
+                cause = f"{len(cells)} cells under {width} column names. Quote text that holds the separator"
+                on_bad(BadRow(file, line, cause))
+                continue
+            if len(cells) < width:
+                cells = cells + [""] * (width - len(cells))
+            fields = dict(zip(names, cells, strict=False))
+            if has_unnamed:
+                del fields[""]
+            yield Row(fields, file, line, unit)
+
+
+def is_blank(cells: Iterable[Any]) -> bool:
+    return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
+
+
+def _fold(name: str) -> str:
+    return _IGNORED_IN_NAMES.sub("", unicodedata.normalize("NFKC", name[:200])).casefold()
