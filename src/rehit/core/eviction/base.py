@@ -1,13 +1,16 @@
 """What a store or a pool asks of an eviction policy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import ClassVar, Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 
 # What a store on disk knows of an entry: its key, size, cost, hits so far, and how long it has been idle.
 Row = tuple[Key, int, float, int, float]
+
+# ScoredPolicy.score
+Score = Callable[[float, int, float, int], float]
 
 _MONEY_PER_SECOND = 0.001  # about what a second of generation costs, rented or bought by the token
 
@@ -22,6 +25,8 @@ class Policy(ABC, Generic[Key]):
 
     `capacity` is in the unit of the sizes, bytes or pages, and the owner may change it.
     """
+
+    reads_kinds: ClassVar[bool] = False  # whether it is worth working them out for `add`
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -48,8 +53,11 @@ class Policy(ABC, Generic[Key]):
     @abstractmethod
     def __len__(self) -> int: ...
 
+    def observe(self, key: Key, size: int, cost: float, now: float) -> None:
+        """A store too large to mirror calls this for each write and hit, in place of `add` and `touch`."""
+
     def order(self, rows: Sequence[Row[Key]]) -> list[Row[Key]]:
-        """A sample of a store too large to mirror, the first to go first. Idle time counts in uses.
+        """A sample of such a store, the first to go first. Times are in milliseconds.
 
         By default, an empty policy of this class is shown the rows' history and then emptied.
         """
@@ -60,6 +68,19 @@ class Policy(ABC, Generic[Key]):
                 policy.touch(key)
         by_key = {row[0]: row for row in rows}
         return [by_key[policy.evict()] for _ in by_key]
+
+
+class ScoredPolicy(Policy[Key]):
+    """A policy that can also be put as a score, which is how samples are ordered and `auto` applies it."""
+
+    @abstractmethod
+    def score(self, idle: float, hits: int, density: float, kind: int) -> float:
+        """The lowest goes first. It never rises with `idle`, which is positive. `density` is cost ÷ size."""
+
+    def order(self, rows: Sequence[Row[Key]]) -> list[Row[Key]]:
+        costs = [row[2] for row in rows if row[2] > 0]
+        typical, score = sum(costs) / len(costs) if costs else 1.0, self.score
+        return sorted(rows, key=lambda row: score(row[4], row[3], (row[2] or typical) / (row[1] or 1), 0))
 
 
 class CostScale:
@@ -75,8 +96,3 @@ class CostScale:
             self.typical += (cost - self.typical) / self._count
             return cost
         return self.typical
-
-
-def typical_cost(rows: Sequence[Row[Key]]) -> float:
-    known = [row[2] for row in rows if row[2] > 0]
-    return sum(known) / len(known) if known else 1.0

@@ -5,10 +5,9 @@ priority, so that a key that is no longer used falls behind however dear it was.
 """
 
 import heapq
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rehit.core.eviction.base import CostScale, Key, Policy, Row, typical_cost
+from rehit.core.eviction.base import CostScale, Key, ScoredPolicy
 
 
 @dataclass(slots=True)
@@ -20,7 +19,7 @@ class _Standing:
     queued_at: int  # names this key's one valid place in the heap
 
 
-class Gdsf(Policy[Key]):
+class Gdsf(ScoredPolicy[Key]):
     """A hit leaves the heap alone; a key that comes up with an outdated priority is queued again."""
 
     def __init__(self, capacity: int) -> None:
@@ -69,10 +68,9 @@ class Gdsf(Policy[Key]):
     def __len__(self) -> int:
         return len(self._standings)
 
-    def order(self, rows: Sequence[Row[Key]]) -> list[Row[Key]]:
+    def score(self, idle: float, hits: int, density: float, kind: int) -> float:
         # While the clock rises steadily, a key's idle life is in proportion to uses × cost ÷ size.
-        typical = typical_cost(rows)
-        return sorted(rows, key=lambda row: -row[4] * row[1] / ((row[3] + 1) * (row[2] or typical)))
+        return (hits + 1) * density / idle
 
     def _queue(self, key: Key, standing: _Standing) -> None:
         standing.queued_at = standing.used_at

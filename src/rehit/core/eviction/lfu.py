@@ -5,15 +5,14 @@ Plain LFU never lets go of what was once popular. Here counts stop at 15 and, as
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
 
-from rehit.core.eviction.base import Key, Policy, Row
+from rehit.core.eviction.base import Key, ScoredPolicy
 
 _MAX_HITS = 15
 _TURNOVERS_TO_HALVE = 10
 
 
-class Lfu(Policy[Key]):
+class Lfu(ScoredPolicy[Key]):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self._hits: dict[Key, int] = {}
@@ -51,11 +50,9 @@ class Lfu(Policy[Key]):
     def __len__(self) -> int:
         return len(self._hits)
 
-    def order(self, rows: Sequence[Row[Key]]) -> list[Row[Key]]:
-        # Stored counts are never rewritten, so the halving is worked out from the idle time.
-        idle_times = sorted(row[4] for row in rows if not row[3]) or sorted(row[4] for row in rows)
-        period = _TURNOVERS_TO_HALVE * max(idle_times[-1] * len(rows) / len(idle_times), 1e-9)
-        return sorted(rows, key=lambda row: (min(row[3], _MAX_HITS) >> min(int(row[4] / period), 4), -row[4]))
+    def score(self, idle: float, hits: int, density: float, kind: int) -> float:
+        # Hits all but decide; a long enough idle time stands in for the halving.
+        return (min(hits, _MAX_HITS) + 1) ** 4 / idle
 
     def _halve(self) -> None:
         self._num_added = 0

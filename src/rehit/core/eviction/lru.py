@@ -1,13 +1,11 @@
 """Least recently used: the key that has been idle longest goes first."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
-from operator import itemgetter
 
-from rehit.core.eviction.base import Key, Policy, Row
+from rehit.core.eviction.base import Key, ScoredPolicy
 
 
-class Lru(Policy[Key]):
+class Lru(ScoredPolicy[Key]):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self._keys: OrderedDict[Key, None] = OrderedDict()
@@ -29,5 +27,5 @@ class Lru(Policy[Key]):
     def __len__(self) -> int:
         return len(self._keys)
 
-    def order(self, rows: Sequence[Row[Key]]) -> list[Row[Key]]:
-        return sorted(rows, key=itemgetter(4), reverse=True)
+    def score(self, idle: float, hits: int, density: float, kind: int) -> float:
+        return 1 / idle

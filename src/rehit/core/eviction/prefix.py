@@ -4,7 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Generic
 
 from rehit.core.eviction.base import Key, Policy
+from rehit.core.eviction.ghosts import Ghosts
+from rehit.core.eviction.queues import LEVELS
 from rehit.core.eviction.registry import make_policy
+
+_LAST, _FIRST_SHARED, _FIRST_OWN = 1, 2, 20
 
 
 class PrefixPolicy(Generic[Key]):
@@ -13,6 +17,7 @@ class PrefixPolicy(Generic[Key]):
     def __init__(self, name: str, capacity: int, is_busy: Callable[[Key], bool] | None = None) -> None:
         self._policy: Policy[Key] = make_policy(name, capacity)
         self._is_busy = is_busy or (lambda key: False)
+        self._uses = Ghosts()
         self._parents: dict[Key, Key | None] = {}
         self._num_children: dict[Key, int] = {}
         self._given_up: set[Key] = set()
@@ -31,8 +36,9 @@ class PrefixPolicy(Generic[Key]):
                 self._given_up.remove(key)
                 self._due.pop(key, None)
             parent = key
-        for key in reversed(chain):
-            self._policy.add(key)
+        kinds = self._kinds(chain) if self._policy.reads_kinds else [0] * len(chain)
+        for key, kind in zip(reversed(chain), reversed(kinds), strict=True):
+            self._policy.add(key, 1, 0.0, kind)
 
     def evict(self) -> Key | None:
         """Forget and return a leaf that is not busy. None if there is none."""
@@ -61,6 +67,28 @@ class PrefixPolicy(Generic[Key]):
 
     def __len__(self) -> int:
         return len(self._parents)
+
+    def _kinds(self, chain: Sequence[Key]) -> list[int]:
+        """What a policy that learns may tell pages apart by. Which kinds return is for it to find out.
+
+        A request's own pages are known by how many turns came before it and how much it added. Pages that
+        are more widely shared are known by their uses. The last page stands apart: it is often cut short.
+        """
+        self._uses.fit(self._policy.capacity)
+        uses = [self._uses.get(key) for key in chain]
+        num_known = len(chain)
+        while num_known and not uses[num_known - 1]:
+            num_known -= 1
+        turns = uses[num_known - 1] if num_known else 0
+        added = min((len(chain) - num_known).bit_length() // 2, 3)
+        own = _FIRST_OWN + 4 * min(LEVELS[turns], 6) + added
+        most_own = min(2 * turns + 8, 30)
+        kinds = [_FIRST_SHARED + LEVELS[count] if count > most_own else own for count in uses]
+        if num_known < len(chain):
+            kinds[-1] = _LAST
+        for key, count in zip(chain, uses, strict=True):
+            self._uses.set(key, count + 1)
+        return kinds
 
     def _forget(self, key: Key) -> None:
         self._given_up.discard(key)

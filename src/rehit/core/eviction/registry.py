@@ -8,8 +8,14 @@ from rehit.core.eviction.base import Policy
 
 ENTRY_POINTS = "rehit.eviction"
 
-_BUILT_IN = {"lru": "Lru", "lfu": "Lfu", "s3fifo": "S3Fifo", "gdsf": "Gdsf"}
-_BUILT_IN_SOON = ("learned", "auto")
+_BUILT_IN = {
+    "lru": "Lru",
+    "lfu": "Lfu",
+    "s3fifo": "S3Fifo",
+    "gdsf": "Gdsf",
+    "learned": "Learned",
+    "auto": "Auto",
+}
 
 
 def policy_names() -> list[str]:
@@ -22,7 +28,6 @@ def policy_names() -> list[str]:
 
 def policy_class(name: str) -> type[Policy[Any]]:
     """Raises ConfigError for a name that is unknown."""
-    name = "lru" if name in _BUILT_IN_SOON else name
     if name in _BUILT_IN:
         found = getattr(import_module(f"rehit.core.eviction.{name}"), _BUILT_IN[name])
     else:

@@ -6,15 +6,14 @@ One hit earns the move, where the paper asks for two: an answer is seldom asked 
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
 
-from rehit.core.eviction.base import Key, Policy, Row
+from rehit.core.eviction.base import Key, ScoredPolicy
 
 _SMALL_SHARE = 0.1
 _MAX_HITS = 3
 
 
-class S3Fifo(Policy[Key]):
+class S3Fifo(ScoredPolicy[Key]):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self._small: OrderedDict[Key, int] = OrderedDict()  # the values are sizes
@@ -64,15 +63,9 @@ class S3Fifo(Policy[Key]):
     def __len__(self) -> int:
         return len(self._hits)
 
-    def order(self, rows: Sequence[Row[Key]]) -> list[Row[Key]]:
-        small = sorted((row for row in rows if not row[3]), key=lambda row: row[4])
-        main = sorted((row for row in rows if row[3]), key=lambda row: -row[4] / min(row[3], _MAX_HITS))
-        excess = sum(row[1] for row in small) - _SMALL_SHARE * sum(row[1] for row in rows)
-        first = []
-        while small and excess > 0:
-            first.append(small.pop())
-            excess -= first[-1][1]
-        return [*first, *main, *reversed(small)]
+    def score(self, idle: float, hits: int, density: float, kind: int) -> float:
+        # A key lasts for the small queue's length, or for a round of the main one for each hit.
+        return (min(hits, _MAX_HITS) or _SMALL_SHARE) / idle
 
     def _remember(self, key: Key) -> None:
         self._ghosts[key] = None
