@@ -1,15 +1,26 @@
 """What the pipeline asks of a wire API."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Final
 
 import msgspec
 
 from rehit.core.errors import InputError
 from rehit.core.prices import Usage
+from rehit.protocols.ignore import IgnoreRule
 
 MAX_DEPTH = 200
+
+JSON_TYPE: Final = "application/json"
+STREAM_TYPE: Final = "text/event-stream; charset=utf-8"
+
+# Forms are stored with entries, so their names never change.
+PLAIN: Final = "json"
+STREAM: Final = "stream"
+
+# Request headers that choose a version, a feature or a model.
+ANSWER_HEADERS: Final = ("anthropic-beta", "anthropic-version", "azureml-model-deployment", "openai-beta")
 
 
 class BadRequest(InputError):
@@ -29,6 +40,8 @@ class Query(msgspec.Struct, kw_only=True):
     form: str  # the shape of reply that is wanted; requests that differ only here share a key
     stream: bool = False
     bypass: str = ""  # why this request must not be cached, as one token
+    canonical: dict[str, Any] = {}  # the fields behind `identity`, in its order
+    headers: dict[str, str] = {}  # the headers behind `identity`
 
 
 class Answer(msgspec.Struct, kw_only=True):
@@ -42,19 +55,29 @@ class Answer(msgspec.Struct, kw_only=True):
 
 
 class Unfit(msgspec.Struct):
-    """A reply that must not be stored."""
+    """A reply that must not be stored.
 
-    reason: str  # one token, such as error, empty or unfinished
+    The reason is `error`, `empty`, `unfinished`, `malformed` or `cut`. Only `cut` needs the client to be
+    told: the stream broke off with neither an ending nor an error of its own.
+    """
+
+    reason: str
     usage: Usage | None = None
 
 
 class Api(ABC):
     name: ClassVar[str]  # in keys and stored entries, so it never changes
     layer: ClassVar[str]
+    header_names: ClassVar[tuple[str, ...]] = (*ANSWER_HEADERS, "content-encoding")  # all that `parse` reads
 
     @abstractmethod
-    def parse(self, body: bytes, headers: Mapping[str, str]) -> Query | None:
-        """None if the body has another API's shape. Header names are lower case. Raises BadRequest."""
+    def parse(
+        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = ()
+    ) -> Query | None:
+        """None if the body has another API's shape. Raises BadRequest.
+
+        Header names are lower case, and the values of a repeated header are joined by commas.
+        """
 
     @abstractmethod
     def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
@@ -62,8 +85,16 @@ class Api(ABC):
 
     @abstractmethod
     def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
-        """The content type and body that answer the query; None if something would be lost."""
+        """The content type and body that answer the query; None if something would be lost. Never raises."""
 
     @abstractmethod
     def error_body(self, status: int, message: str) -> bytes:
         """An error as this API's provider would send it."""
+
+    def is_ending(self, tail: bytes) -> bool:
+        """Whether the last 64 KB of a stream so far hold its final event."""
+        return False
+
+    def reply_headers(self, content_type: str, body: bytes) -> list[tuple[bytes, bytes]]:
+        """Headers, besides the content type, without which a client cannot read this answer."""
+        return []

@@ -1,0 +1,224 @@
+"""POST …/embeddings, cached input by input.
+
+A stored vector is one byte that names its format, and then its data. A new format takes a new byte.
+"""
+
+import sys
+from array import array
+from base64 import b64decode, b64encode
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+import msgspec
+
+from rehit.core.entry import Layer
+from rehit.core.prices import Usage
+from rehit.protocols.base import JSON_TYPE, Answer, Api, Query, Unfit
+from rehit.protocols.canonical import answer_headers, bypassed, identity_of, is_encoded, model_name
+from rehit.protocols.errors import openai_error
+from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
+from rehit.protocols.json_text import dumps, load_request, loads
+from rehit.protocols.text import MISSHAPEN
+from rehit.protocols.usage import openai_usage
+
+_SINGLES: Final = b"f"  # little-endian float32
+_DOUBLES: Final = b"d"  # little-endian float64, for numbers that float32 would round
+_ROW: Final = b"j"  # the reply's row as JSON: it holds more than a vector, or not floats
+
+_ENCODINGS = ("float", "base64")
+_HARMLESS = ("input", "encoding_format", "user")
+# Any other field might change what the base64 holds, as `output_dtype` does, so encodings stay apart.
+_FLOAT32_FIELDS = frozenset({"model", "dimensions", "input_type", "task", "truncate"})
+
+
+class Rows(msgspec.Struct):
+    vectors: list[bytes]  # in the order asked for, in their stored format
+    usage: Usage | None = None
+    version: str = ""
+    envelope: dict[str, Any] = {}  # the reply's other fields
+
+
+class EmbeddingsApi(Api):
+    name = "embeddings"
+    layer = Layer.EMBEDDING
+
+    def parse(
+        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = ()
+    ) -> Query | None:
+        if is_encoded(headers):
+            return bypassed("encoded")
+        fields, is_exact = load_request(body)
+        if type(fields) is not dict or type(fields.get("input")) not in (str, list):
+            return None
+        model, encoding = model_name(fields.get("model")), fields.get("encoding_format") or "float"
+        settings = {name: fields[name] for name in sorted(fields) if name not in _HARMLESS}
+        settings = without_fields(settings, rules_for(ignore, model))
+        if not settings.keys() <= _FLOAT32_FIELDS:
+            settings = settings | {"encoding_format": encoding}
+        keyed_headers, inputs = answer_headers(headers), _inputs(fields)
+        is_usual = is_exact and encoding in _ENCODINGS and _are_inputs(inputs)
+        # With late chunking, each vector depends on the other inputs.
+        is_usual = is_usual and not fields.get("late_chunking") and not fields.get("stream")
+        canonical = settings | {"input": inputs}
+        return Query(
+            body=fields,
+            model=model,
+            identity=identity_of(keyed_headers, canonical),
+            form=str(encoding),
+            bypass="" if is_usual else "unusual",
+            canonical=canonical,
+            headers=keyed_headers,
+        )
+
+    def inputs(self, query: Query) -> list[Any]:
+        """Each is a text or a list of token ids."""
+        inputs: list[Any] = query.canonical["input"]
+        return inputs
+
+    def identities(self, query: Query) -> list[bytes]:
+        """For each input, what stands in its key in place of `query.identity`."""
+        settings = identity_of(query.headers, query.canonical | {"input": None})
+        return [settings + dumps(item) for item in self.inputs(query)]
+
+    def subset(self, query: Query, positions: Sequence[int]) -> bytes:
+        """The body of a request for only these inputs."""
+        inputs = self.inputs(query)
+        if list(positions) == list(range(len(inputs))):
+            return dumps(query.body)
+        return dumps(query.body | {"input": [inputs[position] for position in positions]})
+
+    def share_tokens(self, query: Query, positions: Sequence[int], total: int) -> list[int]:
+        """Divide a batch's token count among its inputs by their length. The shares add up to it."""
+        inputs = self.inputs(query)
+        lengths = [len(inputs[position]) for position in positions]
+        whole, so_far, given, shares = sum(lengths) or 1, 0, 0, []
+        for length in lengths:
+            so_far += length
+            shares.append(total * so_far // whole - given)
+            given += shares[-1]
+        return shares
+
+    def read_rows(self, query: Query, count: int, body: bytes) -> Rows | Unfit:
+        """The vectors in a 200 reply to a request for `count` inputs. Never raises."""
+        try:
+            reply = loads(body)
+            usage = openai_usage(reply.get("usage"))
+            if reply.get("error"):
+                return Unfit("error", usage)
+            rows = reply.pop("data")
+            if not rows or not all(row["embedding"] for row in rows):
+                return Unfit("empty", usage)
+            # Gemini leaves out an index of 0, and some servers leave out all of them.
+            indexes = [row.pop("index", None) for row in rows]
+            is_numbered = any(index is not None for index in indexes)
+            by_index = dict(
+                zip([i or 0 for i in indexes] if is_numbered else range(len(rows)), rows, strict=True)
+            )
+            if len(rows) != count or by_index.keys() != set(range(count)):
+                return Unfit("unfinished" if len(rows) < count else "malformed", usage)
+            is_float32 = "encoding_format" not in query.canonical
+            vectors = [_packed(by_index[index], is_float32) for index in range(count)]
+        except (*MISSHAPEN, OverflowError):
+            return Unfit("malformed")
+        return Rows(vectors, usage, model_name(reply.get("model")), reply)
+
+    def is_vector(self, value: bytes) -> bool:
+        """Whether this release can read a stored value."""
+        kind, size = value[:1], len(value) - 1
+        if kind == _ROW:
+            try:
+                return "embedding" in loads(value[1:]).keys()  # noqa: SIM118 (it may be no object)
+            except MISSHAPEN:
+                return False
+        return size > 0 and ((kind == _SINGLES and size % 4 == 0) or (kind == _DOUBLES and size % 8 == 0))
+
+    def build(
+        self,
+        query: Query,
+        vectors: Sequence[bytes],
+        fresh: Rows | None = None,
+        version: str = "",
+        tokens: int = 0,
+    ) -> bytes:
+        """A reply with one row for each vector. Its usage is that of `fresh`, plus `tokens`."""
+        data = [_row(vector, index, query.form == "base64") for index, vector in enumerate(vectors)]
+        reply = {"object": "list", "data": data, "model": version or query.model}
+        if fresh:
+            reply |= fresh.envelope
+            tokens += fresh.usage.total if fresh.usage else 0
+        usage = reply.get("usage")
+        counts = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return dumps(reply | {"usage": usage | counts if isinstance(usage, dict) else counts})
+
+    def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
+        rows = self.read_rows(query, len(query.canonical.get("input", ())), body)
+        if isinstance(rows, Unfit):
+            return rows
+        return Answer(
+            body=body, content_type=JSON_TYPE, form=query.form, usage=rows.usage, version=rows.version
+        )
+
+    def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+        rows = self.read_rows(query, len(self.inputs(query)), answer.body)
+        return None if isinstance(rows, Unfit) else (JSON_TYPE, self.build(query, rows.vectors, rows))
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return openai_error(status, message)
+
+
+def _inputs(fields: dict[str, Any]) -> list[Any]:
+    given = fields["input"]
+    return [given] if type(given) is str or (given and type(given[0]) is int) else given
+
+
+def _are_inputs(inputs: list[Any]) -> bool:
+    """All texts, or all lists of token ids. The upstream is left to refuse or explain anything else."""
+    kinds = set(map(type, inputs))
+    if kinds == {list}:
+        return all(set(map(type, ids)) == {int} for ids in inputs)
+    return kinds == {str}
+
+
+def _packed(row: dict[str, Any], is_float32: bool) -> bytes:
+    embedding = row["embedding"]
+    if type(embedding) not in (str, list):
+        raise TypeError("not a vector")
+    is_bare = all(value is None for name, value in row.items() if name not in ("object", "embedding"))
+    if type(embedding) is str:
+        data = b64decode(embedding, validate=True)
+        if is_float32 and len(data) % 4:
+            raise ValueError("not float32")
+        if is_bare and is_float32:
+            return _SINGLES + data
+    elif None in embedding:
+        raise ValueError("a server writes NaN as null")
+    elif is_bare and is_float32 and type(embedding[0]) is not list:
+        singles = array("f", embedding)
+        if singles.tolist() == embedding:
+            return _SINGLES + _little_endian(singles).tobytes()
+        return _DOUBLES + _little_endian(array("d", embedding)).tobytes()
+    return _ROW + dumps(row | {"embedding": _as_floats(embedding)} if is_float32 else row)
+
+
+def _as_floats(embedding: Any) -> Any:
+    return _little_endian(array("f", b64decode(embedding))).tolist() if type(embedding) is str else embedding
+
+
+def _row(vector: bytes, index: int, as_base64: bool) -> dict[str, Any]:
+    kind, data = vector[:1], vector[1:]
+    if kind == _ROW:
+        row: dict[str, Any] = loads(data)
+        return row | {"index": index}
+    embedding: str | list[float]
+    if kind == _SINGLES and as_base64:
+        embedding = b64encode(data).decode()
+    else:
+        numbers = _little_endian(array("f" if kind == _SINGLES else "d", data))
+        embedding = b64encode(_little_endian(array("f", numbers))).decode() if as_base64 else numbers.tolist()
+    return {"object": "embedding", "index": index, "embedding": embedding}
+
+
+def _little_endian(numbers: "array[float]") -> "array[float]":
+    if sys.byteorder == "big":
+        numbers.byteswap()
+    return numbers

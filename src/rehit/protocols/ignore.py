@@ -1,0 +1,74 @@
+"""The `[[ignore]]` rules of rehit.toml: what a key leaves out. The upstream still gets the whole request."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+
+from rehit.core.errors import ConfigError
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_QUESTION_FIELDS = ("messages", "input", "inputs", "prompt", "file")
+
+
+class IgnoreRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Leaves out either a request field or the prompt text that a regular expression matches."""
+
+    field: str = ""  # dots lead into objects, as in `provider.trace_id`
+    pattern: str = ""  # `^` and `$` match at every line
+    roles: tuple[str, ...] = ("system", "developer")  # whose text `pattern` applies to
+    model: str = "*"
+
+    def __post_init__(self) -> None:
+        if bool(self.field) == bool(self.pattern):
+            raise ConfigError("an ignore rule needs either `field` or `pattern`, and not both")
+        if self.field in _QUESTION_FIELDS:
+            raise ConfigError(f"ignoring `{self.field}` would give every question the same answer")
+        if not self.roles or not set(self.roles) <= set(_ROLES):
+            raise ConfigError(f"an ignore rule's roles are among {', '.join(_ROLES)}, not {list(self.roles)}")
+        try:
+            re.compile(self.pattern)
+        except re.error as error:
+            raise ConfigError(
+                f"ignore pattern {self.pattern!r} is not a regular expression: {error}"
+            ) from None
+
+
+def rules_for(rules: Sequence[IgnoreRule], model: str) -> list[IgnoreRule]:
+    return [rule for rule in rules if fnmatchcase(model, rule.model)]
+
+
+def without_fields(fields: dict[str, Any], rules: Sequence[IgnoreRule]) -> dict[str, Any]:
+    for rule in rules:
+        if rule.field:
+            fields = _without(fields, rule.field)
+    return fields
+
+
+def without_text(content: Any, role: Any, rules: Sequence[IgnoreRule]) -> Any:
+    """A copy of a turn's content, a string or a list of parts, less what the rules match."""
+    if isinstance(content, str):
+        for rule in rules:
+            if rule.pattern and role in rule.roles:
+                content = re.sub(rule.pattern, "", content, flags=re.MULTILINE)
+        return content
+    if isinstance(content, list):
+        return [without_text(part, role, rules) for part in content]
+    if isinstance(content, dict):
+        kind = content.get("type")
+        if kind == "tool_result" and "content" in content:
+            return content | {"content": without_text(content["content"], "tool", rules)}
+        if kind in ("text", "input_text", "output_text") and "text" in content:
+            return content | {"text": without_text(content["text"], role, rules)}
+    return content
+
+
+def _without(fields: dict[str, Any], path: str) -> dict[str, Any]:
+    if path in fields:
+        return {name: value for name, value in fields.items() if name != path}
+    name, _, rest = path.partition(".")
+    if rest and isinstance(fields.get(name), dict):
+        return fields | {name: _without(fields[name], rest)}
+    return fields

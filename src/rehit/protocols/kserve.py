@@ -1,0 +1,202 @@
+"""POST /v2/models/NAME[/versions/V]/infer: the KServe v2 protocol, with Triton's binary extension.
+
+Like Triton's response cache, this keys on the whole request: nothing in it says that the first dimension
+is a batch of independent rows. Binary data is hashed as it was sent.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+
+from rehit.core.entry import Layer
+from rehit.protocols.base import JSON_TYPE, Answer, Api, BadRequest, Query, Unfit
+from rehit.protocols.canonical import answer_headers, bypassed, identity_of, is_encoded, model_name
+from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
+from rehit.protocols.json_text import dumps, load_request, loads
+from rehit.protocols.text import MISSHAPEN
+
+_LENGTH_HEADER = "inference-header-content-length"
+_BINARY_TYPE = "application/octet-stream"
+_HARMLESS_PARAMETERS = ("priority", "timeout")
+_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+_DATA_ARRAY = re.compile(rb'"data"\s*:\s*\[')
+_NUMBER_BYTES = b"0123456789.,-+eE \r\n\t"
+_LONG_ARRAY_BYTES = 1024
+_NO_ID = "tensors"  # the form of a request without an id; with one, it is followed by the id's digest
+
+
+class KServeApi(Api):
+    name = "kserve"
+    layer = Layer.TENSOR
+    header_names = (*Api.header_names, _LENGTH_HEADER)
+
+    def parse(
+        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = ()
+    ) -> Query | None:
+        if is_encoded(headers):
+            return bypassed("encoded")
+        length = _header_length(headers, len(body))
+        # A length of 0 means that the body is one bare tensor.
+        text, num_digests = _with_numbers_digested(body[:length] if length else b'{"inputs":[]}')
+        fields, is_exact = load_request(text, allow_nan=True)
+        if type(fields) is not dict or type(fields.get("inputs")) is not list:
+            return None
+        canonical = {name: fields[name] for name in sorted(fields) if name not in ("id", "parameters")}
+        parameters = fields.get("parameters") or {}
+        if type(parameters) is not dict or type(fields.get("id") or "") is not str or not is_exact:
+            return bypassed("unusual")
+        canonical["parameters"] = {
+            n: parameters[n] for n in sorted(parameters) if n not in _HARMLESS_PARAMETERS
+        }
+        for name in ("inputs", "outputs"):
+            if type(canonical.get(name)) is list:
+                canonical[name] = [_tensor(tensor) for tensor in canonical[name]]
+        canonical = without_fields(canonical, rules_for(ignore, ""))
+        keyed_headers = answer_headers(headers)
+        if num_digests:
+            keyed_headers["digested-arrays"] = str(num_digests)
+        if length < len(body):
+            keyed_headers["binary-data"] = (
+                f"{'bare ' * (not length)}{blake3(memoryview(body)[length:]).hexdigest()}"
+            )
+        return Query(
+            body=fields,
+            model="",
+            identity=identity_of(keyed_headers, canonical),
+            form=_form(fields.get("id")),
+            bypass="stateful" if _is_stateful(fields, parameters) else "",
+            canonical=canonical,
+            headers=keyed_headers,
+        )
+
+    def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
+        try:
+            reply, length = _split(body)
+            if reply.get("error"):
+                return Unfit("error")
+            if not reply["outputs"]:
+                return Unfit("empty")
+            sizes = [(tensor.get("parameters") or {}).get("binary_data_size") for tensor in reply["outputs"]]
+            if any(
+                size is None and "data" not in tensor
+                for size, tensor in zip(sizes, reply["outputs"], strict=True)
+            ):
+                return Unfit("malformed")
+            if length + sum(size or 0 for size in sizes) != len(body):
+                return Unfit("unfinished")
+        except MISSHAPEN:
+            return Unfit("malformed")
+        is_binary = any(size is not None for size in sizes)
+        return Answer(
+            body=body,
+            content_type=_BINARY_TYPE if is_binary else JSON_TYPE,
+            form=query.form,
+            version=model_name(reply.get("model_version")),
+        )
+
+    def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+        if query.form == answer.form:
+            return answer.content_type, answer.body
+        try:
+            length = _split(answer.body)[1] if answer.content_type == _BINARY_TYPE else len(answer.body)
+            fields = _undecoded_fields(answer.body[:length])
+            if query.body.get("id") or "id" in fields:  # never another caller's
+                fields["id"] = query.body.get("id") or ""
+            return answer.content_type, dumps(fields) + answer.body[length:]
+        except MISSHAPEN:
+            return None
+
+    def reply_headers(self, content_type: str, body: bytes) -> list[tuple[bytes, bytes]]:
+        if content_type != _BINARY_TYPE:
+            return []
+        try:
+            return [(_LENGTH_HEADER.encode(), b"%d" % _split(body)[1])]
+        except MISSHAPEN:
+            return []
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return dumps({"error": message})
+
+
+def _header_length(headers: Mapping[str, str], body_length: int) -> int:
+    text = headers.get(_LENGTH_HEADER)
+    if text is None:
+        return body_length or 1  # an empty body is bad JSON, not a bare tensor
+    if not re.fullmatch(r"[0-9]{1,15}", text.strip()) or int(text) > body_length:
+        raise BadRequest(f"Inference-Header-Content-Length must be a number from 0 to {body_length}.")
+    return int(text)
+
+
+def _with_numbers_digested(text: bytes) -> tuple[bytes, int]:
+    """Decoding an image's numbers takes longer than many models do, so long flat arrays are only hashed."""
+    pieces, done, end = [], 0, 0
+    while match := _DATA_ARRAY.search(text, end):
+        start, end = match.end(), text.find(b"]", match.end())
+        if end < 0:
+            break
+        if end - start > _LONG_ARRAY_BYTES and not text[start:end].translate(None, _NUMBER_BYTES):
+            pieces += (text[done:start], b'"%b"' % blake3(text[start:end]).hexdigest().encode())
+            done = end
+    return b"".join((*pieces, text[done:])), len(pieces) // 2
+
+
+def _form(request_id: str | None) -> str:
+    """Requests with one id get the same bytes; another id has to be written in."""
+    return f"{_NO_ID} {blake3(dumps(request_id)).hexdigest(16)}" if request_id else _NO_ID
+
+
+def _tensor(tensor: Any) -> Any:
+    if type(tensor) is not dict:
+        return tensor
+    result = {name: tensor[name] for name in sorted(tensor)}
+    if "data" in result:
+        result["data"] = blake3(dumps(result["data"])).hexdigest()
+    return result
+
+
+def _is_stateful(fields: dict[str, Any], parameters: dict[str, Any]) -> bool:
+    if any(map(parameters.get, _SEQUENCE_PARAMETERS)):
+        return True
+    outputs = fields.get("outputs")
+    return any(
+        type(tensor) is dict
+        and type(tensor.get("parameters")) is dict
+        and "shared_memory_region" in tensor["parameters"]
+        for tensor in (*fields["inputs"], *(outputs if type(outputs) is list else ()))
+    )
+
+
+def _split(body: bytes) -> tuple[dict[str, Any], int]:
+    """A reply's JSON and its length. The JSON itself says how much binary data follows it."""
+    if b'"binary_data_size"' not in body:
+        return loads(body), len(body)
+    size = 4096
+    while True:
+        try:
+            # Latin-1 makes each byte one character, so that the end is found in bytes.
+            _, end = json.JSONDecoder().raw_decode(text := body[:size].decode("latin-1"), _indent(text))
+            break
+        except ValueError:
+            if size >= len(body):
+                raise
+            size *= 16
+    reply = loads(body[:end])
+    tensors = reply.get("outputs") or ()
+    length = len(body) - sum((t.get("parameters") or {}).get("binary_data_size") or 0 for t in tensors)
+    return reply, length if length >= end and not body[end:length].strip() else end
+
+
+def _indent(text: str) -> int:
+    return len(text) - len(text.lstrip(" \t\r\n"))
+
+
+def _undecoded_fields(text: bytes) -> dict[str, Any]:
+    """A reply's fields, with its numbers left as the server wrote them."""
+    try:
+        return dict(msgspec.json.decode(text, type=dict[str, msgspec.Raw]))
+    except ValueError:  # it holds NaN
+        return dict(loads(text))

@@ -1,0 +1,218 @@
+"""POST …/messages"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from rehit.core.prices import Usage
+from rehit.protocols import sse
+from rehit.protocols.base import Query
+from rehit.protocols.canonical import COMMON_SHAPERS, canonical_parts, canonical_turns
+from rehit.protocols.conversation import Content
+from rehit.protocols.errors import anthropic_error
+from rehit.protocols.json_text import dumps, loads
+from rehit.protocols.text import Assembly, Events, TextApi, is_blank
+from rehit.protocols.usage import anthropic_usage
+
+_STATE_FIELDS = ("container", "thread", "resumption", "fallback_credit_token")
+_CLIENT_TOOLS = ("bash_", "text_editor_", "memory_", "computer")
+_TRUNCATED = ("max_tokens", "model_context_window_exceeded")
+_FINISHED = ("end_turn", "tool_use", "stop_sequence", "refusal", *_TRUNCATED)
+_THOUGHTS = ("thinking", "redacted_thinking")
+_TOOL_USES = ("tool_use", "server_tool_use", "mcp_tool_use")
+_STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details")
+_PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+
+
+def _shortest(content: Any) -> Any:
+    """A string is shorthand for one text block. Clients switch between them to place a cache breakpoint."""
+    if type(content) is list and len(content) == 1:
+        block = content[0]
+        if type(block) is dict and len(block) == 2 and block.get("type") == "text":
+            return block["text"] if type(block.get("text")) is str else content
+    return content
+
+
+def _system(system: Any) -> Any:
+    return _shortest(canonical_parts(system))
+
+
+def _turns(turns: Any) -> Any:
+    turns = canonical_turns(turns)
+    for turn in turns:
+        if type(turn) is dict and type(turn.get("content")) is list:
+            turn["content"] = _shortest(turn["content"])
+    return turns
+
+
+class MessagesApi(TextApi):
+    name = "messages"
+    turns_field = "messages"
+    system_field = "system"
+    harmless = frozenset({"stream", "metadata", "service_tier", "speed", "inference_geo", "cache_control"})
+    shapers = COMMON_SHAPERS | {"messages": _turns, "system": _system}
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return anthropic_error(status, message)
+
+    def is_ending(self, tail: bytes) -> bool:
+        tail = tail[-512:]
+        return b"message_stop" in tail and any(
+            b'"message_stop"' in data for _, data in sse.parse_events(tail)
+        )
+
+    def _has_shape(self, fields: dict[str, Any]) -> bool:
+        return type(fields.get("messages")) is list
+
+    def _bypass(self, fields: dict[str, Any], model: str) -> str:
+        diagnostics = fields.get("diagnostics")
+        if any(fields.get(name) is not None for name in _STATE_FIELDS) or (
+            type(diagnostics) is dict and diagnostics.get("previous_message_id")
+        ):
+            return "stateful"
+        tools = fields.get("tools")
+        if fields.get("mcp_servers") or (type(tools) is list and not all(map(_runs_on_client, tools))):
+            return "hosted-tool"
+        return "prewarm" if fields.get("max_tokens") == 0 else ""
+
+    def _usage(self, usage: Any) -> Usage | None:
+        return anthropic_usage(usage)
+
+    def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
+        assembly = Assembly({}, "cut")
+        open_blocks: dict[int, tuple[dict[str, Any], defaultdict[str, list[str]]]] = {}
+        for name, data in events:
+            if data == b"[DONE]":
+                continue
+            event = {"type": "error"} if name == b"error" else loads(data)
+            kind, reply = event.pop("type", None), assembly.reply
+            if kind == "content_block_delta":
+                block, pieces = open_blocks[event["index"]]
+                assembly.is_whole &= _add_delta(block, pieces, event["delta"])
+            elif kind == "content_block_start":
+                reply["content"].append(event["content_block"])
+                open_blocks[event["index"]] = event["content_block"], defaultdict(list)
+            elif kind == "content_block_stop":
+                assembly.is_whole &= _close_block(*open_blocks.pop(event["index"]))
+            elif kind == "message_start":
+                if reply:
+                    return Assembly(reply, "malformed")
+                assembly.reply = event["message"] | {"content": event["message"].get("content") or []}
+            elif kind == "message_delta":
+                counts = {
+                    n: count for n, count in (event.pop("usage", None) or {}).items() if count is not None
+                }
+                delta = event.pop("delta") | event | {"usage": (reply.get("usage") or {}) | counts}
+                reply |= {n: value for n, value in delta.items() if value is not None or n not in reply}
+            elif kind == "message_stop":
+                assembly.fault = "unfinished" if open_blocks else ""
+            elif kind == "error" or event.get("error"):
+                return Assembly(reply, "error")
+            elif kind != "ping":
+                assembly.is_whole = False
+        return assembly
+
+    def _fault(self, reply: dict[str, Any]) -> str:
+        blocks, reason = reply["content"], reply.get("stop_reason")
+        if reason not in _FINISHED:
+            return "unfinished"
+        has_substance = any(
+            block["type"] not in _THOUGHTS and not (block["type"] == "text" and is_blank(block["text"]))
+            for block in blocks
+        )
+        return "" if has_substance or reason == "refusal" else "empty"
+
+    def _stream(self, reply: dict[str, Any], form: str) -> list[bytes] | None:
+        usage = reply["usage"]
+        stop = {name: reply[name] for name in _STOP_FIELDS if name in reply}
+        begun = reply | dict.fromkeys(stop) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        events = [{"type": "message_start", "message": begun}]
+        for index, block in enumerate(reply["content"]):
+            events += _block_events(block, index)
+        events += [{"type": "message_delta", "delta": stop, "usage": usage}, {"type": "message_stop"}]
+        return [sse.event(event, str(event["type"])) for event in events]
+
+    def _content(self, reply: dict[str, Any]) -> Content:
+        blocks = reply["content"]
+        return Content(
+            text="".join(block["text"] for block in blocks if block["type"] == "text"),
+            calls=tuple(
+                f"{block['name']}({dumps(block['input']).decode()})"
+                for block in blocks
+                if block["type"] in _TOOL_USES
+            ),
+            refused=reply["stop_reason"] == "refusal",
+            truncated=reply["stop_reason"] in _TRUNCATED,
+        )
+
+    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
+        return {
+            "id": f"msg_{name}",
+            "type": "message",
+            "role": "assistant",
+            "model": query.model,
+            "content": [{"type": "text", "text": text}],
+            "stop_reason": "end_turn",
+            "stop_sequence": None,
+            "usage": {
+                "input_tokens": usage.input,
+                "cache_creation_input_tokens": usage.cache_write + usage.cache_write_long,
+                "cache_read_input_tokens": usage.cache_read,
+                "output_tokens": usage.output,
+            },
+        }
+
+
+def _runs_on_client(tool: Any) -> bool:
+    if type(tool) is not dict:
+        return False
+    kind = tool.get("type")
+    return kind in (None, "custom") or (type(kind) is str and kind.startswith(_CLIENT_TOOLS))
+
+
+def _add_delta(block: dict[str, Any], pieces: defaultdict[str, list[str]], delta: dict[str, Any]) -> bool:
+    """False if the delta holds something that the block cannot take."""
+    kind = delta["type"]
+    if kind in _PIECES:
+        pieces[_PIECES[kind]].append(delta[_PIECES[kind]])
+    elif kind == "signature_delta":
+        block["signature"] = delta["signature"]
+    elif kind == "citations_delta":
+        block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+    else:
+        return False
+    return sum(value is not None for value in delta.values()) <= 2
+
+
+def _close_block(block: dict[str, Any], pieces: defaultdict[str, list[str]]) -> bool:
+    """False if a tool's input is not JSON, as when a token limit cut it."""
+    arguments = "".join(pieces.pop("partial_json", ()))
+    for name, texts in pieces.items():
+        block[name] = (block.get(name) or "") + "".join(texts)
+    try:
+        if arguments:
+            block["input"] = loads(arguments)
+    except ValueError:
+        return False
+    return True
+
+
+def _block_events(block: dict[str, Any], index: int) -> Iterator[dict[str, Any]]:
+    """A block of any other type comes whole in its first event."""
+    kind, begun, deltas = block["type"], dict(block), []
+    if kind == "text":
+        deltas += [{"type": "citations_delta", "citation": cited} for cited in block.get("citations") or ()]
+        begun |= {"text": "", "citations": []} if deltas else {"text": ""}
+        deltas.append({"type": "text_delta", "text": block["text"]})
+    elif kind == "thinking":
+        begun["thinking"] = ""
+        deltas.append({"type": "thinking_delta", "thinking": block["thinking"]})
+        if block.get("signature"):
+            begun["signature"] = ""
+            deltas.append({"type": "signature_delta", "signature": block["signature"]})
+    elif kind in _TOOL_USES:
+        begun["input"] = {}
+        deltas.append({"type": "input_json_delta", "partial_json": dumps(block["input"]).decode()})
+    yield {"type": "content_block_start", "index": index, "content_block": begun}
+    yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+    yield {"type": "content_block_stop", "index": index}

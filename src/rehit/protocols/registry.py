@@ -1,0 +1,39 @@
+"""Which API a request belongs to."""
+
+import re
+
+from rehit.protocols.base import Api
+from rehit.protocols.chat import ChatApi
+from rehit.protocols.completions import CompletionsApi
+from rehit.protocols.embeddings import EmbeddingsApi
+from rehit.protocols.kserve import KServeApi
+from rehit.protocols.messages import MessagesApi
+from rehit.protocols.responses import ResponsesApi
+from rehit.protocols.transcriptions import TranscriptionsApi
+
+_BY_ENDING: dict[str, Api] = {
+    "/chat/completions": ChatApi(),
+    "/completions": CompletionsApi(),
+    "/responses": ResponsesApi(),
+    "/messages": MessagesApi(),
+    "/embeddings": EmbeddingsApi(),
+    "/audio/transcriptions": TranscriptionsApi(),
+}
+_KSERVE = KServeApi()
+_KSERVE_PATH = re.compile(r"/v2/models/[^/]+(/versions/[^/]+)?/infer$")
+_BY_NAME = {api.name: api for api in (*_BY_ENDING.values(), _KSERVE)}
+
+
+def find_api(method: str, path: str) -> Api | None:
+    """The API of a cached route, under any prefix. The body still has to have that API's shape."""
+    if method != "POST":
+        return None
+    path = path.partition("?")[0].removesuffix("/")
+    for ending, api in _BY_ENDING.items():
+        if path.endswith(ending):
+            return api
+    return _KSERVE if _KSERVE_PATH.search(path) else None
+
+
+def api_named(name: str) -> Api | None:
+    return _BY_NAME.get(name)

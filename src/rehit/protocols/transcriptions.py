@@ -1,0 +1,164 @@
+"""POST …/audio/transcriptions: a multipart form, keyed on the audio's bytes and the other fields."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from email.message import Message
+from email.parser import HeaderParser
+from pathlib import PurePosixPath
+from typing import Any
+
+from blake3 import blake3
+
+from rehit.core.entry import Layer
+from rehit.protocols import sse
+from rehit.protocols.base import PLAIN, STREAM, Answer, Api, Query, Unfit
+from rehit.protocols.canonical import answer_headers, bypassed, identity_of, is_encoded, model_name
+from rehit.protocols.errors import openai_error
+from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
+from rehit.protocols.json_text import loads
+from rehit.protocols.text import MISSHAPEN, is_blank
+from rehit.protocols.usage import openai_usage
+
+_MAX_PARTS = 1000
+_MAX_PART_HEADER_BYTES = 8192
+_TEXT_FORMATS = ("text", "srt", "vtt")
+_REMOTE_FIELDS = ("url", "file_url", "file_id")
+_DONE = b'"transcript.text.done"'
+
+
+class TranscriptionsApi(Api):
+    """A stream's events differ from the plain reply's fields, so `stream` counts in the key."""
+
+    name = "transcriptions"
+    layer = Layer.TRANSCRIPTION
+    header_names = (*Api.header_names, "content-type")
+
+    def parse(
+        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = ()
+    ) -> Query | None:
+        form_type = Message()
+        form_type["content-type"] = headers.get("content-type", "")
+        boundary = form_type.get_boundary()
+        if form_type.get_content_type() != "multipart/form-data" or not boundary:
+            return None
+        if is_encoded(headers):
+            return bypassed("encoded")
+        values: dict[str, list[Any]] = {}
+        try:
+            for name, value in _fields(body, boundary.encode("latin-1")):
+                values.setdefault(name, []).append(value)
+        except ValueError:
+            return bypassed("unusual")
+        fields = {name: given[0] if len(given) == 1 else given for name, given in sorted(values.items())}
+        if type(fields.get("file")) is not dict or any(name in fields for name in _REMOTE_FIELDS):
+            return bypassed("unusual", fields.get("model"))
+        model, stream = model_name(fields.get("model")), str(fields.get("stream")).lower() in ("true", "1")
+        canonical = {name: value for name, value in fields.items() if name != "user"}
+        if canonical.get("stream") == "false":
+            del canonical["stream"]
+        canonical, keyed_headers = (
+            without_fields(canonical, rules_for(ignore, model)),
+            answer_headers(headers),
+        )
+        return Query(
+            body=fields,
+            model=model,
+            identity=identity_of(keyed_headers, canonical),
+            form=STREAM if stream else PLAIN,
+            stream=stream,
+            canonical=canonical,
+            headers=keyed_headers,
+        )
+
+    def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
+        try:
+            if "event-stream" in content_type.lower():
+                reply, fault = _last_event(body)
+            elif query.body.get("response_format") in _TEXT_FORMATS:
+                reply, fault = _text_reply(content_type, body), ""
+            else:
+                reply, fault = loads(body), ""
+            usage = openai_usage(reply.get("usage"))
+            fault = fault or ("error" if reply.get("error") else "empty" if is_blank(reply["text"]) else "")
+        except MISSHAPEN:
+            return Unfit("malformed")
+        if fault:
+            return Unfit(fault, usage)
+        return Answer(body=body, content_type=content_type, form=query.form, usage=usage)
+
+    def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+        return (answer.content_type, answer.body) if query.form == answer.form else None
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return openai_error(status, message)
+
+    def is_ending(self, tail: bytes) -> bool:
+        return any(_DONE in data or data == b"[DONE]" for _, data in sse.last_events(tail, 2))
+
+
+def _fields(body: bytes, boundary: bytes) -> Iterator[tuple[str, Any]]:
+    """Each part's name, and its text or a description of its file. Raises ValueError."""
+    delimiter = b"\r\n--" + boundary
+    if not body.startswith(delimiter[2:]):
+        raise ValueError("no first boundary")
+    position = len(delimiter) - 2
+    for _ in range(_MAX_PARTS):
+        if body[position : position + 2] == b"--" and not body[position + 2 :].strip():
+            return
+        if body[position : position + 2] != b"\r\n":
+            raise ValueError("text after a boundary")
+        start = body.index(b"\r\n\r\n", position, position + _MAX_PART_HEADER_BYTES) + 4
+        end = body.index(delimiter, start)
+        headers = HeaderParser().parsestr(body[position + 2 : start].decode("latin-1"))
+        yield _field(headers, memoryview(body)[start:end])
+        position = end + len(delimiter)
+    raise ValueError("too many parts")
+
+
+def _field(headers: Message, data: memoryview) -> tuple[str, Any]:
+    name, file_name = headers.get_param("name", header="content-disposition"), headers.get_filename()
+    names = [header.lower() for header in headers]
+    if not isinstance(name, str) or len(set(names)) != len(names) or "content-transfer-encoding" in names:
+        raise ValueError("an ambiguous part")
+    if file_name is None and name != "file":
+        if headers.get_content_charset() not in (None, "utf-8", "us-ascii"):
+            raise ValueError("text in another encoding")
+        return name, str(data, "utf-8")
+    # Servers choose a decoder by the extension or the type. The rest of the name is the caller's business.
+    return name, {
+        "digest": blake3(data).hexdigest(),
+        "extension": PurePosixPath(file_name or "").suffix.lower(),
+        "type": headers.get("content-type", ""),
+    }
+
+
+def _text_reply(content_type: str, body: bytes) -> dict[str, Any]:
+    """Some servers send JSON, or an error in it, whatever was asked for."""
+    if "html" in content_type.lower():
+        raise ValueError("a web page")
+    if "json" in content_type.lower() and body.lstrip().startswith(b"{"):
+        reply: dict[str, Any] = loads(body)
+        return reply
+    return {"text": re.sub(r"^\s*WEBVTT", "", body.decode(errors="replace"))}
+
+
+def _last_event(body: bytes) -> tuple[dict[str, Any], str]:
+    """The stream's final event, and its fault. vLLM streams chat chunks here, and ends in [DONE]."""
+    reply: dict[str, Any] = {"text": ""}
+    fault, has_stopped = "cut", False
+    for name, data in sse.parse_events(body):
+        if data == b"[DONE]":
+            fault = fault and ("" if has_stopped else "unfinished")
+            continue
+        event = {"type": "error"} if name == b"error" else loads(data)
+        if event.get("error") or event.get("type") == "error":
+            return reply, "error"
+        if event.get("type") == "transcript.text.done":
+            reply, fault = event, ""
+        elif "choices" in event:
+            for choice in event["choices"]:
+                reply["text"] += choice["delta"].get("content") or ""
+                has_stopped |= choice.get("finish_reason") == "stop"
+        elif "type" not in event:  # a dialect with no ending, so that a cut cannot be told from an end
+            fault = "unfinished"
+    return reply, fault
