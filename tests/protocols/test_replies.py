@@ -69,6 +69,7 @@ def whole_stream(name):
         ("completions", {"choices": [{"text": "", "finish_reason": "stop"}]}, "empty"),
         ("responses", response_reply(status="failed"), "error"),
         ("responses", CUT_SHORT, "unfinished"),
+        ("responses", response_reply({"type": "clock_call"}), "hosted-tool"),
         ("responses", response_reply({"type": "reasoning"}, output_message(output_text(""))), "empty"),
         ("responses", stream({"type": "response.incomplete", "response": CUT_SHORT}), "unfinished"),
         ("responses", stream({"type": "response.failed", "response": response_reply()}), "error"),

@@ -57,8 +57,8 @@ class Answer(msgspec.Struct, kw_only=True):
 class Unfit(msgspec.Struct):
     """A reply that must not be stored.
 
-    The reason is `error`, `empty`, `unfinished`, `malformed` or `cut`. Only `cut` needs the client to be
-    told: the stream broke off with neither an ending nor an error of its own.
+    The reason is `error`, `empty`, `unfinished`, `malformed`, `hosted-tool` or `cut`. Only `cut` needs the
+    client to be told: the stream broke off with neither an ending nor an error of its own.
     """
 
     reason: str

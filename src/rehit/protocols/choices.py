@@ -119,9 +119,7 @@ class ChoicesApi(TextApi):
 
 def is_searching_model(model: str) -> bool:
     """Models that look things up by themselves."""
-    return ("search" in model or "on" in model or "compound" in model) and bool(
-        _SEARCHING_MODEL.search(model)
-    )
+    return bool(_SEARCHING_MODEL.search(model))
 
 
 def _wants_usage(fields: dict[str, Any]) -> bool:
@@ -131,7 +129,8 @@ def _wants_usage(fields: dict[str, Any]) -> bool:
 
 def _with_usage_moved(body: bytes, wants_usage: bool) -> bytes:
     """The same chunks, with the usage in one chunk of its own at the end, or nowhere."""
-    events, usage_chunk = [], None
+    events: list[bytes] = []
+    usage_chunk: dict[str, Any] = {}
     for name, data in sse.parse_events(body):
         if name == b"ping" or data.rstrip() == b"[DONE]":
             continue

@@ -133,7 +133,8 @@ def _header_length(headers: Mapping[str, str], body_length: int) -> int:
 
 def _with_numbers_digested(text: bytes) -> tuple[bytes, int]:
     """Decoding an image's numbers takes longer than many models do, so long flat arrays are only hashed."""
-    pieces, done, end = [], 0, 0
+    pieces: list[bytes] = []
+    done = end = 0
     while match := _DATA_ARRAY.search(text, end):
         start, end = match.end(), text.find(b"]", match.end())
         if end < 0:

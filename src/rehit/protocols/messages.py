@@ -84,7 +84,7 @@ class MessagesApi(TextApi):
         for name, data in events:
             if data == b"[DONE]":
                 continue
-            event = {"type": "error"} if name == b"error" else loads(data)
+            event = loads(b'{"type":"error"}' if name == b"error" else data)
             kind, reply = event.pop("type", None), assembly.reply
             if kind == "content_block_delta":
                 block, pieces = open_blocks[event["index"]]
@@ -125,7 +125,9 @@ class MessagesApi(TextApi):
     def _stream(self, reply: dict[str, Any], form: str) -> list[bytes] | None:
         usage = reply["usage"]
         stop = {name: reply[name] for name in _STOP_FIELDS if name in reply}
-        begun = reply | dict.fromkeys(stop) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        begun: dict[str, Any] = (
+            reply | dict.fromkeys(stop) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        )
         events = [{"type": "message_start", "message": begun}]
         for index, block in enumerate(reply["content"]):
             events += _block_events(block, index)

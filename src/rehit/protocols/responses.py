@@ -18,6 +18,7 @@ _UNSTORED: Final = "+unstored"
 
 _STATE_FIELDS = ("previous_response_id", "conversation", "background", "prompt")
 _CLIENT_TOOLS = ("function", "custom", "local_shell", "apply_patch")
+_HOSTED_CALLS = ("clock_call", "web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
 _ENDINGS = {"response.completed": "", "response.incomplete": "unfinished", "response.failed": "error"}
 # By the type of a part or an item: the field that is streamed, and the name of its events.
 _STREAMED = {
@@ -84,12 +85,13 @@ class ResponsesApi(TextApi):
         return ""
 
     def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
-        reply, fault, finished_items = {}, "cut", {}
+        reply: dict[str, Any] = {}
+        fault, finished_items = "cut", {}
         for name, data in events:
             if data == b"[DONE]":
                 fault = "unfinished" if fault == "cut" else fault
                 continue
-            event = {"type": "error"} if name == b"error" else loads(data)
+            event = loads(b'{"type":"error"}' if name == b"error" else data)
             kind = event.get("type")
             if kind in ("error", "response.error") or event.get("error"):
                 return Assembly(reply, "error")
@@ -104,6 +106,8 @@ class ResponsesApi(TextApi):
     def _fault(self, reply: dict[str, Any]) -> str:
         if reply["status"] != "completed":
             return "error" if reply["status"] == "failed" else "unfinished"
+        if any(item["type"] in _HOSTED_CALLS for item in reply["output"]):
+            return "hosted-tool"  # some need no mention in the request
         return "" if any(map(_has_substance, reply["output"])) else "empty"
 
     def _convert(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
@@ -114,7 +118,7 @@ class ResponsesApi(TextApi):
         return super()._convert(query, answer)
 
     def _stream(self, reply: dict[str, Any], form: str) -> list[bytes] | None:
-        begun = reply | {"status": "in_progress", "output": [], "usage": None}
+        begun: dict[str, Any] = reply | {"status": "in_progress", "output": [], "usage": None}
         events: list[_Event] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
         for index, item in enumerate(reply["output"]):
             events += _item_events(item, index)
@@ -204,7 +208,7 @@ def _item_events(item: dict[str, Any], index: int) -> Iterator[_Event]:
     place = {"item_id": item.get("id"), "output_index": index}
     has_parts = item["type"] in ("message", "reasoning")
     lists = [name for name in _PART_EVENTS if has_parts and item.get(name)]
-    begun = _emptied(item) | {name: [] for name in lists}
+    begun: dict[str, Any] = _emptied(item) | {name: [] for name in lists}
     if "status" in item:
         begun["status"] = "in_progress"
     yield "output_item.added", {"output_index": index, "item": begun}

@@ -150,7 +150,7 @@ def _last_event(body: bytes) -> tuple[dict[str, Any], str]:
         if data == b"[DONE]":
             fault = fault and ("" if has_stopped else "unfinished")
             continue
-        event = {"type": "error"} if name == b"error" else loads(data)
+        event = loads(b'{"type":"error"}' if name == b"error" else data)
         if event.get("error") or event.get("type") == "error":
             return reply, "error"
         if event.get("type") == "transcript.text.done":
