@@ -6,6 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rehit.core.entry import Entry, Selector
+from rehit.core.errors import StoreError
+
+
+class StoreBusyError(StoreError):
+    """Another process holds the store's lock. Trying again may work."""
 
 
 class Written(NamedTuple):
@@ -23,7 +28,10 @@ class Removed(NamedTuple):
 
 
 class Purged(NamedTuple):
+    """A purge ran at the time `at`. A Removed for each entry follows, or Lost if there were very many."""
+
     selector: Selector
+    at: float = 0.0
 
 
 class Lost(NamedTuple):
@@ -41,6 +49,9 @@ class Holding(NamedTuple):
 class Store(ABC):
     """Maps keys to entries. Safe across threads and forks. A failure is a StoreError."""
 
+    is_remote = True  # a read or a lease may wait on a network, so an event loop hands it to a thread
+    is_shared = True  # other processes may be using it
+
     @abstractmethod
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
         """The entries that are still kept, fresh or not, in the keys' order. This counts as a use."""
@@ -54,7 +65,8 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def add_tags(self, keys: Sequence[str], tags: Sequence[str]) -> None: ...
+    def add_tags(self, keys: Sequence[str], tags: Sequence[str], at: float | None = None) -> None:
+        """`at` is when the tags were given, if not now: a purge since then that they bring in applies."""
 
     @abstractmethod
     def set_pinned(self, key: str, pinned: bool) -> bool:
@@ -70,7 +82,7 @@ class Store(ABC):
 
     @abstractmethod
     def scan(self, selector: Selector) -> Iterator[Entry]:
-        """The kept entries that the selector picks, in no set order. This is not a use."""
+        """The kept entries that the selector picks, lazily, and newest first except on Redis. Not a use."""
 
     @abstractmethod
     def lease(self, name: str, holder: str, seconds: float) -> bool:
@@ -96,6 +108,16 @@ class Store(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def release_many(self, leases: Sequence[tuple[str, str]]) -> None:
+        for name, holder in leases:
+            self.release(name, holder)
+
+    def touch(self, entries: Sequence[Entry]) -> None:  # noqa: B027
+        """Count a use of each entry, which a tier in front has served."""
+
+    def maintain(self) -> None:  # noqa: B027
+        """Do what is due: reclaim expired entries, save uses, reconnect. Called several times a second."""
 
     def get(self, key: str) -> Entry | None:
         return self.get_many((key,))[0]

@@ -1,0 +1,66 @@
+"""The stored form of changes, through which processes keep their memory tiers and indexes true."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+
+from rehit.core.entry import Selector
+from rehit.stores.base import Change, Lost, Purged, Removed, Written
+
+MAX_REMOVALS = 20_000  # of one purge; past this, followers start again instead
+
+_VERSION = 1
+_NONCE_BYTES = 16
+_WRITTEN, _REMOVED, _PURGED, _LOST = range(4)
+_decode_batch = msgspec.msgpack.Decoder(tuple[int, list[tuple[int, Any, str | float]]]).decode
+
+
+def removals(removed: Sequence[Removed]) -> list[Change]:
+    return list(removed) if len(removed) <= MAX_REMOVALS else [Lost()]
+
+
+class FeedCodec:
+    """A purge's selector is masked with the store's secret, or an erasure would leave the erased name."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._key = blake3(secret, derive_key_context="rehit 1 purge selectors").digest()
+
+    def encode(self, changes: Sequence[Change]) -> bytes:
+        rows: list[tuple[int, str | bytes, str | float]] = []
+        for change in changes:
+            if isinstance(change, Purged):
+                rows.append((_PURGED, self._mask(change.selector), change.at))
+            elif isinstance(change, Lost):
+                rows.append((_LOST, "", ""))
+            else:
+                rows.append((_WRITTEN if isinstance(change, Written) else _REMOVED, change.key, change.layer))
+        return msgspec.msgpack.encode((_VERSION, rows))
+
+    def decode(self, data: bytes) -> list[Change]:
+        """What cannot be read is Lost."""
+        try:
+            version, rows = _decode_batch(data)
+            return [self._change(*row) for row in rows] if version == _VERSION else [Lost()]
+        except (msgspec.DecodeError, TypeError, ValueError):
+            return [Lost()]
+
+    def _change(self, kind: int, subject: str | bytes, detail: str | float) -> Change:
+        if kind == _PURGED and isinstance(subject, bytes):
+            return Purged(self._unmask(subject), float(detail))
+        if kind in (_WRITTEN, _REMOVED):
+            return (Written if kind == _WRITTEN else Removed)(str(subject), str(detail))
+        return Lost()
+
+    def _mask(self, selector: Selector) -> bytes:
+        nonce = os.urandom(_NONCE_BYTES)
+        return nonce + self._xor(nonce, msgspec.msgpack.encode(selector))
+
+    def _unmask(self, data: bytes) -> Selector:
+        return msgspec.msgpack.decode(self._xor(data[:_NONCE_BYTES], data[_NONCE_BYTES:]), type=Selector)
+
+    def _xor(self, nonce: bytes, data: bytes) -> bytes:
+        stream = blake3(nonce, key=self._key).digest(len(data))
+        return (int.from_bytes(data) ^ int.from_bytes(stream)).to_bytes(len(data))

@@ -1,0 +1,1 @@
+"""The fleet's store: Redis or Valkey, single or Cluster."""

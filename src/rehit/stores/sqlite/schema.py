@@ -1,0 +1,100 @@
+"""The tables of cache.sqlite. A change to them needs a new identity.FORMAT_VERSION.
+
+A put touches one page at a random place, in `slots`; every other table and index grows at its end. Entries
+with equal labels share a row of `scopes`, so a tag on a million entries is stored once.
+"""
+
+import sqlite3
+
+import orjson
+from xxhash import xxh3_64_intdigest
+
+from rehit.core.entry import Selector
+
+EVERYONE = ""  # in `usage`, the tenant whose rows are the sums of all
+
+PRAGMAS = """
+PRAGMA synchronous = NORMAL;
+PRAGMA secure_delete = ON;
+PRAGMA temp_store = MEMORY;
+PRAGMA cache_size = -8192;
+PRAGMA journal_size_limit = 8388608;
+"""
+
+TABLES = """
+CREATE TABLE marks (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+
+-- By the hash of a key: where its entry is, and what eviction needs. `layer` is NULL if it is pinned.
+CREATE TABLE slots (
+    slot INTEGER PRIMARY KEY, entry INTEGER, scope INTEGER, layer TEXT,
+    size INTEGER, cost REAL, hits INTEGER, used_at REAL
+);
+CREATE TABLE entries (
+    id INTEGER PRIMARY KEY, slot INTEGER, key TEXT, scope INTEGER, parent TEXT, expires REAL,
+    head BLOB, body BLOB
+);
+CREATE INDEX entries_by_scope ON entries (scope);
+CREATE INDEX entries_by_expiry ON entries (expires) WHERE expires IS NOT NULL;
+CREATE INDEX entries_by_parent ON entries (parent) WHERE parent IS NOT NULL;
+CREATE TABLE scopes (
+    id INTEGER PRIMARY KEY, tenant TEXT, layer TEXT, namespace TEXT, model TEXT, tags TEXT,
+    UNIQUE (tenant, layer, namespace, model, tags)
+);
+CREATE TABLE usage (
+    tenant TEXT, layer TEXT, pinned INTEGER, entries INTEGER, bytes INTEGER,
+    PRIMARY KEY (tenant, layer, pinned)
+) WITHOUT ROWID;
+
+CREATE TABLE purges (at REAL, purge BLOB);
+CREATE INDEX purges_by_time ON purges (at);
+CREATE TABLE changes (id INTEGER PRIMARY KEY, token INTEGER, at REAL, batch BLOB);
+INSERT INTO changes VALUES (1, random(), 0, x'');
+CREATE TABLE counts (name TEXT PRIMARY KEY, value REAL) WITHOUT ROWID;
+"""
+
+
+def slot_of(key: str) -> int:
+    """Two keys that share a slot replace each other; a record names its key, so neither is served wrongly."""
+    return xxh3_64_intdigest(key.encode("utf-8", "surrogatepass")) >> 1
+
+
+def as_json(values: object) -> str:
+    return orjson.dumps(values).decode()
+
+
+def read_marks(connection: sqlite3.Connection) -> dict[str, str] | None:
+    """None for a file with no tables."""
+    if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+        return None
+    return dict(connection.execute("SELECT name, value FROM marks"))
+
+
+def create_tables(connection: sqlite3.Connection) -> None:
+    for statement in TABLES.split(";\n"):
+        connection.execute(statement)
+
+
+def condition_for(selector: Selector) -> tuple[str, list[object]]:
+    """What picks the selector's rows of `entries`, and its parameters."""
+    conditions: list[str] = []
+    parameters: list[object] = []
+    for column in ("tenant", "layer", "namespace", "model"):
+        if (value := getattr(selector, column)) is not None:
+            conditions.append(f"{column} = ?")
+            parameters.append(value)
+    for tag in selector.tags:
+        conditions.append("instr(tags, ?)")
+        parameters.append(tags_text((tag,)))
+    labels = " AND ".join(conditions)
+    if selector.key is None:
+        return f"scope IN (SELECT id FROM scopes WHERE {labels})" if labels else "1", parameters
+    family = (
+        "id IN (SELECT entry FROM slots WHERE slot = ? UNION ALL SELECT id FROM entries WHERE parent = ?) "
+        f"AND EXISTS (SELECT 1 FROM scopes WHERE scopes.id = scope AND {labels or 1})"
+    )
+    return family, [slot_of(selector.key), selector.key, *parameters]
+
+
+def tags_text(tags: tuple[str, ...]) -> str:
+    """Each tag as JSON between newlines, which JSON cannot hold: a substring search finds whole tags only."""
+    return "".join(f"\n{as_json(tag)}\n" for tag in sorted(set(tags)))

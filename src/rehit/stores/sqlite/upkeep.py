@@ -1,0 +1,54 @@
+"""Gives free space back to the disk, and clears what a purge removed out of the files."""
+
+import logging
+import time
+
+from rehit.core.entry import INTERNAL_TAG, Selector
+from rehit.core.errors import StoreError
+from rehit.stores.sqlite.batch import FEED_SECONDS
+from rehit.stores.sqlite.database import Database
+
+logger = logging.getLogger("rehit")
+
+_SPARE_PAGES = 256
+_CHECKPOINT_ATTEMPTS = 5
+
+
+def tidy(database: Database) -> None:
+    # The newest of the old rows stays: it is the cursor of every process that has kept up.
+    query = "SELECT id FROM changes WHERE at < ? ORDER BY id DESC LIMIT 2"
+    if len(old := database.read(query, (time.time() - FEED_SECONDS,))) == 2:
+        with database.writer() as connection:
+            connection.execute("DELETE FROM changes WHERE id < ?", old[0])
+    ((free, total),) = database.read("SELECT * FROM pragma_freelist_count, pragma_page_count")
+    if free > max(_SPARE_PAGES, total // 8):
+        with database.writer() as connection:
+            connection.executescript("PRAGMA incremental_vacuum(4096)")
+
+
+def scrub(database: Database, selector: Selector, removed_any: bool) -> None:
+    """Deleting zeroes an entry's pages, but the log holds their earlier versions until it is emptied."""
+    is_erasure = _is_erasure(selector)
+    if not (removed_any or is_erasure):
+        return
+    try:
+        for _ in range(_CHECKPOINT_ATTEMPTS if is_erasure else 1):
+            with database.writer() as connection:
+                if not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                    return
+        raise StoreError("another process is in the middle of a long read")
+    except StoreError as error:
+        if is_erasure:
+            raise StoreError(
+                f"The entries are purged, but may still be in the store's log: {error}. Purge again"
+            ) from error
+
+
+def _is_erasure(selector: Selector) -> bool:
+    by_credential = any(tag.startswith(INTERNAL_TAG) for tag in selector.tags)
+    return (
+        by_credential
+        or selector.tenant is not None
+        or selector.namespace is not None
+        or selector == Selector()
+    )
