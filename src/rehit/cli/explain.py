@@ -1,0 +1,86 @@
+"""rehit explain A.json [B.json]"""
+
+import argparse
+import os
+import re
+
+import msgspec
+
+from rehit.cache.inspection import find_entry
+from rehit.cli.common import add_store_arguments, opened_store, print_json, settings_from
+from rehit.core.errors import InputError
+from rehit.replay.explain.comparison import Explanation, Parting
+from rehit.replay.explain.sources import explain_miss, explain_pair, read_one, stored_request
+from rehit.replay.formats import Logged
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a request as a JSON file, or its key from Cache-Status")
+    parser.add_argument("b", metavar="B", nargs="?", help="another; without it, the nearest in the store")
+    parser.add_argument("--path", default="", help="the route of a bare body, such as /v1/messages (guessed)")
+    add_store_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    options = settings_from(args).pipeline_options()
+    one = _request(args, args.a)
+    if args.b:
+        explanation = explain_pair(one, _request(args, args.b), options, args.path)
+    else:
+        with opened_store(args, must_exist=True, must_last=True) as store:
+            explanation = explain_miss(one, store, options, args.path, args.a if _is_key(args.a) else "")
+    if args.json:
+        print_json(msgspec.to_builtins(explanation))
+    else:
+        print("\n".join(_lines(explanation)).encode(errors="replace").decode())
+
+
+def _is_key(name: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", name)) and not os.path.exists(name)
+
+
+def _request(args: argparse.Namespace, name: str) -> Logged:
+    if not _is_key(name):
+        return read_one(name)
+    with opened_store(args, must_exist=True, must_last=True) as store:
+        entry = find_entry(store, name)
+    if entry is None:
+        raise InputError(f"the store has no entry with the key {name}")
+    if (logged := stored_request(entry)) is None:
+        raise InputError(f"the entry {name} was stored without its request")
+    return logged
+
+
+def _lines(explanation: Explanation) -> list[str]:
+    lines = [_printable(explanation.summary)]
+    if explanation.nearest_key:
+        lines.append(f"B is the nearest stored request: rehit inspect {explanation.nearest_key}")
+    for difference in explanation.differences:
+        lines += ["", _printable(difference.field) + f"  ({difference.note})" * bool(difference.note)]
+        for side, text in (("A", difference.a), ("B", difference.b)):
+            lines.append(f"  {side}: {'(absent)' if text is None else _printable(text)}")
+    if explanation.prefix and explanation.differences:
+        lines += ["", _about(explanation.prefix)]
+    if explanation.fixes:
+        lines += ["", *map(_printable, explanation.fixes)]
+    if explanation.ignore_rules:
+        effect = (
+            "they share an entry" if explanation.rules_suffice else "that is left out, though more differs"
+        )
+        lines += ["", f"If the answer does not depend on it, paste this into rehit.toml, and {effect}:"]
+        lines += ["", explanation.ignore_rules]
+    return lines
+
+
+def _about(prefix: Parting) -> str:
+    if not prefix.place and prefix.shared_tokens == prefix.prompt_tokens:
+        return "The prompts are the same, so a prefix cache reuses all of it."
+    amount = f"about {prefix.shared_tokens:,} of {prefix.prompt_tokens:,} tokens"
+    if not prefix.place:
+        return f"One prompt is the start of the other: a prefix cache reuses {amount}."
+    return f"The prompts part in {prefix.place}, at character {prefix.character:,}, after {amount}."
+
+
+def _printable(text: str) -> str:
+    """Shows what would be invisible, or would steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

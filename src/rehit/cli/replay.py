@@ -1,0 +1,151 @@
+"""rehit replay FILE"""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from rehit.cli.common import add_setting_arguments, print_json, settings_from
+from rehit.core.errors import ConfigError
+from rehit.core.eviction.registry import policy_class
+from rehit.replay import analysis, tables
+from rehit.replay.page import render_page
+from rehit.replay.report import Report
+
+_DEFAULTS = analysis.ReplayOptions()
+_SECONDS_BETWEEN_LINES = 10  # of progress, where there is no terminal to draw a bar on
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="a --record log, a batch file, requests, questions or a trace",
+    )
+    add(
+        "--capacity",
+        action="append",
+        type=_size,
+        metavar="N",
+        help="entries or blocks; repeat it for a curve",
+    )
+    add("--eviction", action="append", metavar="POLICY", help="run only this policy; may be repeated")
+    add("--html", metavar="OUT", help="also write a page with plots")
+    add("--model", default="", metavar="NAME", help="the model of rows that name none, for its price")
+    add("--encoding", metavar="NAME", help="of a file that is not Unicode, such as cp1252")
+    add("--skip-bad-rows", action="store_true", help="count rows that cannot be read, and go on")
+    add(
+        "--semantic-limit",
+        type=int,
+        default=_DEFAULTS.max_questions,
+        metavar="N",
+        help=f"try the semantic layer on this many questions; 0 is off ({_DEFAULTS.max_questions})",
+    )
+    add_setting_arguments(parser, ("semantic", "max_error", "similarity", "embedder", "judge", "projection"))
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = settings_from(args)
+    for name in args.eviction or ():
+        policy_class(name)
+    if args.html:
+        _check_output(Path(args.html), args.files)
+    options = analysis.ReplayOptions(
+        pipeline=settings.pipeline_options(),
+        semantic=msgspec.structs.replace(settings, semantic=True).semantic_options(),
+        capacities=tuple(args.capacity or ()),
+        policies=tuple(dict.fromkeys(args.eviction or ())),
+        model=args.model,
+        encoding=args.encoding,
+        skip_bad_rows=args.skip_bad_rows,
+        max_questions=0 if args.setting_semantic is False else args.semantic_limit,
+    )
+    with _progress() as progress:
+        report = analysis.replay(args.files, options, progress)
+    if args.json:
+        print_json(msgspec.to_builtins(report))
+    else:
+        _print(report)
+    if args.html:
+        page = render_page(report, ", ".join(Path(name).name for name in args.files))
+        try:
+            Path(args.html).write_text(page, encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise ConfigError(f"cannot write {args.html}: {error.strerror}") from None
+
+
+def _size(text: str) -> int:
+    digits = text.replace(",", "").replace("_", "")
+    is_grouped = all(len(group) == 3 for group in text.split(",")[1:])
+    if not (digits.isdecimal() and is_grouped and len(digits) < 13 and int(digits) > 0):
+        raise argparse.ArgumentTypeError(f"must be a number of entries or blocks, from 1, not {text!r}")
+    return int(digits)
+
+
+def _check_output(path: Path, inputs: list[str]) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigError(f"cannot write {path}: --html takes a file in a folder that exists")
+    if any(path.resolve() == Path(name).resolve() for name in inputs):
+        raise ConfigError(f"--html would overwrite the input {path}")
+
+
+@contextmanager
+def _progress() -> Iterator[analysis.Progress]:
+    console = Console(stderr=True, markup=False, highlight=False)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    tasks: dict[str, TaskID] = {}
+    next_line_at = console.get_time() + 2
+
+    def show(stage: str, done: int, total: int) -> None:
+        nonlocal next_line_at
+        if stage not in tasks:
+            tasks[stage] = bars.add_task(stage)
+        bars.update(tasks[stage], completed=done, total=total or None)
+        if not console.is_terminal and console.get_time() > next_line_at:
+            next_line_at = console.get_time() + _SECONDS_BETWEEN_LINES
+            console.print(f"{stage}: {done / total:.0%}" if total else f"{stage}…", soft_wrap=True)
+
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+        yield show
+
+
+def _print(report: Report) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    _print_table(console, f"{report.requests:,} requests, with no size limit", tables.layer_table(report))
+    for line in tables.remarks(report):
+        console.print(line, soft_wrap=True)
+    for layer in report.layers:
+        if curves := layer.curves:
+            title = f"\n{layer.name}: hit rate by size (ceiling {curves.ceiling:.2%}). {curves.note}"
+            _print_table(console, title.rstrip(), tables.curve_table(curves))
+            if tables.has_costs(curves):
+                _print_table(
+                    console, f"\n{layer.name}: share of cost saved", tables.curve_table(curves, True)
+                )
+    console.print("\nRecommended rehit.toml", style="bold")
+    console.print(tables.config_text(report.recommended), soft_wrap=True)
+
+
+def _print_table(console: Console, title: str, source: tables.Table) -> None:
+    console.print(title, style="bold", soft_wrap=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for number, name in enumerate(source.header):
+        table.add_column(name, justify="right" if number else "left", overflow="fold")
+    for row in source.rows:
+        table.add_row(*row)
+    console.print(table)

@@ -1,0 +1,108 @@
+"""rehit warm FILE"""
+
+import argparse
+import asyncio
+import math
+import os
+import sys
+from collections.abc import Callable
+from datetime import datetime
+
+import msgspec
+from rich.console import Console
+from rich.progress import Progress
+
+from rehit.cache.services import service_root
+from rehit.cli.common import add_setting_arguments, print_json, settings_from
+from rehit.core.errors import ConfigError, RehitError
+from rehit.replay.off_peak import Window
+from rehit.replay.warming import Warmed, Warmer, WarmOptions, learn_follow_ups, plan_requests
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="requests or questions, in any form that `rehit replay` reads")
+    add("--gateway", metavar="URL", help="the running gateway (the configured host and port)")
+    add("--key-env", metavar="NAME", help="the variable that holds the API key of the tenant to warm")
+    add("--key-header", default="", metavar="NAME", help="the header that carries it (the API's own)")
+    add("--model", default="", metavar="NAME", help="the model of rows that name none")
+    add("--tenant", default="", metavar="NAME", help="take only this tenant's requests from a log, or `all`")
+    add("--follow-ups", metavar="LOG", help="also fetch the next turns that this log makes likely")
+    add("--num-follow-ups", type=_above_zero(int), default=2, metavar="N", help="for each request (2)")
+    add("--between", metavar="HH:MM-HH:MM", help="wait for these local hours, and stop when they end")
+    add("--concurrency", type=_above_zero(int), default=4, metavar="N", help="requests at once (4)")
+    add("--rate", type=_above_zero(float), default=math.inf, metavar="N", help="requests a second, at most")
+    for name, kind in (("requests", int), ("tokens", int), ("money", float)):
+        text = f"stop at this limit on the {name} spent upstream"
+        add(f"--max-{name}", type=_above_zero(kind), default=math.inf, metavar="N", help=text)
+    add("--encoding", metavar="NAME", help="of a file that is not Unicode, such as cp1252")
+    add("--dry-run", action="store_true", help="check the files and count the requests; send nothing")
+    add_setting_arguments(parser, ("host", "port"))
+
+
+def run(args: argparse.Namespace) -> None:
+    options = _options(args)
+    requests = plan_requests(args.file, options)
+    follow_ups = learn_follow_ups(args.follow_ups, options) if args.follow_ups else None
+    result = Warmed(planned=len(requests))
+    if not args.dry_run:
+        if options.window and (wait := options.window.seconds_to_open(datetime.now())):
+            print(f"Waiting {math.ceil(wait / 60)} minutes for {args.between}.", file=sys.stderr)
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+            task = bars.add_task("Warming")
+            warmer = Warmer(
+                options, follow_ups, lambda done, total: bars.update(task, completed=done, total=total)
+            )
+            result = asyncio.run(warmer.run(requests))
+    if args.json:
+        print_json(msgspec.to_builtins(result))
+    else:
+        print(f"{result.planned:,} distinct requests; none was sent." if args.dry_run else _summary(result))
+    if result.failed:
+        raise RehitError(f"{result.failed:,} requests failed. The last: {result.last_error!a}")
+
+
+def _options(args: argparse.Namespace) -> WarmOptions:
+    settings = settings_from(args)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    gateway = args.gateway or f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
+    if not gateway.lower().startswith(("http://", "https://")):
+        raise ConfigError("--gateway must be an http:// or https:// URL")
+    api_key = os.environ.get(args.key_env, "").strip() if args.key_env else ""
+    if args.key_env and not api_key:
+        # The name is not repeated: it may be the key itself.
+        raise ConfigError(
+            "--key-env takes the name of a variable that holds the key, and that one is not set"
+        )
+    return WarmOptions(
+        gateway=service_root(gateway),
+        pipeline=settings.pipeline_options(),
+        api_key=api_key,
+        window=Window.parse(args.between) if args.between else None,
+        per_second=args.rate,
+        **{
+            name: getattr(args, name)
+            for name in ("key_header", "model", "tenant", "encoding", "num_follow_ups", "concurrency")
+        },
+        max_requests=args.max_requests,
+        max_tokens=args.max_tokens,
+        max_money=args.max_money,
+    )
+
+
+def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < 1e15:
+            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+        return value
+
+    return number
+
+
+def _summary(result: Warmed) -> str:
+    fetched = f"{result.fetched:,} fetched" + f" ({result.follow_ups:,} follow-ups)" * bool(result.follow_ups)
+    spent = f"{result.tokens:,} tokens" + ("" if result.money is None else f", costing {result.money:.4f}")
+    stopped = f" Stopped by {result.stopped_by}." if result.stopped_by else ""
+    counts = f"{fetched}, {result.already_cached:,} already cached, {result.failed:,} failed"
+    return f"{counts}. Spent {spent}.{stopped}"

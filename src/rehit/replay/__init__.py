@@ -1,0 +1,1 @@
+"""What-if analysis: record traffic, replay it, explain a miss, and warm the cache."""

@@ -1,0 +1,95 @@
+"""A configuration from a replay's figures."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from rehit.core.units import parse_duration
+from rehit.replay.report import Advice, Curves, LayerReport, Run
+
+_ENOUGH = 0.95  # of the ceiling
+_CLEAR_LEAD = 1.03  # over auto, before a fixed policy is advised
+_WORTHWHILE = 0.02
+
+
+def advise(
+    layers: Mapping[str, LayerReport], main: LayerReport, span: float, uses_messages: bool
+) -> list[Advice]:
+    """`span` is the seconds that the file covers."""
+    advice = [*_eviction(main.curves), *_size(layers), *_ttl(main, span)]
+    if main.hit_rate < _WORTHWHILE and main.name != "prefix":
+        reason = f"Only {main.hit_rate:.1%} of requests repeat. `rehit explain` shows why two of them differ."
+        advice.append(Advice("", "", reason))
+    if semantic := layers.get("semantic"):
+        advice += _semantic(semantic)
+    prefix = layers.get("prefix")
+    if prefix and prefix.hit_rate >= 0.2:
+        reason = f"{prefix.hit_rate:.0%} of prompt blocks repeat an earlier prefix"
+        if uses_messages:
+            advice.append(Advice("prompt_caching", "auto", f"{reason}, which the provider can cache."))
+        else:
+            advice.append(
+                Advice("routing", "cache-aware", f"{reason}: keep them on the replica that has it.")
+            )
+        if prefix.curves and (run := _smallest_enough(prefix.curves)):
+            advice.append(
+                Advice("", "", f"A KV pool of {run.capacity:,} blocks would hit {run.hit_rate:.1%}.")
+            )
+    return advice
+
+
+def _gain(run: Run) -> float:
+    return run.hit_rate if run.cost_saved_rate is None else run.cost_saved_rate
+
+
+def _eviction(curves: Curves | None) -> Iterator[Advice]:
+    totals: dict[str, float] = {}
+    for run in curves.runs if curves else ():
+        totals[run.policy] = totals.get(run.policy, 0) + _gain(run)
+    if not any(totals.values()):
+        return
+    best = max(totals, key=totals.__getitem__)
+    if totals[best] < _CLEAR_LEAD * totals.get("auto", 0):
+        best = "auto"
+    reason = "No other policy is clearly ahead" if best == "auto" else "It saves the most"
+    if totals.get("lru") and best != "lru":
+        reason += f"; over these sizes it saves {totals[best] / totals['lru']:.2f} × what LRU does"
+    yield Advice("eviction", best, f"{reason}.")
+
+
+def _smallest_enough(curves: Curves) -> Run | None:
+    enough = [run for run in curves.runs if run.hit_rate >= _ENOUGH * curves.ceiling]
+    return min(enough, key=lambda run: (run.capacity, -run.hit_rate), default=None)
+
+
+def _size(layers: Mapping[str, LayerReport]) -> Iterator[Advice]:
+    num_entries = num_bytes = 0
+    for layer in layers.values():
+        if layer.curves and layer.bytes_per_entry and layer.hits:
+            run = _smallest_enough(layer.curves)
+            count = run.capacity if run else layer.lookups - layer.hits - sum(layer.bypassed.values())
+            num_entries, num_bytes = num_entries + count, num_bytes + count * layer.bytes_per_entry
+    if num_bytes:
+        sizes = (step * 10**power for power in range(1, 12) for step in (1, 2, 5))
+        megabytes = next(size for size in sizes if size >= math.ceil(num_bytes / 1e6))
+        value = f"{megabytes}MB" if megabytes < 1000 else f"{megabytes // 1000}GB"
+        reason = f"{num_entries:,} entries get at least {_ENOUGH:.0%} of this file's possible hits."
+        yield Advice("max_size", value, reason)
+
+
+def _ttl(layer: LayerReport, span: float) -> Iterator[Advice]:
+    for ttl, hit_rate in layer.hit_rate_by_ttl.items():
+        # A file shows nothing about lives that are nearly as long as it is.
+        if layer.hits and hit_rate >= _ENOUGH * layer.hit_rate and span >= 4 * parse_duration(ttl):
+            yield Advice("ttl", ttl, f"It keeps {hit_rate / layer.hit_rate:.0%} of the possible hits.")
+            return
+
+
+def _semantic(layer: LayerReport) -> Iterator[Advice]:
+    gain = f"It would answer {layer.hit_rate:.1%} of the exact misses"
+    if layer.hit_rate < _WORTHWHILE:
+        yield Advice("semantic", False, f"{gain}.")
+    elif layer.wrong_hits is None:
+        yield Advice("", "", f"Semantic matching may help. {gain}; --shadow shows how many of them rightly.")
+    else:
+        wrong = layer.wrong_hits / layer.hits
+        yield Advice("semantic", wrong <= 0.05, f"{gain}, {wrong:.1%} of them wrongly.")

@@ -1,0 +1,170 @@
+"""Replays files through rehit's own keys and policies."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import msgspec
+
+from rehit.cache.options import PipelineOptions
+from rehit.core.entry import Layer
+from rehit.core.errors import InputError, RehitError
+from rehit.core.eviction.base import worth
+from rehit.core.eviction.registry import policy_names
+from rehit.core.units import parse_duration
+from rehit.files.rows import BadRow
+from rehit.files.source import StrPath
+from rehit.replay.advice import advise
+from rehit.replay.curves import Plan, chain_curves, key_curves
+from rehit.replay.formats import read_requests
+from rehit.replay.paraphrases import semantic_layer
+from rehit.replay.report import LayerReport, Report
+from rehit.replay.simulate import Keys
+from rehit.replay.streams import KeyStream
+from rehit.replay.traffic import BLOCK_TOKENS, CHARS_PER_TOKEN, MAX_TEXT_BLOCKS, Traffic
+from rehit.semantic.options import SemanticOptions
+
+Progress = Callable[[str, int, int], None]  # a stage, how much of it is done, and its total
+
+_TTLS = ("5m", "1h", "1d", "7d", "30d")
+_MAX_TRACE_BLOCKS = 1_000_000  # that are run at sizes nobody asked for
+_MAX_PROMPT_BLOCKS = 60_000  # that are run where the prefix layer is not the main one
+
+
+class ReplayOptions(msgspec.Struct, frozen=True, kw_only=True):
+    pipeline: PipelineOptions = PipelineOptions()
+    capacities: tuple[int, ...] = ()
+    policies: tuple[str, ...] = ()  # with none, all
+    model: str = ""  # for the rows that name none
+    encoding: str | None = None
+    skip_bad_rows: bool = False
+    max_questions: int = 3000  # that the semantic layer is tried on
+    semantic: SemanticOptions = SemanticOptions()
+
+
+def replay(paths: Sequence[StrPath], options: ReplayOptions, progress: Progress = lambda *_: None) -> Report:
+    traffic, notes, num_skipped = _read(paths, options, progress)
+    plan = Plan(options.policies or policy_names(), sorted(set(options.capacities)), progress)
+    layers: dict[str, LayerReport] = {}
+    for layer in sorted(traffic.layers):
+        name = "exact" if layer == Layer.ANSWER else layer
+        layers[name] = _keyed_layer(name, traffic.layers[layer], plan)
+        if layer == Layer.ANSWER and len(traffic.questions) > 1:
+            try:
+                matching = partial(progress, "Matching paraphrases")
+                layers["semantic"] = semantic_layer(traffic, options.pipeline, options.semantic, matching)
+            except RehitError as error:
+                notes.append(f"The semantic layer was not measured. {error}")
+    if traffic.prefix.num_requests:
+        layers["prefix"] = _prefix_layer(traffic, plan)
+    if not layers:
+        raise InputError(f"none of the {traffic.num_requests:,} requests goes to a route that rehit caches")
+    stored = [layer for layer in layers.values() if layer.name not in ("semantic", "prefix")]
+    main = (
+        max(stored, key=lambda layer: (layer.name == "exact", layer.lookups)) if stored else layers["prefix"]
+    )
+    if traffic.num_uncached_routes:
+        notes.append(f"{traffic.num_uncached_routes:,} requests go to routes that rehit does not cache.")
+    if traffic.tokens_are_estimated:
+        notes.append(f"Where the file gives no usage, a token is taken as {CHARS_PER_TOKEN} characters.")
+    if stored and all(layer.money_saved is None for layer in stored):
+        notes.append("For savings in money, give --config a rehit.toml with [prices], or the rows a cost.")
+    span = max((max(s.times) - min(s.times) for s in traffic.layers.values() if s.times), default=0.0)
+    return Report(
+        requests=traffic.num_requests,
+        skipped_rows=num_skipped,
+        layer=main.name,
+        ceiling=main.hit_rate,
+        runs=main.curves.runs if main.curves else [],
+        belady=main.curves.belady if main.curves else [],
+        layers=list(layers.values()),
+        recommended=advise(layers, main, span, traffic.num_messages_api > 0),
+        notes=notes,
+    )
+
+
+def _read(
+    paths: Sequence[StrPath], options: ReplayOptions, progress: Progress
+) -> tuple[Traffic, list[str], int]:
+    traffic, notes, num_skipped = Traffic(options.pipeline, options.max_questions), [], 0
+
+    def on_bad(error: BadRow) -> None:
+        nonlocal num_skipped
+        if not options.skip_bad_rows:
+            raise error from None
+        num_skipped += 1
+        if num_skipped <= 5:
+            notes.append(f"Skipped {error}")
+
+    for path in paths:
+        reading = partial(progress, f"Reading {path}")
+        for request in read_requests(
+            path, options.model, encoding=options.encoding, progress=reading, on_bad=on_bad
+        ):
+            try:
+                traffic.add(request)
+            except BadRow as error:
+                on_bad(error)
+    if not traffic.num_requests:
+        cause = f" {notes[0]}" if notes else ""
+        raise InputError(f"{', '.join(map(str, paths))} holds no requests.{cause}")
+    return traffic, notes, num_skipped
+
+
+def _keyed_layer(name: str, stream: KeyStream, plan: Plan) -> LayerReport:
+    def saved(amounts: Sequence[float]) -> float:
+        return sum(map(amounts.__getitem__, stream.uses)) - sum(amounts)
+
+    hits = len(stream.uses) - stream.num_keys
+    layer = LayerReport(
+        name=name,
+        lookups=stream.num_requests,
+        hits=hits,
+        hit_rate=hits / stream.num_requests,
+        tokens_saved=round(saved(stream.tokens)),
+        money_saved=round(max(saved(stream.money), 0), 9) if any(stream.money) else None,
+        seconds_saved=round(saved(stream.seconds), 3) if any(stream.seconds) else None,
+        bypassed=dict(stream.bypassed),
+    )
+    if stream.uses:
+        layer.bytes_per_entry = round(sum(stream.sizes) / stream.num_keys)
+        costs = array("d", map(worth, stream.money, stream.seconds))
+        layer.curves = key_curves(name, Keys(stream.uses, costs), stream.num_requests, plan)
+        if len(stream.times) == len(stream.uses):
+            layer.hit_rate_by_ttl = {ttl: _hits_within(stream, ttl) / stream.num_requests for ttl in _TTLS}
+    return layer
+
+
+def _hits_within(stream: KeyStream, ttl: str) -> int:
+    seconds, hits = parse_duration(ttl), 0
+    stored_at = array("d", [float("inf")]) * stream.num_keys
+    for key, time in zip(stream.uses, stream.times, strict=True):
+        if abs(time - stored_at[key]) < seconds:  # a file may list the newest first
+            hits += 1
+        else:
+            stored_at[key] = time
+    return hits
+
+
+def _prefix_layer(traffic: Traffic, plan: Plan) -> LayerReport:
+    stream = traffic.prefix
+    num_blocks = len(stream.chains.blocks)
+    layer = LayerReport(
+        name="prefix",
+        lookups=num_blocks,
+        hits=stream.num_reused,
+        hit_rate=stream.num_reused / max(num_blocks, 1),
+        tokens_saved=round(stream.tokens_reused),
+        money_saved=stream.money_saved or None,
+        note=f"{stream.tokens_reused / max(stream.tokens, 1):.1%} of the prompt tokens",
+    )
+    if traffic.is_trace:
+        layer.note += "."
+        max_blocks = num_blocks if plan.capacities else _MAX_TRACE_BLOCKS
+    else:
+        first = f"the first {stream.num_requests:,}" if num_blocks >= MAX_TEXT_BLOCKS else "the"
+        layer.note += f" of {first} exact misses, in blocks of about {BLOCK_TOKENS} tokens."
+        max_blocks = _MAX_PROMPT_BLOCKS
+    if stream.num_reused or (num_blocks and traffic.is_trace):
+        layer.curves = chain_curves("prefix", stream.chains, max_blocks, plan)
+    return layer

@@ -1,0 +1,1 @@
+"""Why two requests share no entry, where their prompts part, and what to do about it."""

@@ -1,0 +1,216 @@
+"""Explains two requests."""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from rehit.protocols.conversation import SYSTEM_ROLES, Segment
+from rehit.protocols.embeddings import EmbeddingsApi
+from rehit.protocols.ignore import IgnoreRule
+from rehit.protocols.json_text import dumps
+from rehit.protocols.text import TextApi
+from rehit.replay.explain.differences import Difference, common_length, differences
+from rehit.replay.explain.volatile import Volatile, find_volatile, names_volatile_field
+from rehit.replay.keying import Keyed
+from rehit.replay.traffic import CHARS_PER_TOKEN, shrink_media
+
+MAX_DIFFERENCES = 50
+
+_TURN_FIELDS = ("messages", "input", "prompt")
+_SYSTEM_FIELDS = ("system", "instructions")
+_SCOPE_FIXES = {
+    "tenant": "Tenants share nothing, unless a [[groups]] table in rehit.toml joins them.",
+    "namespace": "Each Rehit-Namespace has its own entries.",
+    "sample": "Each Rehit-Sample number has its own answer.",
+}
+
+
+class Differing(msgspec.Struct):
+    field: str
+    a: str | None  # an excerpt; None where the field is absent
+    b: str | None
+    note: str = ""
+
+
+class Parting(msgspec.Struct):
+    """Token counts are estimates."""
+
+    place: str  # such as `messages[0]`; empty if one prompt is the start of the other
+    character: int  # within that place, from 0
+    shared_tokens: int
+    prompt_tokens: int  # of the longer prompt
+    lost: float = 0.0  # the share of the prefix that they would have in common but for volatile text
+
+
+class Explanation(msgspec.Struct, kw_only=True):
+    same_key: bool
+    summary: str
+    differences: list[Differing] = []
+    prefix: Parting | None = None
+    fixes: list[str] = []
+    ignore_rules: str = ""  # to paste into rehit.toml
+    rules_suffice: bool = False  # with them, the two share an entry
+    nearest_key: str | None = None
+
+
+def compare(one: Keyed, other: Keyed, configured: Sequence[IgnoreRule] = ()) -> Explanation:
+    """`configured` are the ignore rules that both were read with."""
+    scope = list(differences(_scope(one), _scope(other)))
+    found = list(islice(differences(one.query.canonical, other.query.canonical), MAX_DIFFERENCES))
+    bypass = one.bypass or other.bypass
+    explanation = Explanation(same_key=one.key() == other.key() and not bypass, summary="")
+    fixes = [_SCOPE_FIXES[difference.field] for difference in scope if difference.field in _SCOPE_FIXES]
+    rules: list[IgnoreRule] = []
+    explanation.differences += (Differing(difference.field, *difference.excerpts()) for difference in scope)
+    for difference in found:
+        note, fix, own_rules = _diagnose(difference, one)
+        explanation.differences.append(Differing(difference.field, *difference.excerpts(), note))
+        fixes += [fix] if fix else []
+        rules += own_rules
+    if isinstance(one.api, TextApi) and isinstance(other.api, TextApi):
+        explanation.prefix, fix = _parting(one.api.prefix(one.query), other.api.prefix(other.query))
+        fixes = [fix, *fixes] if fix else fixes
+        if one.query.model != other.query.model:
+            explanation.prefix = None
+    if rules:
+        rules = list(dict.fromkeys(rules))
+        explanation.ignore_rules = "\n\n".join(map(_as_toml, rules))
+        identities = {_identity(keyed, [*configured, *rules]) for keyed in (one, other)}
+        explanation.rules_suffice = len(identities) == 1 and not scope and not bypass
+    explanation.fixes = list(dict.fromkeys(fixes))
+    explanation.summary = _summary(explanation, one, other)
+    return explanation
+
+
+def _scope(keyed: Keyed) -> dict[str, Any]:
+    context = keyed.context
+    return {
+        "address": context.address,
+        "tenant": keyed.tenant,
+        "namespace": context.scope.namespace,
+        "sample": context.controls.sample,
+        "headers": keyed.query.headers,
+    }
+
+
+def _identity(keyed: Keyed, rules: Sequence[IgnoreRule]) -> bytes:
+    query = keyed.api.parse(dumps(keyed.query.body), keyed.context.headers, rules)
+    return (query or keyed.query).identity
+
+
+def _summary(explanation: Explanation, one: Keyed, other: Keyed) -> str:
+    if bypass := one.bypass or other.bypass:
+        which = (
+            "Neither request is" if one.bypass and other.bypass else f"{'A' if one.bypass else 'B'} is never"
+        )
+        return f"{which} cached ({bypass})."
+    if explanation.same_key:
+        harmless = dict.fromkeys(
+            str(found.path[0]) for found in differences(one.query.body, other.query.body) if found.path
+        )
+        return "These requests share an entry." + (
+            f" What differs does not count: {', '.join(harmless)}." * bool(harmless)
+        )
+    if isinstance(one.api, EmbeddingsApi) and isinstance(other.api, EmbeddingsApi):
+        keys = set(map(one.key, one.api.identities(one.query)))
+        others = set(map(other.key, other.api.identities(other.query)))
+        return f"Embeddings are cached by input, and A has {len(keys & others)} of B's {len(others)}."
+    fields = [difference.field for difference in explanation.differences]
+    listed = ", ".join(fields[:5]) + (", and more" if len(fields) > 5 else "")
+    return f"These requests share no entry. They differ in {listed or 'their bodies'}."
+
+
+def _diagnose(difference: Difference, keyed: Keyed) -> tuple[str, str, list[IgnoreRule]]:
+    """A note on the difference, a fix, and the rules that would leave it out."""
+    path, one, other = difference.path, difference.one, difference.other
+    if difference.is_order:
+        return "order", f"Send {difference.field} in a fixed order: a model reads it as text.", []
+    role = _role(path, keyed)
+    if not role:
+        names = [step for step in path if isinstance(step, str)]
+        if len(names) == len(path) and path[0] != "response_format" and names_volatile_field(names[-1]):
+            fix = f"Every field that rehit does not know counts in the key, and so does {difference.field}."
+            return "per request", fix, [IgnoreRule(field=difference.field)]
+        return "", "", []
+    if not (isinstance(one, str) and isinstance(other, str)):
+        return "", "", []
+    if one.split() == other.split():
+        return "white space", f"Trim or normalise the white space in {difference.field}.", []
+    if role in SYSTEM_ROLES and (volatile := find_volatile(one, other)):
+        return volatile[0].kind, "", [IgnoreRule(pattern=item.pattern) for item in volatile]
+    if one.casefold() == other.casefold():
+        return "letter case", "", []
+    if isinstance(keyed.api, TextApi) and one == keyed.api.conversation(keyed.query).question:
+        return "the question", "The questions differ. If they mean the same, --semantic can match them.", []
+    return "", "", []
+
+
+def _role(path: tuple[str | int, ...], keyed: Keyed) -> str:
+    """Whose text the path leads to; empty outside the prompt."""
+    if path[0] in _SYSTEM_FIELDS:
+        return "system"
+    if path[0] not in _TURN_FIELDS:
+        return ""
+    turns, at = keyed.query.canonical.get(path[0]), path[1] if len(path) > 1 else None
+    if isinstance(at, int) and isinstance(turns, list) and at < len(turns) and isinstance(turns[at], dict):
+        return str(turns[at].get("role") or "tool")
+    return "user"
+
+
+def _parting(one: list[Segment], other: list[Segment]) -> tuple[Parting, str]:
+    one, other = ([part._replace(text=shrink_media(part.text)) for part in parts] for parts in (one, other))
+    shared, at, character = _shared(one, other)
+    total = max(sum(len(part.text) for part in parts) for parts in (one, other))
+    is_within = at < min(len(one), len(other))
+    parting = Parting(one[at].label if is_within else "", character, _tokens(shared), _tokens(total))
+    volatile = _first_volatile(one[at].text, other[at].text) if is_within else []
+    if not volatile:
+        return parting, ""
+    potential = _shared(_without(one, volatile), _without(other, volatile))[0]
+    potential += len(one[at].text) - len(_without(one[at : at + 1], volatile)[0].text)
+    parting.lost = round(max(1 - shared / potential, 0), 4)
+    place = "the system prompt" if one[at].role in SYSTEM_ROLES else one[at].label
+    fix = (
+        f"{volatile[0].kind.capitalize()} in {place} costs {parting.lost:.0%} of this prefix. "
+        "Remove it, or move it to the end of the prompt: no ignore rule restores a prefix."
+    )
+    return parting, fix if parting.lost >= 0.005 and (at < len(one) - 1 or parting.lost >= 0.5) else ""
+
+
+def _first_volatile(one: str, other: str) -> list[Volatile]:
+    """In the whole text or, where more than that differs, in the line where they part."""
+    start = one.rfind("\n", 0, common_length(one, other)) + 1
+    return find_volatile(one, other) or find_volatile(
+        *(text[start:].partition("\n")[0] for text in (one, other))
+    )
+
+
+def _shared(one: list[Segment], other: list[Segment]) -> tuple[int, int, int]:
+    """The characters in common, and the segment and the character in it at which they end."""
+    shared = 0
+    for at, (part, other_part) in enumerate(zip(one, other, strict=False)):
+        if part[1:] != other_part[1:]:
+            length = common_length(part.text, other_part.text) if part.role == other_part.role else 0
+            return shared + length, at, length
+        shared += len(part.text)
+    return shared, min(len(one), len(other)), 0
+
+
+def _without(segments: list[Segment], volatile: list[Volatile]) -> list[Segment]:
+    pattern = re.compile("|".join(item.pattern for item in volatile), re.MULTILINE)
+    return [segment._replace(text=pattern.sub("", segment.text)) for segment in segments]
+
+
+def _tokens(num_chars: int) -> int:
+    return round(num_chars / CHARS_PER_TOKEN)
+
+
+def _as_toml(rule: IgnoreRule) -> str:
+    name, value = ("field", rule.field) if rule.field else ("pattern", rule.pattern)
+    is_plain = "'" not in value and value.isprintable()
+    quoted = f"'{value}'" if is_plain else json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+    return f"[[ignore]]\n{name} = {quoted.encode(errors='replace').decode()}"

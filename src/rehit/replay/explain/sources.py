@@ -1,0 +1,133 @@
+"""The requests to explain: from files, and the nearest one in a store."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import islice
+
+import msgspec
+
+from rehit.cache.options import PipelineOptions
+from rehit.core.entry import ANONYMOUS, Entry, Selector
+from rehit.core.errors import InputError
+from rehit.files.reading import read_rows
+from rehit.files.source import StrPath
+from rehit.protocols.json_text import dumps
+from rehit.protocols.text import TextApi
+from rehit.replay.explain.comparison import Explanation, compare
+from rehit.replay.formats import Logged, guess_path, requests_in
+from rehit.replay.keying import Keyed, Keyer
+from rehit.stores.tiered import TieredStore
+
+MAX_SEARCHED = 20_000  # of the newest entries
+
+_EDGE_CHARS = 2000  # nearness is judged by this much of each end of a prompt
+
+
+def read_one(path: StrPath) -> Logged:
+    """A bare body is taken whole, and has no path. Any other row is read as a replay reads it."""
+    rows = list(islice(read_rows(path), 2))
+    if len(rows) != 1:
+        raise InputError(f"{path} must hold one request, and holds {'several' if rows else 'none'}")
+    (row,) = rows
+    if "messages" in row.fields or ("model" in row.fields and row.fields.keys() & {"prompt", "input"}):
+        return Logged("", dumps(row.fields), row=row)
+    requests = requests_in(row)
+    if len(requests) != 1 or not isinstance(requests[0], Logged) or requests[0].bypass:
+        raise row.error("this does not hold the body of one request")
+    return requests[0]
+
+
+def stored_request(entry: Entry) -> Logged | None:
+    path = entry.meta.get("path")
+    if not entry.request or not isinstance(path, str):
+        return None
+    headers = {"rehit-namespace": entry.namespace} if entry.namespace else {}
+    return Logged(path, entry.request, headers, entry.tenant)
+
+
+def explain_pair(one: Logged, other: Logged, options: PipelineOptions, path: str = "") -> Explanation:
+    guesses = [guess_path(logged.row.fields) for logged in (one, other) if logged.row and not logged.path]
+    path = path or one.path or other.path or ("/v1/messages" if "/v1/messages" in guesses else guesses[0])
+    keyer = Keyer(options)
+    return compare(_keyed(keyer, one, path), _keyed(keyer, other, path), options.ignore)
+
+
+def explain_miss(
+    missed: Logged, store: TieredStore, options: PipelineOptions, path: str = "", own_key: str = ""
+) -> Explanation:
+    """A is the missed request, and B the stored one that is nearest to it, other than `own_key`."""
+    keyer = Keyer(options, store.secret)
+    has_path = bool(path or missed.path)
+    one = _keyed(keyer, missed, path or guess_path(missed.row.fields if missed.row else {}))
+    if one.bypass:
+        return Explanation(same_key=False, summary=f"This request is never cached ({one.bypass}).")
+    words = _words(one)
+    candidates = _stored(store, keyer, one, own_key)
+    nearest = max(candidates, key=lambda pair: _nearness(one, words, *pair), default=None)
+    if nearest is None:
+        summary = "The store holds no request to compare with: it is empty, or keeps only answers."
+        return Explanation(same_key=False, summary=summary)
+    entry, other = nearest
+    # What a bare body does not say is taken to be as in the entry.
+    if not has_path:
+        one = _keyed(keyer, missed, entry.meta["path"])
+    if one.tenant == ANONYMOUS and not missed.tenant:
+        one = one._replace(tenant=entry.tenant)
+    if one.context.address.partition("?")[0].partition("\n")[0] == entry.meta["path"]:
+        other = other._replace(context=msgspec.structs.replace(other.context, address=one.context.address))
+    explanation = compare(one, other, options.ignore)
+    explanation.nearest_key = entry.key
+    if explanation.same_key:
+        explanation.summary = _why_stored_yet_missed(entry, store.clock())
+    return explanation
+
+
+def _keyed(keyer: Keyer, logged: Logged, path: str) -> Keyed:
+    logged = msgspec.structs.replace(logged, path=logged.path or path)
+    keyed = keyer.read(logged)
+    if keyed is None:
+        raise logged.error(f"rehit does not cache {logged.path.partition('?')[0]}")
+    return keyed
+
+
+def _stored(store: TieredStore, keyer: Keyer, one: Keyed, own_key: str) -> Iterator[tuple[Entry, Keyed]]:
+    for entry in islice(store.scan(Selector(layer=one.api.layer)), MAX_SEARCHED):
+        logged = None if own_key and own_key in (entry.key, entry.parent) else stored_request(entry)
+        if logged is not None:
+            logged.headers = one.context.headers | logged.headers  # an entry does not keep its headers
+            try:
+                if keyed := keyer.read(logged):
+                    yield entry, keyed
+            except InputError:
+                continue
+
+
+def _words(keyed: Keyed) -> tuple[set[str], set[str]]:
+    """Those of the last turn, and of the whole request."""
+    segments = keyed.api.prefix(keyed.query) if isinstance(keyed.api, TextApi) else []
+    texts = (
+        segments[-1].text if segments else "",
+        keyed.query.identity.decode(errors="replace").replace('"', " "),
+    )
+    last, whole = (set(f"{text[:_EDGE_CHARS]} {text[-_EDGE_CHARS:]}".casefold().split()) for text in texts)
+    return last, whole
+
+
+def _nearness(one: Keyed, words: tuple[set[str], set[str]], entry: Entry, other: Keyed) -> tuple[float, ...]:
+    likeness = sum(
+        len(own & theirs) / max(len(own | theirs), 1)
+        for own, theirs in zip(words, _words(other), strict=True)
+    )
+    in_scope = (entry.tenant == one.tenant) + (entry.namespace == one.context.scope.namespace)
+    return one.query.canonical == other.query.canonical, likeness, in_scope, entry.created_at
+
+
+def _why_stored_yet_missed(entry: Entry, now: float) -> str:
+    if not entry.is_fresh(now):
+        ended = datetime.fromtimestamp(entry.fresh_until, UTC).isoformat(" ", "seconds")
+        return f"This request is stored, but expired at {ended}. A longer --ttl or Rehit-TTL would keep it."
+    return (
+        f"This request is stored and fresh, for the tenant {entry.tenant}. If it missed, it was not stored "
+        "yet, or it came with another credential, Rehit-Sample, version header, query or upstream, or with "
+        "Cache-Control: no-cache."
+    )

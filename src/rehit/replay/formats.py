@@ -1,0 +1,280 @@
+"""Requests from a file, in whichever shape its rows have. Each row is told by its fields."""
+
+from base64 import b64decode
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from rehit.core.errors import InputError
+from rehit.core.prices import Usage
+from rehit.files.json_rows import parse_json
+from rehit.files.reading import JSON_SUFFIXES, read_rows
+from rehit.files.rows import BadRow, OnBad, Row, excerpt, fields_found, stop
+from rehit.files.source import Progress, StrPath, suffix_of
+from rehit.files.text import read_lines
+from rehit.protocols.json_text import dumps
+from rehit.protocols.usage import anthropic_usage, openai_usage
+from rehit.replay.log import LOG_VERSION, LogRecord
+
+CHAT_PATH = "/v1/chat/completions"
+UNNAMED_MODEL = "unnamed"
+
+_MAX_TOKENS = 10**9
+_QUESTIONS = ("question", "prompt", "text", "query", "input", "instruction", "message", "content", "q")
+_SAMPLING = ("temperature", "top_p", "max_tokens", "seed")
+# What a log says about a request, under the names that logs use.
+_NOTES = {
+    "time": ("timestamp", "created_at", "date", "datetime", "ts"),
+    "tenant": ("tenant_id",),
+    "answer": ("response", "completion", "output", "reply"),
+    "label": ("intent",),
+    "cost": ("cost_usd",),
+    "seconds": ("latency",),
+    "input_length": ("input_tokens", "prompt_tokens"),
+    "output_length": ("output_tokens", "completion_tokens"),
+    **dict.fromkeys(("usage", "headers", "path", "url", "method", "id", "request_id", "custom_id"), ()),
+}
+_COLUMNS = {
+    **_NOTES,
+    **dict.fromkeys((*_QUESTIONS, *_SAMPLING, "model", "messages", "body", "request", "hash_ids"), ()),
+    "question": ("questions", "user_query", "user_message", "user_prompt", "utterance"),
+    "system": ("system_prompt",),
+}
+
+
+class Logged(msgspec.Struct, gc=False):
+    """A request, and what the file knows of its answer."""
+
+    path: str
+    body: bytes
+    headers: dict[str, str] = {}
+    tenant: str = ""
+    time: float | None = None
+    bypass: str = ""
+    failed: bool = False
+    answer: str | None = None
+    label: str = ""  # requests with one label have one answer
+    answer_bytes: int = 0
+    usage: Usage | None = None
+    cost: float | None = None
+    seconds: float = 0.0
+    row: Row | None = None
+
+    def error(self, cause: str) -> InputError:
+        return self.row.error(cause) if self.row else InputError(cause)
+
+
+class Blocks(msgspec.Struct, gc=False):
+    """A request in a Mooncake trace. Each id stands for a block of the prompt and all before it."""
+
+    ids: list[int]
+    num_tokens: int
+    row: Row
+
+
+def read_requests(
+    path: StrPath,
+    model: str = "",
+    *,
+    encoding: str | None = None,
+    progress: Progress | None = None,
+    on_bad: OnBad = stop,
+) -> Iterator[Logged | Blocks]:
+    """`model` is for the rows that name none."""
+    suffix = suffix_of(str(path))
+    for row in _rows(path, suffix, encoding, progress, on_bad):
+        try:
+            yield from requests_in(row, model, is_json=suffix in JSON_SUFFIXES)
+        except BadRow as error:
+            on_bad(error)
+
+
+def _rows(
+    path: StrPath, suffix: str, encoding: str | None, progress: Progress | None, on_bad: OnBad
+) -> Iterator[Row]:
+    if suffix == ".txt":
+        first = next((line.strip() for _, line in read_lines(path, encoding=encoding) if line.strip()), "")
+        if not first.startswith(("{", "[")) and "\t" not in first:
+            lines = read_lines(path, encoding=encoding)
+            return (Row({"question": line}, str(path), number) for number, line in lines if line.strip())
+    return read_rows(path, optional=_COLUMNS, encoding=encoding, progress=progress, on_bad=on_bad)
+
+
+def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged] | list[Blocks]:
+    fields = row.fields
+    if "hash_ids" in fields:
+        return [_blocks(row)]
+    if "rehit_log" in fields:
+        return [_recorded(row)]
+    for name in ("request", "params", "body"):
+        if _holds_json(fields.get(name), dict, "{"):
+            return [_noted(row, _unpacked(row, name, dict))]
+    is_typed = is_json or not all(isinstance(value, str) for value in fields.values())
+    if "messages" in fields or (is_typed and "model" in fields and ("prompt" in fields or "input" in fields)):
+        if is_typed:
+            body = {name: value for name, value in fields.items() if name not in _NOTES}
+        else:
+            body = _settings(row, model)
+        if "messages" in fields:
+            body["messages"] = _unpacked(row, "messages", list)
+        return [_noted(row, body if "model" in body else {"model": model or UNNAMED_MODEL} | body)]
+    for name in _QUESTIONS:
+        if name in fields:
+            return [_noted(row, _chat(row, model, [{"role": "user", "content": row.text(name)}]))]
+    for name in ("turns", "history", "conversations", "conversation"):
+        if name in fields:
+            return _dialogue(row, model, _unpacked(row, name, list))
+    if "custom_id" in fields and ("answer" in fields or "result" in fields):
+        raise row.error("this is a batch's output. The requests are in its input file")
+    wanted = "messages, body, question, prompt, text or hash_ids"
+    raise row.error(f"no request is here: a row needs one of {wanted}. {fields_found(list(fields))}")
+
+
+def guess_path(body: dict[str, Any]) -> str:
+    model = str(body.get("model", "")).lower()
+    if "messages" in body:
+        is_anthropic = "system" in body or (model.startswith("claude") and "max_tokens" in body)
+        return "/v1/messages" if is_anthropic else CHAT_PATH
+    if "input" not in body:
+        return "/v1/completions"
+    given = body["input"]
+    is_batch = isinstance(given, list) and bool(given) and not isinstance(given[0], dict)
+    if is_batch or "embed" in model or "encoding_format" in body or "dimensions" in body:
+        return "/v1/embeddings"
+    return "/v1/responses"
+
+
+def _holds_json(value: object, kind: type, opening: str) -> bool:
+    return isinstance(value, kind) or (isinstance(value, str) and value.lstrip().startswith(opening))
+
+
+def _unpacked(row: Row, name: str, kind: type) -> Any:
+    """A cell of a table holds JSON as text."""
+    value = row.value(name)
+    if isinstance(value, str):
+        try:
+            value = parse_json(value)
+        except ValueError as error:
+            raise row.error(f"{name!r} does not hold JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise row.error(f"{name!r} must be {'a list' if kind is list else 'an object'}, not {excerpt(value)}")
+    return value
+
+
+def _count(row: Row, name: str) -> int:
+    count = row.integer(name) if row.has(name) else 0
+    if not 0 <= count <= _MAX_TOKENS:
+        raise row.error(f"{name!r} must be from 0 to {_MAX_TOKENS:,}, not {excerpt(count)}")
+    return count
+
+
+def _amount(row: Row, name: str) -> float:
+    amount = row.number(name)
+    if not 0 <= amount < 1e12:
+        raise row.error(f"{name!r} must be an amount from 0, not {amount:g}")
+    return amount
+
+
+def _blocks(row: Row) -> Blocks:
+    ids = _unpacked(row, "hash_ids", list)
+    if not all(type(block) is int for block in ids):
+        raise row.error("'hash_ids' must hold whole numbers only")
+    return Blocks(ids, _count(row, "input_length"), row)
+
+
+def _recorded(row: Row) -> Logged:
+    if row.fields["rehit_log"] != LOG_VERSION:
+        version = excerpt(row.fields["rehit_log"])
+        raise row.error(f"the log has version {version}, and this release of rehit reads {LOG_VERSION}")
+    try:
+        record = msgspec.convert(row.fields, LogRecord)
+        body = b64decode(record.body_base64) if record.body is None else dumps(record.body)
+    except ValueError as error:
+        raise row.error(f"this is not a recorded request: {error}") from None
+    copied = (
+        "path",
+        "headers",
+        "tenant",
+        "time",
+        "bypass",
+        "failed",
+        "answer",
+        "answer_bytes",
+        "usage",
+        "seconds",
+    )
+    return Logged(body=body, row=row, **{name: getattr(record, name) for name in copied})
+
+
+def _settings(row: Row, model: str) -> dict[str, Any]:
+    body: dict[str, Any] = {"model": row.text("model") if row.has("model") else model or UNNAMED_MODEL}
+    for name in _SAMPLING:
+        if name in row.fields and row.has(name):
+            body[name] = row.integer(name) if name in ("max_tokens", "seed") else row.number(name)
+    return body
+
+
+def _chat(row: Row, model: str, messages: list[dict[str, str]]) -> dict[str, Any]:
+    system = [{"role": "system", "content": row.text("system")}] if row.has("system") else []
+    return _settings(row, model) | {"messages": [*system, *messages]}
+
+
+def _dialogue(row: Row, model: str, turns: list[Any]) -> list[Logged]:
+    """A request for each of the user's turns. Where the file has no answers, a stand-in keeps the place."""
+    messages: list[dict[str, str]] = []
+    for turn in turns:
+        match turn:
+            case str():
+                said = [("user", turn), ("assistant", "")]
+            case {"user": str(question), "bot": str(answer)} | {
+                "user": str(question),
+                "assistant": str(answer),
+            }:
+                said = [("user", question), ("assistant", answer)]
+            case {"role": str(role), "content": str(text)} | {"from": str(role), "value": str(text)}:
+                said = [({"human": "user", "gpt": "assistant"}.get(role, role), text)]
+            case _:
+                raise row.error(f"a turn must be text, or have a role and content, not {excerpt(turn)}")
+        messages += ({"role": role, "content": text} for role, text in said)
+    requests = []
+    for at, message in enumerate(messages):
+        if message["role"] == "user":
+            requests.append(_noted(row, _chat(row, model, messages[: at + 1])))
+            requests[-1].answer = (messages[at + 1]["content"] or None) if at + 1 < len(messages) else None
+    return requests
+
+
+def _noted(row: Row, body: dict[str, Any]) -> Logged:
+    fields = row.fields
+    logged = Logged(guess_path(body), dumps(body), row=row)
+    if "params" in fields:
+        logged.path = "/v1/messages"
+    if fields.keys().isdisjoint(_NOTES):
+        return logged
+    for name in ("url", "path"):
+        if isinstance(address := fields.get(name), str) and address.startswith(("/", "http")):
+            try:
+                url = urlsplit(address.strip())
+            except ValueError as error:
+                raise row.error(f"{name!r} is not a URL: {error}") from None
+            logged.path = f"{url.path}?{url.query}" if url.query else url.path
+    if row.has("headers"):
+        logged.headers = {name.lower(): str(value) for name, value in _unpacked(row, "headers", dict).items()}
+    if row.has("time"):
+        logged.time = row.time("time")
+        while logged.time > 1e11:  # milliseconds, or finer
+            logged.time /= 1000
+    logged.tenant = row.text("tenant") if row.has("tenant") else ""
+    logged.label = row.text("label") if row.has("label") else ""
+    logged.cost = _amount(row, "cost") if row.has("cost") else None
+    logged.seconds = _amount(row, "seconds") if row.has("seconds") else 0.0
+    answer = fields.get("answer")
+    logged.answer = answer if isinstance(answer, str) and answer.strip() else None
+    usage = fields.get("usage", answer.get("usage") if isinstance(answer, dict) else None)
+    if isinstance(usage, dict):
+        logged.usage = (anthropic_usage if logged.path.endswith("/messages") else openai_usage)(usage)
+    elif row.has("input_length") or row.has("output_length"):
+        logged.usage = Usage(_count(row, "input_length"), _count(row, "output_length"))
+    return logged

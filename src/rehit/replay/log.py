@@ -1,0 +1,27 @@
+"""One line of the log that `rehit serve --record` writes."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from rehit.core.prices import Usage
+
+LOG_VERSION = 1
+
+_Amount = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class LogRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
+    rehit_log: int  # the format's version; every line has it, so that logs can be cut and joined
+    time: float
+    path: str  # with the query, less its credentials
+    tenant: str = ""
+    bypass: str = ""  # why it was not cached; such a line holds nothing of the request's content
+    headers: dict[str, str] = {}  # only those that change the key or steer the cache
+    body: dict[str, Any] | None = None
+    body_base64: str = ""  # in place of `body`, where that is not JSON
+    failed: bool = False  # the reply was not one to store
+    answer: str | None = None
+    answer_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
+    usage: Usage | None = None
+    seconds: _Amount = 0.0  # how long the upstream took; 0 for a hit

@@ -1,0 +1,138 @@
+"""What the semantic layer would add: the real pipeline and matcher, with the file as their upstream."""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+
+from rehit.cache import status
+from rehit.cache.exchange import Call, Reply, header_value, whole_body
+from rehit.cache.options import PipelineOptions
+from rehit.cache.pipeline import Pipeline
+from rehit.core.errors import RehitError
+from rehit.core.prices import Usage
+from rehit.protocols.base import Answer
+from rehit.protocols.text import TextApi
+from rehit.replay.formats import Logged
+from rehit.replay.keying import Keyed, Keyer, request_of
+from rehit.replay.report import LayerReport
+from rehit.replay.traffic import Traffic
+from rehit.semantic.options import SemanticOptions
+from rehit.stores.opening import open_store
+from rehit.stores.options import StoreOptions
+
+_BLIND_SIMILARITY = 0.9  # where the file has no answers to learn from
+_MIN_ANSWERED = 0.8  # of the questions, for the matcher to learn from the file
+
+
+class _Script:
+    """An upstream that says what it is told to."""
+
+    service = "replay"
+
+    def __init__(self) -> None:
+        self.text = ""
+
+    async def send(self, call: Call) -> Reply:
+        assert isinstance(call.api, TextApi) and call.query is not None
+        rendered = call.api.render(call.query, call.api.compose(call.query, self.text, usage=Usage(1, 1)))
+        content_type, body = rendered or ("", b"")
+        return Reply(200, [(b"content-type", content_type.encode())], body)
+
+    async def aclose(self) -> None:
+        pass
+
+
+def semantic_layer(
+    traffic: Traffic,
+    pipeline: PipelineOptions,
+    semantic: SemanticOptions,
+    progress: Callable[[int, int], None],
+) -> LayerReport:
+    """Raises RehitError if the matcher cannot run."""
+    questions = [logged for logged, _ in traffic.questions]
+    has_labels = sum(bool(logged.label) for logged in questions) >= _MIN_ANSWERED * len(questions)
+    has_answers = sum(bool(logged.answer) for logged in questions) >= _MIN_ANSWERED * len(questions)
+    changes: dict[str, object] = {"enabled": True}
+    if str(semantic.embedder).startswith("upstream:"):
+        raise RehitError("A replay calls no upstream, so it needs a local embedder.")
+    if has_labels:
+        changes["judge"] = lambda question, one, other: one == other
+    elif str(semantic.judge).startswith("upstream:"):
+        changes["judge"] = "local"
+    if not has_labels and not has_answers:
+        changes |= {"similarity": semantic.similarity or _BLIND_SIMILARITY, "audit_rate": 0.0}
+    semantic = msgspec.structs.replace(semantic, **changes)
+    texts = [
+        (logged.label if has_labels else logged.answer) or f"answer {at}"
+        for at, logged in enumerate(questions)
+    ]
+    rights = asyncio.run(
+        _match(questions, texts, PipelineOptions(ignore=pipeline.ignore), semantic, progress)
+    )
+
+    answers = traffic.layers["answer"]
+    numbers = [traffic.questions[at][1] for at in rights]
+    how = (
+        f"a similarity of {semantic.similarity}"
+        if semantic.similarity
+        else f"a budget of {semantic.max_error:.1%} wrong hits, from a cold start"
+    )
+    which = "the first" if len(questions) < answers.num_keys else "the"
+    note = f"Of {which} {len(questions):,} exact misses, with {how}."
+    if not has_labels and not has_answers:
+        note += " The file has no answers or labels, so wrong hits are not known."
+    return LayerReport(
+        name="semantic",
+        lookups=len(questions),
+        hits=len(rights),
+        hit_rate=len(rights) / len(questions),
+        tokens_saved=round(sum(answers.tokens[number] for number in numbers)),
+        money_saved=sum(answers.money[number] for number in numbers) or None,
+        seconds_saved=sum(answers.seconds[number] for number in numbers) or None,
+        wrong_hits=sum(not is_right for is_right in rights.values()) if has_labels or has_answers else None,
+        note=note,
+    )
+
+
+async def _match(
+    questions: list[Logged],
+    texts: list[str],
+    options: PipelineOptions,
+    semantic: SemanticOptions,
+    progress: Callable[[int, int], None],
+) -> dict[int, bool]:
+    """For each question that was served another's answer, whether that was as good as its own."""
+    from rehit.cache.paraphrases.opening import open_matcher
+
+    store = open_store("memory", StoreOptions(eviction="lru", encryption_key=""))
+    try:
+        matcher = open_matcher(store, semantic, offline=True)
+        pipeline, script, keyer, rights = Pipeline(store, options, matcher), _Script(), Keyer(options), {}
+        try:
+            await matcher.start()
+            if matcher.problem:
+                raise RehitError(matcher.problem)
+            for at, (logged, text) in enumerate(zip(questions, texts, strict=True)):
+                script.text = text
+                request, keyed = request_of(logged), keyer.read(logged)
+                assert keyed is not None and isinstance(keyed.api, TextApi)
+                request.headers.append((b"x-replay-key", ascii(keyed.tenant).encode()))
+                reply = await pipeline.handle(request, script)
+                if served := await _paraphrase_served(keyed, keyed.api, reply):
+                    call = Call(request, keyed.context.scope, keyed.api, keyed.query)
+                    rights[at] = served == text or bool(await matcher.same_answer(call, script, served, text))
+                progress(at + 1, len(questions))
+        finally:
+            await pipeline.aclose()
+        return rights
+    finally:
+        store.close()
+
+
+async def _paraphrase_served(keyed: Keyed, api: TextApi, reply: Reply) -> str | None:
+    body, outcome = await whole_body(reply), header_value(reply.headers, status.NAME)
+    if not outcome.startswith("rehit; hit") or "detail=semantic" not in outcome:
+        return None
+    answer = api.read(keyed.query, header_value(reply.headers, b"content-type"), body)
+    return api.answer_text(answer) if isinstance(answer, Answer) else None

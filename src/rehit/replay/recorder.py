@@ -1,0 +1,216 @@
+"""Writes the log of `--record`. A request only hands over what it has; a thread does the rest."""
+
+import gzip
+import logging
+import os
+import re
+import threading
+import time
+from base64 import b64encode
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rehit.cache import status
+from rehit.cache.context import Context, Contexts
+from rehit.cache.credentials import names_credential, split_query
+from rehit.cache.exchange import Chunks, Reply, Request, header_value
+from rehit.cache.options import PipelineOptions
+from rehit.cache.rules import Rules
+from rehit.cache.screening import all_text
+from rehit.core.errors import ConfigError
+from rehit.core.keys import fingerprint
+from rehit.protocols.base import Answer, Api, BadRequest
+from rehit.protocols.json_text import dumps
+from rehit.protocols.registry import find_api
+from rehit.protocols.text import TextApi
+from rehit.replay.log import LOG_VERSION, LogRecord
+
+log = logging.getLogger("rehit")
+
+MAX_WAITING_BYTES = 64_000_000
+
+_FLUSH_SECONDS = 0.2
+_BYTES_PER_EXCHANGE = 1000  # besides its bodies
+_STEERING = ("cache-control", "rehit-namespace", "rehit-sample", "rehit-match", "rehit-max-error")
+_SECRET_FIELD = re.compile(r"(api.?key|secret|password|authorization|token|credentials?)$", re.IGNORECASE)
+_PROMPT_FIELDS = frozenset({"messages", "input", "prompt", "system", "instructions"})
+_SCHEMA_FIELDS = frozenset({"parameters", "input_schema", "schema"})
+
+
+class _Exchange(NamedTuple):
+    api: Api
+    request: Request
+    reply: Reply
+    body: bytes
+    time: float
+    seconds: float
+    size: int
+
+
+class Recorder:
+    """Appends to the file, in whole lines, so that several workers can share it. `.gz` compresses it."""
+
+    def __init__(self, path: str | Path, secret: bytes, options: PipelineOptions) -> None:
+        self._secret, self._options = secret, options
+        self._contexts = Contexts(secret, options)
+        self._rules = Rules(options.exclude)
+        self._is_packed = str(path).lower().endswith(".gz")
+        try:
+            self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise ConfigError(f"cannot record to {path}: {error.strerror}") from None
+        self._waiting: deque[_Exchange] = deque()
+        # Each count has one writer, so they need no lock.
+        self._bytes_taken = self._bytes_done = self.num_dropped = 0
+        self._warnings: set[str] = set()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="rehit-record", daemon=True)
+        self._thread.start()
+
+    def watch(self, request: Request, reply: Reply, started: float) -> Reply:
+        """The reply to send on. `started` is the performance counter when the request arrived."""
+        api = find_api(request.method, request.path)
+        if api is None:
+            return reply
+
+        def take(body: bytes) -> None:
+            size = len(request.body) + len(body) + _BYTES_PER_EXCHANGE
+            if self._bytes_taken - self._bytes_done + size > MAX_WAITING_BYTES:
+                self.num_dropped += 1
+                return
+            self._bytes_taken += size
+            seconds = time.perf_counter() - started
+            self._waiting.append(_Exchange(api, request, reply, body, time.time(), seconds, size))
+
+        if isinstance(reply.body, bytes):
+            take(reply.body)
+            return reply
+        return Reply(reply.status, reply.headers, _Copied(reply.body, take, self._options.max_answer_bytes))
+
+    def close(self) -> None:
+        """Writes what is waiting."""
+        if not self._closing.is_set():
+            self._closing.set()
+            self._thread.join(10)
+
+    def _run(self) -> None:
+        while not self._closing.wait(_FLUSH_SECONDS):
+            self._flush()
+        self._flush()
+        os.close(self._file)
+
+    def _flush(self) -> None:
+        lines = []
+        for _ in range(len(self._waiting)):
+            exchange = self._waiting.popleft()
+            try:
+                if record := self._describe(exchange):
+                    lines.append(dumps(msgspec.to_builtins(record)) + b"\n")
+            except Exception as error:
+                self._warn(f"A request could not be recorded ({type(error).__name__}).")
+            self._bytes_done += exchange.size
+        if self.num_dropped:
+            self._warn("Requests arrive faster than they can be recorded, so the log leaves some out.")
+        if lines:
+            self._append(gzip.compress(b"".join(lines), 1) if self._is_packed else b"".join(lines))
+
+    def _append(self, data: bytes) -> None:
+        try:
+            written = os.write(self._file, data)
+            if written < len(data):  # the disk is full, and half a line would spoil the next
+                os.ftruncate(self._file, os.fstat(self._file).st_size - written)
+                raise OSError("only a part was written")
+        except OSError as error:
+            self._warn(f"The log of requests cannot be written: {error.strerror or error}.")
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning(message)
+
+    def _describe(self, exchange: _Exchange) -> LogRecord | None:
+        api, request, reply = exchange.api, exchange.request, exchange.reply
+        try:
+            context = self._contexts.of(request, api)
+            query = api.parse(request.body, context.headers, self._options.ignore)
+        except BadRequest:
+            return None
+        if query is None:
+            return None
+        record = LogRecord(rehit_log=LOG_VERSION, time=round(exchange.time, 3), path=request.path)
+        outcome = None
+        if reply.status == 200:
+            outcome = api.read(query, header_value(reply.headers, b"content-type"), exchange.body)
+        answer = outcome if isinstance(outcome, Answer) else None
+        subject = query.body, query.model, request.path, context.scope.namespace
+        if query.bypass or not context.scope.may_store:
+            record.bypass = query.bypass or "no-store"
+        elif self._rules and (
+            self._rules.exclude(*subject) or (answer and self._rules.exclude(*subject, all_text(answer)))
+        ):
+            record.bypass = "rule"
+        if record.bypass:
+            return record
+        self._add_request(record, request, context)
+        if request.body.lstrip()[:1] == b"{" and "inference-header-content-length" not in context.headers:
+            record.body = {
+                name: value if name in _PROMPT_FIELDS else self._masked(name, value)
+                for name, value in query.body.items()
+            }
+        else:
+            record.body_base64 = b64encode(request.body).decode()
+        record.failed = answer is None
+        if answer:
+            record.usage, record.answer_bytes = answer.usage, len(answer.body)
+            record.answer = api.answer_text(answer) if isinstance(api, TextApi) else None
+            if "rehit; hit" not in header_value(reply.headers, status.NAME).rpartition(",")[2]:
+                record.seconds = round(exchange.seconds, 4)
+        return record
+
+    def _add_request(self, record: LogRecord, request: Request, context: Context) -> None:
+        secret_names = {name.lower() for name in self._options.credential_headers}
+        if public := split_query(request.query_string, secret_names)[0]:
+            record.path += f"?{public}"
+        record.tenant, record.headers = context.scope.tenant, dict(context.headers)
+        for name in (*_STEERING, *map(str.lower, self._options.vary_headers)):
+            values = [
+                value.decode(errors="replace") for found, value in request.headers if found == name.encode()
+            ]
+            if values and not names_credential(name, secret_names):
+                record.headers[name] = ",".join(values)
+
+    def _masked(self, name: str, value: Any) -> Any:
+        """Some APIs take credentials in the body. A fingerprint keeps them apart, as the key does."""
+        if name.lower().endswith("headers") or (isinstance(value, str) and _SECRET_FIELD.search(name)):
+            return f"masked:{fingerprint(self._secret, 'record', dumps(value))}"
+        if isinstance(value, dict) and name not in _SCHEMA_FIELDS:
+            return {inner: self._masked(inner, item) for inner, item in value.items()}
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return [self._masked(name, item) for item in value]
+        return value
+
+
+class _Copied:
+    """A body that passes through, and is handed over once when it is closed."""
+
+    def __init__(self, body: Chunks, take: Callable[[bytes], None], max_bytes: int) -> None:
+        self._body, self._room = body, max_bytes
+        self._take: Callable[[bytes], None] | None = take
+        self._chunks: list[bytes] = []
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._body:
+            self._room -= len(chunk)
+            if self._room >= 0:
+                self._chunks.append(chunk)
+            yield chunk
+
+    async def aclose(self) -> None:
+        take, self._take = self._take, None
+        if take:
+            take(b"".join(self._chunks))
+        await self._body.aclose()

@@ -1,0 +1,61 @@
+"""What a replay found. This is also its JSON."""
+
+import msgspec
+
+REPORT_VERSION = 1
+
+
+class Run(msgspec.Struct):
+    policy: str
+    capacity: int
+    hit_rate: float
+    cost_saved_rate: float | None = None  # the share of the cost of all requests; None where that is unknown
+
+
+class Curves(msgspec.Struct):
+    """Hit rate against size."""
+
+    unit: str  # what a capacity counts
+    ceiling: float
+    runs: list[Run]
+    belady: list[Run]
+    note: str = ""  # how the runs were shortened, if they were
+
+
+class LayerReport(msgspec.Struct, kw_only=True):
+    """The savings are those of a cache without a limit."""
+
+    name: str
+    lookups: int
+    hits: int
+    hit_rate: float
+    tokens_saved: int = 0
+    money_saved: float | None = None
+    seconds_saved: float | None = None
+    wrong_hits: int | None = None  # semantic only, and only where the file says which answers are equal
+    bytes_per_entry: int | None = None
+    bypassed: dict[str, int] = {}
+    hit_rate_by_ttl: dict[str, float] = {}
+    curves: Curves | None = None
+    note: str = ""
+
+
+class Advice(msgspec.Struct):
+    setting: str  # as in rehit.toml; empty for advice that is no setting
+    value: str | bool
+    reason: str
+
+
+class Report(msgspec.Struct, kw_only=True):
+    """`ceiling`, `runs` and `belady` repeat those of the file's main layer."""
+
+    version: int = REPORT_VERSION
+    requests: int
+    skipped_rows: int
+    layer: str
+    ceiling: float
+    runs: list[Run]
+    belady: list[Run]
+    layers: list[LayerReport]
+    recommended: list[Advice]
+    notes: list[str]

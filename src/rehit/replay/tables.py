@@ -1,0 +1,84 @@
+"""A report's figures as tables of plain text, for the terminal and the page alike."""
+
+from typing import NamedTuple
+
+from rehit.replay.report import Advice, Curves, LayerReport, Report
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def layer_table(report: Report) -> Table:
+    header = ["Layer", "Look-ups", "Hits", "Hit rate", "Tokens saved", "Money saved", "Time saved"]
+    rows = [
+        [
+            layer.name,
+            f"{layer.lookups:,}",
+            f"{layer.hits:,}",
+            f"{layer.hit_rate:.2%}",
+            f"{layer.tokens_saved:,}",
+            "–" if layer.money_saved is None else _money(layer.money_saved),
+            "–" if layer.seconds_saved is None else _duration(layer.seconds_saved),
+        ]
+        for layer in report.layers
+    ]
+    return Table(header, rows)
+
+
+def curve_table(curves: Curves, of_cost: bool = False) -> Table:
+    runs = curves.runs if of_cost else [*curves.runs, *curves.belady]
+    policies = list(dict.fromkeys(run.policy for run in runs))
+    rates = {
+        (run.capacity, run.policy): (run.cost_saved_rate or 0) if of_cost else run.hit_rate for run in runs
+    }
+    rows = [
+        [f"{capacity:,}", *(f"{rates[capacity, policy]:.2%}" for policy in policies)]
+        for capacity in sorted({run.capacity for run in runs})
+    ]
+    return Table([curves.unit.capitalize(), *policies], rows)
+
+
+def has_costs(curves: Curves) -> bool:
+    return any(run.cost_saved_rate for run in curves.runs)
+
+
+def remarks(report: Report) -> list[str]:
+    lines = [f"{layer.name}: {remark}" for layer in report.layers for remark in _remarks_on(layer)]
+    skipped = [f"Rows skipped: {report.skipped_rows:,}."] if report.skipped_rows else []
+    return [*lines, *skipped, *report.notes]
+
+
+def config_text(advice: list[Advice]) -> str:
+    """Ready to paste into rehit.toml."""
+    lines = []
+    for item in advice:
+        lines.append(f"# {item.reason}")
+        if item.setting:
+            value = str(item.value).lower() if isinstance(item.value, bool) else f'"{item.value}"'
+            lines.append(f"{item.setting} = {value}")
+    return "\n".join(lines) or "# The defaults will do."
+
+
+def _remarks_on(layer: LayerReport) -> list[str]:
+    lines = [layer.note] if layer.note else []
+    if layer.wrong_hits is not None and layer.hits:
+        lines.append(f"{layer.wrong_hits:,} of {layer.hits:,} hits were wrong.")
+    if layer.bypassed:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in layer.bypassed.items())
+        lines.append(f"not cached: {reasons}.")
+    if len(set(layer.hit_rate_by_ttl.values())) > 1:
+        rates = ", ".join(f"{ttl} {rate:.1%}" for ttl, rate in layer.hit_rate_by_ttl.items())
+        lines.append(f"hit rate by ttl: {rates}.")
+    return lines
+
+
+def _money(amount: float) -> str:
+    return f"{amount:,.2f}" if amount >= 1 else f"{amount:.4f}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{seconds:.1f} s"

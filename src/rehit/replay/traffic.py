@@ -1,0 +1,150 @@
+"""Sorts each request of a file into the layers that would see it."""
+
+import re
+from collections import defaultdict
+
+from blake3 import blake3
+
+from rehit.cache.ledger import Ledger
+from rehit.cache.options import PipelineOptions
+from rehit.core.counters import Counters
+from rehit.core.entry import Layer
+from rehit.core.prices import Usage
+from rehit.protocols.embeddings import EmbeddingsApi
+from rehit.protocols.registry import find_api
+from rehit.protocols.text import TextApi
+from rehit.replay.formats import Blocks, Logged
+from rehit.replay.keying import Keyed, Keyer
+from rehit.replay.streams import KeyStream, PrefixStream
+
+CHARS_PER_TOKEN = 4
+BLOCK_TOKENS = 64  # of prompts that are given as text
+MAX_TEXT_BLOCKS = 2_000_000  # the prefix layer is measured on this many
+
+_TRACE_BLOCK_TOKENS = 512
+_MAX_SEMANTIC_BYTES = 32_000_000
+_ENTRY_BYTES, _TYPICAL_ANSWER_BYTES, _TYPICAL_VECTOR_BYTES = 200, 1500, 6144
+_BASE64 = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{1000,}")
+
+
+class Traffic:
+    def __init__(self, options: PipelineOptions, max_questions: int) -> None:
+        self.layers: defaultdict[str, KeyStream] = defaultdict(KeyStream)
+        self.prefix = PrefixStream()
+        self.questions: list[tuple[Logged, int]] = []  # the first exact misses, with their keys' numbers
+        self.num_requests = self.num_uncached_routes = self.num_messages_api = 0
+        self.is_trace = self.tokens_are_estimated = False
+        self._keyer = Keyer(options)
+        self._ledger = Ledger(Counters(), options.prices)
+        self._max_questions, self._question_bytes = max_questions, 0
+
+    def add(self, request: Logged | Blocks) -> None:
+        """Raises BadRow, and then has counted nothing."""
+        if self.num_requests and isinstance(request, Blocks) != self.is_trace and request.row:
+            raise request.row.error("a trace of blocks and a log of requests cannot be replayed together")
+        if isinstance(request, Blocks):
+            self._add_blocks(request)
+        elif request.bypass:
+            api = find_api("POST", request.path)
+            self.layers[api.layer if api else Layer.ANSWER].bypassed[request.bypass] += 1
+        elif (keyed := self._keyer.read(request)) is None:
+            self.num_uncached_routes += 1
+        elif keyed.bypass:
+            self.layers[keyed.api.layer].bypassed[keyed.bypass] += 1
+        elif isinstance(keyed.api, EmbeddingsApi):
+            self._add_inputs(request, keyed, keyed.api)
+        else:
+            self._add_request(request, keyed)
+        self.num_requests += 1
+
+    def _add_blocks(self, request: Blocks) -> None:
+        self.is_trace = True
+        count, block_tokens = len(request.ids), float(_TRACE_BLOCK_TOKENS)
+        num_tokens = request.num_tokens or count * block_tokens
+        if count and not (count - 1) * block_tokens < num_tokens <= count * block_tokens:
+            block_tokens = num_tokens / count
+        self.prefix.add(request.ids, num_tokens, block_tokens)
+
+    def _add_inputs(self, logged: Logged, keyed: Keyed, api: EmbeddingsApi) -> None:
+        stream, inputs = self.layers[api.layer], api.inputs(keyed.query)
+        lengths = [len(given) / CHARS_PER_TOKEN if isinstance(given, str) else len(given) for given in inputs]
+        total = sum(lengths) or 1
+        money = self._money(logged, keyed, logged.usage or Usage(round(total)))
+        tokens = logged.usage.total if logged.usage else total
+        self.tokens_are_estimated |= logged.usage is None
+        for identity, length in zip(api.identities(keyed.query), lengths, strict=True):
+            key, share = keyed.key(identity), length / total
+            number = stream.number_of(key)
+            if not _is_left_out(logged, keyed, stream, number):
+                if number is None:
+                    size = _ENTRY_BYTES + _TYPICAL_VECTOR_BYTES + length * CHARS_PER_TOKEN
+                    number = stream.add_key(key, tokens * share, money * share, logged.seconds * share, size)
+                stream.use(number, logged.time)
+
+    def _add_request(self, logged: Logged, keyed: Keyed) -> None:
+        stream, key = self.layers[keyed.api.layer], keyed.key()
+        number = stream.number_of(key)
+        if _is_left_out(logged, keyed, stream, number):
+            return
+        if number is None:
+            usage = logged.usage or Usage()
+            if isinstance(keyed.api, TextApi):
+                usage = self._add_prompt(logged, keyed, keyed.api)
+            answer_bytes = logged.answer_bytes or _TYPICAL_ANSWER_BYTES
+            size = _ENTRY_BYTES + len(logged.body) + answer_bytes
+            number = stream.add_key(key, usage.total, self._money(logged, keyed, usage), logged.seconds, size)
+        stream.use(number, logged.time)
+
+    def _add_prompt(self, logged: Logged, keyed: Keyed, api: TextApi) -> Usage:
+        """The layers behind the exact one see only what it misses."""
+        if len(self.questions) < self._max_questions and self._question_bytes < _MAX_SEMANTIC_BYTES:
+            self._question_bytes += len(logged.body) + len(logged.answer or "")
+            self.questions.append((logged, self.layers[api.layer].num_keys))
+            logged.row = None
+        self.num_messages_api += api.name == "messages"
+        text = prompt_text(api, keyed)
+        usage = logged.usage
+        if usage is None:
+            self.tokens_are_estimated = True
+            usage = Usage(-(-len(text) // CHARS_PER_TOKEN), len(logged.answer or "") // CHARS_PER_TOKEN)
+        if len(self.prefix.chains.blocks) < MAX_TEXT_BLOCKS:
+            num_tokens = usage.total - usage.output
+            price = self._ledger.price(keyed.query.model)
+            saving = price.of(Usage(input=1)) - price.of(Usage(cache_read=1)) if price else 0.0
+            block_tokens = num_tokens * BLOCK_TOKENS * CHARS_PER_TOKEN / max(len(text), 1)
+            self.prefix.add(_block_ids(keyed, text), num_tokens, block_tokens, saving)
+        return usage
+
+    def _money(self, logged: Logged, keyed: Keyed, usage: Usage) -> float:
+        return logged.cost or self._ledger.cost(keyed.query.model, "", usage) or 0.0
+
+
+def _is_left_out(logged: Logged, keyed: Keyed, stream: KeyStream, number: int | None) -> bool:
+    if number is None and logged.failed:
+        stream.bypassed["failed"] += 1
+    elif number is not None and keyed.context.controls.no_cache:
+        stream.bypassed["no-cache"] += 1
+    else:
+        return False
+    return True
+
+
+def prompt_text(api: TextApi, keyed: Keyed) -> str:
+    return shrink_media("".join([f"<{segment.role}>{segment.text}" for segment in api.prefix(keyed.query)]))
+
+
+def shrink_media(text: str) -> str:
+    """An image counts for a few hundred tokens, whatever the length of its base64."""
+    if len(text) < 1000 or "data" not in text:
+        return text
+    return _BASE64.sub(lambda found: blake3(found[0].encode()).hexdigest(500), text)
+
+
+def _block_ids(keyed: Keyed, text: str) -> list[int]:
+    step, ids = BLOCK_TOKENS * CHARS_PER_TOKEN, []
+    if len(text) >= step:
+        hasher = blake3(ascii((keyed.tenant, keyed.context.scope.namespace, keyed.query.model)).encode())
+        for end in range(step, len(text) + 1, step):
+            hasher.update(text[end - step : end].encode("utf-8", "surrogatepass"))
+            ids.append(int.from_bytes(hasher.digest(7)))
+    return ids

@@ -1,0 +1,278 @@
+"""Sends a file's requests through a running gateway, so that their answers are there when people ask."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+
+import aiohttp
+import msgspec
+
+from rehit.cache.credentials import names_credential, split_query
+from rehit.cache.ledger import Ledger
+from rehit.cache.options import PipelineOptions
+from rehit.core.counters import Counters
+from rehit.core.errors import InputError, RehitError
+from rehit.files.source import StrPath
+from rehit.protocols.base import Answer
+from rehit.protocols.json_text import dumps
+from rehit.protocols.text import TextApi
+from rehit.replay.follow_ups import FollowUps
+from rehit.replay.formats import UNNAMED_MODEL, Logged, read_requests
+from rehit.replay.keying import Keyed, Keyer
+from rehit.replay.off_peak import Window
+
+_MAX_HELD_BYTES = 1_000_000_000
+_MAX_FAILURES_IN_A_ROW = 5
+_ATTEMPTS = 3
+_MAX_RETRY_SECONDS = 60.0
+_ANTHROPIC_VERSION = "2023-06-01"
+
+
+class WarmOptions(msgspec.Struct, frozen=True, kw_only=True):
+    gateway: str
+    pipeline: PipelineOptions = PipelineOptions()
+    api_key: str = ""
+    key_header: str = ""  # with none, the one that the request's API uses
+    model: str = ""
+    tenant: str = ""  # whose requests to take from a log that has several tenants; `all` takes everyone's
+    encoding: str | None = None
+    num_follow_ups: int = 2
+    window: Window | None = None
+    concurrency: int = 4
+    per_second: float = math.inf
+    max_requests: float = math.inf  # these three count only what goes upstream
+    max_tokens: float = math.inf
+    max_money: float = math.inf
+
+
+class Warmed(msgspec.Struct):
+    planned: int = 0  # distinct requests, less their follow-ups
+    fetched: int = 0
+    follow_ups: int = 0  # of those fetched
+    already_cached: int = 0
+    failed: int = 0
+    tokens: int = 0
+    money: float | None = None
+    stopped_by: str = ""  # the limit that ended it early
+    last_error: str = ""
+
+
+def plan_requests(path: StrPath, options: WarmOptions) -> list[Logged]:
+    """The distinct requests that can be cached, the most frequent first."""
+    counts: Counter[str] = Counter()
+    requests: dict[str, Logged] = {}
+    num_bytes = 0
+    for logged, keyed in _cacheable(path, options):
+        if keyed.query.model == UNNAMED_MODEL:
+            raise logged.error("the request names no model. Give one with --model")
+        key = keyed._replace(tenant="").key()
+        counts[key] += 1
+        if key not in requests:
+            requests[key] = Logged(logged.path, logged.body, logged.headers)
+            num_bytes += len(logged.body)
+            if num_bytes > _MAX_HELD_BYTES:
+                raise InputError(f"{path} holds over 1 GB of distinct requests. Split it")
+    if not requests:
+        whose = f" of the tenant {options.tenant}" if options.tenant not in ("", "all") else ""
+        raise InputError(f"{path} holds no request{whose} that rehit would cache")
+    return [requests[key] for key, _ in counts.most_common()]
+
+
+def learn_follow_ups(path: StrPath, options: WarmOptions) -> FollowUps:
+    follow_ups = FollowUps()
+    for _, keyed in _cacheable(path, options):
+        if isinstance(keyed.api, TextApi):
+            follow_ups.learn(keyed.api.conversation(keyed.query))
+    return follow_ups
+
+
+def _cacheable(path: StrPath, options: WarmOptions) -> Iterator[tuple[Logged, Keyed]]:
+    keyer, first_tenant = Keyer(options.pipeline), ""
+    for logged in read_requests(path, options.model, encoding=options.encoding):
+        if not isinstance(logged, Logged):
+            raise logged.row.error("a trace of blocks holds no requests to send")
+        keyed = None if logged.bypass or logged.failed else keyer.read(logged)
+        if keyed is None or keyed.bypass:
+            continue
+        first_tenant = first_tenant or keyed.tenant
+        if not options.tenant and keyed.tenant != first_tenant:
+            raise logged.error(
+                f"the file holds several tenants' requests ({first_tenant}, {keyed.tenant}), and all "
+                "would be sent under one credential. Choose with --tenant NAME, or --tenant all"
+            )
+        if options.tenant in ("", "all", keyed.tenant):
+            yield logged, keyed
+
+
+class Warmer:
+    def __init__(
+        self, options: WarmOptions, follow_ups: FollowUps | None, progress: Callable[[int, int], None]
+    ) -> None:
+        self._options, self._follow_ups, self._progress = options, follow_ups, progress
+        self._keyer = Keyer(options.pipeline)
+        self._ledger = Ledger(Counters(), options.pipeline.prices)
+        self._next_at = 0.0
+        self._num_in_flight = self._failures_in_a_row = 0
+        self.result = Warmed()
+
+    async def run(self, requests: Sequence[Logged]) -> Warmed:
+        """Follow-ups come after all of the file's own requests, so that a limit cuts them first."""
+        self.result.planned = len(requests)
+        if self._options.max_money < math.inf:
+            for model in {self._keyed(logged).query.model for logged in requests}:
+                if self._ledger.price(model) is None:
+                    raise InputError(f"--max-money needs a price for {model!r} in the [prices] of --config")
+        while (window := self._options.window) and (wait := window.seconds_to_open(datetime.now())):
+            await asyncio.sleep(min(wait, 60))
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=900)
+        async with aiohttp.ClientSession(timeout=timeout, cookie_jar=aiohttp.DummyCookieJar()) as session:
+            next_turns = await self._send_all(session, requests, self._follow_ups)
+            before = self.result.fetched
+            await self._send_all(session, next_turns, None)
+            self.result.follow_ups = self.result.fetched - before
+        return self.result
+
+    async def _send_all(
+        self, session: aiohttp.ClientSession, requests: Sequence[Logged], follow_ups: FollowUps | None
+    ) -> list[Logged]:
+        pending, next_turns = list(reversed(requests)), list[Logged]()
+
+        async def work() -> None:
+            # A request in flight may be a miss, so it holds a place under the limit.
+            while pending and self.result.fetched + self._num_in_flight < self._options.max_requests:
+                if self._must_stop():
+                    return
+                logged = pending.pop()
+                self._num_in_flight += 1
+                keyed = self._keyed(logged)
+                answer = await self._send(session, logged, keyed)
+                self._num_in_flight -= 1
+                self._progress(len(requests) - len(pending), len(requests))
+                if answer and follow_ups:
+                    next_turns.extend(
+                        _next_turns(logged, keyed, answer, follow_ups, self._options.num_follow_ups)
+                    )
+
+        await asyncio.gather(*(work() for _ in range(min(self._options.concurrency, len(pending)))))
+        if pending:
+            self.result.stopped_by = self.result.stopped_by or "--max-requests"
+        return next_turns
+
+    def _keyed(self, logged: Logged) -> Keyed:
+        keyed = self._keyer.read(logged)
+        assert keyed is not None
+        return keyed
+
+    def _must_stop(self) -> bool:
+        options, result = self._options, self.result
+        limits = {
+            "--max-tokens": result.tokens >= options.max_tokens,
+            "--max-money": (result.money or 0) >= options.max_money,
+            "--between": bool(options.window and options.window.seconds_to_open(datetime.now())),
+            "errors": self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW,
+        }
+        result.stopped_by = result.stopped_by or next(
+            (name for name, reached in limits.items() if reached), ""
+        )
+        return bool(result.stopped_by)
+
+    async def _send(self, session: aiohttp.ClientSession, logged: Logged, keyed: Keyed) -> Answer | None:
+        path, _, query_string = logged.path.partition("?")
+        url = f"{self._options.gateway}{path}?{split_query(query_string)[0]}".removesuffix("?")
+        headers = self._headers(logged, keyed)
+        for attempt in range(_ATTEMPTS):
+            await self._wait_for_turn()
+            try:
+                async with session.post(
+                    url, data=logged.body, headers=headers, allow_redirects=False
+                ) as reply:
+                    body = await reply.read()
+            except aiohttp.ClientConnectorError:
+                raise RehitError(
+                    f"No gateway answers at {self._options.gateway}. Start `rehit serve`, or give --gateway."
+                ) from None
+            except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+                self._fail(f"the reply broke off ({type(error).__name__})")
+                return None
+            if reply.status not in (429, 503, 529) or attempt == _ATTEMPTS - 1:
+                break
+            delay = reply.headers.get("retry-after", "")
+            self._next_at = time.monotonic() + min(
+                float(delay) if delay.isdecimal() else 2**attempt, _MAX_RETRY_SECONDS
+            )
+        return self._count(keyed, reply, body)
+
+    async def _wait_for_turn(self) -> None:
+        start = max(self._next_at, time.monotonic())
+        self._next_at = start + 1 / self._options.per_second
+        await asyncio.sleep(start - time.monotonic())
+
+    def _headers(self, logged: Logged, keyed: Keyed) -> dict[str, str]:
+        """The file's own credentials, if it has any, are never used."""
+        kept = (*keyed.api.header_names, *map(str.lower, self._options.pipeline.vary_headers))
+        headers = {"content-type": "application/json"} | {
+            name: value
+            for name, value in logged.headers.items()
+            if (name in kept or name.startswith("rehit-")) and not names_credential(name)
+        }
+        if keyed.api.name == "messages":
+            headers.setdefault("anthropic-version", _ANTHROPIC_VERSION)
+        if key := self._options.api_key:
+            name = self._options.key_header.lower() or (
+                "x-api-key" if keyed.api.name == "messages" else "authorization"
+            )
+            headers[name] = f"Bearer {key}" if name == "authorization" else key
+        return headers
+
+    def _count(self, keyed: Keyed, reply: aiohttp.ClientResponse, body: bytes) -> Answer | None:
+        outcome = reply.headers.get("cache-status", "").rpartition("rehit; ")
+        if reply.status != 200:
+            self._fail(f"status {reply.status}: {body[:300].decode(errors='replace')}")
+            return None
+        if not outcome[1]:
+            raise RehitError(f"{self._options.gateway} answers, but is not a rehit gateway.")
+        answer = keyed.api.read(keyed.query, reply.headers.get("content-type", ""), body)
+        result = self.result
+        if not outcome[2].startswith("hit"):
+            usage = answer.usage
+            result.tokens += usage.total if usage else (len(keyed.query.identity) + len(body)) // 4
+            if (money := self._ledger.cost(keyed.query.model, "", usage)) is not None:
+                result.money = (result.money or 0) + money
+        if not isinstance(answer, Answer):
+            self._fail(f"the answer was not one to store ({answer.reason})")
+            return None
+        self._failures_in_a_row = 0
+        if outcome[2].startswith("hit"):
+            result.already_cached += 1
+        else:
+            result.fetched += 1
+        return answer
+
+    def _fail(self, cause: str) -> None:
+        self.result.failed += 1
+        self._failures_in_a_row += 1
+        key = self._options.api_key
+        self.result.last_error = " ".join((cause.replace(key, "…") if key else cause).split())
+
+
+def _next_turns(
+    logged: Logged, keyed: Keyed, answer: Answer, follow_ups: FollowUps, limit: int
+) -> list[Logged]:
+    """The conversation as a client would send it next, with the answer that the cache now holds."""
+    api, body = keyed.api, keyed.query.body
+    if not isinstance(api, TextApi) or api.name == "completions" or not (text := api.answer_text(answer)):
+        return []
+    turns = body[api.turns_field]
+    turns = turns if isinstance(turns, list) else [{"role": "user", "content": turns}]
+    turns = [*turns, {"role": "assistant", "content": text}]
+    return [
+        Logged(
+            logged.path,
+            dumps(body | {api.turns_field: [*turns, {"role": "user", "content": asked}]}),
+            logged.headers,
+        )
+        for asked in follow_ups.likely(api.conversation(keyed.query).question, limit)
+    ]
