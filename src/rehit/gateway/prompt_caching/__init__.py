@@ -1,0 +1,1 @@
+"""Places a provider's prompt cache breakpoints where they pay."""

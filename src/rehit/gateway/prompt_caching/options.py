@@ -1,0 +1,37 @@
+"""The `[prompt_cache]` table of rehit.toml: the providers' terms, which change by model."""
+
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+import msgspec
+
+_Factor = Annotated[float, msgspec.Meta(ge=1)]
+
+_MIN_TOKENS = {
+    "*": 1024,
+    "*opus-4-5*": 4096,
+    "*opus-4-6*": 4096,
+    "*haiku-4-5*": 4096,
+    "*opus-4-7*": 2048,
+    "*3-5-haiku*": 2048,
+    **dict.fromkeys(("*opus-5*", "*sonnet-5-5*", "*haiku-5-5*", "*fable-5*", "*mythos-5*"), 512),
+}
+
+
+class PromptCacheOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Prices are multiples of the plain input price."""
+
+    read_price: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1
+    write_price: _Factor = 1.25
+    long_write_price: _Factor = 2.0
+    min_tokens: dict[
+        str, Annotated[int, msgspec.Meta(ge=0)]
+    ] = {}  # by model pattern, ahead of the built-in ones
+    openai_models: tuple[str, ...] = ("gpt-5.[6-9]*", "gpt-[6-9]*")  # those that take explicit breakpoints
+
+    def min_tokens_of(self, model: str) -> int:
+        """The shortest prefix that the provider caches. The longest pattern that fits wins."""
+        own, built_in = (
+            [p for p in table if fnmatchcase(model, p)] for table in (self.min_tokens, _MIN_TOKENS)
+        )
+        return self.min_tokens[max(own, key=len)] if own else _MIN_TOKENS[max(built_in, key=len)]

@@ -1,0 +1,13 @@
+"""The `[health_check]` table of rehit.toml."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+Policy = Literal["cache-aware", "round-robin", "least-loaded"]
+
+
+class HealthOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    path: Annotated[str, msgspec.Meta(pattern=r"^/[!-~]*$")] = "/health"
+    interval: Annotated[float, msgspec.Meta(ge=0.01)] = 2.0  # seconds
+    timeout: Annotated[float, msgspec.Meta(gt=0)] = 5.0

@@ -1,0 +1,221 @@
+"""The replicas of one service, as one upstream."""
+
+import asyncio
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from rehit.cache.exchange import Call, Reply, Upstream, UpstreamError
+from rehit.core.entry import Selector
+from rehit.gateway.routing import policies
+from rehit.gateway.routing.bodies import WatchedChunks, discard, watch
+from rehit.gateway.routing.memory import Memory, Owner, Purges
+from rehit.gateway.routing.options import HealthOptions, Policy
+from rehit.gateway.routing.prompts import Prompt
+from rehit.gateway.routing.replica import FAILING, Replica
+from rehit.gateway.routing.trail import Trail
+from rehit.protocols.conversation import Segment
+from rehit.protocols.text import TextApi
+from rehit.stores.tiered import TieredStore
+
+_DEFAULT_HEALTH = HealthOptions()
+_TRY_ELSEWHERE = FAILING | {429}
+_MAX_REFUSALS = 3  # the request itself may be what makes replicas fail
+_RESPONSES_REMEMBERED = 50_000
+_RESPONSE_ID = re.compile(rb'"id"\s*:\s*"(resp[^"]{1,200})"')
+_RESPONSE_PATH = re.compile(r"/responses/([^/]+)")
+
+
+class Router:
+    """`replicas` maps each one's URL to it. With `is_shared`, other processes route to them too."""
+
+    def __init__(
+        self,
+        replicas: Mapping[str, Upstream],
+        store: TieredStore,
+        policy: Policy = "cache-aware",
+        health: HealthOptions = _DEFAULT_HEALTH,
+        is_shared: bool = False,
+    ) -> None:
+        self._replicas = [Replica(name, upstream) for name, upstream in replicas.items()]
+        self.service = self._replicas[0].upstream.service
+        self._policy, self._health = policy, health
+        self._trail = Trail(store, self.service) if is_shared else None
+        self._responses: Memory[Replica] = Memory(_RESPONSES_REMEMBERED)
+        self._purges = Purges(store, self._forget)
+        self._checks: list[asyncio.Task[None]] = []
+        self._turn = -1
+
+    def start(self) -> None:
+        """Begin the health checks, on the running loop. The first call does so too."""
+        self._checks = self._checks or [asyncio.create_task(self._keep_checking(r)) for r in self._replicas]
+
+    async def send(self, call: Call) -> Reply:
+        self.start()
+        # Repeating anything but a plain question could do its work twice.
+        may_repeat = call.query is not None and not call.query.bypass
+        segments = self._segments(call)
+        untried, num_refusals = list(self._replicas), 0
+        while True:
+            replica = await self._choose(call, segments, untried)
+            untried.remove(replica)
+            has_fallback = may_repeat and bool(untried)
+            try:
+                reply = await self._send_to(replica, call, has_fallback)
+            except UpstreamError:
+                if has_fallback:
+                    continue
+                raise
+            num_refusals += 1
+            if (
+                reply.status not in _TRY_ELSEWHERE
+                or num_refusals == _MAX_REFUSALS
+                or not (has_fallback and any(other.is_healthy for other in untried))
+            ):
+                return reply
+            await discard(reply)
+
+    def status(self) -> list[dict[str, Any]]:
+        """This process's view of each replica. `prefix_share` is how much of its prompts it had seen."""
+        return [
+            {
+                "url": replica.name,
+                "healthy": replica.is_healthy,
+                "in_flight": replica.in_flight,
+                "requests": replica.num_calls,
+                "failures": replica.num_failures,
+                "prefix_share": replica.held_chars / replica.prompt_chars if replica.prompt_chars else None,
+            }
+            for replica in self._replicas
+        ]
+
+    async def aclose(self) -> None:
+        self._purges.close()
+        for check in self._checks:
+            check.cancel()
+        await asyncio.gather(*self._checks, return_exceptions=True)
+        for replica in self._replicas:
+            await replica.upstream.aclose()
+
+    def _segments(self, call: Call) -> list[Segment]:
+        if self._policy == "cache-aware" and call.query is not None and isinstance(call.api, TextApi):
+            return call.api.prefix(call.query)
+        return []
+
+    async def _choose(self, call: Call, segments: list[Segment], untried: list[Replica]) -> Replica:
+        """Picks a replica and counts the call on it, with no pause between the two."""
+        self._purges.apply()
+        owner = Owner.of(call)
+        prompt, noted = Prompt.of(owner.root, segments), ("", 0)
+        if self._trail and not policies.continued_on(untried, prompt):
+            noted = await self._trail.follow(call, segments)
+        # With none healthy, trying is better than refusing.
+        replicas = [replica for replica in untried if replica.is_healthy] or untried
+        held = {r: max(prompt.held_by(r.prefixes), noted[1] * (r.name == noted[0])) for r in replicas}
+        chosen = self._holder_of_state(call, replicas) or self._by_policy(replicas, prompt, held)
+        policies.count_call(self._replicas, chosen, prompt.length, held[chosen])
+        if segments and self._purges.may_remember(call):
+            chosen.remember(prompt, owner)
+            if self._trail:
+                self._trail.leave(call, segments, chosen.name)
+        return chosen
+
+    def _by_policy(self, replicas: list[Replica], prompt: Prompt, held: dict[Replica, int]) -> Replica:
+        if self._policy == "round-robin":
+            while True:
+                self._turn = (self._turn + 1) % len(self._replicas)
+                if self._replicas[self._turn] in replicas:
+                    return self._replicas[self._turn]
+        if not prompt.hashes:
+            return policies.least_loaded(replicas)
+        if previous := policies.continued_on(replicas, prompt):
+            replica, link = previous
+            # A prompt has one next turn. Were there many, it would be a shared prefix, and is weighed as one.
+            replica.prefixes.discard(("end", link))
+            if held[replica] >= max(held.values()) and policies.may_keep_conversation(replica, replicas):
+                return replica
+        return policies.best_prefix(replicas, held, prompt.length)
+
+    def _holder_of_state(self, call: Call, replicas: list[Replica]) -> Replica | None:
+        """A stored response, or a model's sequence, exists on one replica only."""
+        holder = None
+        if call.query is None:
+            if match := _RESPONSE_PATH.search(call.request.path):
+                holder = self._responses.get((call.scope.tenant, match[1]))
+        elif call.query.bypass == "stateful":
+            parameters = call.query.body.get("parameters")
+            if isinstance(parameters, dict) and parameters.get("sequence_id"):
+                position = zlib.crc32(ascii(parameters["sequence_id"]).encode()) % len(self._replicas)
+                holder = self._replicas[position]
+            else:
+                holder = self._responses.get(
+                    (call.scope.tenant, str(call.query.body.get("previous_response_id")))
+                )
+        return holder if holder in replicas else None
+
+    async def _send_to(self, replica: Replica, call: Call, has_fallback: bool) -> Reply:
+        """With a fallback, this waits for the first byte, after which a call can no longer move."""
+        wait = asyncio.timeout(None)
+        try:
+            async with wait:
+                if has_fallback:
+                    replica.waits.add(wait)
+                reply = await self._begin(replica, call)
+                if has_fallback and reply.status == 200:
+                    await _until_first_byte(reply)
+                return reply
+        except TimeoutError:
+            raise UpstreamError(f"The replica {replica.name} was silent for too long.", 504) from None
+        finally:
+            replica.waits.discard(wait)
+
+    async def _begin(self, replica: Replica, call: Call) -> Reply:
+        replica.in_flight += 1
+        try:
+            reply = await replica.upstream.send(call)
+        except BaseException as error:
+            replica.in_flight -= 1
+            if isinstance(error, UpstreamError):
+                replica.failed(str(error), is_unreachable=True)
+            raise
+
+        def end(is_broken: bool) -> None:
+            replica.in_flight -= 1
+            if is_broken or reply.status in FAILING:
+                replica.failed("Its last calls failed.")
+            else:
+                replica.succeeded()
+
+        return watch(reply, partial(self._note_response, call, replica), end)
+
+    def _note_response(self, call: Call, replica: Replica, first_bytes: bytes) -> None:
+        if call.api is None or call.api.name != "responses" or not self._purges.may_remember(call):
+            return
+        if match := _RESPONSE_ID.search(first_bytes):
+            self._responses.put((call.scope.tenant, match[1].decode("latin-1")), Owner.of(call), replica)
+
+    async def _keep_checking(self, replica: Replica) -> None:
+        while True:
+            if not await replica.check(self._health) and any(other.is_healthy for other in self._replicas):
+                replica.give_up_waiting()
+            self._purges.apply()
+            await asyncio.sleep(self._health.interval)
+
+    def _forget(self, selectors: Sequence[Selector]) -> None:
+        self._responses.purge(selectors)
+        for replica in self._replicas:
+            replica.prefixes.purge(selectors)
+
+
+async def _until_first_byte(reply: Reply) -> None:
+    body = reply.body
+    try:
+        if not (await body.wait_for_first() if isinstance(body, WatchedChunks) else body):
+            raise UpstreamError("The upstream's reply was empty.")
+    except BaseException:
+        with suppress(UpstreamError):
+            await discard(reply)
+        raise

@@ -1,0 +1,59 @@
+"""Notes in the store of where each prompt went, so that another process can send its next turn there too."""
+
+from collections.abc import Sequence
+
+from rehit.cache.exchange import Call
+from rehit.core.entry import Entry, Layer
+from rehit.core.keys import derive_key
+from rehit.protocols.conversation import SYSTEM_ROLES, Segment
+from rehit.stores.tiered import TieredStore
+
+_FORMAT = "replica 1"
+_KEEP_SECONDS = 3600.0
+_ASKING_ROLES = ("user", "tool", "function", "tools", *SYSTEM_ROLES)
+
+
+class Trail:
+    def __init__(self, store: TieredStore, service: str) -> None:
+        self._store, self._service = store, service
+
+    def leave(self, call: Call, segments: Sequence[Segment], replica_name: str) -> None:
+        scope, until = call.scope, call.began_at + _KEEP_SECONDS
+        self._store.put(
+            Entry(
+                key=self._key(call, segments),
+                layer=Layer.ROUTE,
+                value=replica_name.encode(),
+                created_at=call.began_at,
+                fresh_until=until,
+                keep_until=until,
+                tenant=scope.tenant,
+                namespace=scope.namespace,
+                model=call.query.model if call.query else "",
+                tags=scope.tags,
+            )
+        )
+
+    async def follow(self, call: Call, segments: Sequence[Segment]) -> tuple[str, int]:
+        """The name of the replica that took the previous turn, and that prompt's length in characters."""
+        end = len(segments)
+        while end and _is_asking(segments[end - 1]):
+            end -= 1
+        while end and not _is_asking(segments[end - 1]):
+            end -= 1
+        if not end:
+            return "", 0
+        (entry,) = await self._store.aget_many((self._key(call, segments[:end]),))
+        name = entry.value.decode(errors="replace") if entry else ""
+        return name, sum(len(segment.text) for segment in segments[:end])
+
+    def _key(self, call: Call, segments: Sequence[Segment]) -> str:
+        texts = (part for segment in segments for part in (segment.role, segment.text))
+        model = call.query.model if call.query else ""
+        scope = call.scope
+        return derive_key(Layer.ROUTE, scope.tenant, scope.namespace, _FORMAT, self._service, model, *texts)
+
+
+def _is_asking(segment: Segment) -> bool:
+    """Whether the caller wrote it, and not the model."""
+    return segment.role in _ASKING_ROLES or segment.role.endswith("_output")
