@@ -10,6 +10,7 @@ from blake3 import blake3
 from rehit.core.entry import Selector
 from rehit.stores.base import Change, Lost, Purged, Removed, Written
 
+FEED_SECONDS = 20.0  # how long changes are kept; a process that falls further behind starts again
 MAX_REMOVALS = 20_000  # of one purge; past this, followers start again instead
 
 _VERSION = 1

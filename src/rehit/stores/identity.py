@@ -1,5 +1,6 @@
 """Which secret and which encryption keys a store belongs to."""
 
+import logging
 import os
 import secrets
 import tempfile
@@ -11,6 +12,8 @@ from blake3 import blake3
 from rehit.core.errors import ConfigError, StoreError
 from rehit.core.keys import fingerprint
 from rehit.stores.encryption import Keyring
+
+logger = logging.getLogger("rehit")
 
 FORMAT_VERSION = "1"
 
@@ -73,6 +76,8 @@ def marks_to_add(
                 f"REHIT_ENCRYPTION_KEY is the wrong key for {name}, which is left as it is. "
                 "To change keys, give both: REHIT_ENCRYPTION_KEY=NEW,OLD"
             )
+        if marks and not known:
+            logger.warning("Encryption is now on for %s. Run `rehit rekey` to encrypt what it holds.", name)
         own[_KEY + keyring.ids[0]] = ""
     return {mark: value for mark, value in own.items() if mark not in marks}
 

@@ -42,7 +42,7 @@ def open_store(location: str | Path | None = None, options: StoreOptions | None 
         from rehit.stores.memory import MemoryStore
 
         secret = secret_from(secret_text or secrets.token_urlsafe(32))
-        return TieredStore(MemoryStore(options), options, secret)
+        return TieredStore(MemoryStore(options), options, secret, codec)
     if isinstance(location, str) and (url := _URL.match(location)):
         return _open_url(location, url[1].lower(), options, secret_text, codec)
     if location == "":
@@ -81,7 +81,7 @@ def _open_folder(folder: Path, options: StoreOptions, secret_text: str, codec: R
         if is_generated and not had_file:
             secret_file.unlink(missing_ok=True)
         raise
-    return TieredStore(backing, options, secret, folder)
+    return TieredStore(backing, options, secret, codec, folder)
 
 
 def _open_url(
@@ -97,7 +97,7 @@ def _open_url(
     backing = factory(url, options, secret, codec)
     if not isinstance(backing, Store):
         raise ConfigError(f"the entry point for {scheme}:// must return a rehit.stores.base.Store")
-    return TieredStore(backing, options, secret)
+    return TieredStore(backing, options, secret, codec)
 
 
 def _open_redis(url: str, options: StoreOptions, secret: bytes, codec: RecordCodec) -> Store:

@@ -19,6 +19,7 @@ from rehit.stores.base import Change, Holding, Purged, Store, StoreBusyError
 from rehit.stores.health import Health
 from rehit.stores.mirror import Mirror
 from rehit.stores.options import MAX_ENTRY_BYTES, StoreOptions
+from rehit.stores.records import RecordCodec
 from rehit.stores.tombstones import with_tags
 from rehit.stores.writer import Writer
 
@@ -42,9 +43,15 @@ class TieredStore(Store):
     """
 
     def __init__(
-        self, backing: Store, options: StoreOptions, secret: bytes, folder: Path | None = None
+        self,
+        backing: Store,
+        options: StoreOptions,
+        secret: bytes,
+        codec: RecordCodec | None = None,
+        folder: Path | None = None,
     ) -> None:
         self.backing, self.options, self.secret, self.folder = backing, options, secret, folder
+        self.codec = codec or RecordCodec()
         self.clock = options.clock
         self.counters = Counters()
         self.is_remote, self.is_shared = backing.is_remote, backing.is_shared

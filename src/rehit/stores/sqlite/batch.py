@@ -16,8 +16,6 @@ from rehit.stores.sqlite.database import insert_rows
 from rehit.stores.sqlite.schema import EVERYONE, as_json, tags_text
 from rehit.stores.tombstones import REMEMBER_SECONDS, Tombstones
 
-FEED_SECONDS = 20.0  # a process that falls further behind starts again
-
 IN_LIST = "IN (SELECT value FROM json_each(?))"
 
 Placed = tuple[int, Entry, Record, float, int, float]  # slot, entry, record, cost, hits, time of last use

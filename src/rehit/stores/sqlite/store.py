@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import msgspec
 import orjson
 
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import StoreError
-from rehit.stores.base import Change, Holding, Lost, Purged, Removed, Store
+from rehit.stores.base import Change, Holding, Lost, Purged, Removed
 from rehit.stores.feed import FeedCodec, removals
-from rehit.stores.identity import marks_to_add
+from rehit.stores.identity import marks_to_add, retired_marks
 from rehit.stores.options import StoreOptions
+from rehit.stores.persistent import PersistentStore
 from rehit.stores.records import RecordCodec
 from rehit.stores.sqlite import schema, upkeep
 from rehit.stores.sqlite.batch import IN_LIST, Batch, Placed
@@ -23,7 +23,6 @@ from rehit.stores.sqlite.database import Database, insert_rows
 from rehit.stores.sqlite.eviction import Evictor
 from rehit.stores.sqlite.leases import Leases
 from rehit.stores.sqlite.schema import as_json, slot_of
-from rehit.stores.tombstones import with_tags
 
 _RECORDS = "FROM slots JOIN entries ON id = entry WHERE slots.slot"
 _GET_ONE = f"SELECT head, body {_RECORDS} = ?"
@@ -34,7 +33,7 @@ _UPKEEP_SECONDS = 1.0
 _SAVE_USES_SECONDS = 5.0
 
 
-class SqliteStore(Store):
+class SqliteStore(PersistentStore):
     is_remote = False
 
     def __init__(
@@ -47,7 +46,7 @@ class SqliteStore(Store):
     ) -> None:
         """Nothing is opened until `open` or the first write. `on_create` runs before a new file is made."""
         self._options, self._clock = options, options.clock
-        self._secret, self._codec, self._feed = secret, codec, FeedCodec(secret)
+        self._secret, self.codec, self._feed = secret, codec, FeedCodec(secret)
         self._on_create = on_create
         self._database = Database(folder / "cache.sqlite", self._prepare, schema.PRAGMAS, wait_seconds=1.0)
         self._leases = Leases(folder / "leases.sqlite", options.clock)
@@ -58,7 +57,7 @@ class SqliteStore(Store):
         self._database.ensure_open()
 
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
-        now, decode, note_use = self._clock(), self._codec.decode, self._evictor.note_use
+        now, decode, note_use = self._clock(), self.codec.decode, self._evictor.note_use
         if len(keys) == 1:
             slot = slot_of(keys[0])
             for head, body in self._database.read(_GET_ONE, (slot,)):
@@ -86,7 +85,7 @@ class SqliteStore(Store):
     def put_many(self, entries: Sequence[Entry]) -> list[bool]:
         if not entries:
             return []
-        records = list(map(self._codec.encode, entries))
+        records = list(map(self.codec.encode, entries))
         placed: dict[int, Placed] = {}
         taken = []
         with self._batch() as batch:
@@ -105,16 +104,9 @@ class SqliteStore(Store):
             self._evictor.make_room(batch, {item[1].tenant for item in placed.values()}, placed)
         return taken
 
-    def add_tags(self, keys: Sequence[str], tags: Sequence[str], at: float | None = None) -> None:
-        self.rewrite(keys, lambda entry: None if (new := with_tags(entry, tags)) is entry else new, at)
-
-    def set_pinned(self, key: str, pinned: bool) -> bool:
-        return self.rewrite([key], lambda entry: msgspec.structs.replace(entry, pinned=pinned)) > 0
-
     def rewrite(
         self, keys: Sequence[str], change: Callable[[Entry], Entry | None], at: float | None = None
     ) -> int:
-        """Replace entries by what `change` makes of them, in one step, keeping their history of use."""
         keys_by_slot = {slot_of(key): key for key in keys}
         placed: list[Placed] = []
         with self._batch() as batch:
@@ -123,11 +115,11 @@ class SqliteStore(Store):
             rows = batch.connection.execute(query, (as_json(list(keys_by_slot)),)).fetchall()
             purged = []
             for slot, row_id, head, body, *history in rows:
-                old = self._codec.decode(keys_by_slot[slot], head, body)
+                old = self.codec.decode(keys_by_slot[slot], head, body)
                 entry = change(old) if old and old.is_kept(self._clock()) else None
                 if entry and tombstones and at is not None and tombstones.pick(entry, at):
                     purged.append(row_id)
-                elif entry and (record := self._codec.encode(entry)):
+                elif entry and (record := self.codec.encode(entry)):
                     placed.append((slot, entry, record, *history))
             batch.insert(placed)
             if purged:
@@ -215,6 +207,13 @@ class SqliteStore(Store):
             with suppress(StoreError):
                 self._leases.drop_lapsed()
 
+    def retire_old_keys(self) -> None:
+        with self._database.transaction() as connection:
+            if self.codec.keyring:
+                retired = retired_marks(schema.read_marks(connection) or {}, self.codec.keyring)
+                connection.execute(f"DELETE FROM marks WHERE name {IN_LIST}", (as_json(retired),))
+        upkeep.rebuild(self._database)
+
     def close(self) -> None:
         with suppress(StoreError):
             self._save_uses()
@@ -224,7 +223,7 @@ class SqliteStore(Store):
     def _prepare(self, connection: sqlite3.Connection) -> None:
         def missing(marks: dict[str, str] | None) -> dict[str, str]:
             name = f"the store in {self._database.path.parent}"
-            return marks_to_add(marks or {}, self._secret, self._codec.keyring, name)
+            return marks_to_add(marks or {}, self._secret, self.codec.keyring, name)
 
         if missing(schema.read_marks(connection)):  # a read first, so that a locked store still opens
             connection.execute("BEGIN IMMEDIATE")
@@ -251,7 +250,7 @@ class SqliteStore(Store):
             largest = max((len(row[2] or b"") for row in rows), default=0)
             count = max(1, min(2 * count, _SCAN_ROWS, 16_000_000 // (largest + 1)))
             for key, head, body in rows:
-                entry = self._codec.decode(key, head, body)
+                entry = self.codec.decode(key, head, body)
                 if entry and entry.is_kept(self._clock()) and selector.matches(entry):
                     yield entry
 

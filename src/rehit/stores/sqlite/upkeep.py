@@ -1,14 +1,12 @@
 """Gives free space back to the disk, and clears what a purge removed out of the files."""
 
-import logging
 import time
+from contextlib import suppress
 
 from rehit.core.entry import INTERNAL_TAG, Selector
 from rehit.core.errors import StoreError
-from rehit.stores.sqlite.batch import FEED_SECONDS
+from rehit.stores.feed import FEED_SECONDS
 from rehit.stores.sqlite.database import Database
-
-logger = logging.getLogger("rehit")
 
 _SPARE_PAGES = 256
 _CHECKPOINT_ATTEMPTS = 5
@@ -28,20 +26,37 @@ def tidy(database: Database) -> None:
 
 def scrub(database: Database, selector: Selector, removed_any: bool) -> None:
     """Deleting zeroes an entry's pages, but the log holds their earlier versions until it is emptied."""
-    is_erasure = _is_erasure(selector)
-    if not (removed_any or is_erasure):
+    if not _is_erasure(selector):
+        if removed_any:
+            with suppress(StoreError):
+                _empty_log(database, attempts=1)
         return
     try:
-        for _ in range(_CHECKPOINT_ATTEMPTS if is_erasure else 1):
-            with database.writer() as connection:
-                if not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                    return
-        raise StoreError("another process is in the middle of a long read")
+        rebuild(database)
     except StoreError as error:
-        if is_erasure:
-            raise StoreError(
-                f"The entries are purged, but may still be in the store's log: {error}. Purge again"
-            ) from error
+        raise StoreError(
+            f"The entries are purged, but traces may be left on disk: {error}. Purge again"
+        ) from error
+
+
+def rebuild(database: Database) -> None:
+    """When SQLite moves rows between pages it can leave copies in their unused space. VACUUM leaves none."""
+    with database.writer() as connection:
+        connection.execute("PRAGMA temp_store = FILE")
+        try:
+            connection.execute("VACUUM")
+        finally:
+            connection.execute("PRAGMA temp_store = MEMORY")
+    _empty_log(database, _CHECKPOINT_ATTEMPTS)
+
+
+def _empty_log(database: Database, attempts: int) -> None:
+    for _ in range(attempts):
+        with database.writer() as connection:
+            if not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                return
+        time.sleep(0.05)
+    raise StoreError("another process is in the middle of a long read")
 
 
 def _is_erasure(selector: Selector) -> bool:

@@ -1,0 +1,24 @@
+"""Encrypt every entry under the first key in REHIT_ENCRYPTION_KEY."""
+
+import argparse
+
+from rehit.cli.common import add_store_arguments, opened_store, print_json
+from rehit.core.errors import ConfigError
+from rehit.stores.persistent import PersistentStore
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with opened_store(args, must_exist=True) as store:
+        if not isinstance(store.backing, PersistentStore):
+            raise ConfigError("this store keeps nothing at rest that rehit could encrypt")
+        count = store.backing.rekey()
+    if args.json:
+        print_json({"encrypted": count})
+    else:
+        print(
+            f"Encrypted {count:,} {'entry' if count == 1 else 'entries'}. Only the first key is needed now."
+        )

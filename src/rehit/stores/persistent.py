@@ -1,0 +1,54 @@
+"""What the stores that keep encoded records have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+import msgspec
+
+from rehit.core.entry import Entry, Selector
+from rehit.core.errors import ConfigError
+from rehit.stores.base import Store
+from rehit.stores.records import RecordCodec
+from rehit.stores.tombstones import with_tags
+
+_REKEY_ENTRIES = 64
+
+
+class PersistentStore(Store):
+    codec: RecordCodec
+
+    @abstractmethod
+    def rewrite(
+        self, keys: Sequence[str], change: Callable[[Entry], Entry | None], at: float | None = None
+    ) -> int:
+        """Replace each entry by what `change` makes of it, unless that is None, and count those replaced.
+
+        No put or purge is lost in between. An entry that a purge after `at` now picks is erased instead.
+        """
+
+    @abstractmethod
+    def retire_old_keys(self) -> None:
+        """Stop accepting the keyring's older keys, and clear away what was written under them."""
+
+    def add_tags(self, keys: Sequence[str], tags: Sequence[str], at: float | None = None) -> None:
+        self.rewrite(keys, lambda entry: None if (tagged := with_tags(entry, tags)) is entry else tagged, at)
+
+    def set_pinned(self, key: str, pinned: bool) -> bool:
+        return self.rewrite([key], lambda entry: msgspec.structs.replace(entry, pinned=pinned)) > 0
+
+    def rekey(self) -> int:
+        """Encrypt under the first key every entry that is plain or under another. Returns how many."""
+        if self.codec.keyring is None:
+            raise ConfigError("Set REHIT_ENCRYPTION_KEY to the new key, or to NEW,OLD")
+        current = self.codec.keyring.ids[0]
+        count = 0
+        self.codec.trusts_plain = True
+        try:
+            stale = (entry.key for entry in self.scan(Selector()) if entry.cipher != current)
+            while keys := list(islice(stale, _REKEY_ENTRIES)):
+                count += self.rewrite(keys, lambda entry: entry)
+        finally:
+            self.codec.trusts_plain = False
+        self.retire_old_keys()
+        return count

@@ -1,0 +1,110 @@
+"""Keeps a Redis store within its size limit, shares and quotas, by dropping what was used longest ago."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from rehit.core.entry import Entry
+from rehit.stores.base import Removed
+from rehit.stores.options import StoreOptions
+from rehit.stores.redis import scripts
+from rehit.stores.redis.layout import SHARDS, layer_name, shard_of
+from rehit.stores.redis.nodes import Command
+from rehit.stores.redis.shards import Shards
+from rehit.stores.shares import excess_by_layer
+
+_MAX_UNSAVED_USES = 200_000
+_MAX_SLACK_BYTES = 256_000
+
+
+class Usage(NamedTuple):
+    """Each by layer."""
+
+    entries: Counter[str]
+    bytes: Counter[str]
+    pinned: Counter[str]
+
+
+class Limits:
+    def __init__(self, shards: Shards, options: StoreOptions) -> None:
+        self._shards, self._options = shards, options
+        self._uses: deque[tuple[str, str, str, float]] = deque(maxlen=_MAX_UNSAVED_USES)
+        self._latest = 0.0
+        self._bytes = options.max_bytes  # as last measured, plus what this process has added since
+
+    def use_time(self) -> float:
+        self._latest = max(time.time(), self._latest + 1e-6)
+        return self._latest
+
+    def note_uses(self, entries: Sequence[Entry]) -> None:
+        self._uses.extend([(entry.key, entry.layer, entry.tenant, self.use_time()) for entry in entries])
+
+    def save_uses(self) -> None:
+        uses = {}
+        while self._uses:
+            try:
+                key, layer, tenant, at = self._uses.popleft()
+            except IndexError:
+                break
+            uses[key, layer, tenant] = at
+        lists: dict[tuple[int, str | None, str], list[str | float]] = {}
+        for (key, layer, tenant), at in uses.items():
+            for whose in (None, tenant):
+                lists.setdefault((shard_of(key), whose, layer), []).extend((at, key))
+        layout = self._shards.layout
+        commands: list[tuple[int, Command]] = [
+            (shard, ("ZADD", layout.bases[shard] + self._list_name(whose, layer), "XX", "GT", *pairs))
+            for (shard, whose, layer), pairs in lists.items()
+        ]
+        self._shards.nodes.attempt(commands, is_patient=True)
+
+    def measure(self, tenant: str | None, now: float, removed: list[Removed]) -> Usage:
+        """What a tenant, or everyone, holds. Expired entries go first, and are added to `removed`."""
+        shards, owner = self._shards, self._shards.layout.owner(tenant)
+        replies = shards.nodes.run([shards.script(scripts.USAGE, shard, now, owner) for shard in SHARDS])
+        removed += (gone for gone, _ in shards.unlink([row for rows, _ in replies for row in rows]))
+        usage = Usage(Counter(), Counter(), Counter())
+        for _, fields in replies:
+            for name, amount in zip(fields[::2], fields[1::2], strict=True):
+                kind, _, layer = name.decode().partition(" ")
+                getattr(usage, kind)[unquote(layer)] += int(amount)
+        if tenant is None:
+            self._bytes = usage.bytes.total()
+        return usage
+
+    def after_put(self, tenants: Collection[str], num_bytes: int, now: float, removed: list[Removed]) -> None:
+        self._bytes += num_bytes
+        for tenant in tenants:
+            if quota := self._options.quota_of(tenant):
+                self.fit(tenant, quota, now, removed)
+        if self._bytes > self._options.max_bytes:
+            self.fit(None, self._options.max_bytes, now, removed)
+
+    def fit(self, tenant: str | None, limit: int, now: float, removed: list[Removed]) -> None:
+        shards = self._shards
+        while (usage := self.measure(tenant, now, removed)).bytes.total() > limit:
+            self.save_uses()
+            room = limit - min(limit // 200, _MAX_SLACK_BYTES) - usage.pinned.total()
+            has_candidates = False
+            for layer, excess in excess_by_layer(
+                usage.bytes - usage.pinned, room, self._options.share_of
+            ).items():
+                count = min(1 + excess * usage.entries[layer] // usage.bytes[layer], 500)
+                name = self._list_name(tenant, layer)
+                lists = shards.nodes.run([shards.script(scripts.OLDEST, s, name, count) for s in SHARDS])
+                victims = []
+                for _, key, size in sorted(
+                    (row for rows in lists for row in rows), key=lambda row: float(row[0])
+                ):
+                    if excess > 0:
+                        victims.append(key.decode())
+                        excess -= int(size)
+                removed += (gone for gone, _ in shards.remove(victims))
+                has_candidates |= bool(victims)
+            if not has_candidates:
+                return
+
+    def _list_name(self, tenant: str | None, layer: str) -> str:
+        return f"lru:{self._shards.layout.owner(tenant)}:{layer_name(layer)}"

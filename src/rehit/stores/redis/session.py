@@ -1,0 +1,129 @@
+"""What a process must agree on with a Redis store before it uses it: marks, time, purges and the feed."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from rehit.core.errors import StoreError
+from rehit.stores.base import Change, Lost, Purged
+from rehit.stores.encryption import Keyring
+from rehit.stores.feed import FEED_SECONDS, FeedCodec
+from rehit.stores.identity import marks_to_add
+from rehit.stores.redis import scripts
+from rehit.stores.redis.layout import HOME, SHARDS
+from rehit.stores.redis.purges import KnownPurges
+from rehit.stores.redis.shards import Shards
+from rehit.stores.tombstones import REMEMBER_SECONDS
+
+_FEED_PAGE = 200
+
+
+class Session:
+    """Times in Redis are the server's, so that hosts whose clocks differ agree on what a purge preceded."""
+
+    def __init__(
+        self, shards: Shards, name: str, secret: bytes, keyring: Keyring | None, clock: Callable[[], float]
+    ) -> None:
+        self.purges = KnownPurges()
+        self.skew = 0.0  # the server's time less this host's
+        self.is_joined = False
+        self._shards, self._nodes, self._home = shards, shards.nodes, shards.layout.bases[HOME]
+        self._name, self._secret, self._keyring, self._clock = name, secret, keyring, clock
+        self._feed = FeedCodec(secret)
+
+    def now(self) -> float:
+        return self._clock() + self.skew
+
+    def join(self) -> None:
+        """At the start, and whenever the server may have been emptied, replaced or rolled back."""
+        self.is_joined = False
+        self._nodes.revive()
+        for _ in range(2):  # the second round sees who won, if two new processes raced
+            missing = marks_to_add(self.read_marks(), self._secret, self._keyring, self._name)
+            if not missing:
+                break
+            self._nodes.run([(HOME, ("HSETNX", self._home + "marks", *mark)) for mark in missing.items()])
+        self.set_clock()
+        self._exchange_purges()
+        self.is_joined = True
+
+    def read_marks(self) -> dict[str, str]:
+        (fields,) = self._nodes.run([(HOME, ("HGETALL", self._home + "marks"))], is_patient=False)
+        texts = [field.decode("utf-8", "replace") for field in fields]
+        return dict(zip(texts[::2], texts[1::2], strict=True))
+
+    def drop_marks(self, marks: Sequence[str]) -> None:
+        self._nodes.run([(HOME, ("HDEL", self._home + "marks", mark)) for mark in marks])
+
+    def set_clock(self) -> None:
+        before = time.time()
+        ((seconds, microseconds),) = self._nodes.run([(HOME, ("TIME",))], is_patient=False)
+        server = int(seconds) + int(microseconds) / 1e6
+        # The true skew lies in this interval. An estimate inside it is not disturbed by a slow round trip.
+        self.skew = min(max(self.skew, server - time.time()), server - before + 1e-6)
+
+    def bury(self, purges: Sequence[tuple[str, float]]) -> None:
+        """Tell every shard of purges, each given by its terms and its time."""
+        for terms, at in purges:
+            self.purges.add(terms, at)
+        pairs = [part for terms, at in purges for part in (at, f"={terms}")]
+        horizon = self.now() - REMEMBER_SECONDS
+        self._nodes.run(
+            [self._shards.script(scripts.BURY, s, horizon, *pairs, name="purges") for s in SHARDS]
+        )
+
+    def publish(self, changes: Sequence[Change]) -> str:
+        batch = self._feed.encode(changes)
+        command = self._shards.script(scripts.PUBLISH, HOME, batch, int(FEED_SECONDS * 1000), name="feed")
+        return str(self._nodes.run([command])[0].decode())
+
+    def changes(self, cursor: str | None) -> tuple[str, list[Change]]:
+        if self._nodes.owners[HOME].fault:
+            self._nodes.revive()
+        changes: list[Change] = []
+        while cursor is not None:
+            command = ("XRANGE", self._home + "feed", cursor, "+", "COUNT", _FEED_PAGE)
+            (rows,) = self._nodes.run([(HOME, command)], is_patient=False)
+            # The cursor's own row is gone if the feed was trimmed past it, flushed or rolled back.
+            if not rows or rows[0][0].decode() != cursor:
+                break
+            changes += (
+                self._learn(change) for _, (_, batch) in rows[1:] for change in self._feed.decode(batch)
+            )
+            cursor = rows[-1][0].decode()
+            if len(rows) < _FEED_PAGE:
+                if not self.is_joined:
+                    self.join()
+                return cursor, changes
+        latest = self._nodes.run([(HOME, ("XREVRANGE", self._home + "feed", "+", "-", "COUNT", 1))], False)[0]
+        self.join()  # after the new cursor is read, so that no purge falls between the two
+        return latest[0][0].decode() if latest else self.publish([]), [] if cursor is None else [
+            *changes,
+            Lost(),
+        ]
+
+    def _learn(self, change: Change) -> Change:
+        if not isinstance(change, Purged):
+            return change
+        self.purges.add(self._shards.layout.terms_of(change.selector), change.at)
+        return Purged(change.selector, change.at - self.skew)
+
+    def _exchange_purges(self) -> None:
+        bases = self._shards.layout.bases
+        commands = [
+            (s, ("ZRANGE", bases[s] + "purges", 0, -1, "WITHSCORES")) for s in self._nodes.one_shard_each()
+        ]
+        replies = [
+            reply for reply in self._nodes.attempt(commands, True) if not isinstance(reply, StoreError)
+        ]
+        lists = [
+            {terms[1:].decode(): float(at) for terms, at in zip(reply[::2], reply[1::2], strict=True)}
+            for reply in replies
+        ]
+        for purges in lists:
+            for terms, at in purges.items():
+                self.purges.add(terms, at)
+        self.purges.forget_old(self.now())
+        known = list(self.purges.times.items())
+        lost = [(terms, at) for terms, at in known if any(purges.get(terms, 0) < at for purges in lists)]
+        if lost and not self._nodes.fault:
+            self.bury(lost)

@@ -1,0 +1,302 @@
+"""The fleet's store."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from rehit.core.entry import FOREVER, Entry, Selector
+from rehit.core.errors import StoreError
+from rehit.stores.base import Change, Holding, Purged, Removed, Written
+from rehit.stores.feed import removals
+from rehit.stores.identity import retired_marks
+from rehit.stores.options import StoreOptions
+from rehit.stores.persistent import PersistentStore
+from rehit.stores.records import Record, RecordCodec
+from rehit.stores.redis import scripts
+from rehit.stores.redis.address import parse_address
+from rehit.stores.redis.layout import HOME, Layout, layer_name, shard_of, stamp_of, unpack
+from rehit.stores.redis.limits import Limits
+from rehit.stores.redis.nodes import Command, Nodes
+from rehit.stores.redis.session import Session
+from rehit.stores.redis.shards import Shards, by_shard
+
+_WRITTEN, _PURGED, _OVERTAKEN = 1, 0, -1
+_UPKEEP_SECONDS = 1.0
+_SCAN_KEYS = 64
+_REWRITE_ATTEMPTS = 8
+
+
+class _Put(NamedTuple):
+    entry: Entry
+    record: Record
+    since: float  # a purge after this refuses it
+    stamp: bytes = b""  # if set, it replaces only that writing of the entry
+
+
+class RedisStore(PersistentStore):
+    def __init__(self, url: str, options: StoreOptions, secret: bytes, codec: RecordCodec) -> None:
+        address = parse_address(url)
+        self.codec, self._options, self._clock = codec, options, options.clock
+        self._layout = Layout(address.prefix, secret)
+        self._nodes = Nodes(address, self._layout.bases)
+        self._shards = Shards(self._nodes, self._layout)
+        self._session = Session(self._shards, f"the store in {address}", secret, codec.keyring, options.clock)
+        self._limits = Limits(self._shards, options)
+        self._risen: set[str] = set()  # purged entries that a read found again
+        self._upkept_at = time.monotonic()
+
+    def open(self) -> None:
+        self._session.join()
+
+    def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
+        """On a cluster, the keys of a node that is down are misses."""
+        values = self._read(keys, is_patient=False)
+        found = [self._entry(key, values.get(key)) for key in keys]
+        self.touch([entry for entry in found if entry])
+        return found
+
+    def touch(self, entries: Sequence[Entry]) -> None:
+        self._limits.note_uses(entries)
+
+    def put_many(self, entries: Sequence[Entry]) -> list[bool]:
+        if not entries:
+            return []
+        self._require_joined()
+        puts: dict[int, _Put] = {}
+        for index, entry in enumerate(entries):
+            record = self.codec.encode(entry)
+            if record and record.size <= self._options.largest_entry(entry.tenant):
+                puts[index] = _Put(entry, record, entry.created_at + self._session.skew)
+        parents = {index: put for index, put in puts.items() if not put.entry.parent}
+        replies = dict(zip(parents, self._write(list(parents.values())), strict=True))
+        children = self._adopt({index: put for index, put in puts.items() if put.entry.parent})
+        replies |= zip(children, self._write(list(children.values())), strict=True)
+
+        written = [puts[index] for index, reply in replies.items() if reply == _WRITTEN]
+        self._announce([Written(put.entry.key, put.entry.layer) for put in written])
+        evicted: list[Removed] = []
+        with suppress(StoreError):  # a node is down; the next upkeep makes room
+            tenants, num_bytes = (
+                {put.entry.tenant for put in written},
+                sum(put.record.size for put in written),
+            )
+            self._limits.after_put(tenants, num_bytes, self._session.now(), evicted)
+        self._announce(evicted)
+        return [replies.get(index) == _WRITTEN for index in range(len(entries))]
+
+    def rewrite(
+        self, keys: Sequence[str], change: Callable[[Entry], Entry | None], at: float | None = None
+    ) -> int:
+        self._require_joined()
+        since = FOREVER if at is None else at + self._session.skew
+        count = 0
+        for _ in range(_REWRITE_ATTEMPTS):
+            puts = []
+            for key, value in self._read(keys, is_patient=True).items():
+                old = self._entry(key, value)
+                if value and old and (entry := change(old)) and (record := self.codec.encode(entry)):
+                    puts.append(_Put(entry, record, since, stamp_of(value)))
+            outcomes = list(zip((put.entry for put in puts), self._write(puts), strict=True))
+            written = [Written(entry.key, entry.layer) for entry, reply in outcomes if reply == _WRITTEN]
+            purged = self._shards.erase(entry.key for entry, reply in outcomes if reply == _PURGED)
+            self._announce([*written, *(gone for gone, _ in purged)])
+            count += len(written)
+            if not (keys := [entry.key for entry, reply in outcomes if reply == _OVERTAKEN]):
+                return count
+        raise StoreError("an entry in Redis kept changing while it was being rewritten")
+
+    def delete(self, keys: Sequence[str]) -> None:
+        self._announce([gone for gone, _ in self._shards.remove(keys)])
+
+    def purge(self, selector: Selector) -> dict[str, int]:
+        self._nodes.revive()
+        self._require_joined()
+        if fault := self._nodes.fault:
+            raise StoreError(f"Nothing was purged: {fault}")
+        terms, now = self._layout.terms_of(selector), self._session.now()
+        # From here on no shard takes a late put, and no process serves what the sweep has yet to reach.
+        self._session.bury([(terms, now)])
+        self._session.publish([Purged(selector, now)])
+        removed = []
+        for keys in self._shards.candidates(selector, is_exhaustive=True):
+            removed += self._shards.erase(keys, terms)
+        self._announce(removals([gone for gone, _ in removed]))
+        return dict(Counter(gone.layer for gone, was_live in removed if was_live))
+
+    def scan(self, selector: Selector) -> Iterator[Entry]:
+        seen: set[str] = set()
+        for page in self._shards.candidates(selector, is_exhaustive=False):
+            keys = [key for key in dict.fromkeys(page) if key not in seen]
+            seen.update(keys)
+            for start in range(0, len(keys), _SCAN_KEYS):
+                for key, value in self._read(keys[start : start + _SCAN_KEYS], is_patient=True).items():
+                    if (entry := self._entry(key, value)) and selector.matches(entry):
+                        yield entry
+
+    def lease(self, name: str, holder: str, seconds: float) -> bool:
+        life = max(1, math.ceil(seconds * 1000))
+        command = self._shards.script(scripts.LEASE, shard_of(name), holder, life, name=f"lease:{name}")
+        return bool(self._nodes.run([command], is_patient=False)[0])
+
+    def release(self, name: str, holder: str) -> None:
+        self.release_many([(name, holder)])
+
+    def release_many(self, leases: Sequence[tuple[str, str]]) -> None:
+        script = self._shards.script
+        self._nodes.run(
+            [script(scripts.RELEASE, shard_of(n), holder, name=f"lease:{n}") for n, holder in leases]
+        )
+
+    def changes(self, cursor: str | None) -> tuple[str, list[Change]]:
+        return self._session.changes(cursor)
+
+    def add_counts(self, amounts: Mapping[str, float]) -> None:
+        self._require_joined()
+        pairs = [part for name, amount in amounts.items() if math.isfinite(amount) for part in (name, amount)]
+        self._nodes.run([self._shards.script(scripts.COUNT, HOME, *pairs, name="counts")])
+
+    def counts(self) -> dict[str, float]:
+        (fields,) = self._nodes.run(
+            [(HOME, ("HGETALL", self._layout.bases[HOME] + "counts"))], is_patient=False
+        )
+        return {name.decode(): float(value) for name, value in zip(fields[::2], fields[1::2], strict=True)}
+
+    def holdings(self) -> dict[str, Holding]:
+        expired: list[Removed] = []
+        usage = self._limits.measure(None, self._session.now(), expired)
+        self._announce(expired)
+        return {layer: Holding(count, usage.bytes[layer]) for layer, count in usage.entries.items()}
+
+    def maintain(self) -> None:
+        if self._nodes.fault:
+            self._nodes.revive()
+            if fault := self._nodes.fault:
+                raise StoreError(fault)
+            self._session.join()
+        if time.monotonic() - self._upkept_at < _UPKEEP_SECONDS or not self._session.is_joined:
+            return
+        self._upkept_at = time.monotonic()
+        self._session.set_clock()
+        self._session.purges.forget_old(self._session.now())
+        self._limits.save_uses()
+        risen, self._risen = self._risen, set()
+        still_purged = [key for key, value in self._read(list(risen), True).items() if self._is_purged(value)]
+        removed = [gone for gone, _ in self._shards.erase(still_purged)]
+        self._limits.fit(None, self._options.max_bytes, self._session.now(), removed)
+        self._announce(removed)
+
+    def retire_old_keys(self) -> None:
+        if self.codec.keyring:
+            self._session.drop_marks(retired_marks(self._session.read_marks(), self.codec.keyring))
+
+    def close(self) -> None:
+        self._limits.save_uses()
+        self._nodes.close()
+
+    def _require_joined(self) -> None:
+        if not self._session.is_joined:
+            self._session.join()
+
+    def _announce(self, changes: Sequence[Change]) -> None:
+        if changes:
+            self._session.publish(changes)
+
+    def _read(self, keys: Sequence[str], is_patient: bool) -> dict[str, bytes | None]:
+        groups = by_shard(keys, 1000)
+        bases = self._layout.bases
+        commands = [(shard, ("MGET", *(f"{bases[shard]}e:{key}" for key in some))) for shard, some in groups]
+        replies = self._nodes.run(commands) if is_patient else self._nodes.attempt(commands)
+        values: dict[str, bytes | None] = {}
+        for (_, some), reply in zip(groups, replies, strict=True):
+            if not isinstance(reply, StoreError):
+                values.update(zip(some, reply, strict=True))
+        if replies and not values:
+            raise StoreError(str(replies[0]))
+        return values
+
+    def _entry(self, key: str, value: bytes | None) -> Entry | None:
+        try:
+            written_at, labels, head, body = unpack(value or b"")
+        except ValueError:
+            return None
+        purges = self._session.purges
+        if written_at < purges.latest and purges.pick(labels.decode("latin-1"), written_at):
+            self._risen.add(key)
+            return None
+        entry = self.codec.decode(key, head, body)
+        return entry if entry and entry.is_kept(self._clock()) else None
+
+    def _is_purged(self, value: bytes | None) -> bool:
+        try:
+            written_at, labels, _, _ = unpack(value or b"")
+        except ValueError:
+            return False
+        return self._session.purges.pick(labels.decode("latin-1"), written_at)
+
+    def _adopt(self, children: dict[int, _Put]) -> dict[int, _Put]:
+        """List children under their parents. After a purge, a missing parent is taken to have been purged."""
+        doubted = {
+            index: put.entry.parent
+            for index, put in children.items()
+            if put.since < self._session.purges.latest
+        }
+        checks = [(shard_of(parent), ("EXISTS", self._layout.name_of(parent))) for parent in doubted.values()]
+        orphans = {
+            index for index, found in zip(doubted, self._nodes.attempt(checks), strict=True) if found != 1
+        }
+        children = {index: put for index, put in children.items() if index not in orphans}
+        links = [
+            self._shards.on_children("SADD", put.entry.parent, put.entry.key) for put in children.values()
+        ]
+        replies = self._nodes.attempt(links, is_patient=True)
+        if replies and all(isinstance(reply, StoreError) for reply in replies):
+            raise StoreError(str(replies[0]))
+        return {
+            i: put
+            for (i, put), reply in zip(children.items(), replies, strict=True)
+            if isinstance(reply, int)
+        }
+
+    def _write(self, puts: Sequence[_Put]) -> list[int | None]:
+        """None for the puts of a node that is down. Raises if all are."""
+        outcomes: list[int | None] = [None] * len(puts)
+        groups: dict[int, list[int]] = {}
+        arguments: dict[int, list[str | bytes | float]] = {}
+        for index, put in enumerate(puts):
+            if self._session.purges.pick(self._layout.labels_of(put.entry), put.since):
+                outcomes[index] = _PURGED
+            else:
+                shard = shard_of(put.entry.key)
+                groups.setdefault(shard, []).append(index)
+                arguments.setdefault(shard, []).extend(self._arguments(put))
+        commands: list[tuple[int, Command]] = [
+            self._shards.script(scripts.PUT, s, *arguments[s]) for s in groups
+        ]
+        replies = self._nodes.attempt(commands, is_patient=True)
+        if replies and all(isinstance(reply, StoreError) for reply in replies):
+            raise StoreError(str(replies[0]))
+        for indexes, reply in zip(groups.values(), replies, strict=True):
+            if not isinstance(reply, StoreError):
+                for index, outcome in zip(indexes, reply, strict=True):
+                    outcomes[index] = outcome
+        return outcomes
+
+    def _arguments(self, put: _Put) -> tuple[str | bytes | float, ...]:
+        entry, record, since, stamp = put
+        now, layer, owner = self._clock(), layer_name(entry.layer), self._layout.owner(entry.tenant)
+        is_lasting = entry.pinned or entry.keep_until >= FOREVER
+        return (
+            entry.key,
+            self._layout.pack(entry, record, now + self._session.skew),
+            since,
+            stamp,
+            "" if is_lasting else max(1, math.ceil((entry.keep_until - now) * 1000)),
+            "+inf" if is_lasting else entry.keep_until + self._session.skew,
+            "+inf" if entry.pinned else self._limits.use_time(),
+            f"{record.size} {int(entry.pinned)} {layer} {owner} {entry.parent}",
+            layer,
+            owner,
+        )
