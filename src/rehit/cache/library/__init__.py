@@ -1,0 +1,1 @@
+"""`rehit.Cache`: the gateway's pipeline, store and keys inside a program."""

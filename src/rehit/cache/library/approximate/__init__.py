@@ -1,0 +1,1 @@
+"""Reuse for inputs that are alike but not equal. Each way is chosen by name, with `match=`."""

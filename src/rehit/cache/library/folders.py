@@ -1,0 +1,140 @@
+"""Keeps the vectors of a folder of documents or code up to date.
+
+A manifest in the store lists the chunks of the last sync. It is pinned, because without it nobody could
+say what has vanished.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import msgspec
+
+from rehit.cache.library.chunks import cut
+from rehit.cache.library.shelf import write_through
+from rehit.cache.library.vector_cache import Steps, VectorCache
+from rehit.cache.library.vectors import Matrix
+from rehit.core.errors import ConfigError, InputError
+from rehit.core.fingerprint import value_digest
+from rehit.files.text import read_text
+
+Folder = str | os.PathLike[str]
+
+MAX_CHUNK_CHARS = 1000
+MAX_FILE_BYTES = 10_000_000
+
+_BATCH_SIZE = 256
+_SKIPPED_FOLDERS = ("__pycache__", "node_modules")
+
+
+@dataclass
+class Chunk:
+    id: str  # the same for as long as the file holds this text
+    path: str  # within the folder, with forward slashes
+    line: int
+    text: str
+    vector: Matrix = field(init=False, repr=False, compare=False)
+
+
+@dataclass
+class FolderSync:
+    chunks: list[Chunk]  # all that the folder holds now
+    added: list[Chunk]
+    removed: list[str]  # ids of chunks that the last sync had and this one has not
+    skipped: dict[str, str]  # why each file that could not be read was left out
+    version: str  # changes when the chunks do; give it to a retriever
+    is_first: bool  # no earlier sync is on record, so an index built earlier must be rebuilt
+
+
+class _Manifest(msgspec.Struct, tag=1, tag_field="format"):
+    ids: dict[str, list[str]]  # by path
+
+
+def sync(
+    vectors: VectorCache,
+    embed: Callable[[list[str]], Steps[Matrix]],
+    folder: Folder,
+    include: Sequence[str],
+    name: str | None,
+    max_chars: int,
+) -> Steps[FolderSync]:
+    root, shelf = Path(folder).expanduser().resolve(), vectors.shelf
+    if not root.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    if type(max_chars) is not int or max_chars < 16:
+        raise ConfigError(f"max_chars must be a whole number from 16, not {max_chars!r}")
+    patterns = [pattern.lower() for pattern in ([include] if isinstance(include, str) else include)]
+    began_at = shelf.clock()
+    key = shelf.key(vectors.identity, "manifest", name or str(root), *sorted(patterns))
+    before = _read_manifest(shelf.store.get(key))
+
+    chunks: list[Chunk] = []
+    skipped: dict[str, str] = {}
+    for path in _files(root, patterns, skipped):
+        try:
+            chunks += _chunks_of(path, read_text(root / path, max_bytes=MAX_FILE_BYTES), max_chars)
+        except (InputError, OSError) as error:
+            skipped[path] = str(error)
+    for start in range(0, len(chunks), _BATCH_SIZE):
+        batch = chunks[start : start + _BATCH_SIZE]
+        for chunk, vector in zip(batch, (yield from embed([chunk.text for chunk in batch])), strict=True):
+            chunk.vector = vector
+
+    # What is there but cannot be read today has not vanished.
+    ids = {path: old for path, old in (before or {}).items() if _is_within(path, skipped)}
+    for chunk in chunks:
+        ids.setdefault(chunk.path, []).append(chunk.id)
+    old_ids = dict.fromkeys(id for listed in (before or {}).values() for id in listed)
+    new_ids = {id for listed in ids.values() for id in listed}
+    if ids != before:
+        shelf.store.put(shelf.entry(key, msgspec.msgpack.encode(_Manifest(ids)), began_at, 0, pinned=True))
+        write_through(shelf.store)
+    return FolderSync(
+        chunks=chunks,
+        added=[chunk for chunk in chunks if chunk.id not in old_ids],
+        removed=[id for id in old_ids if id not in new_ids],
+        skipped=skipped,
+        version=value_digest((vectors.identity, sorted(new_ids))),
+        is_first=before is None,
+    )
+
+
+def _read_manifest(entry: object) -> dict[str, list[str]] | None:
+    try:
+        return msgspec.msgpack.decode(getattr(entry, "value", b""), type=_Manifest).ids
+    except msgspec.DecodeError:
+        return None
+
+
+def _files(root: Path, patterns: list[str], skipped: dict[str, str]) -> Iterator[str]:
+    def note(error: OSError) -> None:
+        skipped[Path(error.filename).relative_to(root).as_posix()] = str(error)
+
+    for parent, folders, names in os.walk(root, onerror=note):
+        folders[:] = sorted(name for name in folders if name[0] != "." and name not in _SKIPPED_FOLDERS)
+        for name in sorted(names):
+            path = Path(parent, name)
+            relative = path.relative_to(root).as_posix()
+            if name[0] != "." and _is_included(relative.lower(), patterns) and path.is_file():
+                yield relative
+
+
+def _is_included(path: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(path, pattern.replace("**/", "*")) for pattern in patterns)
+
+
+def _is_within(path: str, skipped: dict[str, str]) -> bool:
+    return path in skipped or any(parent.as_posix() in skipped for parent in Path(path).parents)
+
+
+def _chunks_of(path: str, text: str, max_chars: int) -> Iterator[Chunk]:
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file")
+    line, counted_to, repeats = 1, 0, Counter[str]()
+    for offset, chunk in cut(text, max_chars):
+        line, counted_to = line + text.count("\n", counted_to, offset), offset
+        repeats[chunk] += 1
+        yield Chunk(value_digest((path, chunk, repeats[chunk]))[:32], path, line, chunk)

@@ -1,0 +1,147 @@
+"""What a key says about a function and about a call's arguments."""
+
+import inspect
+import io
+import os
+import pathlib
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+from blake3 import blake3
+
+from rehit.cache.library.notices import warn
+from rehit.core.errors import ConfigError
+from rehit.core.fingerprint import FunctionFingerprint, UnstableValueError, ValueHasher, value_digest
+from rehit.core.fingerprint.origins import qualified_name
+
+_CLIENT_SETTINGS = ("api_key", "auth_token", "organization", "project", "_custom_headers", "_custom_query")
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def describe_captured(value: Any) -> Any:
+    """An SDK client stands for its service and account, and a function with a version for that version."""
+    if inspect.isfunction(value):
+        return vars(value).get("_rehit_version")
+    modules = {base.__module__ for base in type(value).__mro__}
+    if modules & {"openai._base_client", "anthropic._base_client"} and hasattr(value, "base_url"):
+        return str(value.base_url), [repr(getattr(value, name, None)) for name in _CLIENT_SETTINGS]
+    return None
+
+
+def describe_argument(value: Any) -> Any:
+    """A file counts by what it holds now."""
+    if isinstance(value, pathlib.Path):
+        try:
+            if not value.is_file():
+                return None
+            with value.open("rb") as file:
+                return "path", str(value), _content_digest(file)
+        except OSError:
+            return None
+    if isinstance(value, io.BytesIO | io.BufferedReader) and not value.closed and value.seekable():
+        position = value.tell()
+        value.seek(0)
+        digest = _content_digest(value)
+        value.seek(position)
+        return "file", position, digest
+    return describe_captured(value)
+
+
+def _content_digest(file: Any) -> bytes:
+    digest = blake3()
+    while block := file.read(1 << 20):
+        digest.update(block)
+    return digest.digest()
+
+
+class FunctionIdentity:
+    """A function's name with its version or, failing that, with its code and what it captures."""
+
+    def __init__(self, function: Any, version: object, *, also: Any = None, option: str = "version") -> None:
+        self.name = qualified_name(function)
+        self._option = option
+        self._lock = threading.RLock()
+        self._digest = ""
+        self._num_reported = 0
+        if version is not None:
+            self._digest = value_digest((self.name, version))
+            return
+        self._prints = [FunctionFingerprint(item, describe_captured) for item in (function, also) if item]
+        self._report()
+
+    def digest(self) -> str:
+        if not self._digest:
+            with self._lock:
+                if not self._digest:
+                    digests = [fingerprint.finish() for fingerprint in self._prints]
+                    # What could not be hashed may differ in the next process, or the next closure.
+                    salt = os.urandom(16) if self._unstable() else b""
+                    self._digest = value_digest((self.name, digests, salt))
+                    self._report()
+        return self._digest
+
+    def _unstable(self) -> list[str]:
+        return [complaint for fingerprint in self._prints for complaint in fingerprint.unstable]
+
+    def _report(self) -> None:
+        unstable = self._unstable()
+        if len(unstable) > self._num_reported:
+            self._num_reported = len(unstable)
+            warn(
+                f"{self.name} captures what has no stable hash: {', '.join(unstable[:3])}. Its results are "
+                f'reused only until this process ends. To keep them, pass {self._option}="…" and change '
+                "that whenever the results would."
+            )
+
+
+class Arguments:
+    """Names each argument of a call, so that `f(1)`, `f(x=1)` and a default of 1 share a key."""
+
+    def __init__(self, function: Callable[..., Any], ignore: Collection[str] = ()) -> None:
+        self._function_name = qualified_name(function)
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:  # some built-in functions have none
+            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        parameters = self._signature.parameters
+        self._keywords = next(
+            (item.name for item in parameters.values() if item.kind is item.VAR_KEYWORD), ""
+        )
+        self._ignore = frozenset([ignore] if isinstance(ignore, str) else ignore)
+        if not self._keywords and (unknown := self._ignore - parameters.keys()):
+            raise ConfigError(
+                f"ignore names {min(unknown)!r}, which is no parameter of {self._function_name}"
+            )
+        is_simple = not self._ignore and all(item.kind in _POSITIONAL for item in parameters.values())
+        self._simple_names = tuple(parameters) if is_simple else None
+        self._defaults = {name: item.default for name, item in parameters.items()}
+
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        names = self._simple_names
+        if names is not None and not kwargs and len(args) == len(names):
+            return dict(zip(names, args, strict=False))
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self._function_name}(): {error}") from None
+        bound.apply_defaults()
+        named = {name: value for name, value in bound.arguments.items() if name not in self._ignore}
+        keywords = named.pop(self._keywords, {})
+        return named | {f"**{name}": keywords[name] for name in sorted(keywords.keys() - self._ignore)}
+
+    def digest(self, named: dict[str, Any]) -> str:
+        hasher = ValueHasher(describe_argument)
+        for name, value in named.items():
+            hasher.add(name)
+            try:
+                hasher.add(value)
+            except UnstableValueError as error:
+                if value is not self._defaults.get(name):  # a default is part of the function's identity
+                    name = name.removeprefix("**")
+                    raise UnstableValueError(
+                        f"argument {name!r} of {self._function_name} has no stable key: it holds {error}. "
+                        "Pass plain data or give the class a __cache_key__() method; or, if the result does "
+                        f"not depend on it, leave it out with ignore=[{name!r}]."
+                    ) from None
+        return hasher.hexdigest()

@@ -1,0 +1,55 @@
+"""A user's rolling vector: S ← decay·S + e for each message's unit vector e, served at unit length.
+
+The entry keeps S, how many messages it covers and their digest. If those messages are no longer the
+start of the history, because one was edited or deleted, S is built again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rehit.cache.library.vector_cache import Steps, VectorCache
+from rehit.cache.library.vectors import Matrix, unit_length
+from rehit.core.errors import ConfigError, InputError
+from rehit.core.fingerprint import value_digest
+
+
+class _Profile(msgspec.Struct, tag=1, tag_field="format"):
+    total: list[float]
+    num_messages: int
+    digest: str
+
+
+def update(
+    vectors: VectorCache,
+    embed: Callable[[list[Any]], Steps[Matrix]],
+    user: str,
+    history: Sequence[Any],
+    decay: float,
+    match: str,
+) -> Steps[Matrix]:
+    if not isinstance(decay, int | float) or not 0 < decay <= 1:
+        raise ConfigError(f"decay must be above 0 and at most 1, not {decay!r}")
+    if isinstance(history, str) or not (messages := list(history)):
+        raise InputError("a profile needs the user's history: a list of one message or more, oldest first")
+    shelf, message_keys = vectors.shelf, vectors.keys(messages)
+    key, began_at = (
+        shelf.key(vectors.identity, "profile", value_digest((user, float(decay), match))),
+        shelf.clock(),
+    )
+    try:
+        known = msgspec.msgpack.decode(getattr(shelf.get(key), "value", b""), type=_Profile)
+    except msgspec.DecodeError:
+        known = None
+    total: Any = 0.0
+    if known and known.digest == value_digest(message_keys[: known.num_messages]):
+        total, messages = np.array(known.total), messages[known.num_messages :]
+    if messages:
+        units = unit_length((yield from embed(messages)).astype(np.float64))
+        total = decay ** len(units) * total + decay ** np.arange(len(units))[::-1] @ units
+        if np.isfinite(total).all():
+            profile = _Profile(total.tolist(), len(message_keys), value_digest(message_keys))
+            shelf.put([shelf.entry(key, msgspec.msgpack.encode(profile), began_at, 0)], 0)
+    return unit_length(total).astype(np.float32)

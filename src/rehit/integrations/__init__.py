@@ -1,0 +1,1 @@
+"""rehit inside other frameworks, one file for each."""

@@ -1,0 +1,202 @@
+"""LangChain's model cache and cached embeddings, on a `rehit.Cache`."""
+
+import asyncio
+import json
+import re
+import sys
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from rehit.cache.library.cache import Cache
+from rehit.cache.library.notices import warn
+from rehit.cache.library.result_types import ResultTypes
+from rehit.cache.library.results import MISSING, ResultCodec, UnstorableError
+from rehit.core.entry import Entry, Layer, Selector
+from rehit.core.extras import needs_extra
+from rehit.core.fingerprint import value_digest
+from rehit.integrations.settings import settings_digest
+
+with needs_extra("langchain", "rehit.integrations.langchain"):
+    from langchain_core.caches import BaseCache
+    from langchain_core.embeddings import Embeddings
+    from langchain_core.outputs import Generation
+    from pydantic import BaseModel
+
+__all__ = ["RehitCache", "RehitEmbeddings"]
+
+_MODEL = "langchain"  # what `purge(model=…)` calls these entries
+_MAX_PENDING = 4096
+_CLASS = re.compile(r"<class '([\w.<>]+)'>")
+_PLUMBING = re.compile(
+    r"<[\w.]*(?:client|session|transport|resources)[\w.]* object at 0x[0-9a-f]+>", re.IGNORECASE
+)
+_ADDRESS = re.compile(r"<[^<>]*(?:<\w+>[^<>]*)* at 0x[0-9a-fA-F]+>")
+# What a reply's metadata says about how its content is to be read when it is sent back.
+_READ_METADATA = ("model_provider", "output_version")
+
+
+class RehitCache(BaseCache):
+    """Pass it to `set_llm_cache`, or as a model's `cache=`."""
+
+    def __init__(self, cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> None:
+        self._shelf = cache._shelf(Layer.ANSWER, _MODEL, ttl, tags)
+        self._misses: OrderedDict[str, tuple[float, float]] = OrderedDict()  # when each began, by key
+
+    def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
+        started = time.perf_counter()
+        key, codec = self._key(prompt, llm_string)
+        return self._answer(key, codec, self._shelf.get(key), started) if key else None
+
+    async def alookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
+        started = time.perf_counter()
+        key, codec = self._key(prompt, llm_string)
+        return self._answer(key, codec, await self._shelf.aget(key), started) if key else None
+
+    def update(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
+        self._shelf.put(*self._entries(prompt, llm_string, return_val))
+
+    async def aupdate(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
+        await self._shelf.aput(*self._entries(prompt, llm_string, return_val))
+
+    def clear(self, **kwargs: Any) -> None:
+        """Erase LangChain's answers in this namespace, and nothing else in the store."""
+        self._shelf.store.purge(Selector(layer=Layer.ANSWER, namespace=self._shelf.namespace, model=_MODEL))
+
+    async def aclear(self, **kwargs: Any) -> None:
+        await asyncio.to_thread(self.clear)
+
+    def _key(self, prompt: str, llm_string: str) -> tuple[str, ResultCodec]:
+        """The key is empty if the model's settings cannot be told from another's."""
+        settings, class_names, unnamed = _read_settings(llm_string)
+        classes = tuple(kind for name in class_names for kind in _loaded_models(name))
+        if unnamed:
+            warn(
+                f"This model's calls are not cached: LangChain describes it with {unnamed}, which has no stable key."
+            )
+            return "", _codec(())
+        schemas = value_digest(classes) if classes else ""
+        return self._shelf.key(_MODEL, settings, schemas, _without_bookkeeping(prompt)), _codec(classes)
+
+    def _answer(self, key: str, codec: ResultCodec, entry: Entry | None, started: float) -> Any:
+        generations = MISSING if entry is None else codec.decode(entry.value)
+        meter = self._shelf.meter
+        if entry is None or generations is MISSING:
+            self._misses.pop(key, None)
+            self._misses[key] = self._shelf.clock(), started
+            if len(self._misses) > _MAX_PENDING:
+                self._misses.popitem(last=False)
+            meter.miss(time.perf_counter() - started)
+            return None
+        meter.hit(time.perf_counter() - started)
+        meter.saved(entry.seconds, _tokens(generations))
+        return generations
+
+    def _entries(
+        self, prompt: str, llm_string: str, generations: Sequence[Generation]
+    ) -> tuple[list[Entry], float]:
+        key, codec = self._key(prompt, llm_string)
+        began_at, started = self._misses.pop(key, (self._shelf.clock(), time.perf_counter()))
+        if not key or not generations or not all(map(_says_something, generations)):
+            return [], 0
+        self._shelf.meter.spent(_tokens(generations), None)
+        try:
+            value = codec.encode(list(generations))
+        except UnstorableError as error:
+            warn(f"A LangChain answer was not cached: {error}.")
+            return [], 0
+        seconds = time.perf_counter() - started
+        return [self._shelf.entry(key, value, began_at, seconds)], seconds
+
+
+class RehitEmbeddings(Embeddings):
+    """Wraps any `Embeddings`. Without `model`, its settings name it. `options` go to `Cache.embedder`."""
+
+    def __init__(
+        self, embeddings: Embeddings, cache: Cache, *, model: str | None = None, **options: Any
+    ) -> None:
+        name = settings_digest(embeddings) if model is None else model
+
+        async def aembed_queries(texts: list[str]) -> list[list[float]]:
+            return [await embeddings.aembed_query(text) for text in texts]
+
+        def embedder(function: Any, role: str) -> Any:
+            return cache.embedder(function, model=name, role=role, **options)
+
+        self._documents = embedder(embeddings.embed_documents, "document")
+        self._adocuments = embedder(embeddings.aembed_documents, "document")
+        self._query = embedder(lambda texts: list(map(embeddings.embed_query, texts)), "query")
+        self._aquery = embedder(aembed_queries, "query")
+
+    def embed_documents(self, texts: list[str]) -> list[list[float]]:
+        return list(self._documents(texts).tolist())
+
+    def embed_query(self, text: str) -> list[float]:
+        return list(self._query(text).tolist())
+
+    async def aembed_documents(self, texts: list[str]) -> list[list[float]]:
+        return list((await self._adocuments(texts)).tolist())
+
+    async def aembed_query(self, text: str) -> list[float]:
+        return list((await self._aquery(text)).tolist())
+
+
+@lru_cache(maxsize=256)
+def _read_settings(llm_string: str) -> tuple[str, list[str], str]:
+    """The text less its HTTP clients, the classes that it names, and any other object shown by address."""
+    settings = _PLUMBING.sub("<client>", llm_string)
+    unnamed = _ADDRESS.search(settings)
+    return settings, _CLASS.findall(settings), re.sub(r" at 0x\w+", "", unnamed[0]) if unnamed else ""
+
+
+def _loaded_models(name: str) -> list[type]:
+    """LangChain shows an output schema by its name alone, and a changed schema must not hit."""
+    module, _, attribute = name.rpartition(".")
+    if isinstance(kind := getattr(sys.modules.get(module), attribute, None), type):
+        return [kind]
+    return [kind for kind in _descendants(BaseModel) if f"{kind.__module__}.{kind.__qualname__}" == name]
+
+
+def _descendants(kind: type) -> Iterator[type]:
+    for child in type.__subclasses__(kind):
+        yield child
+        yield from _descendants(child)
+
+
+@lru_cache(maxsize=64)
+def _codec(schemas: tuple[type, ...]) -> ResultCodec:
+    return ResultCodec(ResultTypes(lambda: (Generation, *schemas)))
+
+
+def _without_bookkeeping(prompt: str) -> str:
+    """Messages less their ids, usage and timings, which never reach a model."""
+    if not prompt.startswith('[{"lc"') or not re.search(r'_metadata"|"id": "', prompt):
+        return prompt
+    try:
+        messages = json.loads(prompt)
+        for message in messages:
+            fields = message["kwargs"]
+            metadata = fields.pop("response_metadata", {})
+            if kept := {name: metadata[name] for name in _READ_METADATA if name in metadata}:
+                fields["response_metadata"] = kept
+            fields.pop("usage_metadata", None)
+            fields.pop("id", None)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return prompt
+    return json.dumps(messages)
+
+
+def _says_something(generation: Generation) -> bool:
+    message = getattr(generation, "message", None)
+    if generation.text or message is None:
+        return bool(generation.text)
+    return bool(
+        message.content or getattr(message, "tool_calls", None) or any(message.additional_kwargs.values())
+    )
+
+
+def _tokens(generations: Sequence[Generation]) -> int:
+    usage = getattr(getattr(generations[0], "message", None), "usage_metadata", None) if generations else None
+    return int((usage or {}).get("total_tokens", 0))

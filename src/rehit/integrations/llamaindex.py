@@ -1,0 +1,166 @@
+"""LlamaIndex's embedding and ingestion caches, on a `rehit.Cache`."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from rehit.cache.library.cache import Cache
+from rehit.cache.library.notices import warn
+from rehit.cache.library.result_types import ResultTypes
+from rehit.cache.library.results import MISSING, ResultCodec, UnstorableError
+from rehit.core.entry import Entry, Layer, Selector
+from rehit.core.extras import needs_extra
+from rehit.integrations.settings import settings_digest
+
+with needs_extra("llamaindex", "rehit.integrations.llamaindex"):
+    from llama_index.core.base.embeddings.base import BaseEmbedding
+    from llama_index.core.ingestion import IngestionCache
+    from llama_index.core.schema import NodeRelationship, ObjectType
+    from llama_index.core.storage.kvstore.types import DEFAULT_COLLECTION, BaseKVStore
+    from pydantic import PrivateAttr
+
+__all__ = ["RehitEmbedding", "ingestion_cache"]
+
+_MODEL = "llamaindex"  # what `purge(model=…)` calls the ingestion entries
+_MAX_PENDING = 4096
+_CODEC = ResultCodec(ResultTypes(lambda: (NodeRelationship, ObjectType)))
+
+
+class RehitEmbedding(BaseEmbedding):
+    """Wraps any `BaseEmbedding`. Without `model`, its settings name it. `options` go to `Cache.embedder`.
+
+    LlamaIndex's own `embeddings_cache` keys on the text alone, so it would mix up models, and queries
+    with documents.
+    """
+
+    _inner: Any = PrivateAttr()
+    _cache: Cache = PrivateAttr()
+    _options: dict[str, Any] = PrivateAttr()
+    _embedders: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    def __init__(self, embedding: Any, cache: Cache, *, model: str | None = None, **options: Any) -> None:
+        # The wrapped model divides the misses into batches of its own size.
+        super().__init__(
+            model_name=settings_digest(embedding) if model is None else model, embed_batch_size=2048
+        )
+        self._inner, self._cache, self._options = embedding, cache, options
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "RehitEmbedding"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _embedding, (self._inner, self._cache, self.model_name, self._options)
+
+    def _get_text_embeddings(self, texts: list[str]) -> Any:
+        return self._embedder(self._inner.get_text_embedding_batch, "document")(texts).tolist()
+
+    async def _aget_text_embeddings(self, texts: list[str]) -> Any:
+        return (await self._embedder(self._aembed_texts, "document")(texts)).tolist()
+
+    def _get_text_embedding(self, text: str) -> Any:
+        return self._get_text_embeddings([text])[0]
+
+    async def _aget_text_embedding(self, text: str) -> Any:
+        return (await self._aget_text_embeddings([text]))[0]
+
+    def _get_query_embedding(self, query: str) -> Any:
+        return self._embedder(self._embed_queries, "query")(query).tolist()
+
+    async def _aget_query_embedding(self, query: str) -> Any:
+        return (await self._embedder(self._aembed_queries, "query")(query)).tolist()
+
+    def _embed_queries(self, queries: list[str]) -> Any:
+        return [self._inner.get_query_embedding(query) for query in queries]
+
+    async def _aembed_queries(self, queries: list[str]) -> Any:
+        return [await self._inner.aget_query_embedding(query) for query in queries]
+
+    async def _aembed_texts(self, texts: list[str]) -> Any:
+        return await self._inner.aget_text_embedding_batch(texts)
+
+    def _embedder(self, function: Any, role: str) -> Any:
+        name = function.__name__
+        if name not in self._embedders:
+            self._embedders[name] = self._cache.embedder(
+                function, model=self.model_name, role=role, **self._options
+            )
+        return self._embedders[name]
+
+
+def _embedding(inner: Any, cache: Cache, model: str, options: dict[str, Any]) -> RehitEmbedding:
+    return RehitEmbedding(inner, cache, model=model, **options)
+
+
+def ingestion_cache(cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> Any:
+    """An `IngestionCache` for `IngestionPipeline(cache=…)`, so that a rerun skips each finished step."""
+    return IngestionCache(cache=_Steps(cache, ttl, tags))
+
+
+class _Steps(BaseKVStore):
+    """Entries expire and are evicted, so this is no home for a document store."""
+
+    def __init__(self, cache: Cache, ttl: str | float | None, tags: Iterable[str]) -> None:
+        self._shelf = cache._shelf(Layer.FUNCTION, _MODEL, ttl, tags)
+        self._arguments = cache, ttl, self._shelf.tags
+        self._misses: dict[str, tuple[float, float]] = {}  # when each began, by key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Steps, self._arguments
+
+    def get(self, key: str, collection: str = DEFAULT_COLLECTION) -> Any:
+        shelf, started, stored_as = self._shelf, time.perf_counter(), self._key(key, collection)
+        entry = shelf.get(stored_as)
+        if entry is None or (record := _record(entry)) is None:
+            if len(self._misses) >= _MAX_PENDING:
+                self._misses.clear()
+            self._misses[stored_as] = shelf.clock(), started
+            shelf.meter.miss(time.perf_counter() - started)
+            return None
+        shelf.meter.hit(time.perf_counter() - started)
+        shelf.meter.saved(entry.seconds)
+        return record[2]
+
+    def put(self, key: str, val: dict[str, Any], collection: str = DEFAULT_COLLECTION) -> None:
+        shelf, stored_as = self._shelf, self._key(key, collection)
+        began_at, started = self._misses.pop(stored_as, (shelf.clock(), time.perf_counter()))
+        try:
+            value = _CODEC.encode([collection, key, val])
+        except UnstorableError as error:
+            warn(f"A step of a LlamaIndex pipeline was not cached: {error}.")
+            return
+        seconds = time.perf_counter() - started
+        shelf.put([shelf.entry(stored_as, value, began_at, seconds)], seconds)
+
+    def get_all(self, collection: str = DEFAULT_COLLECTION) -> dict[str, Any]:
+        entries = self._shelf.store.scan(
+            Selector(layer=Layer.FUNCTION, namespace=self._shelf.namespace, model=_MODEL)
+        )
+        return {
+            record[1]: record[2] for record in map(_record, entries) if record and record[0] == collection
+        }
+
+    def delete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
+        return any(self._shelf.store.purge(Selector(key=self._key(key, collection))).values())
+
+    async def aget(self, key: str, collection: str = DEFAULT_COLLECTION) -> Any:
+        return await asyncio.to_thread(self.get, key, collection)
+
+    async def aput(self, key: str, val: dict[str, Any], collection: str = DEFAULT_COLLECTION) -> None:
+        await asyncio.to_thread(self.put, key, val, collection)
+
+    async def aget_all(self, collection: str = DEFAULT_COLLECTION) -> dict[str, Any]:
+        return await asyncio.to_thread(self.get_all, collection)
+
+    async def adelete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
+        return await asyncio.to_thread(self.delete, key, collection)
+
+    def _key(self, key: str, collection: str) -> str:
+        return self._shelf.key(_MODEL, collection, key)
+
+
+def _record(entry: Entry) -> Any:
+    """The collection, the key and the value; or None."""
+    record = _CODEC.decode(entry.value)
+    return None if record is MISSING else record
