@@ -1,0 +1,1 @@
+"""The page at /rehit/, and the routes that it reads."""

@@ -1,0 +1,99 @@
+"""The page's files hold no data, and are open. The routes under /rehit/api/ go behind the admin token."""
+
+import asyncio
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+
+from rehit.gateway.dashboard.browsing import list_entries, show_entry
+from rehit.stores.tiered import TieredStore
+
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_MAX_PIN_BYTES = 4096
+_GONE = "There is no entry with that key."
+_HEADERS = {
+    # Trusted types make the browser itself refuse any attempt to write text into the page as markup.
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-store",
+}
+
+
+class _Pin(msgspec.Struct, forbid_unknown_fields=True):
+    key: str
+    pinned: bool
+
+
+def page_routes() -> list[Route]:
+    def page_file(request: Request) -> Response:
+        name = request.path_params.get("name", "index.html")
+        file = next((file for file in _STATIC.iterdir() if file.name == name and file.suffix in _TYPES), None)
+        if file is None:
+            raise HTTPException(404)
+        return Response(file.read_bytes(), headers=_HEADERS, media_type=_TYPES[file.suffix])
+
+    async def to_page(_: Request) -> Response:
+        return RedirectResponse("rehit/")  # relative, so that it holds behind a proxy
+
+    return [Route("/rehit", to_page), Route("/rehit/", page_file), Route("/rehit/static/{name}", page_file)]
+
+
+def api_routes(store: TieredStore) -> list[Route]:
+    def entries(request: Request) -> Response:
+        asked = request.query_params
+        offset = asked.get("offset", "0")
+        if not (offset.isdecimal() and len(offset) < 13):
+            raise HTTPException(400, "offset must be a whole number from 0.")
+        only_pinned = asked.get("pinned") == "true"
+        return _json(
+            list_entries(store, asked.get("q", ""), asked.get("layer", ""), only_pinned, int(offset))
+        )
+
+    def entry(request: Request) -> Response:
+        shown = show_entry(store, request.query_params.get("key", ""))
+        if shown is None:
+            raise HTTPException(404, _GONE)
+        return _json(shown)
+
+    async def pin(request: Request) -> Response:
+        body = b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > _MAX_PIN_BYTES:
+                raise HTTPException(413, f"The body is over {_MAX_PIN_BYTES} bytes.")
+        try:
+            wanted = msgspec.json.decode(body, type=_Pin)
+        except (ValueError, RecursionError) as error:
+            raise HTTPException(400, f"The body is not valid: {error}") from None
+        if not await asyncio.to_thread(store.set_pinned, wanted.key, wanted.pinned):
+            raise HTTPException(404, _GONE)
+        return _json(wanted)
+
+    def semantic_hits(_: Request) -> Response:
+        from rehit.semantic.hits import recent_hits
+
+        names = ("time", "tenant", "namespace", "model", "key", "question", "matched", "similarity", "detail")
+        return _json({"hits": [{name: getattr(hit, name) for name in names} for hit in recent_hits(store)]})
+
+    return [
+        Route("/rehit/api/entries", entries),
+        Route("/rehit/api/entry", entry),
+        Route("/rehit/api/pin", pin, methods=["POST"]),
+        Route("/rehit/api/semantic-hits", semantic_hits),
+    ]
+
+
+def _json(value: Any) -> Response:
+    """In ASCII, since a prompt may hold half of a surrogate pair."""
+    return Response(
+        json.dumps(value, default=msgspec.to_builtins), headers=_HEADERS, media_type="application/json"
+    )

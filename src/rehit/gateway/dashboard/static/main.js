@@ -1,0 +1,74 @@
+import { get, session } from "./api.js";
+import { action, byId } from "./dom.js";
+import { loadEntries, offerLayers } from "./entries.js";
+import { showStats } from "./overview.js";
+import { loadHits } from "./semantic.js";
+
+const POLL_MS = 2000;
+const LOADERS = { overview: () => {}, entries: loadEntries, semantic: loadHits };
+
+let timer;
+
+function showView() {
+  const asked = location.hash.slice(1);
+  if (asked.startsWith("token=")) {
+    // A fragment never reaches a server or its logs. Take it out of the address all the same.
+    session.token = decodeURIComponent(asked.slice("token=".length));
+    history.replaceState(null, "", "#overview");
+    poll();
+  }
+  const view = !session.token ? null : Object.hasOwn(LOADERS, asked) ? asked : "overview";
+  for (const name of Object.keys(LOADERS)) byId(name).hidden = name !== view;
+  for (const link of byId("tabs").children) link.ariaCurrent = link.hash === `#${view}` ? "page" : null;
+  byId("tabs").hidden = byId("sign-out").hidden = !view;
+  byId("sign-in").hidden = Boolean(view);
+  if (view) action(LOADERS[view])();
+  else byId("token").focus();
+}
+
+function showHealth(status, problem) {
+  Object.assign(byId("status"), { textContent: status, className: problem ? "bad" : "" });
+  Object.assign(byId("problem"), { textContent: problem ?? "", hidden: !problem });
+}
+
+async function poll() {
+  if (session.token && !document.hidden) {
+    try {
+      const stats = await get("stats");
+      showStats(stats);
+      offerLayers(Object.keys(stats.layers));
+      const problem = stats.store_problem && `The store is failing, so requests go upstream: ${stats.store_problem}`;
+      showHealth(problem ? "Degraded" : "Live", problem);
+    } catch (error) {
+      if (error.status !== 401) showHealth("Offline", `${error.message} The figures are the last ones seen.`);
+    }
+  }
+  clearTimeout(timer);
+  timer = setTimeout(poll, POLL_MS);
+}
+
+session.onRefused = () => {
+  session.token = null;
+  byId("refused").hidden = false;
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+  showHealth("", null);
+  showView();
+};
+
+byId("sign-in").onsubmit = action(async () => {
+  session.token = byId("token").value.trim();
+  byId("token").value = "";
+  byId("refused").hidden = true;
+  await poll();
+  showView();
+});
+
+byId("sign-out").onclick = () => {
+  session.token = null;
+  location.reload();
+};
+
+addEventListener("hashchange", showView);
+document.addEventListener("visibilitychange", poll);
+showView();
+poll();
