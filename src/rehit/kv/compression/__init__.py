@@ -1,0 +1,1 @@
+"""Runs a transformers decoder on a compressed cache. `block.compress` is the way in."""

@@ -1,0 +1,78 @@
+"""Text to calibrate, train and evaluate on. The defaults come with Python, so nothing is downloaded."""
+
+import random
+import sysconfig
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from rehit.core.errors import InputError
+from rehit.files.text import read_text
+from rehit.kv.compression.decoder import Decoder
+
+_NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "encodings", "pydoc_data"}
+
+
+def _is_held_out(name: str) -> bool:
+    return zlib.crc32(name.encode()) % 3 == 0
+
+
+def python_prose(*, held_out: bool) -> list[str]:
+    """The running text of Python's language reference, as one document. A third is held out."""
+    from pydoc_data.topics import topics
+
+    paragraphs = {
+        " ".join(paragraph.split()): None
+        for topic in topics.values()
+        for paragraph in topic.split("\n\n")
+        if len(paragraph) > 150
+        and paragraph[0].isupper()
+        and "  |" not in paragraph
+        and "===" not in paragraph
+    }
+    split = len(paragraphs) // 3
+    return ["\n\n".join(list(paragraphs)[:split] if held_out else list(paragraphs)[split:])]
+
+
+def python_code(*, held_out: bool) -> Iterator[str]:
+    """The standard library's modules, in a fixed shuffled order. A third is held out."""
+    root = Path(sysconfig.get_path("stdlib"))
+    packages = (folder for folder in root.iterdir() if folder.name not in _NOT_LIBRARY)
+    paths = sorted([*root.glob("*.py"), *(path for folder in packages for path in folder.glob("*.py"))])
+    random.Random(0).shuffle(paths)
+    for path in paths:
+        if _is_held_out(path.relative_to(root).as_posix()) == held_out:
+            yield path.read_text(encoding="utf-8", errors="replace")
+
+
+def read_documents(paths: Sequence[Path], pattern: str) -> Iterator[str]:
+    """Files, and the files that match `pattern` anywhere in folders."""
+    for path in paths:
+        found = sorted(file for file in path.rglob(pattern) if file.is_file()) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path} holds no {pattern} files")
+        yield from map(read_text, found)
+
+
+def take_samples(
+    decoder: Decoder, documents: Iterable[str], length: int, count: int, per_document: int | None = None
+) -> list[list[int]]:
+    """Up to `count` runs of `length` tokens. Documents too short for one are joined."""
+    samples: list[list[int]] = []
+    short: list[int] = []
+    for document in documents:
+        ids = decoder.encode(document)
+        if len(ids) < length:
+            short += ids
+            if len(short) < length:
+                continue
+            ids, short = short, []
+        starts = range(len(ids) % length, len(ids), length)
+        if per_document is not None and len(starts) > per_document:
+            starts = random.Random(len(ids)).sample(starts, per_document)  # type: ignore[assignment]
+        samples += [ids[start : start + length] for start in starts]
+        if len(samples) >= count:
+            break
+    if not samples:
+        raise InputError(f"The text has {len(short)} tokens, too few for one sample of {length}")
+    return samples[:count]

@@ -1,0 +1,1 @@
+"""Measures what each method costs in quality, memory and time."""

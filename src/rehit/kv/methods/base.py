@@ -1,0 +1,154 @@
+"""The four kinds of method, and what they are shown of a prompt.
+
+A scorer ranks tokens, a budget says how many each head keeps, a merger folds the rest into them, and a
+quantiser shrinks what is left. The first three see one sequence at a time, with no padding.
+
+Shapes: L layers, B sequences, H query heads, G KV heads, T tokens, h the head size.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from rehit.kv.compression.decoder import Decoder
+
+NUM_SINKS = 4  # The first tokens soak up spare attention; a model falls apart without them.
+PINNED = 1e9  # A priority above every score.
+QUERY_BLOCK = 128  # Attention weights are made this many queries at a time, to bound memory.
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's view of a prompt. Queries and keys are already rotated."""
+
+    index: int
+    queries: Tensor  # [H, at most T, h], those of the last tokens
+    keys: Tensor  # [G, T, h]
+    values: Tensor  # [G, T, h]
+    scaling: float
+
+    def attention(self, num_queries: int) -> Iterator[Tensor]:
+        """The causal weights of the last queries, in blocks of [G, queries of the group, keys so far]."""
+        num_heads, length, head_size = self.keys.shape
+        queries = self.queries[:, -num_queries:]
+        stop = length - queries.shape[1]
+        for block in queries.split(QUERY_BLOCK, dim=1):
+            size = block.shape[1]
+            stop += size
+            logits = (block * self.scaling).reshape(num_heads, -1, head_size) @ self.keys[:, :stop].mT
+            future = torch.ones(size, size, dtype=torch.bool, device=logits.device).triu(1)
+            logits.view(num_heads, -1, size, stop)[..., -size:].masked_fill_(future, -torch.inf)
+            yield logits.softmax(-1)
+
+
+@dataclass
+class Prompt:
+    """One sequence's prompt. `decoder` is None in the engine, where no method may run the model."""
+
+    token_ids: list[int]
+    spell: Callable[[Sequence[int]], list[str]]  # the text of each token
+    decoder: Decoder | None = None
+    next_position: int = 0
+    layers: list[Layer] = field(default_factory=list)  # filled only for a scorer that rereads
+    attention_similarity: list[float] = field(default_factory=list)  # only for a budget that asks
+    _results: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:
+        """Work that all layers, or several budgets, have in common."""
+        if key not in self._results:
+            self._results[key] = compute()
+        result: _Result = self._results[key]
+        return result
+
+
+class Budget(ABC):
+    layerwise: ClassVar[bool] = False  # can settle a layer without seeing the others
+    ragged: ClassVar[bool] = False  # heads of one layer may get different counts
+    needs_similarity: ClassVar[bool] = False
+
+    @abstractmethod
+    def counts(self, prompt: Prompt, priorities: Tensor, mean: int) -> Tensor:
+        """Tokens to keep [L, G], `mean` on average, given `priorities` [L, G, T]."""
+
+
+class Uniform(Budget):
+    layerwise = True
+
+    def counts(self, prompt: Prompt, priorities: Tensor, mean: int) -> Tensor:
+        return torch.full(priorities.shape[:2], mean, device=priorities.device)
+
+
+class Scorer(ABC):
+    """Subclasses are frozen dataclasses, whose fields are the method's parameters."""
+
+    budget: ClassVar[Budget] = Uniform()
+    needs_text: ClassVar[bool] = False
+    reads_question: ClassVar[bool] = False  # the result fits only the prompt's own question
+    rereads: ClassVar[bool] = False  # runs the model again, so every layer must still be whole
+    rolls: ClassVar[bool] = False  # goes on evicting while tokens are generated
+    tallies: ClassVar[bool] = False  # later attention adds to the scores
+
+    @abstractmethod
+    def score(self, prompt: Prompt, layer: Layer) -> Tensor:
+        """How much each head needs each token: float32 [G, T], from 0 up."""
+
+    @abstractmethod
+    def num_recent(self, count: Tensor) -> Tensor:
+        """How many of a head's `count` slots go to the latest tokens, whatever their scores."""
+
+    def prioritise(self, scores: Tensor, counts: Tensor, valid: Tensor | None = None) -> Tensor:
+        """`scores` [..., T] with the sinks on top, then the latest tokens, and empty slots last."""
+        held = torch.ones_like(scores, dtype=torch.bool) if valid is None else valid
+        ordinal = held.cumsum(-1)
+        total = ordinal[..., -1:]
+        recent = total - ordinal < self.num_recent(counts)[..., None]
+        priorities = torch.where(recent, PINNED * (1 + ordinal / total), scores)
+        priorities = torch.where(ordinal <= NUM_SINKS, PINNED * (3 + NUM_SINKS - ordinal), priorities)
+        return priorities.masked_fill(~held, -1)
+
+    def choose(self, scores: Tensor, counts: Tensor, valid: Tensor | None = None) -> Tensor:
+        """The mask [..., T] of each head's best `counts` [...] tokens."""
+        order = self.prioritise(scores, counts, valid).argsort(dim=-1, descending=True, stable=True)
+        wins = torch.arange(scores.shape[-1], device=scores.device) < counts[..., None]
+        kept = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, order, wins.expand_as(order))
+        return kept if valid is None else kept & valid
+
+
+class Merger(ABC):
+    @abstractmethod
+    def merge(self, layer: Layer, kept: Tensor) -> Tensor:
+        """New values [G, T, h], of which only those under the mask `kept` [G, T] are used."""
+
+
+class Codes(NamedTuple):
+    entries: Tensor  # uint8 [T, B, G, bytes]
+    groups: Tensor | None = None  # [T / group_size, B, G, any]: what a run of entries shares
+
+
+class Quantiser(ABC):
+    """Layers are encoded in order and decoded in order. An entry is a key with its value after it."""
+
+    group_size: ClassVar[int] = 1
+    chains_layers: ClassVar[bool] = False  # all layers and heads must hold the same tokens
+
+    @property
+    def nbytes(self) -> int:
+        """Memory that the quantiser itself holds."""
+        return 0
+
+    @abstractmethod
+    def encode(self, layer: int, entries: Tensor, valid: Tensor, positions: Tensor | None) -> Codes:
+        """`entries` is float32 [T, B, G, 2h]. Only layer 0 of a chain is given `positions` [T, B, G]."""
+
+    @abstractmethod
+    def decode(self, layer: int, codes: Codes, positions: Tensor | None) -> Tensor:
+        """The entries again, as nearly as the codes allow."""

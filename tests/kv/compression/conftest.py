@@ -1,0 +1,9 @@
+import pytest
+
+from rehit.kv.compression import calibration
+
+
+@pytest.fixture(autouse=True)
+def own_cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration.platformdirs, "user_cache_path", lambda name: tmp_path / "cache" / name)
+    monkeypatch.setattr(calibration, "BRIEF_TOKENS", 1024)
