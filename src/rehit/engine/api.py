@@ -1,0 +1,147 @@
+"""The engine as a library."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from rehit.core.entry import ANONYMOUS, Scope
+from rehit.core.errors import ConfigError, InputError, RehitError
+from rehit.core.extras import needs_extra
+from rehit.engine.options import DEFAULT_MODEL, EngineOptions
+from rehit.stores.opening import open_store
+from rehit.stores.tiered import TieredStore
+
+with needs_extra("engine", "The embedded engine"):
+    from rehit.engine.runtime import Runtime
+    from rehit.engine.sampling import Sampling
+    from rehit.engine.sequence import Piece
+
+
+@dataclass
+class Output:
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)  # those generated, with the one that ended them
+    cached_tokens: int = 0  # of the prompt: reused, not computed
+    prompt_tokens: int = 0
+    finish_reason: str = ""  # "stop" or "length"
+
+
+class Engine:
+    """Runs a model, and never computes the same prefix twice. Calls from several threads share batches.
+
+    `name` is a Hugging Face name or a folder. With a `store` (a folder or a URL), prefixes outlive the
+    process. The other options are those of `rehit serve`, listed in docs/engine.md.
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str] = DEFAULT_MODEL,
+        kv: str = "auto",
+        store: str | os.PathLike[str] | TieredStore | None = None,
+        **options: Any,
+    ) -> None:
+        if unknown := options.keys() - set(EngineOptions.__struct_fields__):
+            known = ", ".join(EngineOptions.__struct_fields__)
+            raise ConfigError(f"Engine has no option {min(unknown)!r}; it has {known}")
+        context = options.pop("context", None) or ()
+        paths = [context] if isinstance(context, str | os.PathLike) else context
+        settings = EngineOptions(kv=kv, context=tuple(map(os.fspath, paths)), **options)
+        with ExitStack() as stack:
+            if isinstance(store, TieredStore):
+                stack.callback(store.flush)
+            elif store is not None:
+                store = open_store(os.fspath(store))
+                stack.callback(store.close)
+            self._runtime: Runtime | None = Runtime(os.fspath(name), settings, store)
+            stack.callback(self._runtime.close)
+            self._close = weakref.finalize(self, stack.pop_all().close)
+
+    def generate(self, prompt: str | Sequence[int], max_tokens: int = 64, **options: Any) -> Output:
+        """Continue a text or token ids as they are, with no chat template. See `generate_batch` for options."""
+        return self.generate_batch([prompt], max_tokens, **options)[0]
+
+    def generate_batch(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        max_tokens: int = 64,
+        *,
+        temperature: float = 0,
+        top_p: float = 1,
+        top_k: int = 0,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+        tenant: str | None = None,
+        namespace: str = "",
+    ) -> list[Output]:
+        """Prefixes are reused only within one tenant and namespace. A bad prompt fails the call before any runs."""
+        if (runtime := self._runtime) is None:
+            raise RehitError("the engine is closed")
+        if isinstance(prompts, str):
+            raise InputError("generate_batch takes a list of prompts; for one, call generate")
+        if not isinstance(tenant, str | None) or not isinstance(namespace, str):
+            raise InputError("tenant and namespace must be strings")
+        sampling = Sampling(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            seed=seed,
+            stop=(stop,) if isinstance(stop, str) else tuple(stop or ()),
+            ignore_eos=ignore_eos,
+        )
+        scope, now = Scope(ANONYMOUS if tenant is None else tenant, namespace), runtime.clock()
+        encoded = [runtime.prompts.plain(prompt) for prompt in prompts]
+        collectors = [_Collector() for _ in encoded]
+        generations = [
+            runtime.prepare(prompt, sampling, scope, now, collector.hear)
+            for prompt, collector in zip(encoded, collectors, strict=True)
+        ]
+        try:
+            runtime.start(generations)
+            outputs = [collector.wait() for collector in collectors]
+        finally:  # on an error or an interrupt, the rest must not go on
+            for generation in generations:
+                generation.is_cancelled = True
+        for output, generation in zip(outputs, generations, strict=True):
+            output.cached_tokens = generation.cached_tokens or 0
+            output.prompt_tokens = len(generation.prompt.token_ids)
+        return outputs
+
+    def close(self) -> None:
+        """Save pages to the store, and free the model. It also happens when the process ends."""
+        self._runtime = None
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self._output = Output()
+        self._error: Exception | None = None
+        self._done = threading.Event()
+
+    def hear(self, piece: Piece | Exception) -> None:
+        if isinstance(piece, Exception):
+            self._error = piece
+        else:
+            self._output.text += piece.text
+            self._output.token_ids += piece.token_ids
+            self._output.finish_reason = piece.finish_reason or ""
+        if self._error or self._output.finish_reason:
+            self._done.set()
+
+    def wait(self) -> Output:
+        self._done.wait()
+        if self._error:
+            raise self._error
+        return self._output

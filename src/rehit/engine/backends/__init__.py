@@ -1,0 +1,1 @@
+"""What runs a model over pages: numba on CPUs, or torch on any device."""

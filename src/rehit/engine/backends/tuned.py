@@ -1,0 +1,121 @@
+"""The numba back end: prepares a step's arrays and hands them to the kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rehit.engine.backends.base import Batch, Segment
+from rehit.engine.backends.packing import pack_model, padded
+from rehit.engine.backends.threads import Threads
+from rehit.engine.kernels.attention import SPAN, Bands, Pages, Work
+from rehit.engine.kernels.step import PHASES_AFTER_LAYERS, PHASES_PER_LAYER, Activations, Tokens, step
+from rehit.engine.kernels.vector import LANES
+from rehit.engine.models.config import ModelConfig
+from rehit.engine.models.weights import Weights
+from rehit.kv.layout import PAGE_TOKENS, Array
+from rehit.kv.memory import HostMemory, aligned_zeros
+
+_BAND_ROWS = 36  # of attention: their scores over a span fit the first-level cache
+_SKEW = 16  # floats added to a row, so that successive rows fall into different sets of the cache
+
+
+class NumbaBackend:
+    def __init__(self, weights: Weights, memory: HostMemory, as_int8: bool, num_threads: int) -> None:
+        self.memory = memory
+        self._config = weights.config
+        self._embeddings = weights.embeddings()
+        self._model = pack_model(weights, as_int8)
+        self._pages = as_tiles(memory)
+        self._threads = Threads(num_threads)
+        self._attention = Attention(self._config, num_threads)
+        self._activations = self._make_activations(1)
+        self._logits = _rows(1, padded(self._config.vocab_size))
+
+    def forward(self, segments: Sequence[Segment]) -> Array:
+        config, batch = self._config, Batch(segments)
+        count, num_scored = len(batch.token_ids), len(batch.scored)
+        if count > len(self._activations.hidden):
+            self._activations = self._make_activations(padded(count))
+        if num_scored > len(self._logits):
+            self._logits = _rows(2 * num_scored, padded(config.vocab_size))
+        self._activations.hidden[:count, : config.hidden_size] = self._embeddings[batch.token_ids]
+
+        shape = (config.num_layers * batch.wants_queries, count, config.num_heads, config.head_size)
+        queries = np.empty(shape, np.float32)
+        tokens = Tokens(
+            np.arange(count), *config.rotation(batch.positions), batch.scored, self._logits, queries
+        )
+        work, bands = self._attention.plan(batch)
+        num_phases = config.num_layers * PHASES_PER_LAYER + PHASES_AFTER_LAYERS
+        self._threads.run(step, num_phases, self._model, self._activations, tokens, work, bands, self._pages)
+        batch.hand_out(queries)
+        return self._logits[:num_scored, : config.vocab_size]
+
+    def close(self) -> None:
+        self._threads.close()
+
+    def _make_activations(self, count: int) -> Activations:
+        config = self._config
+        hidden, inner, head = padded(config.hidden_size), padded(config.inner_size), padded(config.head_size)
+        return Activations(
+            hidden=_rows(count, hidden),
+            normed=_rows(count, hidden),
+            qkv=_rows(count, (config.num_heads + 2 * config.num_kv_heads) * head),
+            attended=_rows(count, config.num_heads * head),
+            gate_up=_rows(count, 2 * inner),
+            gated=_rows(count, inner),
+        )
+
+
+class Attention:
+    """Cuts a batch's attention into tasks, and keeps the memory that they work in."""
+
+    def __init__(self, config: ModelConfig, num_threads: int) -> None:
+        self._config, self._num_threads = config, num_threads
+        self._group = config.num_heads // config.num_kv_heads
+        self._band_tokens = max(_BAND_ROWS // self._group, 1)
+        self._work = self._make_work(1)
+
+    def plan(self, batch: Batch) -> tuple[Work, Bands]:
+        num_pages = max(len(segment.slots) for segment, _ in batch.spans)
+        tables = np.zeros((len(batch.spans), num_pages), np.int64)
+        bands = []
+        for index, (segment, span) in enumerate(batch.spans):
+            tables[index, : len(segment.slots)] = segment.slots
+            for first in range(span.start, span.stop, self._band_tokens):
+                bands.append((index, first, min(first + self._band_tokens, span.stop)))
+        # With few bands and heads, each thread takes a part of every one, so that all finish together.
+        is_scarce = len(bands) * self._config.num_kv_heads < 4 * self._num_threads
+        num_parts = min(self._num_threads, -(-num_pages // 2)) if is_scarce else 1
+        num_tokens = num_parts * len(batch.places)
+        if num_tokens * self._group > self._work.sums.shape[1]:
+            self._work = self._make_work(padded(num_tokens))
+        return self._work, Bands(np.array(bands, np.int64), batch.places, tables, num_parts)
+
+    def _make_work(self, num_tokens: int) -> Work:
+        rows = (self._config.num_kv_heads, num_tokens * self._group)
+        width, band_rows = padded(self._config.head_size), self._band_tokens * self._group
+        return Work(
+            queries=aligned_zeros((*rows, width), np.float32),
+            sums=aligned_zeros((*rows, width), np.float32),
+            weights=aligned_zeros((*rows, _SKEW), np.float32),
+            scores=aligned_zeros((self._num_threads, band_rows, SPAN * PAGE_TOKENS + _SKEW), np.float32),
+            ranges=aligned_zeros((self._num_threads, 2, LANES), np.float32),
+            group=self._group,
+        )
+
+
+def as_tiles(memory: HostMemory) -> Pages:
+    layout = memory.layout
+    exact = memory.exact.reshape(-1, LANES, LANES).view(np.uint16)
+    codes = ranges = None
+    if memory.num_packed:
+        packed = memory.packed.reshape(-1, layout.packed_shape[-1])
+        codes = packed[:, : layout.code_bytes].reshape(len(packed), LANES, -1)
+        codes = codes.view(np.uint32 if layout.bits == 4 else np.uint8)
+        ranges = packed[:, layout.code_bytes :].view(np.uint16).reshape(-1, 2, LANES)
+    return Pages(exact, codes, ranges, len(exact) // memory.num_exact, layout.tiles_per_head)
+
+
+def _rows(count: int, width: int) -> Array:
+    return aligned_zeros((count, width + _SKEW), np.float32)

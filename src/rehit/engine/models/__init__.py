@@ -1,0 +1,1 @@
+"""Checkpoints: finding them, and reading their shape and weights."""

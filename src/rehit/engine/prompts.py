@@ -1,0 +1,126 @@
+"""Makes token ids of what a caller sends, after the operator's documents if there are any."""
+
+import operator
+import threading
+from collections.abc import Callable, Iterable
+
+from rehit.core.errors import InputError, RehitError
+from rehit.engine.documents import Documents
+from rehit.engine.models.config import ModelConfig
+from rehit.engine.sequence import Prompt
+from rehit.engine.vocabulary import Message, Vocabulary
+from rehit.kv.index import common_length
+
+_INSTRUCTION = "Answer from these documents.\n\n"
+_BREAK = "\n\n"
+_SHORT_TEXT = 100_000  # characters that take no time to count as tokens
+
+
+class ContextError(RehitError):
+    """The operator's documents cannot be used as they are now. No request is at fault."""
+
+
+class Prompts:
+    """Safe across threads."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        config: ModelConfig,
+        pool_tokens: int,
+        documents: Documents,
+        pin: Callable[[list[int]], None],
+    ) -> None:
+        """`pin` is told the documents' tokens whenever they change."""
+        self.max_tokens = min(config.max_tokens, pool_tokens)
+        self._limit = (
+            f"the model takes {config.max_tokens:,} with the answer"
+            if self.max_tokens == config.max_tokens
+            else f"the pool holds {pool_tokens:,} with the answer (see pool_size)"
+        )
+        self._vocabulary, self._vocab_size = vocabulary, config.vocab_size
+        self._documents, self._pin = documents, pin
+        self._context: tuple[str, list[int]] = ("", [])
+        self._lock = threading.Lock()
+
+    def plain(self, prompt: str | Iterable[int]) -> Prompt:
+        _, prefix = self.context()
+        if isinstance(prompt, str):
+            self._check_size("the prompt", len(prompt))
+            token_ids = self._vocabulary.encode(prompt, as_start=not prefix)
+        else:
+            token_ids = _whole_numbers(prompt)
+        if not token_ids:
+            raise InputError("the prompt is empty")
+        if prefix:
+            token_ids = prefix + self._vocabulary.encode(_BREAK, as_start=False) + token_ids
+        return Prompt(self._checked("the prompt", token_ids), len(prefix))
+
+    def chat(self, messages: list[Message]) -> Prompt:
+        text, prefix = self.context()
+        self._check_size("the prompt", sum(1 + len(message["content"]) for message in messages))
+        token_ids = self._vocabulary.encode_chat(_after(text, messages))
+        return Prompt(self._checked("the prompt", token_ids), common_length(prefix, token_ids), is_chat=True)
+
+    def context(self) -> tuple[str, list[int]]:
+        """The documents as they are now, and the tokens that every prompt starts with."""
+        try:
+            with self._lock:
+                text = self._documents.read().text
+                if text != self._context[0]:
+                    self._context = (text, self._prefix(text) if text else [])
+                    if text:
+                        self._pin(self._context[1])
+                return self._context
+        except InputError as error:
+            raise ContextError(str(error)) from error
+
+    def _prefix(self, text: str) -> list[int]:
+        self._check_size("the context", len(text))
+        if not self._vocabulary.has_template:
+            return self._checked("the context", self._vocabulary.encode(text))
+        chats = ([_message("user", "a")], [_message("system", "b"), _message("user", "c")])
+        first, second = (self._vocabulary.encode_chat(_after(text, chat)) for chat in chats)
+        return self._checked("the context", first[: common_length(first, second)])
+
+    def _check_size(self, what: str, num_characters: int) -> None:
+        if num_characters > _SHORT_TEXT and num_characters > self.max_tokens * self._vocabulary.longest_token:
+            raise InputError(
+                f"{what} is too long: its {num_characters:,} characters are more tokens than fit; {self._limit}"
+            )
+
+    def _checked(self, what: str, token_ids: list[int]) -> list[int]:
+        if len(token_ids) >= self.max_tokens:
+            raise InputError(f"{what} is too long: it has {len(token_ids):,} tokens, and {self._limit}")
+        self.check_ids(token_ids)
+        return token_ids
+
+    def check_ids(self, token_ids: list[int]) -> None:
+        for token in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise InputError(f"the token id {token} is outside the model's 0 to {self._vocab_size - 1}")
+
+
+def _message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _after(documents: str, messages: list[Message]) -> list[Message]:
+    """The documents open the system message."""
+    if not documents:
+        return messages
+    if messages[0]["role"] == "system":
+        return [
+            messages[0] | {"content": _INSTRUCTION + documents + _BREAK + messages[0]["content"]},
+            *messages[1:],
+        ]
+    return [_message("system", _INSTRUCTION + documents), *messages]
+
+
+def _whole_numbers(prompt: Iterable[int]) -> list[int]:
+    try:
+        if not isinstance(prompt, bytes):
+            return [operator.index(token) for token in prompt]
+    except TypeError:
+        pass
+    raise InputError("a prompt must be a string or a list of token ids")

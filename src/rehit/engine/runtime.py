@@ -1,0 +1,127 @@
+"""A loaded model with its scheduler and pages. `Engine` and the gateway both drive one."""
+
+from collections.abc import Callable, Iterable
+
+from rehit.core.counters import Counters
+from rehit.core.entry import Layer, Scope
+from rehit.core.errors import ConfigError, InputError
+from rehit.core.eviction.registry import policy_class
+from rehit.core.keys import derive_key
+from rehit.core.units import parse_duration
+from rehit.engine.backends.base import Segment
+from rehit.engine.backends.opening import open_backend
+from rehit.engine.documents import Documents
+from rehit.engine.models.checkpoint import Checkpoint
+from rehit.engine.options import EngineOptions
+from rehit.engine.prompts import ContextError, Prompts
+from rehit.engine.sampling import Sampling
+from rehit.engine.scheduler import Pruner, Scheduler
+from rehit.engine.sequence import Generation, Piece, Prompt, Sequence
+from rehit.engine.vocabulary import Vocabulary
+from rehit.engine.worker import Worker
+from rehit.kv.layout import LAYOUT_VERSION, PAGE_TOKENS
+from rehit.kv.paging import Pager
+from rehit.kv.prefixes import PrefixCache
+from rehit.kv.table import PUBLIC, Origin, PageTable
+from rehit.stores.tiered import TieredStore
+
+# Raise it when the same weights, settings and request would give another answer or other pages.
+ENGINE_VERSION = 1
+
+
+class Runtime:
+    def __init__(self, name: str, options: EngineOptions, store: TieredStore | None) -> None:
+        self.name, self.options = name, options
+        policy_class(options.eviction)
+        self._documents = Documents(options.context)
+        self._documents.read()  # a wrong path is reported before a model is downloaded
+        checkpoint = Checkpoint(name)
+        self.vocabulary = Vocabulary(checkpoint)
+        pruner = self._make_pruner(checkpoint)
+
+        self.backend = open_backend(checkpoint, options)
+        self.backend.forward(
+            [Segment([0], 0, 0, [0], wants_logits=True)]
+        )  # compiles, or loads what it compiled
+        ttl_seconds = parse_duration(options.ttl, "ttl")
+        cache = PrefixCache(
+            self.backend.memory, store, model=name, eviction=options.eviction, ttl_seconds=ttl_seconds
+        )
+        self.clock = cache.clock
+        meter = (Counters() if store is None else store.counters).meter(Layer.KV)
+        self.scheduler = Scheduler(self.backend, Pager(cache), options, meter, pruner)
+        self.prompts = Prompts(
+            self.vocabulary, checkpoint.config, cache.pool.max_tokens, self._documents, self._pin
+        )
+
+        pages = (ENGINE_VERSION, LAYOUT_VERSION, checkpoint.weights_digest, options.kv, options.weights)
+        answers = (
+            name,
+            checkpoint.text_digest,
+            self.prompts.max_tokens,
+            options.prune and (options.prune, options.keep),
+        )
+        self._root_key = derive_key(Layer.KV, "", "", *map(str, pages))
+        self._answers_key = derive_key(Layer.ANSWER, "", "", self._root_key, *map(str, answers))
+
+        self._worker = Worker(self.scheduler)
+        self._unsubscribe = None if store is None else store.subscribe(self._worker.hear)
+        try:
+            self.prompts.context()
+        except ContextError as error:
+            self.close()
+            raise ConfigError(str(error)) from error
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the answers would, as when a document is edited. Cheap to read."""
+        if not self.options.context:
+            return self._answers_key
+        try:
+            return f"{self._answers_key}:{self._documents.read().digest}"
+        except InputError:
+            return f"{self._answers_key}:unreadable"
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        scope: Scope,
+        began_at: float,
+        listener: Callable[[Piece | Exception], None],
+    ) -> Generation:
+        self.prompts.check_ids(list(sampling.logit_bias))
+        room = self.prompts.max_tokens - len(prompt.token_ids)
+        max_tokens = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
+        origin = Origin(scope, began_at, prompt.num_public // PAGE_TOKENS)
+        return Generation(prompt, sampling, origin, max_tokens, listener)
+
+    def start(self, generations: Iterable[Generation]) -> None:
+        self._worker.submit([self.first_sequence(generation) for generation in generations])
+
+    def first_sequence(self, generation: Generation) -> Sequence:
+        table = PageTable(generation.origin, self._root_key, list(generation.prompt.token_ids))
+        return Sequence(generation, table, self.vocabulary)
+
+    def close(self) -> None:
+        self._worker.close()
+        self.backend.close()
+        if self._unsubscribe:
+            self._unsubscribe()
+
+    def _pin(self, token_ids: list[int]) -> None:
+        """Requests queue behind this, so they find the documents' pages."""
+        if whole_pages := token_ids[: len(token_ids) // PAGE_TOKENS * PAGE_TOKENS]:
+            prompt = Prompt(whole_pages, len(whole_pages))
+            generation = self.prepare(prompt, Sampling(max_tokens=0), PUBLIC, self.clock(), lambda _: None)
+            generation.pins = True
+            self.start([generation])
+
+    def _make_pruner(self, checkpoint: Checkpoint) -> Pruner | None:
+        if self.options.prune is None:
+            return None
+        if min(checkpoint.config.windows) < checkpoint.config.max_tokens:
+            raise ConfigError("prune does not support a model with a sliding window")
+        from rehit.engine.pruning import make_pruner
+
+        return make_pruner(self.options.prune, self.options.keep, self.vocabulary.decode)

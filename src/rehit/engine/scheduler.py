@@ -1,0 +1,245 @@
+"""Continuous batching: each step decodes every running sequence and prefills one chunk of prompts.
+
+Sequences run in the order in which they came. When pages run out, the newest gives its own back and waits;
+they stay cached for as long as there is room, so it seldom starts from nothing.
+"""
+
+import time
+from collections import deque
+from typing import Protocol
+
+import numpy as np
+
+from rehit.core.counters import Meter
+from rehit.core.errors import InputError
+from rehit.engine.backends.base import Backend, Segment
+from rehit.engine.options import EngineOptions
+from rehit.engine.sequence import Sequence
+from rehit.kv.layout import PAGE_TOKENS, Array
+from rehit.kv.paging import Pager
+from rehit.kv.table import PageTable, pages_for
+
+PRUNING_WINDOW = 32  # a prompt's last tokens, whose queries a pruner sees
+
+
+class Pruner(Protocol):
+    def kept(self, num_prompt_tokens: int, /) -> int: ...
+
+    def prune(
+        self, token_ids: list[int], keys: Array, values: Array, queries: Array, /
+    ) -> tuple[Array, Array]: ...
+
+
+class Scheduler:
+    def __init__(
+        self,
+        backend: Backend,
+        pager: Pager,
+        options: EngineOptions,
+        meter: Meter,
+        pruner: Pruner | None = None,
+    ) -> None:
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.num_preemptions = 0
+        self.pager = pager
+        self._backend, self._options, self._meter, self._pruner = backend, options, meter, pruner
+        self._pinned: PageTable | None = None
+        self._is_crowded = False  # set by a preemption; nothing starts until something ends
+        self._seconds_per_token = 0.0  # of prefill
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def step(self) -> None:
+        self._drop_cancelled()
+        plan = self._plan()
+        if not plan:
+            return
+        started = time.perf_counter()
+        logits = iter(self._backend.forward([segment for _, segment in plan]))
+        num_tokens = sum(len(segment.token_ids) for _, segment in plan)
+        if num_tokens >= len(plan) + PAGE_TOKENS // 2:
+            self._seconds_per_token = (time.perf_counter() - started) / num_tokens
+        for sequence, segment in plan:
+            self.pager.advance(sequence.table, len(segment.token_ids))
+        for sequence, segment in plan:
+            self._conclude(sequence, next(logits) if segment.wants_logits else None)
+
+    def fail_all(self, error: Exception) -> None:
+        for generation in {sequence.generation: None for sequence in (*self.running, *self.waiting)}:
+            generation.is_cancelled = True
+            generation.listener(error)
+        self._drop_cancelled()
+
+    def _drop_cancelled(self) -> None:
+        for sequence in [each for each in self.running if each.generation.is_cancelled]:
+            self._finish(sequence)
+        if any(sequence.generation.is_cancelled for sequence in self.waiting):
+            self.waiting = deque(each for each in self.waiting if not each.generation.is_cancelled)
+
+    def _plan(self) -> list[tuple[Sequence, Segment]]:
+        plan: list[tuple[Sequence, int]] = []
+        budget, index = self._options.prefill_chunk, 0
+        while len(plan) < self._options.max_batch and (
+            index < len(self.running) or (budget and self._admit())
+        ):
+            sequence = self.running[index]
+            index += 1
+            is_decoding = sequence.num_generated > 0 and sequence.num_pending == 1
+            wanted = 1 if is_decoding else min(self._next_stop(sequence) - sequence.table.position, budget)
+            if wanted and (count := self._make_room(sequence, wanted)):
+                plan.append((sequence, count))
+                budget -= 0 if is_decoding else count
+        # Only now are the slots settled: a preemption may have packed a page that another sequence shares.
+        return [(sequence, self._segment(sequence, count)) for sequence, count in plan]
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self._options.max_batch:
+            return False
+        sequence = self.waiting[0]
+        generation, table = sequence.generation, sequence.table
+        if self.running and not self._may_join(sequence):
+            return False
+        if generation.pins:
+            self._unpin()
+        self.running.append(self.waiting.popleft())
+        # The last token must run, to give logits; a pruner needs the queries of several.
+        num_fresh = PRUNING_WINDOW if self._will_prune(sequence) else 1
+        self.pager.reuse(table, max(self._next_stop(sequence) - num_fresh, 0))
+        sequence.queries.clear()
+        if generation.cached_tokens is None:
+            generation.cached_tokens = table.length
+        return True
+
+    def _may_join(self, sequence: Sequence) -> bool:
+        if self._is_crowded:
+            return False
+        table = sequence.table
+        num_found, num_needed = self.pager.survey(table)
+        promised = sum(
+            pages_for(each.table.length + each.num_pending) - len(each.table.pages) for each in self.running
+        )
+        if num_needed + promised > self.pager.pool.num_available:
+            return False
+        # Wait for a page that another sequence is about to compute, rather than compute it twice.
+        end = (num_found + 1) * PAGE_TOKENS
+        return len(table.token_ids) < end or not any(
+            other.table.position < end <= len(other.token_ids)
+            and other.table.origin.scope.may_store
+            and other.table.key(num_found) == table.key(num_found)
+            for other in self.running
+        )
+
+    def _make_room(self, sequence: Sequence, wanted: int) -> int:
+        """How many of the tokens fit, once newer sequences have made way. With 0, this one has had to."""
+        while not (count := self.pager.reserve(sequence.table, wanted)):
+            if len(self.running) == 1:
+                self._finish(sequence)
+                sequence.generation.is_cancelled = True
+                sequence.generation.listener(InputError("the request does not fit the pool; raise pool_size"))
+                break
+            newest = self.running[-1]
+            self._preempt(newest)
+            if newest is sequence:
+                break
+        return count
+
+    def _segment(self, sequence: Sequence, count: int) -> Segment:
+        table = sequence.table
+        end = table.position + count
+        keeps_queries = end > sequence.num_prompt - PRUNING_WINDOW and self._will_prune(sequence)
+        return Segment(
+            token_ids=sequence.token_ids[table.position : end],
+            position=table.position,
+            num_stored=table.length,
+            slots=[page.slot for page in table.pages],
+            wants_logits=end == len(sequence.token_ids),
+            queries=sequence.queries if keeps_queries else None,
+        )
+
+    def _conclude(self, sequence: Sequence, logits: Array | None) -> None:
+        """Prune, fork and sample, as far as the step has brought the sequence."""
+        has_pages = True
+        if sequence.table.position == sequence.num_prompt and self._will_prune(sequence):
+            has_pages = self._prune(sequence)
+        choices = [sequence]
+        if logits is not None:
+            if not sequence.num_generated:
+                self._count(sequence)
+                choices += self._fork(sequence)
+            for choice in choices:
+                piece = choice.extend(logits)
+                choice.generation.listener(piece)
+                if piece.finish_reason:
+                    self._finish(choice)
+        if not has_pages:
+            for choice in reversed([each for each in choices if each in self.running]):
+                self._preempt(choice)
+
+    def _fork(self, first: Sequence) -> list[Sequence]:
+        others = [
+            Sequence(
+                first.generation,
+                self.pager.fork(first.table, list(first.token_ids)),
+                first.vocabulary,
+                choice,
+            )
+            for choice in range(1, first.generation.sampling.n)
+        ]
+        after = self.running.index(first) + 1
+        self.running[after:after] = others
+        return others
+
+    def _finish(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._is_crowded = False
+        if sequence.generation.pins and not sequence.generation.is_cancelled:
+            self._unpin()
+            self.pager.pin(sequence.table)
+            self._pinned = sequence.table
+        else:
+            self.pager.release(sequence.table)
+
+    def _unpin(self) -> None:
+        if self._pinned:
+            self.pager.unpin(self._pinned)
+            self._pinned = None
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pager.release(sequence.table)
+        self.waiting.appendleft(sequence)
+        self._is_crowded = True
+        self.num_preemptions += 1
+
+    def _will_prune(self, sequence: Sequence) -> bool:
+        if self._pruner is None or sequence.table.num_pruned or sequence.generation.pins:
+            return False
+        return self._pruner.kept(sequence.num_prompt) < sequence.num_prompt
+
+    def _next_stop(self, sequence: Sequence) -> int:
+        """A prompt is pruned before anything after it is computed, also when a preempted sequence resumes."""
+        return sequence.num_prompt if self._will_prune(sequence) else len(sequence.token_ids)
+
+    def _prune(self, sequence: Sequence) -> bool:
+        assert self._pruner is not None
+        queries = np.concatenate(sequence.queries, axis=2)[:, :, -PRUNING_WINDOW:]
+        sequence.queries.clear()
+        kept = self._pruner.prune(
+            sequence.token_ids[: sequence.num_prompt], *self.pager.read(sequence.table), queries
+        )
+        return self.pager.rewrite(sequence.table, *kept)
+
+    def _count(self, sequence: Sequence) -> None:
+        """A look-up's latency is the time to the first token."""
+        generation = sequence.generation
+        if generation.pins:
+            return
+        seconds = self.pager.cache.clock() - generation.origin.began_at
+        if generation.cached_tokens:
+            self._meter.hit(seconds, "prefix")
+            self._meter.saved(generation.cached_tokens * self._seconds_per_token, generation.cached_tokens)
+        else:
+            self._meter.miss(seconds)

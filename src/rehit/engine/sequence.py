@@ -1,0 +1,82 @@
+"""A request to the engine, and the sequences that answer it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rehit.engine.output import TextStream
+from rehit.engine.sampling import Odds, Sampler, Sampling, odds_of
+from rehit.engine.vocabulary import Vocabulary
+from rehit.kv.layout import Array
+from rehit.kv.table import Origin, PageTable
+
+_LEAD_IN = 4  # tokens of a plain prompt that its continuation is decoded after
+
+
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    num_public: int = 0  # leading tokens that are the operator's documents
+    is_chat: bool = False
+
+
+class Piece(NamedTuple):
+    """One step of one choice."""
+
+    choice: int
+    token_ids: list[int]  # one, or none if none was asked for
+    text: str
+    odds: Odds | None
+    finish_reason: str | None  # "stop" or "length" on the last
+
+
+@dataclass(eq=False)
+class Generation:
+    prompt: Prompt
+    sampling: Sampling
+    origin: Origin
+    max_tokens: int
+    listener: Callable[[Piece | Exception], None]  # called on the engine's thread, so it must be quick
+    pins: bool = False  # its pages are to stay, in place of those pinned before
+    cached_tokens: int | None = None  # set before the first piece
+    is_cancelled: bool = False  # any thread may set this
+
+
+@dataclass(eq=False)
+class Sequence:
+    """One choice of a generation."""
+
+    generation: Generation
+    table: PageTable
+    vocabulary: Vocabulary
+    choice: int = 0
+    queries: list[Array] = field(default_factory=list)  # of the prompt's last tokens, for pruning
+
+    def __post_init__(self) -> None:
+        prompt, sampling = self.generation.prompt, self.generation.sampling
+        self.token_ids = self.table.token_ids
+        self.num_prompt = len(prompt.token_ids)
+        self._sampler = Sampler(sampling, self.choice)
+        lead_in = [] if prompt.is_chat else prompt.token_ids[-_LEAD_IN:]
+        self._text = TextStream(self.vocabulary.decode, sampling.stop, lead_in)
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.token_ids) - self.num_prompt
+
+    @property
+    def num_pending(self) -> int:
+        """Tokens that are known and not yet computed."""
+        return len(self.token_ids) - self.table.position
+
+    def extend(self, logits: Array) -> Piece:
+        sampling = self.generation.sampling
+        if not self.generation.max_tokens:
+            return Piece(self.choice, [], "", None, "length")
+        token = self._sampler.pick(logits)
+        self.token_ids.append(token)
+        has_ended = token in self.vocabulary.end_ids and not sampling.ignore_eos
+        is_full = self.num_generated >= self.generation.max_tokens
+        text = self._text.add([] if has_ended else [token], has_ended or is_full)
+        reason = "stop" if has_ended or self._text.has_stopped else "length" if is_full else None
+        odds = None if sampling.logprobs is None else odds_of(logits, token, sampling.logprobs)
+        return Piece(self.choice, [token], text, odds, reason)

@@ -1,0 +1,155 @@
+"""Reads a chat or completion request for the engine. What it cannot honour is refused by name."""
+
+from typing import Any, NamedTuple
+
+from rehit.core.errors import InputError
+from rehit.engine.sampling import MAX_CHOICES, Sampling, check_number
+from rehit.engine.vocabulary import Message
+from rehit.protocols.text import OPENAI_HARMLESS
+
+_AS_GIVEN = (
+    *("n", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos"),
+    *("presence_penalty", "frequency_penalty"),
+)
+_COMMON = {
+    *_AS_GIVEN,
+    *OPENAI_HARMLESS,
+    "model",
+    "stream_options",
+    "max_tokens",
+    "stop",
+    "logit_bias",
+    "logprobs",
+}
+_CHAT_FIELDS = _COMMON | {"messages", "max_completion_tokens", "top_logprobs"}
+_COMPLETION_FIELDS = _COMMON | {"prompt"}
+
+# Fields that are not implemented, with the values that ask for nothing. Clients often send these.
+_IDLE_VALUES: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "echo": (False,),
+    "best_of": (1,),
+    "suffix": ("",),
+    "repetition_penalty": (1,),
+}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_COMPLETION_TOKENS = 16  # the API's default
+
+
+class Order(NamedTuple):
+    """Either `messages` or `prompts` is filled."""
+
+    messages: list[Message]
+    prompts: list[str | list[int]]
+    sampling: Sampling
+    stream: bool
+    streams_usage: bool
+
+    @property
+    def num_choices(self) -> int:
+        return self.sampling.n * max(len(self.prompts), 1)
+
+
+def read_order(body: dict[str, Any], is_chat: bool) -> Order:
+    fields = {name: value for name, value in body.items() if value is not None}
+    for name in sorted(fields.keys() - (_CHAT_FIELDS if is_chat else _COMPLETION_FIELDS)):
+        if fields[name] not in _IDLE_VALUES.get(name, ()):
+            raise InputError(f"the embedded engine does not support the parameter {name!r:.80}")
+    stream_options = _typed(fields, "stream_options", dict, "an object") or {}
+    for name in sorted(stream_options.keys() - {"include_usage", "include_obfuscation"}):
+        raise InputError(f"the embedded engine does not support the stream option {name!r:.80}")
+    order = Order(
+        messages=_messages(fields["messages"]) if is_chat else [],
+        prompts=[] if is_chat else _prompts(fields["prompt"]),
+        sampling=_sampling(fields, is_chat),
+        stream=bool(_typed(fields, "stream", bool, "true or false")),
+        streams_usage=bool(_typed(stream_options, "include_usage", bool, "true or false")),
+    )
+    if order.num_choices > MAX_CHOICES:
+        raise InputError(f"the prompts times n may be at most {MAX_CHOICES}, not {order.num_choices}")
+    return order
+
+
+def _typed(fields: dict[str, Any], name: str, kind: Any, wanted: str) -> Any:
+    if not isinstance(fields.get(name), kind | None):
+        raise InputError(f"{name} must be {wanted}")
+    return fields.get(name)
+
+
+def _sampling(fields: dict[str, Any], is_chat: bool) -> Sampling:
+    limit = "max_completion_tokens" if "max_completion_tokens" in fields else "max_tokens"
+    if limit in fields:
+        check_number(limit, fields[limit], True, 1, float("inf"))
+    stop = _typed(fields, "stop", str | list, "a string or a list of strings") or []
+    biases = _typed(fields, "logit_bias", dict, "an object") or {}
+    if not all(token.isdecimal() and len(token) < 10 for token in biases):
+        raise InputError("the keys of logit_bias must be token ids")
+    return Sampling(
+        max_tokens=fields.get(limit, None if is_chat else _COMPLETION_TOKENS),
+        stop=(stop,) if isinstance(stop, str) else tuple(stop),
+        logit_bias={int(token): bias for token, bias in biases.items()},
+        logprobs=_chat_logprobs(fields) if is_chat else fields.get("logprobs"),
+        **{name: fields[name] for name in _AS_GIVEN if name in fields},
+    )
+
+
+def _chat_logprobs(fields: dict[str, Any]) -> int | None:
+    count: int = fields.get("top_logprobs", 0)
+    check_number("top_logprobs", count, True, 0, 20)
+    if _typed(fields, "logprobs", bool, "true or false"):
+        return count
+    if count:
+        raise InputError("top_logprobs needs logprobs to be true")
+    return None
+
+
+def _prompts(prompt: str | list[Any]) -> list[str | list[int]]:
+    prompts = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
+    for each in prompts:
+        if not (
+            isinstance(each, str) or (isinstance(each, list) and all(type(token) is int for token in each))
+        ):
+            raise InputError("prompt must be a string, a list of token ids, or a list of either")
+    return prompts
+
+
+def _messages(messages: list[Any]) -> list[Message]:
+    if not messages:
+        raise InputError("messages is empty")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _message(message: Any, place: str) -> Message:
+    if not isinstance(message, dict):
+        raise InputError(f"{place} must be an object")
+    role = message.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise InputError(
+            f"the embedded engine does not support {place}.role {role!r:.80}; it takes {', '.join(_ROLES)}"
+        )
+    for name, value in message.items():
+        if name not in ("role", "content", "name") and value not in (None, []):
+            raise InputError(f"the embedded engine does not support {place}.{name:.80}")
+    name = _typed(message, "name", str, f"a string in {place}")  # the template decides whether it shows
+    return {"role": _ROLES[role], "content": _text(message.get("content"), place)} | (
+        {"name": name} if name else {}
+    )
+
+
+def _text(content: Any, place: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        raise InputError(f"{place}.content must be a string or a list of text parts")
+    for part in content:
+        if part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise InputError(
+                f"the embedded engine reads only text, and {place} has a part of type {part.get('type')!r:.80}"
+            )
+    return "\n".join(part["text"] for part in content)
