@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from rehit.cache.exchange import Headers
 from rehit.core.entry import Entry
 from rehit.core.prices import Usage
 from rehit.protocols.base import Answer, Api
@@ -33,3 +34,8 @@ def stored_answer(entry: Entry) -> Answer | None:
         )
     except (KeyError, TypeError):
         return None
+
+
+def answer_headers(api: Api, content_type: str, body: bytes) -> Headers:
+    """Cookies, rate limits and request ids describe one call, so a replay has none."""
+    return [(b"content-type", content_type.encode("latin-1")), *api.reply_headers(content_type, body)]

@@ -1,5 +1,6 @@
 """Requests and replies as the pipeline sees them, whichever server or client carries them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from typing import Protocol
 
@@ -35,6 +36,11 @@ class Request(msgspec.Struct):
     query_string: str
     headers: Headers
     body: bytes
+    rest: AsyncIterator[bytes] | None = None  # in place of `body`, for an upload too large to hold
+
+    def refreshing(self) -> "Request":
+        """The same request, marked so that a cache further upstream does not answer it."""
+        return msgspec.structs.replace(self, headers=[*self.headers, (b"cache-control", b"no-cache")])
 
 
 class Reply(msgspec.Struct):
@@ -66,3 +72,27 @@ class Upstream(Protocol):
         """Returns once the headers are there. Cancelling it abandons the call. Raises UpstreamError."""
 
     async def aclose(self) -> None: ...
+
+
+class Directory(ABC):
+    """Several services, of which a request's path and model pick one."""
+
+    @abstractmethod
+    def choose(self, path: str, model: str) -> Upstream:
+        """The same arguments always give the same upstream. Raises BadRequest if none serves them."""
+
+
+def header_value(headers: Headers, name: bytes) -> str:
+    for candidate, value in headers:
+        if candidate == name:
+            return value.decode("latin-1")
+    return ""
+
+
+async def whole_body(reply: Reply) -> bytes:
+    if isinstance(reply.body, bytes):
+        return reply.body
+    try:
+        return b"".join([chunk async for chunk in reply.body])
+    finally:
+        await reply.body.aclose()

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from rehit.cache.exchange import Call
+from rehit.cache.exchange import Call, Upstream
 from rehit.core.entry import Entry
 from rehit.protocols.base import Answer
 
@@ -27,7 +27,19 @@ class Match(Protocol):
 
 
 class Matcher(Protocol):
-    async def look_up(self, call: Call, service: str, key: str, max_error: float | None) -> Match | None:
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot match at present."""
+
+    async def start(self) -> None:
+        """Load models and records ahead of the first look-up."""
+
+    async def look_up(
+        self, call: Call, service: str, key: str, max_error: float | None, upstream: Upstream
+    ) -> Match | None:
         """Called after an exact miss on `key`. None if the call is not one to match. Never raises."""
+
+    async def same_answer(self, call: Call, upstream: Upstream, one: str, other: str) -> bool | None:
+        """Whether two answers to the call say the same thing. None if it cannot tell."""
 
     async def aclose(self) -> None: ...

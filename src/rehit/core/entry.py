@@ -22,7 +22,11 @@ class Layer:
     RETRIEVAL: Final = "retrieval"
     KV: Final = "kv"
     FEATURE: Final = "feature"
-    SEMANTIC: Final = "semantic"  # vectors and labels that describe other entries
+    SEMANTIC: Final = "semantic"  # question vectors and labels
+    SKETCH: Final = "sketch"  # perceptual hashes
+    ROUTE: Final = "route"  # which replica took a prompt
+
+    AUXILIARY: Final = (SEMANTIC, SKETCH, ROUTE)  # bookkeeping, which counts of entries leave out
 
 
 class Scope(msgspec.Struct, frozen=True):

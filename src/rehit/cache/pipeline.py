@@ -1,0 +1,211 @@
+"""The look-up pipeline: a request in, a reply out."""
+
+import logging
+from time import perf_counter
+from typing import NamedTuple
+
+import msgspec
+from blake3 import blake3
+
+from rehit.cache import replies, status
+from rehit.cache.answers import answer_headers
+from rehit.cache.batches import Batches
+from rehit.cache.context import Context, Contexts
+from rehit.cache.exchange import Call, Directory, Reply, Request, Upstream, UpstreamError
+from rehit.cache.finder import Finder, Found, exact_detail
+from rehit.cache.forwarder import SERVER_FAILURES, Forwarder
+from rehit.cache.job import Job
+from rehit.cache.matcher import Matcher
+from rehit.cache.options import PipelineOptions
+from rehit.cache.refresh import Refresher
+from rehit.cache.shadow import Shadow
+from rehit.cache.shelf import Shelf
+from rehit.core.entry import Layer
+from rehit.protocols.base import Api, BadRequest
+from rehit.protocols.embeddings import EmbeddingsApi
+from rehit.protocols.registry import find_api
+from rehit.stores.tiered import TieredStore
+
+log = logging.getLogger("rehit")
+
+_MAX_SHORTCUTS = 32_768
+_DRAIN_SECONDS = 10.0
+
+
+class _Shortcut(NamedTuple):
+    """What parsing a body led to, so that the same bytes need no parsing again."""
+
+    key: str
+    form: str
+    upstream: Upstream | None  # a directory's choice
+    service: str
+
+
+class Pipeline:
+    """Use it from one event loop. It closes neither the store nor any upstream."""
+
+    def __init__(self, store: TieredStore, options: PipelineOptions, matcher: Matcher | None = None) -> None:
+        self.contexts = Contexts(store.secret, options)
+        self._store = store
+        self._options = options
+        self._matcher = matcher
+        self._shortcuts: dict[bytes, _Shortcut] = {}
+        self._shelf = Shelf(store, options, on_retire=self._shortcuts.clear)
+        self._finder = Finder(self._shelf, matcher)
+        self._forwarder = Forwarder(self._shelf)
+        self._batches = Batches(self._shelf)
+        self._refresher = Refresher(options.refresh)
+        self._shadow = Shadow(self._shelf, matcher) if options.shadow else None
+
+    async def handle(self, request: Request, upstream: Upstream | Directory) -> Reply:
+        """Whoever takes a reply whose body is chunks closes them."""
+        started = perf_counter()
+        api = find_api(request.method, request.path)
+        try:
+            context = self.contexts.of(request, api)
+            if api is None:
+                return await self._pass_through(request, context, upstream)
+            digest = context.digest + blake3(request.body).digest()
+            shortcut = self._shortcuts.get(digest)
+            if shortcut and (reply := self._quick_hit(shortcut, api, context, upstream, started)):
+                return reply
+            query = api.parse(request.body, context.headers, self._options.ignore)
+            if query is None:
+                return await self._pass_through(request, context, upstream)
+            chosen = upstream.choose(request.path, query.model) if isinstance(upstream, Directory) else upstream
+        except BadRequest as error:
+            return replies.refusal(api, error.status, str(error))
+        call = Call(_outgoing(request), context.scope, api, query, self._store.clock())
+        job = Job(call, api, query, context, chosen, chosen.service, started)
+        reply = await self._answer(job)
+        if job.store_as and self._shadow is None:
+            self._remember(digest, _Shortcut(job.store_as, query.form, None if chosen is upstream else chosen, job.service))
+        return reply
+
+    async def aclose(self) -> None:
+        await self._shelf.background.drain(_DRAIN_SECONDS)
+        if self._matcher is not None:
+            await self._matcher.aclose()
+
+    def _remember(self, digest: bytes, shortcut: _Shortcut) -> None:
+        if len(self._shortcuts) >= _MAX_SHORTCUTS:
+            self._shortcuts.clear()
+        self._shortcuts[digest] = shortcut
+
+    def _quick_hit(
+        self, shortcut: _Shortcut, api: Api, context: Context, upstream: Upstream | Directory, started: float
+    ) -> Reply | None:
+        """The plain case only: whatever needs a decision takes the full path."""
+        entry = self._store.peek(shortcut.key)
+        if entry is None or entry.parent:
+            return None
+        meta, now, shelf = entry.meta, self._store.clock(), self._shelf
+        if (
+            meta.get("form") != shortcut.form
+            or getattr(shortcut.upstream or upstream, "service", None) != shortcut.service
+            or not context.controls.accepts(entry, now)
+            or (entry.tags != context.scope.tags and not set(entry.tags).issuperset(context.scope.tags))
+            or self._refresher.is_watching(entry, now)
+            or not shelf.standing.is_good(context, shortcut.service, entry, now)
+        ):
+            return None
+        detail = exact_detail(entry, now)
+        shelf.ledger.reused(entry, api.layer)
+        self._store.counters.meter(api.layer).hit(perf_counter() - started, detail)
+        headers = answer_headers(api, meta["content_type"], entry.value)
+        return replies.hit(headers, entry.value, entry, entry.key, detail, now)
+
+    async def _answer(self, job: Job) -> Reply:
+        controls = job.context.controls
+        reason = job.query.bypass
+        if self._shelf.rules and self._shelf.excludes(job):
+            reason = "rule"
+            job.call.scope = msgspec.structs.replace(job.call.scope, may_store=False)
+        if reason:
+            if controls.only_if_cached and not self._shadow:
+                return replies.not_cached(job.api)
+            return await self._forwarder.bypass(job, reason)
+        if isinstance(job.api, EmbeddingsApi):
+            return await self._batches.answer(job, job.api)
+        try:
+            found = await self._finder.find(job)
+        except Exception:
+            log.exception("A look-up failed; the request goes upstream.")
+            found, job.store_as = "store-error", ""
+        if controls.no_store:
+            job.store_as = ""
+        if self._shadow:
+            if isinstance(found, Found):
+                return await self._forwarder.bypass(job, "shadow-hit", self._shadow.comparison(job, found))
+            return await self._forwarder.bypass(job, "shadow-miss")
+        if isinstance(found, Found):
+            self._check_behind(job, found)
+            return self._hit(job, found)
+        if controls.only_if_cached:
+            self._store.counters.meter(job.api.layer).miss(perf_counter() - job.started, "only-if-cached")
+            return replies.not_cached(job.api)
+        return await self._miss(job, found)
+
+    async def _miss(self, job: Job, reason: str) -> Reply:
+        grace = job.context.controls.stale_if_error
+        if not grace or job.previous is None or reason not in ("expired", "too-old"):
+            return await self._forwarder.miss(job, reason)
+        purges = self._shelf.purges
+        fallback = await self._finder.try_entry(job, job.previous, grace)
+        job.has_fallback = isinstance(fallback, Found)
+        reply = await self._forwarder.miss(job, reason)
+        if not isinstance(fallback, Found) or reply.status not in SERVER_FAILURES:
+            return reply
+        if purges != self._shelf.purges and await self._store.aget_many((fallback.entry.key,)) == [None]:
+            return reply
+        if not isinstance(reply.body, bytes):
+            await reply.body.aclose()
+        fallback.detail = "stale"
+        return self._hit(job, fallback)
+
+    def _hit(self, job: Job, found: Found) -> Reply:
+        entry, match = found.entry, job.match
+        headers = answer_headers(job.api, found.content_type, found.body)
+        key = job.key if entry is job.previous else entry.key
+        if match is not None and entry is match.entry:
+            match.served()
+            if match.similarity is not None:
+                headers.append((b"rehit-similarity", b"%.4f" % match.similarity))
+        self._shelf.tag(job, (entry,))
+        self._shelf.ledger.reused(entry, job.api.layer)
+        self._store.counters.meter(job.api.layer).hit(perf_counter() - job.started, found.detail)
+        return replies.hit(headers, found.body, entry, key, found.detail, self._store.clock())
+
+    def _check_behind(self, job: Job, found: Found) -> None:
+        """Starts the upstream call that a hit may call for: an audit, a revalidation or an early renewal."""
+        controls, entry, now = job.context.controls, found.entry, self._store.clock()
+        if controls.only_if_cached or controls.no_store:
+            return
+        if job.match is not None and job.match.audit_behind:
+            self._forwarder.behind(job, "audit")
+        elif entry is not job.previous:
+            return
+        elif not controls.accepts(entry, now):
+            self._forwarder.behind(job, "revalidate")
+        elif self._refresher.is_watching(entry, now) and self._refresher.is_due(entry, now):
+            usage = found.answer.usage
+            tokens = usage.total if usage else (len(job.call.request.body) + len(entry.value)) / 4
+            money = self._shelf.ledger.cost(job.query.model, found.answer.version, usage)
+            if not self._forwarder.is_fetching(job) and self._refresher.afford(tokens, money, now):
+                self._forwarder.behind(job, "refresh")
+
+    async def _pass_through(self, request: Request, context: Context, upstream: Upstream | Directory) -> Reply:
+        chosen = upstream.choose(request.path, "") if isinstance(upstream, Directory) else upstream
+        self._store.counters.meter(Layer.ANSWER).bypass("route")
+        try:
+            reply = await chosen.send(Call(_outgoing(request), context.scope, began_at=self._store.clock()))
+        except UpstreamError as error:
+            return replies.refusal(None, error.status, str(error))
+        reply.headers = status.added_to(reply.headers, status.forwarded("bypass", "route"))
+        return reply
+
+
+def _outgoing(request: Request) -> Request:
+    """The cache's own headers stop here."""
+    headers = [header for header in request.headers if not header[0].startswith(b"rehit-")]
+    return request if len(headers) == len(request.headers) else msgspec.structs.replace(request, headers=headers)

@@ -1,0 +1,126 @@
+"""The store as the pipeline uses it: who may be served an entry, and what is put in."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+
+from rehit.cache.background import Background
+from rehit.cache.job import Job
+from rehit.cache.ledger import Ledger
+from rehit.cache.options import PipelineOptions
+from rehit.cache.revocation import Standing
+from rehit.cache.rules import Rules
+from rehit.cache.versions import Versions
+from rehit.core.entry import Entry, Layer, Scope, Selector
+from rehit.stores.base import Change, Lost, Purged
+from rehit.stores.tiered import TieredStore
+
+MAX_ENTRY_TAGS = 1000
+
+
+class Shelf:
+    def __init__(self, store: TieredStore, options: PipelineOptions, on_retire: Callable[[], None]) -> None:
+        self.store = store
+        self.options = options
+        self.background = Background()
+        self.ledger = Ledger(store.counters, options.prices)
+        self.rules = Rules(options.exclude)
+        self.standing = Standing(options.recheck_credentials, self.background)
+        self._versions = Versions(store, self.background, on_retire) if options.retire_versions else None
+        self.purges = 0  # a call that began before a purge is not joined after it
+        store.subscribe(self._on_change)
+
+    async def objection(self, job: Job, entry: Entry, grace: float = 0.0) -> str:
+        """Why the entry may not answer this request, as a reason for a miss. Empty if it may."""
+        context, now = job.context, self.store.clock()
+        controls = context.controls
+        if not controls.accepts(entry, now, grace):
+            if controls.no_cache:
+                return "no-cache"
+            return "too-old" if entry.is_fresh(now) else "expired"
+        if not self.is_current(entry):
+            return "retired"
+        if self.is_full_of_tags(entry, job.call.scope):
+            return "tags"
+        if self.standing.is_good(context, job.service, entry, now):
+            return ""
+        return "" if await self.standing.check(context, job.call, job.upstream, entry) else "credential"
+
+    def excludes(self, job: Job, answer: str | None = None) -> bool:
+        """Whether a rule keeps the request out of the store or, given its text, the answer."""
+        query, scope = job.query, job.call.scope
+        if not self.rules.exclude(query.body, query.model, job.call.request.path, scope.namespace, answer):
+            return False
+        if answer is not None and self.options.upstream_keeps_pages:
+            pages = Selector(layer=Layer.KV, tenant=scope.tenant, namespace=scope.namespace)
+            self.background.start(asyncio.to_thread(self.store.purge, pages))
+        return True
+
+    def is_current(self, entry: Entry) -> bool:
+        return self._versions is None or self._versions.is_current(entry)
+
+    @staticmethod
+    def is_full_of_tags(entry: Entry, scope: Scope) -> bool:
+        """Then a hit could not be purged by its own tags, so the entry is made anew."""
+        return len(entry.tags) >= MAX_ENTRY_TAGS and not entry.pinned and not set(scope.tags) <= set(entry.tags)
+
+    def tag(self, job: Job, entries: Sequence[Entry]) -> None:
+        """A hit adds its tags, though not to entries that the caller may only read."""
+        scope, writes = job.call.scope, job.context.placement.writes
+        if not scope.tags or not scope.may_store:
+            return
+        tags = set(scope.tags)
+        keys = [
+            entry.key
+            for entry in entries
+            if entry.tenant in writes and not tags.issubset(entry.tags) and len(entry.tags) < MAX_ENTRY_TAGS
+        ]
+        if keys:
+            self.store.add_tags(keys, scope.tags)
+
+    def entry_for(
+        self, job: Job, key: str, value: bytes, meta: dict[str, Any], request: bytes, cost: float | None, seconds: float
+    ) -> Entry:
+        call, controls, options = job.call, job.context.controls, self.options
+        fresh_until = self.store.clock() + (options.ttl if controls.ttl is None else controls.ttl)
+        grace = max(options.keep_stale, controls.stale_while_revalidate, controls.stale_if_error)
+        meta["path"] = call.request.path
+        meta["source"] = blake3(job.source.encode()).hexdigest(8)
+        return Entry(
+            key=key,
+            layer=job.api.layer,
+            value=value,
+            created_at=call.began_at,
+            fresh_until=fresh_until,
+            keep_until=fresh_until + grace,
+            tenant=call.scope.tenant,
+            namespace=call.scope.namespace,
+            model=job.query.model,
+            tags=call.scope.tags,
+            cost=cost or 0.0,
+            seconds=seconds,
+            request=request if options.store_requests else None,
+            meta=meta,
+        )
+
+    async def put(self, job: Job, entries: Sequence[Entry], identities: Sequence[bytes]) -> bool:
+        """Whether all were stored. A contributor's entries also go to its group's pool."""
+        if entries:
+            self.is_current(entries[0])
+        stored = all(await self.store.aput_many(entries))
+        for pool in job.context.placement.writes[1:]:
+            await self.store.aput_many(
+                [
+                    msgspec.structs.replace(entry, tenant=pool, key=job.key_in(pool, identity), parent=entry.key)
+                    for entry, identity in zip(entries, identities, strict=True)
+                    if not entry.parent
+                ]
+            )
+        return stored
+
+    def _on_change(self, change: Change) -> None:
+        if isinstance(change, Purged | Lost):
+            self.purges += 1

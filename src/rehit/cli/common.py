@@ -1,0 +1,78 @@
+"""What the commands share: settings, the store, and output."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rehit.cache.settings import read_config
+from rehit.core.errors import ConfigError, StoreError
+from rehit.core.settings import build, fields_of, suggestion
+from rehit.gateway.settings import Settings
+from rehit.stores.tiered import TieredStore
+
+DEFAULT_CONFIG = "rehit.toml"
+_PREFIX = "setting_"  # keeps a setting apart from a command's own flag of the same name
+_OTHER_VARIABLES = ("REHIT_CONFIG", "REHIT_SECRET", "REHIT_ADMIN_TOKEN", "REHIT_ENCRYPTION_KEY")
+
+
+def add_setting_arguments(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+    """`--config`, and the flags of the named settings, or of all."""
+    parser.add_argument("--config", metavar="FILE", help=f"settings (./{DEFAULT_CONFIG}, if it is there)")
+    for field in fields_of(Settings):
+        if field.flag is None or (names is not None and field.name not in names):
+            continue
+        metavar, text = field.flag
+        destination = _PREFIX + field.name
+        if not metavar:
+            parser.add_argument(field.option, dest=destination, action=argparse.BooleanOptionalAction, help=text)
+        elif field.is_list:
+            parser.add_argument(field.option, dest=destination, action="extend", nargs="+", metavar=metavar, help=text)
+        else:
+            parser.add_argument(field.option, dest=destination, metavar=metavar, help=text)
+
+
+def add_store_arguments(parser: argparse.ArgumentParser) -> None:
+    add_setting_arguments(parser, ("store", "max_size"))
+
+
+def config_file(args: argparse.Namespace) -> str | None:
+    named = getattr(args, "config", None) or os.environ.get("REHIT_CONFIG")
+    return named or (DEFAULT_CONFIG if Path(DEFAULT_CONFIG).is_file() else None)
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    flags = {name.removeprefix(_PREFIX): value for name, value in vars(args).items() if name.startswith(_PREFIX)}
+    if flags.get("store") == "":
+        raise ConfigError("--store is empty; give a folder, memory or a Redis URL")
+    path = config_file(args)
+    return build(Settings, flags, os.environ, read_config(path) if path else {}, str(path))
+
+
+def warn_of_mistyped_variables() -> None:
+    known = [*_OTHER_VARIABLES, *(field.variable for field in fields_of(Settings) if field.flag)]
+    for name in os.environ:
+        if name.startswith("REHIT_") and name not in known:
+            print(f"rehit: the variable {name} is not a setting{suggestion(name, known)}", file=sys.stderr)
+
+
+@contextmanager
+def opened_store(args: argparse.Namespace, must_exist: bool = False, must_last: bool = False) -> Iterator[TieredStore]:
+    """Unlike a request, a command fails when the store does."""
+    settings = settings_from(args)
+    place = settings.store
+    if must_last and place == "memory":
+        raise ConfigError("a store in memory belongs to one process; give a folder or a Redis URL as --store")
+    if must_exist and place not in ("", "memory") and "://" not in place and not Path(place).expanduser().exists():
+        raise ConfigError(f"there is no store at {place}")
+    with settings.open_store() as store:
+        if store.problem:
+            raise StoreError(store.problem)
+        yield store
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))

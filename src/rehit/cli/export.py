@@ -1,0 +1,53 @@
+"""`rehit export`"""
+
+import argparse
+import gzip
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from rehit.cache.transfer import export_store
+from rehit.cli.common import add_store_arguments, opened_store, print_json
+from rehit.core.errors import InputError
+from rehit.stores.tiered import TieredStore
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a name ending in .gz is compressed; - is standard output")
+    add_store_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with opened_store(args, must_exist=True, must_last=True) as store:
+        if args.file == "-":
+            export_store(store, sys.stdout.buffer)
+            return
+        try:
+            count = _write(store, Path(args.file))
+        except OSError as error:
+            raise InputError(f"cannot write {args.file}: {error.strerror}") from None
+    if args.json:
+        print_json({"exported": count})
+    else:
+        print(f"Exported {count:,} entries to {args.file}. A purge does not reach this file.")
+
+
+def _write(store: TieredStore, path: Path) -> int:
+    """An earlier export is replaced only by a whole new one, which only its owner reads."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as device:
+            return export_store(store, device)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}-")
+    try:
+        with open(descriptor, "wb") as file:
+            if path.suffix.lower() == ".gz":
+                with gzip.GzipFile("", "wb", 6, file) as packed:
+                    count = export_store(store, cast(BinaryIO, packed))
+            else:
+                count = export_store(store, file)
+        os.replace(draft, path)
+        return count
+    finally:
+        Path(draft).unlink(missing_ok=True)

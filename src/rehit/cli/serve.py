@@ -1,0 +1,48 @@
+"""`rehit serve`"""
+
+import argparse
+import os
+
+import msgspec
+
+from rehit.cache.services import service_root
+from rehit.cli.common import add_setting_arguments, config_file, settings_from, warn_of_mistyped_variables
+from rehit.gateway import token
+from rehit.gateway.directory import replica_urls
+from rehit.gateway.server import serve
+from rehit.gateway.settings import Settings
+from rehit.stores.opening import default_folder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each flag is also a key in rehit.toml and a REHIT_* variable. A flag beats both."
+    add_setting_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    warn_of_mistyped_variables()
+    settings = settings_from(args)
+
+    def announce(url: str) -> None:
+        if args.json:
+            print(msgspec.json.encode({"url": url}).decode(), flush=True)
+        else:
+            print(_banner(settings, url, config_file(args)), flush=True)
+
+    serve(settings, announce)
+
+
+def _banner(settings: Settings, url: str, config: str | None) -> str:
+    scheme, is_url, address = settings.store.partition("://")
+    store = f"{scheme}://{address.rpartition('@')[2].partition('?')[0]}" if is_url else settings.store
+    kept_in = f"${token.VARIABLE}" if os.environ.get(token.VARIABLE) else token.token_file(settings.store)
+    upstreams = [service_root(url) for service in settings.all_services() for url in replica_urls(service)]
+    rows = {
+        "upstream": ", ".join(upstreams),
+        "model": settings.model,
+        "store": store or default_folder(),
+        "settings": config,
+        "base URL": f"{url}/v1 for OpenAI clients" + (f", {url} for Anthropic's" if upstreams else ""),
+        "dashboard": f"{url}/rehit/ (its token is in {kept_in})",
+    }
+    return "\n".join([f"rehit is listening on {url}", *(f"  {name:<10} {text}" for name, text in rows.items() if text)])

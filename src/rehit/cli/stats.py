@@ -1,0 +1,107 @@
+"""`rehit stats`"""
+
+import argparse
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from rehit.cache.stats import read_stats
+from rehit.cli.common import opened_store, print_json
+from rehit.cli.remote import add_target_arguments, ask, gateway_url
+from rehit.core.units import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if url := gateway_url(args):
+        stats = ask(args, url, "stats")
+    else:
+        with opened_store(args, must_exist=True) as store:
+            stats = read_stats(store)
+    if args.json:
+        print_json(stats)
+        return
+    console = Console(markup=False, highlight=False)
+    console.print(_table(stats))
+    for line in _notes(stats):
+        console.print(line)
+
+
+def _table(stats: Mapping[str, Any]) -> Table:
+    columns = {"all": stats, **stats["layers"]} if len(stats["layers"]) > 1 else {"all": stats}
+    table = Table("", box=None)
+    for name in columns:
+        table.add_column(name, justify="right")
+    cells = [_cells(figures) for figures in columns.values()]
+    for label in cells[0]:
+        table.add_row(label, *(column[label] for column in cells))
+    return table
+
+
+def _cells(figures: Mapping[str, Any]) -> dict[str, str]:
+    rate = figures["hit_rate"]
+    return {
+        **{name: f"{figures[name]:,}" for name in ("requests", "hits", "misses", "bypassed")},
+        "hit rate": "-" if rate is None else f"{rate:.1%}",
+        "entries": f"{figures['entries']:,}",
+        "size": format_size(figures["bytes"]),
+        "tokens saved": f"{figures['tokens_saved']:,}",
+        "money saved": _money(figures["money_saved"], figures["unpriced_tokens_saved"]),
+        "money spent": _money(figures["money_spent"], figures["unpriced_calls"]),
+        "seconds saved": f"{figures['seconds_saved']:,.1f}",
+        **{
+            f"{outcome} ms, p50 / p95": f"{times['p50']:g} / {times['p95']:g}" if times else "-"
+            for outcome, times in figures["latency_ms"].items()
+        },
+    }
+
+
+def _money(amount: float | None, unpriced: int) -> str:
+    if amount is None:
+        return "unknown"
+    return f"{amount:,.4f}" + (" + unknown" if unpriced else "")
+
+
+def _notes(stats: Mapping[str, Any]) -> Iterator[str]:
+    lists = {
+        "Hits": stats["hits_by_match"],
+        "Misses": stats["misses_by_reason"],
+        "Bypassed": stats["bypassed_by_reason"],
+        "Background calls": stats["background_calls"],
+    }
+    for title, counts in lists.items():
+        if counts:
+            yield f"{title}: {_listed(counts)}"
+    provider = stats["provider_cache"]
+    if provider["tokens_read"] or provider["tokens_written"]:
+        yield f"Upstream's prompt cache: {provider['tokens_read']:,} tokens read, {provider['tokens_written']:,} written"
+    semantic = stats["semantic"]
+    if semantic["tenants"] or semantic["audits"]:
+        yield _semantic(semantic)
+    if shadow := stats.get("shadow"):
+        yield f"Shadow mode: {shadow['would_hit']:,} would have hit, {shadow['would_miss']:,} would have missed"
+        for match, verdicts in shadow["answers"].items():
+            yield f"  real answers beside the {match} hits: {_listed(verdicts)}"
+    if stats["unpriced_tokens_saved"] or stats["unpriced_calls"]:
+        yield "Money is unknown for models that have no [prices] in rehit.toml."
+
+
+def _semantic(semantic: Mapping[str, Any]) -> str:
+    state = "Semantic matching (still learning)" if semantic["learning"] else "Semantic matching"
+    if not semantic["audits"]:
+        return f"{state}: no audits yet"
+    low, high = semantic["audited_error_interval"]
+    money = "an unknown price" if semantic["audit_money"] is None else f"{semantic['audit_money']:,.4f}"
+    return (
+        f"{state}: {semantic['audited_error']:.1%} wrong ({low:.1%} to {high:.1%}) in {semantic['audits']:,} "
+        f"audits, which cost {semantic['audit_tokens']:,} tokens at {money}"
+    )
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items(), key=lambda item: -item[1]))

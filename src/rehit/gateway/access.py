@@ -1,0 +1,103 @@
+"""Who may use a gateway that spends its own key or runs its own model."""
+
+import hashlib
+import ipaddress
+import os
+import re
+from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
+
+from rehit.cache import replies
+from rehit.cache.credentials import Credentials
+from rehit.cache.exchange import Call, Reply, Request, Upstream, header_value
+from rehit.cache.groups import Callers
+from rehit.core.errors import ConfigError
+from rehit.gateway.app import Handler
+from rehit.protocols.registry import find_api
+
+_NAME = r"[\w:@-][\w.:@-]*"
+_PREFIX = rf"(/api|/openai|/anthropic)?(/v1|/deployments/{_NAME})?"
+_CACHED_ROUTE = re.compile(
+    rf"{_PREFIX}/(chat/completions|completions|responses|embeddings|messages|audio/transcriptions)"
+    rf"|/v2/models/{_NAME}(/versions/{_NAME})?/infer"
+)
+_MODELS_ROUTE = re.compile(rf"{_PREFIX}/models(/{_NAME}){{0,2}}")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def secret_value(text: str, setting: str) -> str:
+    """`env:NAME` keeps a secret out of the file and the process list."""
+    if not text.startswith("env:"):
+        return text
+    value = os.environ.get(text[4:], "").strip()
+    if not value:
+        raise ConfigError(f"{setting} names the variable {text[4:]}, which is not set")
+    return value
+
+
+class CachedRoutesOnly:
+    """An upstream that is called with the gateway's own key, which could also read files or delete models."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self._upstream = upstream
+
+    @property
+    def service(self) -> str:
+        return self._upstream.service
+
+    async def send(self, call: Call) -> Reply:
+        request = call.request
+        if request.method == "POST" and _CACHED_ROUTE.fullmatch(request.path):
+            if call.api is None:
+                return _refusal(request, 400, f"The body is not a request for {request.path}.")
+        elif not (request.method == "GET" and _MODELS_ROUTE.fullmatch(request.path)):
+            return _refusal(request, 403, "With its own key, this gateway forwards only cached routes and /models.")
+        return await self._upstream.send(call)
+
+    async def aclose(self) -> None:
+        await self._upstream.aclose()
+
+
+def requiring_keys(handler: Handler, keys: Sequence[str], credentials: Callable[[Request], Credentials]) -> Handler:
+    """Each key is the key itself, `env:NAME` or `sha256:DIGEST`."""
+    names = [
+        key if key.startswith(("env:", "sha256:")) else f"sha256:{hashlib.sha256(key.encode()).hexdigest()}"
+        for key in keys
+    ]
+    allowed = Callers(names, "client_keys")
+
+    async def checked(request: Request) -> Reply:
+        if allowed.include("", credentials(request)):
+            return await handler(request)
+        return _refusal(request, 401, "This gateway needs one of its client keys as the API key.")
+
+    return checked
+
+
+def refusing_foreign_pages(handler: Handler, hosts: Sequence[str]) -> Handler:
+    """Any web page can post to a local port, or point a name of its own at it, and so spend the key."""
+    known = {host.lower().strip("[]") for host in hosts}
+
+    async def checked(request: Request) -> Reply:
+        host, origin = header_value(request.headers, b"host"), header_value(request.headers, b"origin")
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+        except ValueError:
+            name = ""
+        if not is_loopback(name) and name not in known:
+            return _refusal(request, 403, f"The Host {host!r} is not one of this gateway's --allowed-hosts.")
+        if origin and origin.lower().partition("://")[2] != host.lower():
+            return _refusal(request, 403, "This gateway takes no requests from other sites' pages (Origin).")
+        return await handler(request)
+
+    return checked
+
+
+def _refusal(request: Request, status: int, message: str) -> Reply:
+    return replies.refusal(find_api(request.method, request.path), status, message)

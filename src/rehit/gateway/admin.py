@@ -1,0 +1,159 @@
+"""The routes under /rehit/."""
+
+import asyncio
+import hmac
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from rehit import __version__
+from rehit.cache import exchange
+from rehit.cache.context import Contexts
+from rehit.cache.inspection import find_entry, inspect
+from rehit.cache.matcher import Matcher
+from rehit.cache.purging import purge, purge_report
+from rehit.cache.stats import read_stats
+from rehit.core.errors import InputError, StoreError
+from rehit.gateway import metrics
+from rehit.gateway.dashboard.routes import api_routes, page_routes
+from rehit.stores.tiered import TieredStore
+
+Body = TypeVar("Body")
+
+_MAX_BODY_BYTES = 65_536
+_FEEDBACK = "/rehit/api/feedback"
+
+
+class _Purge(msgspec.Struct, forbid_unknown_fields=True):
+    key: str | None = None
+    tag: str | None = None
+    namespace: str | None = None
+    model: str | None = None
+    tenant: str | None = None
+    credential: str | None = None
+    all: bool = False
+
+
+class _Feedback(msgspec.Struct, forbid_unknown_fields=True):
+    key: str
+    correct: bool
+
+
+class Admin:
+    def __init__(
+        self,
+        store: TieredStore,
+        token: str,
+        contexts: Contexts,
+        matcher: Matcher,
+        replicas: Callable[[], list[dict[str, Any]]],
+    ) -> None:
+        self._store = store
+        self._token = token
+        self._contexts = contexts
+        self._matcher = matcher
+        self._replicas = replicas
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/rehit/health", self._health),
+            Route("/rehit/metrics", self._metrics),
+            Route("/rehit/api/stats", self._stats),
+            Route("/rehit/api/inspect", self._inspect),
+            Route("/rehit/api/purge", self._purge, methods=["POST"]),
+            Route(_FEEDBACK, self._feedback, methods=["POST"]),
+            *page_routes(),
+            *api_routes(self._store),
+        ]
+        return Starlette(
+            routes=routes,
+            middleware=[Middleware(self._guarded)],
+            exception_handlers={HTTPException: _error, InputError: _error, StoreError: _error},
+        )
+
+    def _guarded(self, app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            path = scope.get("path", "")
+            is_closed = path.startswith(("/rehit/api", "/rehit/metrics")) and path != _FEEDBACK
+            refused = is_closed and not self._is_admin(Request(scope))
+            await (_unauthorised() if refused else app)(scope, receive, send)
+
+        return guarded
+
+    def _is_admin(self, request: Request) -> bool:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        brought = token.strip().encode("latin-1")
+        return scheme.lower() == "bearer" and hmac.compare_digest(brought, self._token.encode())
+
+    async def _health(self, _: Request) -> Response:
+        """Open to all, so it says which part fails and not why."""
+        problems = {"store": self._store.problem, "semantic": self._matcher.problem}
+        failing = [part for part, problem in problems.items() if problem]
+        return JSONResponse({"status": "degraded" if failing else "ok", "failing": failing, "version": __version__})
+
+    def _metrics(self, _: Request) -> Response:
+        return Response(metrics.render(self._store), media_type=metrics.CONTENT_TYPE)
+
+    async def _stats(self, _: Request) -> Response:
+        stats = await asyncio.to_thread(read_stats, self._store)
+        return JSONResponse({**stats, "replicas": self._replicas()})
+
+    def _inspect(self, request: Request) -> Response:
+        described = inspect(self._store, request.query_params.get("key", ""))
+        if described is None:
+            raise HTTPException(404, "There is no entry with that key.")
+        return JSONResponse(described)
+
+    async def _purge(self, request: Request) -> Response:
+        filters = msgspec.structs.asdict(await _body(request, _Purge))
+        return JSONResponse(purge_report(await asyncio.to_thread(purge, self._store, **filters)))
+
+    async def _feedback(self, request: Request) -> Response:
+        from rehit.semantic.feedback import take_feedback
+
+        feedback = await _body(request, _Feedback)
+        entry = await asyncio.to_thread(find_entry, self._store, feedback.key)
+        if not self._is_admin(request):
+            caller = exchange.Request("POST", _FEEDBACK, request.url.query, request.scope["headers"], b"")
+            if entry is None or entry.tenant not in self._contexts.of(caller, None).placement.writes:
+                # The same answer whether or not it exists, so that no one learns of another's entries.
+                return _unauthorised()
+            if entry.pinned and not feedback.correct:
+                raise HTTPException(403, "Only the admin token can remove a pinned answer.")
+        if entry is None:
+            raise HTTPException(404, "There is no entry with that key.")
+        purged = await asyncio.to_thread(
+            take_feedback, self._store, entry, feedback.correct, lambda: purge(self._store, key=entry.key)
+        )
+        return JSONResponse(purge_report(purged or {}))
+
+
+async def _body(request: Request, kind: type[Body]) -> Body:
+    body = b""
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _MAX_BODY_BYTES:
+            raise HTTPException(413, f"The body is over {_MAX_BODY_BYTES} bytes.")
+    try:
+        return msgspec.json.decode(body.strip() or b"{}", type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise HTTPException(400, f"The body is not valid: {error}") from None
+
+
+def _unauthorised() -> Response:
+    message = "This route needs the header Authorization: Bearer and the admin token."
+    return JSONResponse({"error": {"message": message}}, 401, {"www-authenticate": "Bearer"})
+
+
+def _error(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return JSONResponse({"error": {"message": error.detail}}, error.status_code, error.headers)
+    return JSONResponse({"error": {"message": str(error)}}, 503 if isinstance(error, StoreError) else 400)

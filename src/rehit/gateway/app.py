@@ -1,0 +1,174 @@
+"""The ASGI app: carries requests to the pipeline and its replies back."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
+from time import perf_counter
+from typing import Any
+
+from rehit.cache import replies
+from rehit.cache.exchange import Chunks, Reply, Request, UpstreamError, header_value
+from rehit.core.units import format_size
+from rehit.protocols.registry import find_api
+
+log = logging.getLogger("rehit")
+request_log = logging.getLogger("rehit.requests")
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Message, Receive, Send], Awaitable[None]]
+Handler = Callable[[Request], Awaitable[Reply]]
+
+_HELD_UPLOAD_BYTES = 1 << 20  # on a route that is not cached, a longer body is passed on as it comes
+_SLICE_BYTES = 1 << 18  # a long reply waits for a slow client here, not in a copy in its socket's buffer
+_WATCH_AFTER_SECONDS = 0.02
+_BODILESS = (204, 304)
+
+
+class _ClientLeft(Exception):
+    pass
+
+
+class Gateway:
+    def __init__(self, handler: Handler, admin: App, max_body_bytes: int) -> None:
+        self._handler = handler
+        self._admin = admin
+        self._max_body_bytes = max_body_bytes
+        self._verbose = request_log.isEnabledFor(logging.INFO)
+        self._watch = _DisconnectWatch()
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"].startswith("/rehit/") or scope["path"] == "/rehit":
+            return await self._admin(scope, receive, send)
+        started = perf_counter()
+        path, query_string = scope["raw_path"].decode("latin-1"), scope["query_string"].decode("latin-1")
+        request = Request(scope["method"], path, query_string, scope["headers"], b"")
+        message = await receive()
+        reply = None
+        try:
+            request.body = message.get("body", b"")
+            if message.get("more_body", "body" not in message) or len(request.body) > self._max_body_bytes:
+                reply = await self._read_on(request, message, receive)
+            if request.rest is None:
+                self._watch.add(receive)
+            reply = reply or await self._handler(request)
+            await _send_reply(reply, request.method, send)
+        except _ClientLeft:
+            pass
+        except asyncio.CancelledError:
+            if not self._watch.saw_leave(receive):
+                raise
+        finally:
+            self._watch.discard(receive)
+            if reply is not None and not isinstance(reply.body, bytes):
+                await reply.body.aclose()
+            if self._verbose:
+                _log_request(request, reply, perf_counter() - started)
+
+    async def _read_on(self, request: Request, first: Message, receive: Receive) -> Reply | None:
+        """Completes the request's body. Returns the refusal if it is too long."""
+        api = find_api(request.method, request.path)
+        limit = self._max_body_bytes if api else _HELD_UPLOAD_BYTES
+        chunks, held, size = _body_chunks(first, receive), [], 0
+        declared = header_value(request.headers, b"content-length")
+        if not (declared.isdigit() and int(declared) > limit):
+            async for chunk in chunks:
+                held.append(chunk)
+                size += len(chunk)
+                if size > limit:
+                    break
+            else:
+                request.body = b"".join(held)
+                return None
+        if api:
+            message = f"The request is over {format_size(limit)}, this gateway's limit (--max-body)."
+            return replies.refusal(api, 413, message)
+        request.body, request.rest = b"", _chained(held, chunks)
+        return None
+
+
+class _DisconnectWatch:
+    """Cancels a request whose client has left. Quick requests, hits above all, are never watched."""
+
+    def __init__(self) -> None:
+        self._young: dict[Receive, asyncio.Task[Any] | None] = {}
+        self._watchers: dict[Receive, asyncio.Task[None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, receive: Receive) -> None:
+        self._young[receive] = asyncio.current_task()
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._start_watchers)
+
+    def discard(self, receive: Receive) -> None:
+        if self._young.pop(receive, None) is None and receive in self._watchers:
+            self._watchers.pop(receive).cancel()
+
+    def saw_leave(self, receive: Receive) -> bool:
+        return receive in self._watchers and self._watchers[receive].done()
+
+    def _start_watchers(self) -> None:
+        for receive, task in self._young.items():
+            self._watchers[receive] = asyncio.create_task(_cancel_on_disconnect(receive, task))
+        self._young.clear()
+        self._timer = None
+
+
+async def _cancel_on_disconnect(receive: Receive, task: "asyncio.Task[Any] | None") -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    if task is not None:
+        task.cancel()
+
+
+async def _body_chunks(message: Message, receive: Receive) -> AsyncIterator[bytes]:
+    while True:
+        if message["type"] != "http.request":
+            raise _ClientLeft
+        yield message.get("body", b"")
+        if not message.get("more_body"):
+            return
+        message = await receive()
+
+
+async def _chained(held: list[bytes], rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield b"".join(held)
+    async for chunk in rest:
+        yield chunk
+
+
+async def _send_reply(reply: Reply, method: str, send: Send) -> None:
+    body, headers = reply.body, reply.headers
+    if isinstance(body, bytes) and method != "HEAD" and reply.status not in _BODILESS:
+        headers = [*headers, (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+    if not isinstance(body, bytes):
+        return await _send_chunks(body, send)
+    start = 0
+    while len(body) - start > _SLICE_BYTES:
+        await send({"type": "http.response.body", "body": body[start : start + _SLICE_BYTES], "more_body": True})
+        start += _SLICE_BYTES
+    await send({"type": "http.response.body", "body": body[start:]})
+    return None
+
+
+async def _send_chunks(body: Chunks, send: Send) -> None:
+    try:
+        async for chunk in body:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    except UpstreamError as error:
+        # Leaving the body unfinished drops the connection: the one failure that every client notices.
+        log.warning("%s The client's connection is dropped, so that it sees the failure.", error)
+    else:
+        await send({"type": "http.response.body", "body": b""})
+
+
+def _log_request(request: Request, reply: Reply | None, seconds: float) -> None:
+    """No query string, header or body: they can hold credentials and prompts."""
+    member = header_value(reply.headers, b"cache-status").rpartition("rehit; ")[2] if reply else "client left"
+    outcome = re.sub(r'key="[^"]*"|fwd=|detail=|;', "", member)
+    status = reply.status if reply else "-"
+    line = f"{request.method} {request.path} {status} {' '.join(outcome.split()) or 'refused'}"
+    request_log.info("%s %.1f ms", line, seconds * 1000)

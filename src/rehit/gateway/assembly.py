@@ -1,0 +1,102 @@
+"""Puts a gateway together from its settings."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from rehit.cache.exchange import Reply, Request
+from rehit.cache.paraphrases.opening import open_matcher
+from rehit.cache.pipeline import Pipeline
+from rehit.core.errors import ConfigError
+from rehit.gateway.access import is_loopback, refusing_foreign_pages, requiring_keys
+from rehit.gateway.admin import Admin
+from rehit.gateway.app import App, Gateway, Handler
+from rehit.gateway.directory import Services, replica_urls
+from rehit.gateway.settings import Settings
+from rehit.gateway.token import admin_token
+
+if TYPE_CHECKING:
+    from rehit.replay.recorder import Recorder
+
+
+def check(settings: Settings) -> None:
+    """Refuses settings that do not go together, before anything is loaded."""
+    services = settings.all_services()
+    if not services and not settings.model:
+        raise ConfigError(
+            "there is nothing to serve: give --upstream URL (or openai, or anthropic) to cache a service, "
+            "or --model NAME to run a model here"
+        )
+    for service in services:
+        replica_urls(service)
+    for name in ("upstream_key", "service"):
+        if getattr(settings, name) and not settings.upstream:
+            raise ConfigError(f"--{name.replace('_', '-')} goes with --upstream")
+    defaults = Settings()
+    for name in ("context", "kv", "weights", "prune"):
+        if getattr(settings, name) != getattr(defaults, name) and not settings.model:
+            raise ConfigError(f"--{name} goes with --model")
+    if settings.workers > 1 and settings.store == "memory":
+        raise ConfigError("workers cannot share --store memory; give a folder or Redis")
+    if settings.workers > 1 and settings.model:
+        raise ConfigError("--model runs in one worker, which already uses every core")
+    pays = settings.model or any(service.key for service in services)
+    if pays and not is_loopback(settings.host) and not settings.client_keys:
+        raise ConfigError(
+            f"on {settings.host}, anyone could use this gateway's own model or upstream key. "
+            "Give --client-keys (or REHIT_CLIENT_KEYS), or listen on 127.0.0.1"
+        )
+
+
+@asynccontextmanager
+async def running_gateway(settings: Settings) -> AsyncIterator[App]:
+    """The app, with its models loaded. Leaving finishes what is under way and saves it."""
+    check(settings)
+    semantic = settings.semantic_options()
+    async with AsyncExitStack() as stack:
+        store = stack.enter_context(settings.open_store())
+        services = Services(settings, store)
+        stack.push_async_callback(services.aclose)
+        options = msgspec.structs.replace(
+            settings.pipeline_options(),
+            leases=settings.workers > 1 or store.is_remote,
+            upstream_keeps_pages=bool(settings.model),
+            refresh=settings.refresh.shared_by(settings.workers),
+        )
+        matcher = open_matcher(store, semantic, settings.prices)
+        pipeline = Pipeline(store, options, matcher)
+        stack.push_async_callback(pipeline.aclose)
+        await matcher.start()
+
+        handler: Handler = partial(pipeline.handle, upstream=services.simplest())
+        if settings.record:
+            from rehit.replay.recorder import Recorder
+
+            recorder = Recorder(settings.record, store.secret, options)
+            stack.callback(recorder.close)
+            handler = _recorded(handler, recorder)
+        if settings.client_keys:
+            handler = requiring_keys(handler, settings.client_keys, pipeline.contexts.credentials)
+        if any(service.key for service in settings.all_services()):
+            handler = refusing_foreign_pages(handler, (settings.host, *settings.allowed_hosts))
+
+        admin = Admin(store, admin_token(settings.store), pipeline.contexts, matcher, services.replicas)
+        app: App = Gateway(handler, admin.app(), settings.max_body)
+        if settings.tracing:
+            from rehit.gateway.tracing import Traced
+
+            app = traced = Traced(app)
+            stack.callback(traced.close)
+        yield app
+
+
+def _recorded(handler: Handler, recorder: "Recorder") -> Handler:
+    async def recorded(request: Request) -> Reply:
+        started = perf_counter()
+        return recorder.watch(request, await handler(request), started)
+
+    return recorded

@@ -1,0 +1,111 @@
+"""Builds the services that the settings name, and picks one for each request."""
+
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from rehit.cache.exchange import Directory, Upstream
+from rehit.cache.services import service_root
+from rehit.core.errors import ConfigError
+from rehit.gateway.access import CachedRoutesOnly, secret_value
+from rehit.gateway.prompt_caching.upstream import PromptCaching
+from rehit.gateway.routing.router import Router
+from rehit.gateway.settings import Service, Settings
+from rehit.gateway.upstream import HttpUpstream
+from rehit.protocols.base import BadRequest
+from rehit.stores.tiered import TieredStore
+
+_PROVIDER_DOMAINS = (
+    "openai.com anthropic.com azure.com openrouter.ai groq.com deepseek.com mistral.ai googleapis.com "
+    "amazonaws.com together.xyz together.ai fireworks.ai x.ai cohere.com cohere.ai perplexity.ai cerebras.ai"
+).split()
+
+
+class _Route(NamedTuple):
+    paths: tuple[str, ...]
+    models: tuple[str, ...]
+    upstream: Upstream
+
+
+class Services(Directory):
+    def __init__(self, settings: Settings, store: TieredStore) -> None:
+        self._settings, self._store = settings, store
+        self._routers: list[Router] = []
+        self._routes = [
+            _Route(service.paths, service.models, self._remote(service)) for service in settings.all_services()
+        ]
+        if settings.model:
+            from rehit.gateway.engine_upstream import EngineUpstream
+
+            engine = EngineUpstream(settings.model, settings.engine_options(), store)
+            self._routes.insert(0, _Route(("*",), (settings.model,), engine))
+            if not settings.upstream:
+                self._routes.append(_Route(("*",), ("*",), engine))
+
+    def simplest(self) -> Upstream | Directory:
+        """One service needs no choosing."""
+        last = self._routes[-1]
+        alone = all(route.upstream is last.upstream for route in self._routes)
+        return last.upstream if alone and last.paths == last.models == ("*",) else self
+
+    def choose(self, path: str, model: str) -> Upstream:
+        for route in self._routes:
+            if _fits(path, route.paths) and _fits(model, route.models):
+                return route.upstream
+        asked = f"the model {model!r} at {path}" if model else path
+        raise BadRequest(f"No service of this gateway is configured for {asked}.", 404)
+
+    def replicas(self) -> list[dict[str, Any]]:
+        return [replica for router in self._routers for replica in router.status()]
+
+    async def aclose(self) -> None:
+        for upstream in {id(route.upstream): route.upstream for route in self._routes}.values():
+            await upstream.aclose()
+
+    def _remote(self, service: Service) -> Upstream:
+        settings = self._settings
+        urls = replica_urls(service)
+        replicas = [
+            HttpUpstream(
+                url,
+                service.name or service_root(urls[0]),
+                read_seconds=settings.upstream_timeout,
+                key=secret_value(service.key, "the upstream key"),
+                key_header=service.key_header,
+                credential_headers={name.lower() for name in settings.credential_headers},
+            )
+            for url in urls
+        ]
+        upstream: Upstream = replicas[0]
+        if len(replicas) > 1:
+            by_url: dict[str, Upstream] = {replica.root: replica for replica in replicas}
+            is_shared = settings.workers > 1 or self._store.is_remote
+            upstream = router = Router(by_url, self._store, settings.routing, settings.health_check, is_shared=is_shared)
+            router.start()
+            self._routers.append(router)
+        if settings.prompt_caching == "auto":
+            upstream = PromptCaching(upstream, self._store, settings.prompt_cache)
+        return CachedRoutesOnly(upstream) if service.key else upstream
+
+
+def replica_urls(service: Service) -> tuple[str, ...]:
+    """Refuses replicas that are different providers: one would be sent the other's credentials."""
+    urls = (service.upstream,) if isinstance(service.upstream, str) else service.upstream
+    if not urls:
+        raise ConfigError("a [[services]] table needs an upstream")
+    roots = [service_root(url) for url in urls]
+    if len({_provider(root) for root in roots}) > 1:
+        raise ConfigError(
+            f"{' and '.join(roots)} are different providers, not replicas of one service. "
+            "To use both, give each a [[services]] table in rehit.toml."
+        )
+    return urls
+
+
+def _provider(root: str) -> str | None:
+    host = f".{urlsplit(root).hostname}"
+    return next((domain for domain in _PROVIDER_DOMAINS if host.endswith(f".{domain}")), None)
+
+
+def _fits(text: str, patterns: tuple[str, ...]) -> bool:
+    return text in patterns or any(fnmatchcase(text, pattern) for pattern in patterns)

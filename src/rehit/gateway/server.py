@@ -1,0 +1,179 @@
+"""Runs the gateway on uvicorn, in this process or in several workers."""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from multiprocessing.synchronize import Semaphore
+
+import uvicorn
+
+from rehit.core.errors import ConfigError, RehitError
+from rehit.gateway.assembly import check, running_gateway
+from rehit.gateway.settings import Settings
+
+log = logging.getLogger("rehit")
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_BACKLOG = 4096
+_GRACE_SECONDS = 600  # as long as the SDKs wait for an answer
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep a connection, so they close first
+_EXIT_REFUSED = 2
+
+
+def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests under way have finished."""
+    check(settings)
+    with _bound(settings.host, settings.port) as listener:
+        host, port = settings.host, listener.getsockname()[1]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        if settings.workers == 1:
+            _work(settings, listener, lambda: on_ready(url))
+        else:
+            _supervise(settings, listener, lambda: on_ready(url))
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Bound at once, so that a taken port is reported before a model loads. It listens when all is ready."""
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {host}:{port} ({error.strerror}); see --host and --port") from None
+    return listener
+
+
+class _Server(uvicorn.Server):
+    on_ready: Callable[[], None]
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self.on_ready()
+
+    async def on_tick(self, counter: int) -> bool:
+        parent = multiprocessing.parent_process()
+        return await super().on_tick(counter) or (parent is not None and not parent.is_alive())
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn would raise the signal again on its way out, before the store has been saved.
+        for number in _STOP_SIGNALS:
+            signal.signal(number, self.handle_exit)
+        yield
+
+
+def _work(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    _configure_logging(settings.verbose)
+    _allow_many_connections()
+
+    async def run() -> None:
+        async with running_gateway(settings) as app:
+            server = _Server(
+                uvicorn.Config(
+                    app,
+                    interface="asgi3",
+                    http="httptools",
+                    ws="none",
+                    lifespan="off",
+                    log_config=None,
+                    access_log=False,
+                    proxy_headers=False,
+                    server_header=False,
+                    date_header=False,
+                    backlog=_BACKLOG,
+                    timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                    timeout_graceful_shutdown=_GRACE_SECONDS,
+                )
+            )
+            server.on_ready = on_ready
+            # Requests free their objects by reference count; frequent collections would find nothing.
+            gc.freeze()
+            gc.set_threshold(20_000, 20, 20)
+            await server.serve([listener])
+
+    if sys.platform == "win32":
+        asyncio.run(run())
+    else:
+        import uvloop
+
+        uvloop.run(run())
+
+
+def _supervise(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Starts the workers, and replaces one that dies."""
+    _configure_logging(settings.verbose)
+    settings.open_store().close()  # a wrong secret or key is reported once, here
+    spawn = multiprocessing.get_context("spawn")
+    ready = spawn.Semaphore(0)
+    workers: list[BaseProcess] = []
+    stopping = False
+
+    def start_worker() -> None:
+        worker = spawn.Process(target=_worker_main, args=(settings, listener, ready))
+        worker.start()
+        workers.append(worker)
+
+    def stop(*_: object) -> None:
+        nonlocal stopping
+        stopping = True
+        listener.close()
+        for worker in workers:
+            worker.terminate()
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
+    for _ in range(settings.workers):
+        start_worker()
+    starting = settings.workers
+    while workers:
+        wait([worker.sentinel for worker in workers], timeout=0.02 if starting else None)
+        while starting and ready.acquire(block=False):
+            starting -= 1
+            if not starting:
+                on_ready()
+        for worker in [worker for worker in workers if not worker.is_alive()]:
+            workers.remove(worker)
+            if stopping:
+                continue
+            if starting or worker.exitcode == _EXIT_REFUSED:
+                stop()
+                raise RehitError("a worker could not start")
+            log.warning("Worker %s ended with status %s; starting another.", worker.pid, worker.exitcode)
+            start_worker()
+
+
+def _worker_main(settings: Settings, listener: socket.socket, ready: Semaphore) -> None:
+    try:
+        _work(settings, listener, ready.release)
+    except RehitError as error:
+        log.error("%s", error)
+        sys.exit(_EXIT_REFUSED)
+
+
+def _configure_logging(verbose: bool) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    log.setLevel(logging.INFO)
+    logging.getLogger("rehit.requests").setLevel(logging.INFO if verbose else logging.WARNING)
+    # The app leaves a reply unfinished on purpose when its stream is cut, and says so itself.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
+
+
+def _allow_many_connections() -> None:
+    if os.name != "posix":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
