@@ -1,4 +1,5 @@
 import base64
+import subprocess
 import time
 
 from rehit.core.entry import FOREVER, Entry
@@ -33,4 +34,5 @@ def keys_in(entries):
 
 
 def files_of(folder):
-    return b"".join(path.read_bytes() for path in folder.iterdir() if path.is_file())
+    """Read by another process: closing a file here would drop this one's SQLite locks on it."""
+    return subprocess.run(["cat", *folder.iterdir()], capture_output=True, check=False).stdout

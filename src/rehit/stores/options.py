@@ -35,7 +35,7 @@ class StoreOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
                 raise ConfigError(f"{name} must be above 0, not {amount!r}")
         if self.memory_bytes < 0:
             raise ConfigError(f"the memory tier's size must be 0 or more, not {self.memory_bytes!r}")
-        layers = [value for name, value in vars(Layer).items() if name.isupper()]
+        layers = [value for name, value in vars(Layer).items() if name.isupper() and isinstance(value, str)]
         for layer in self.layer_shares.keys() - layers:
             raise ConfigError(f"{layer!r} is not a layer; shares can be given to {', '.join(layers)}")
 

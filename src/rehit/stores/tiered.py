@@ -14,6 +14,7 @@ import msgspec
 
 from rehit.core.counters import Counters
 from rehit.core.entry import Entry, Selector
+from rehit.core.errors import InputError
 from rehit.stores import lifecycle
 from rehit.stores.base import Change, Holding, Purged, Store, StoreBusyError
 from rehit.stores.health import Health
@@ -106,16 +107,20 @@ class TieredStore(Store):
         if wall_clock() > mirror.trusted_until and not self._catch_up():
             return [None] * len(keys)
         version = mirror.version
-        found = list(map(self._held, keys))
-        missing = [key for key, entry in zip(keys, found, strict=True) if entry is None]
-        if not missing:
-            return found
+        found: list[Entry | None]
+        if len(keys) == 1 and keys[0] not in self._hot and keys[0] not in mirror.pending:
+            found, missing = [None], keys
+        else:
+            found = list(map(self._held, keys))
+            missing = [key for key, entry in zip(keys, found, strict=True) if entry is None]
+            if not missing:
+                return found
         try:
             read = self.backing.get_many(missing)
         except Exception as error:
             self._health.failed("read", error)
             return found
-        if self.options.memory_bytes:
+        if self.options.memory_bytes and any(read):
             mirror.promote(read, version)
         if len(missing) == len(keys):
             return read
@@ -206,6 +211,10 @@ class TieredStore(Store):
 
     def purge(self, selector: Selector) -> dict[str, int]:
         """When this returns, this process's listeners have heard of it."""
+        try:
+            msgspec.msgpack.encode(selector)
+        except UnicodeEncodeError:
+            raise InputError("a purge filter must be valid Unicode text") from None
         began = self.clock()
         self._writer.try_write(
             _PATIENCE_SECONDS

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from rehit.core.counters import Counters
 from rehit.core.entry import Entry
+from rehit.core.errors import StoreError
 from rehit.stores.base import Store, StoreBusyError
 from rehit.stores.health import Health
 from rehit.stores.mirror import Mirror
@@ -103,9 +104,12 @@ class Writer:
         mirror.echoes.update(keys)
         try:
             taken = self._backing.put_many(entries)
-        except Exception:
+        except StoreError:
             mirror.echoes.difference_update(keys)
             raise
+        except Exception as error:  # not an outage: trying again would hold up every later put for ever
+            self._health.failed("write", error)
+            taken = [False] * len(entries)
         with mirror.lock:
             for entry, is_taken in zip(entries, taken, strict=True):
                 if not is_taken:
@@ -124,7 +128,12 @@ class Writer:
                 first = at
             groups.setdefault((tuple(tags), first), []).extend(keys)
         for (tags, at), keys in groups.items():
-            self._backing.add_tags(list(dict.fromkeys(keys)), tags, at)
+            try:
+                self._backing.add_tags(list(dict.fromkeys(keys)), tags, at)
+            except StoreError:
+                raise
+            except Exception as error:
+                self._health.failed("write", error)
         for _ in range(count):
             self.retags.popleft()
 

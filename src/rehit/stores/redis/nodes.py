@@ -69,10 +69,9 @@ class Node:
         self.close()
 
     def describe(self, error: Exception) -> str:
-        reason = str(error)
         if isinstance(error, exceptions.MovedError) and not self._address.is_cluster:
-            reason = "it is part of a cluster; use redis+cluster://"
-        return f"Redis at {self.endpoint[0]}:{self.endpoint[1]}: {reason}"
+            raise ConfigError(f"{self._address} is part of a cluster; use redis+cluster://")
+        return f"Redis at {self.endpoint[0]}:{self.endpoint[1]}: {error}"
 
     def close(self) -> None:
         for idle in list(self._idle.values()):
@@ -175,8 +174,6 @@ class Nodes:
             raise reply
         if "cluster support disabled" in str(reply):
             raise ConfigError(f"{self._address} is not a cluster; use redis://")
-        if isinstance(reply, exceptions.MovedError) and not self._address.is_cluster:
-            raise ConfigError(node.fault)
         return None
 
     def _discover(self) -> None:

@@ -25,8 +25,9 @@ from rehit.stores.sqlite.leases import Leases
 from rehit.stores.sqlite.schema import as_json, slot_of
 
 _RECORDS = "FROM slots JOIN entries ON id = entry WHERE slots.slot"
-_GET_ONE = f"SELECT head, body {_RECORDS} = ?"
-_GET_MANY = f"SELECT slots.slot, head, body {_RECORDS} {IN_LIST}"
+_BYTES = "CAST(head AS BLOB), CAST(body AS BLOB)"  # whatever damage has made of them
+_GET_ONE = f"SELECT {_BYTES} {_RECORDS} = ?"
+_GET_MANY = f"SELECT slots.slot, {_BYTES} {_RECORDS} {IN_LIST}"
 _SCAN_ROWS = 200
 _PURGE_ROWS = 25_000
 _UPKEEP_SECONDS = 1.0
@@ -111,7 +112,7 @@ class SqliteStore(PersistentStore):
         placed: list[Placed] = []
         with self._batch() as batch:
             tombstones = None if at is None else batch.tombstones_since(at)
-            query = f"SELECT slots.slot, id, head, body, cost, hits, used_at {_RECORDS} {IN_LIST}"
+            query = f"SELECT slots.slot, id, {_BYTES}, cost, hits, used_at {_RECORDS} {IN_LIST}"
             rows = batch.connection.execute(query, (as_json(list(keys_by_slot)),)).fetchall()
             purged = []
             for slot, row_id, head, body, *history in rows:
@@ -242,7 +243,7 @@ class SqliteStore(PersistentStore):
             batch.finish()
 
     def _entries_at(self, ids: list[int], selector: Selector) -> Iterator[Entry]:
-        query = f"SELECT key, head, body FROM entries WHERE id {IN_LIST} ORDER BY id DESC"
+        query = f"SELECT key, {_BYTES} FROM entries WHERE id {IN_LIST} ORDER BY id DESC"
         start, count = 0, 8
         while start < len(ids):
             rows = self._database.read(query, (as_json(ids[start : start + count]),))

@@ -60,10 +60,6 @@ def _empty_log(database: Database, attempts: int) -> None:
 
 
 def _is_erasure(selector: Selector) -> bool:
-    by_credential = any(tag.startswith(INTERNAL_TAG) for tag in selector.tags)
-    return (
-        by_credential
-        or selector.tenant is not None
-        or selector.namespace is not None
-        or selector == Selector()
-    )
+    """Of everything, or of all that a tenant, a credential or a namespace has."""
+    is_narrowed = any(field is not None for field in (selector.key, selector.layer, selector.model))
+    return not is_narrowed and all(tag.startswith(INTERNAL_TAG) for tag in selector.tags)
