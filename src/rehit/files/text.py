@@ -76,6 +76,8 @@ def lines_of(source: Source, encoding: str | None, on_bad: OnBad, max_line_bytes
         raise InputError(
             f"{source.name} is not {encoding.upper()} text after line {number}. Save the file as UTF-8"
         ) from error
+    finally:
+        text.close()
 
 
 def _encoding_of(source: Source, named: str | None) -> str:

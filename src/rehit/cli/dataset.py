@@ -1,0 +1,109 @@
+"""Tokenise files once, into shards that training maps from disk."""
+
+import argparse
+import os
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+
+from rehit.cli.common import print_json
+from rehit.core.extras import needs_extra
+from rehit.core.loading import load_function
+from rehit.core.units import format_size
+from rehit.files.text import read_text
+from rehit.training.dataset.options import FORMATS, BuildOptions
+
+if TYPE_CHECKING:
+    from rehit.training.dataset.build import BuildReport
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    build = parser.add_subparsers(dest="action", required=True).add_parser(
+        "build",
+        help="tokenise files into a folder of shards",
+        description="Tokenise files into a folder of shards. A rerun redoes only what has changed.",
+    )
+    add = build.add_argument
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="JSON Lines, text, CSV or Parquet: a path, pattern or fsspec URL",
+    )
+    add(
+        "--tokenizer", required=True, metavar="NAME", help="a Hugging Face name, a folder or a tokenizer.json"
+    )
+    add("--out", required=True, metavar="DIR", help="the data set's folder")
+    add("--field", help="the field that holds the text or the messages (default: text)")
+    add(
+        "--format",
+        choices=FORMATS,
+        default="auto",
+        help="rows with fields, or what makes a document in plain text",
+    )
+    add("--encoding", help="for files that are not Unicode, such as cp1252")
+    add("--chat", action="store_true", help="rows are conversations, by default in the field messages")
+    add("--chat-template", metavar="FILE", help="a Jinja template, in place of the tokenizer's own")
+    add("--no-eos", dest="eos", action="store_false", help="add no end-of-text token after each document")
+    add(
+        "--map",
+        metavar="FILE.py:FUNCTION",
+        help="turns a row into text, messages or None; or MODULE:FUNCTION",
+    )
+    add("--map-version", metavar="NAME", help="stands for whatever the function uses that cannot be hashed")
+    add("--skip-bad", action="store_true", help="count bad rows and leave them out, instead of stopping")
+    add("--workers", type=int, metavar="N", help="threads that tokenise (default: one a core)")
+    add("--ray", metavar="ADDRESS", help="tokenise on this Ray cluster; `local` starts one")
+    add(
+        "--download-dir",
+        metavar="DIR",
+        help="where remote files are kept (default: in the user cache folder)",
+    )
+    add("--max-download-size", metavar="SIZE", default=BuildOptions().max_download_size, help="default: 20GB")
+    add("--trust-mtime", action="store_true", help="know a remote file with no ETag by its size and time")
+
+
+def run(args: argparse.Namespace) -> None:
+    with needs_extra("training", "rehit dataset build"):
+        from rehit.training.dataset.build import build_dataset
+
+    options = {name: getattr(args, name) for name in BuildOptions.__struct_fields__}
+    if args.map:
+        sys.path.append(os.getcwd())
+        sys.path.append(os.path.dirname(os.path.abspath(args.map.rpartition(":")[0])))  # for what it imports
+        options["map"] = load_function(args.map, "--map")
+    if args.chat_template:
+        options["chat_template"] = read_text(args.chat_template)
+    console = Console(stderr=True)
+    columns = "Tokenising", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=None)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            report = build_dataset(
+                args.files,
+                args.tokenizer,
+                args.out,
+                progress=lambda done, total: bar.update(task, completed=done, total=total),
+                **options,
+            )
+    if args.json:
+        print_json(msgspec.to_builtins(report))
+    else:
+        _print(report)
+
+
+def _print(report: "BuildReport") -> None:
+    print(
+        f"{report.out}: {report.documents:,} documents, {report.tokens:,} tokens, {format_size(report.bytes)}"
+    )
+    damaged = f" ({report.shards_damaged:,} found damaged)" if report.shards_damaged else ""
+    print(f"Shards: {report.shards_built:,} built{damaged}, {report.shards_reused:,} reused")
+    if report.empty:
+        print(f"Empty rows left out: {report.empty:,}")
+    if report.skipped:
+        print(f"Bad rows skipped: {report.skipped:,}", *report.first_skipped, sep="\n  ")

@@ -1,0 +1,79 @@
+"""A call's arguments, seen as a batch of examples that can each be named and selected."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from blake3 import blake3
+from torch import Tensor
+
+from rehit.core.errors import ConfigError, InputError
+from rehit.core.fingerprint import UnstableValueError, value_digest
+from rehit.training.outputs import raw_bytes
+
+_Name = int | str  # a position or a keyword
+
+
+class Batch:
+    """Tensors hold one example a row. One with a single row, and any other value, is shared by all."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], ignores_padding: bool) -> None:
+        self._values: dict[_Name, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}
+        tensors = {name: value for name, value in self._values.items() if isinstance(value, Tensor)}
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
+            raise ConfigError(
+                "An input of the frozen module needs a gradient: something below it is being trained"
+            )
+        lengths = {len(tensor) for tensor in tensors.values() if tensor.ndim}
+        if not lengths or len(lengths - {1}) > 1:
+            raise InputError(
+                f"A frozen module takes tensors with one row an example, not {sorted(lengths)} rows"
+            )
+        self.size = next(iter(lengths - {1}), 1)
+        self._rows = {name: each for name, each in tensors.items() if each.shape[:1] == (self.size,)}
+        self.device = next(iter(self._rows.values())).device
+        self.padded_length: int | None = None
+        self.lengths: list[int | None] = [None] * self.size
+        self._per_token: set[_Name] = set()
+        mask = self._rows.get("attention_mask")
+        if ignores_padding and mask is not None and mask.ndim == 2:
+            self.padded_length = mask.shape[1]
+            positions = torch.arange(1, mask.shape[1] + 1, device=mask.device)
+            self.lengths = ((mask != 0) * positions).amax(1).tolist()
+            # Floats of two dimensions are one vector an example, even if as wide as the mask by chance.
+            self._per_token = {
+                name
+                for name, each in self._rows.items()
+                if each.shape[:2] == mask.shape
+                and (each is mask or each.ndim > 2 or not each.is_floating_point())
+            }
+
+    def digests(self) -> list[bytes]:
+        """Of each example: all that the module gets for it, less the padding at its end."""
+        shared = {name: value for name, value in self._values.items() if name not in self._rows}
+        try:
+            common = blake3(value_digest((shared, self.padded_length is None)).encode())
+        except UnstableValueError as error:
+            raise InputError(
+                f"An argument of the frozen module has no stable key: it holds {error}"
+            ) from None
+        hashes = [common.copy() for _ in range(self.size)]
+        for name, tensor in self._rows.items():
+            data = raw_bytes(tensor.detach().cpu()).reshape(self.size, -1)
+            is_cut = name in self._per_token
+            label = f"{name!r} {tensor.dtype} {is_cut} {tuple(tensor.shape[1 + is_cut :])}".encode()
+            for digest, row, length in zip(hashes, data, self.lengths, strict=True):
+                used = row[: len(row) // tensor.shape[1] * length] if is_cut else row
+                digest.update(b"%b %d:" % (label, len(used))).update(used.data)
+        return [digest.digest() for digest in hashes]
+
+    def select(self, rows: Sequence[int], extra_padding: int = 0) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments for these examples alone."""
+        values = dict(self._values)
+        for name, tensor in self._rows.items():
+            values[name] = tensor = tensor if len(rows) == self.size else tensor[list(rows)]
+            if extra_padding and name in self._per_token:
+                padding = tensor[:, -1:].repeat_interleave(extra_padding, 1)
+                values[name] = torch.cat([tensor, padding * 0 if name == "attention_mask" else padding], 1)
+        args = [value for name, value in values.items() if isinstance(name, int)]
+        return args, {name: value for name, value in values.items() if isinstance(name, str)}

@@ -1,0 +1,1 @@
+"""Token shards: `build` writes them, and `tokens` serves them to a training loop."""

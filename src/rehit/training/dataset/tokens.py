@@ -1,0 +1,162 @@
+"""TokenDataset: rows of tokens for PyTorch's DataLoader and the transformers Trainer."""
+
+import operator
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rehit.core.errors import ConfigError
+from rehit.training.dataset.corpus import IGNORED, Corpus, whole_document_rows
+from rehit.training.dataset.order import shuffled
+
+_PACKINGS = ("concat", "whole", "none")
+_BLOCK = 4096  # positions that are shuffled at a time
+
+
+class TokenDataset(torch.utils.data.Dataset):
+    """The output of `rehit dataset build`. An item is a tensor of ids or, with `labels`, a model's inputs.
+
+    `packing` fills rows of `seq_len`: "concat" cuts the corpus into them and drops the remainder; "whole"
+    takes as many whole documents as fit; "none" takes one. The last two pad a row, and truncate a document
+    that is longer than one. With no `seq_len`, an item is one document, however long.
+
+    With `shuffle`, the order depends only on `seed` and the epoch, and each rank sees its own share of it.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        seq_len: int | None = None,
+        *,
+        packing: Literal["concat", "whole", "none"] = "concat",
+        labels: bool = False,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        verify: bool = True,
+    ) -> None:
+        if seq_len is not None and (not isinstance(seq_len, int) or seq_len < 1):
+            raise ConfigError(f"seq_len must be a whole number above 0, not {seq_len!r}")
+        if packing not in _PACKINGS:
+            raise ConfigError(f"packing must be one of {', '.join(_PACKINGS)}, not {packing!r}")
+        if (rank, world_size) != (None, None) and (rank is None or not 0 <= rank < (world_size or 0)):
+            raise ConfigError(f"rank must be 0 or more and below world_size, not {rank} of {world_size}")
+        self._corpus = Corpus(path, verify)
+        self.seq_len, self.fingerprint, self.num_tokens = (
+            seq_len,
+            self._corpus.fingerprint,
+            self._corpus.num_tokens,
+        )
+        self._packing, self._labels, self._seed = (
+            packing if seq_len else "none",
+            labels,
+            seed if shuffle else None,
+        )
+        self._given_share = None if rank is None or world_size is None else (rank, world_size)
+        self._parents_share: tuple[int, int] | None = None  # for a spawned worker, which is in no group
+        self._cursor = torch.zeros(2, dtype=torch.int64).share_memory_()  # persistent workers see it change
+        self._block: tuple[tuple[int, ...], list[int]] = ((), [])
+        if seq_len and packing == "concat":
+            self._num_rows = self.num_tokens // seq_len
+            if not self._num_rows:
+                raise ConfigError(
+                    f"{path} holds {self.num_tokens} tokens, fewer than one seq_len of {seq_len}"
+                )
+        else:
+            self._bounds = self._corpus.document_bounds()
+            self._firsts = (
+                whole_document_rows(self._bounds, seq_len) if seq_len and packing == "whole" else None
+            )
+            self._num_rows = len(self._bounds if self._firsts is None else self._firsts) - 1
+
+    def set_epoch(self, epoch: int, consumed: int = 0) -> None:
+        """Call it before each epoch. To resume, pass how many of its rows all ranks have consumed."""
+        if epoch < 0 or not 0 <= consumed <= self._num_rows:
+            raise ConfigError(f"An epoch has {self._num_rows} rows: cannot start epoch {epoch} at {consumed}")
+        self._cursor.copy_(torch.tensor([epoch, consumed]))
+
+    def __len__(self) -> int:
+        """Every rank gets as many rows, so up to world_size - 1 sit an epoch out."""
+        return (self._num_rows - int(self._cursor[1])) // self._share()[1]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        rows = self._rows_at(indices)
+        if self._packing != "concat" or not self.seq_len:
+            return [self._documents(row) for row in rows]
+        length = self.seq_len
+        ids = np.empty((len(rows), length), np.int64)
+        labels = np.empty_like(ids) if self._labels else None
+        for at, row in enumerate(rows):
+            self._corpus.copy(
+                row * length, (row + 1) * length, ids[at], None if labels is None else labels[at]
+            )
+        items = torch.from_numpy(ids).unbind()
+        if labels is None:
+            return list(items)
+        return [{"input_ids": a, "labels": b} for a, b in zip(items, torch.from_numpy(labels), strict=True)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_parents_share": self._share()}
+
+    def _share(self) -> tuple[int, int]:
+        """Looked up late, since a script may build its data before it joins its process group."""
+        if self._given_share or self._seed is None:
+            return self._given_share or (0, 1)
+        if self._parents_share and torch.utils.data.get_worker_info():
+            return self._parents_share
+        accelerate = sys.modules.get("accelerate.state")
+        if accelerate and accelerate.PartialState._shared_state:
+            return (
+                0,
+                1,
+            )  # the Trainer and Accelerate split what they are given; a second split would lose rows
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+    def _rows_at(self, indices: Sequence[int]) -> list[int]:
+        (rank, world_size), (epoch, consumed) = self._share(), self._cursor.tolist()
+        count, rows = (self._num_rows - consumed) // world_size, []
+        for index in map(operator.index, indices):
+            if not -count <= index < count:
+                raise IndexError(f"index {index} is outside a data set of {count} rows")
+            position = consumed + index % count * world_size + rank
+            if self._seed is not None:
+                block, position = divmod(position, _BLOCK)
+                if self._block[0] != (epoch, block):
+                    span = np.arange(
+                        block * _BLOCK, min((block + 1) * _BLOCK, self._num_rows), dtype=np.uint64
+                    )
+                    self._block = (epoch, block), shuffled(span, self._num_rows, self._seed, epoch).tolist()
+                position = self._block[1][position]
+            rows.append(position)
+        return rows
+
+    def _documents(self, row: int) -> Any:
+        first, end = (row, row + 1) if self._firsts is None else self._firsts[row : row + 2].tolist()
+        start, stop = self._bounds.item(first), self._bounds.item(end)
+        length = self.seq_len or stop - start
+        filled = min(length, stop - start)
+        ids = np.full(length, self._corpus.pad_id, np.int64)
+        labels = np.full(length, IGNORED, np.int64) if self._labels else None
+        self._corpus.copy(start, start + filled, ids, labels)
+        if labels is None:
+            return torch.from_numpy(ids)
+        item: dict[str, NDArray[np.int64]] = {"input_ids": ids, "labels": labels}
+        if self._firsts is None:
+            item["attention_mask"] = (np.arange(length) < filled).astype(np.int64)
+        else:
+            # Positions that start again tell transformers to keep attention inside each document.
+            starts = self._bounds[first:end] - start
+            item["position_ids"] = np.arange(length) - np.repeat(starts, np.diff(starts, append=length))
+            labels[starts] = IGNORED
+        return {name: torch.from_numpy(array) for name, array in item.items()}

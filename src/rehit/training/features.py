@@ -1,0 +1,139 @@
+"""The outputs of a frozen module, computed once an example and kept in the store."""
+
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rehit.core.entry import FOREVER, Layer
+from rehit.core.errors import ConfigError
+from rehit.training import outputs
+from rehit.training.batches import Batch
+from rehit.training.randomness import RandomState, devices_of
+from rehit.training.storage import Storage
+from rehit.training.weights import Members, Weights
+
+
+class FrozenFeatures(nn.Module):
+    """Stands in for `module`, and passes it only the examples that the store has no output for.
+
+    Tensor arguments and outputs have one row an example. With `ignore_padding`, an example is the same
+    however much padding its `attention_mask` shows on the right, and outputs there are zero.
+    `version` stands for anything in the module that has no stable hash.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        store: Any = None,
+        *,
+        max_size: str | int | None = None,
+        ignore_padding: bool = False,
+        version: str | None = None,
+        tags: Iterable[str] = (),
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise ConfigError(f"FrozenFeatures wraps an nn.Module, not a {type(module).__name__}")
+        self.module = module
+        weights = Weights(partial(_members, module), version)
+        storage = Storage(store, max_size, Layer.FEATURE, type(module).__name__, FOREVER, tags)
+        self._features = FeatureCache(weights, storage, ignore_padding)
+
+    @property
+    def hits(self) -> int:
+        return self._features.storage.hits
+
+    @property
+    def misses(self) -> int:
+        """How many examples have gone through the module."""
+        return self._features.storage.misses
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._features.call(self.module, args, kwargs)
+
+    def train(self, mode: bool = True) -> "FrozenFeatures":
+        """The frozen module keeps its mode when the model around it starts to train."""
+        self.training = mode
+        return self
+
+
+class FeatureCache:
+    def __init__(self, weights: Weights, storage: Storage, ignores_padding: bool) -> None:
+        self.storage, self._weights, self._ignores_padding = storage, weights, ignores_padding
+        self._per_token: dict[str, list[bool]] = {}
+
+    def call(self, compute: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        batch = Batch(args, kwargs, self._ignores_padding)
+        weights = self._weights.digest()
+        if not batch.size:
+            return compute(*args, **kwargs)
+        # The device's type counts, since kernels round differently.
+        kind = batch.device.type
+        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        keys = [self.storage.key(weights, f"{kind} {precision}", digest) for digest in batch.digests()]
+        records = self.storage.look_up(keys, lambda entry: outputs.unpack(entry.value))
+        missing = {key: row for row, key in enumerate(keys) if key not in records}
+        if missing:
+            began_at, started = self.storage.now(), time.perf_counter()
+            values = dict(
+                zip(missing, self._compute(compute, batch, weights, [*missing.values()]), strict=True)
+            )
+            self.storage.keep(values, began_at, time.perf_counter() - started)
+            # Misses take the same way out as hits, so a first epoch and a later one agree to the bit.
+            records |= {key: record for key, value in values.items() if (record := outputs.unpack(value))}
+        return outputs.assemble([records[key] for key in keys], batch.padded_length, batch.device)
+
+    def _compute(
+        self, compute: Callable[..., Any], batch: Batch, weights: str, rows: list[int]
+    ) -> list[bytes]:
+        def run(rows: list[int], extra_padding: int = 0) -> outputs.Flattened:
+            args, kwargs = batch.select(rows, extra_padding)
+            return outputs.flatten(compute(*args, **kwargs), len(rows))
+
+        random_state = RandomState(devices_of(self._weights.tensors()))
+        with torch.no_grad():
+            flat = run(rows)
+            per_token = [False] * len(flat.tensors)
+            if batch.padded_length is not None:
+                form = repr((weights, flat.outline))
+                if form not in self._per_token:
+                    self._per_token[form] = _per_token(flat, run(rows[:1], 1), batch.lengths[rows[0]])
+                per_token = self._per_token[form]
+        if random_state.has_moved():
+            raise ConfigError(
+                "The frozen module drew random numbers, as dropout and augmentation do, and a cache would "
+                "repeat one draw for ever. Call .eval() on it, or move what is random after it"
+            )
+        self._weights.accept_attributes()
+        return outputs.pack(flat, per_token, [batch.lengths[row] for row in rows])
+
+
+def _members(module: nn.Module) -> Members:
+    return list(module.named_modules())
+
+
+def _per_token(batch: outputs.Flattened, longer: outputs.Flattened, length: int | None) -> list[bool]:
+    """Which outputs grow when the first example gets one more pad. None of its values may change."""
+    grows = []
+    for before, after in zip(batch.tensors, longer.tensors, strict=True):
+        grows.append(before.shape[1:] != after.shape[1:])
+        if before.shape[2:] != after.shape[2:] or (grows[-1] and after.shape[1] != before.shape[1] + 1):
+            raise ConfigError(
+                f"ignore_padding cannot tell the padding in an output of shape {tuple(before.shape)}"
+            )
+        cut = (0, slice(length)) if grows[-1] else (0,)
+        if not _is_close(before[cut], after[cut]):
+            raise ConfigError(
+                "The frozen module's output changes with padding, so ignore_padding would be wrong"
+            )
+    return grows
+
+
+def _is_close(first: Tensor, second: Tensor) -> bool:
+    is_rough = first.element_size() < 4 or torch.is_autocast_enabled(first.device.type)
+    difference, size = (first.float() - second.float()).norm(), first.float().norm()
+    return not difference > (0.05 if is_rough else 0.002) * size

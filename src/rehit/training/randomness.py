@@ -1,0 +1,45 @@
+"""What makes a module's output depend on more than its input: random numbers and batch statistics."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+
+class RandomState:
+    """torch's default generators, on the CPU and on the given devices, as they are now."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._cpu = torch.get_rng_state()
+        self._others = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        for device, state in self._others.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    def has_moved(self) -> bool:
+        now = RandomState(self._others)
+        pairs = zip((self._cpu, *self._others.values()), (now._cpu, *now._others.values()), strict=True)
+        return not all(torch.equal(before, after) for before, after in pairs)
+
+
+def devices_of(tensors: Iterable[Tensor]) -> set[torch.device]:
+    return {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
+
+
+def uses_batch_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and (
+        module.training or module.running_mean is None
+    )
+
+
+def has_dropout_on(module: nn.Module) -> bool:
+    """Layers such as attention and LSTM keep their rate as a plain attribute."""
+    if not module.training:
+        return False
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return bool(module.p > 0)
+    return any(
+        name.endswith("dropout") and type(rate) is float and rate > 0 for name, rate in vars(module).items()
+    )

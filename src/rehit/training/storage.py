@@ -1,0 +1,84 @@
+"""Where a training cache keeps its entries: a `rehit.Cache`, or a store that it opens for itself."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from rehit.cache.library.notices import warn
+from rehit.cache.library.shelf import Shelf, checked_tags
+from rehit.core.entry import Entry
+from rehit.core.errors import ConfigError
+from rehit.core.units import format_size, parse_size
+from rehit.stores.opening import open_store
+from rehit.stores.options import StoreOptions
+
+_Value = TypeVar("_Value")
+
+
+class Storage:
+    """Counts what it serves. A copy, such as a DataLoader's worker gets, opens the store again."""
+
+    def __init__(
+        self, store: Any, max_size: str | int | None, layer: str, model: str, ttl: float, tags: Iterable[str]
+    ) -> None:
+        self.hits = self.misses = self._written_bytes = 0
+        self._given = None if store is None or isinstance(store, str | os.PathLike) else store
+        if self._given is not None and (max_size is not None or not hasattr(store, "_store")):
+            raise ConfigError(
+                "store must be a folder or a URL, or a rehit.Cache, which has a max_size of its own"
+            )
+        self._location = store if self._given is None else None
+        self._options = StoreOptions() if max_size is None else StoreOptions(max_bytes=parse_size(max_size))
+        self._layer, self._model, self._ttl, self._tags = layer, model, ttl, checked_tags(tags)
+        self.now()  # opens the store, so that a wrong setting is reported here
+
+    @cached_property
+    def _shelf(self) -> Shelf:
+        store = open_store(self._location, self._options) if self._given is None else self._given._store
+        namespace = getattr(self._given, "_namespace", "")
+        return Shelf(
+            store, self._layer, namespace=namespace, model=self._model, ttl=self._ttl, tags=self._tags
+        )
+
+    def key(self, *parts: bytes | str) -> str:
+        return self._shelf.key(*parts)
+
+    def now(self) -> float:
+        return self._shelf.clock()
+
+    def look_up(self, keys: Sequence[str], read: Callable[[Entry], _Value | None]) -> dict[str, _Value]:
+        """What is stored and what `read` accepts."""
+        started, shelf = time.perf_counter(), self._shelf
+        entries = [entry for entry in shelf.get_many(list(dict.fromkeys(keys))) if entry]
+        found = {entry.key: value for entry in entries if (value := read(entry)) is not None}
+        if count := sum(key in found for key in keys):
+            self.hits += count
+            shelf.meter.hit(time.perf_counter() - started, count=count)
+            shelf.meter.saved(sum(entry.seconds for entry in entries if entry.key in found))
+        return found
+
+    def keep(self, values: Mapping[str, bytes | None], began_at: float, seconds: float, **meta: Any) -> None:
+        """Store what one call computed. None stands for a result that cannot be stored."""
+        shelf, each = self._shelf, seconds / len(values)
+        self.misses += len(values)
+        shelf.meter.miss(seconds, count=len(values))
+        entries = [shelf.entry(key, value, began_at, each) for key, value in values.items() if value]
+        for entry in entries:
+            entry.meta |= meta
+        shelf.put(entries, math.inf)  # written through, so that other ranks see them at their next step
+        before, limit = self._written_bytes, shelf.store.options.max_bytes
+        self._written_bytes += sum(entry.size for entry in entries)
+        if before <= limit < self._written_bytes:
+            warn(
+                f"The results of {self._model} have outgrown the store's {format_size(limit)}, so some "
+                "will be computed again. Raise max_size."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_shelf"}
+
+    def __deepcopy__(self, _: dict[int, Any]) -> "Storage":
+        return self

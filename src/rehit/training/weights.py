@@ -1,0 +1,168 @@
+"""Names what a frozen module computes: its weights, its code and its settings, as they are at each call."""
+
+import types
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rehit.cache.library.notices import warn
+from rehit.core.errors import ConfigError
+from rehit.core.fingerprint import FunctionFingerprint, UnstableValueError, origins, value_digest
+from rehit.training.randomness import has_dropout_on, uses_batch_statistics
+
+Members = list[tuple[str, nn.Module]]  # each counts by itself, without its children
+
+_SAMPLES = 16
+_PLAIN = frozenset({str, int, float, bool, type(None)})
+_BARE = frozenset(vars(nn.Module()))
+_MACHINERY = _BARE - {"training"}
+# What transformers keeps about a model's origin, task and training, none of which changes a layer's output.
+_INCIDENTAL = frozenset(
+    {"name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "architectures", "id2label"}
+    | {"label2id", "problem_type", "finetuning_task", "use_cache", "generation_config", "warnings_issued"}
+    | {"gradient_checkpointing", "_gradient_checkpointing_func", "_is_hf_initialized", "_weight_conversions"}
+    | {"_require_grads_hook", "_require_grads_hooks", "_output_capturing_hooks_installed", "_loss_function"}
+)
+
+
+class Weights:
+    def __init__(self, members: Callable[[], Members], version: str | None) -> None:
+        self._members, self._version = members, version
+        self._digest = ""
+        self._glance: list[Any] = []
+        self._samples: list[Tensor] = []
+        self._private_name = uuid.uuid4().hex
+        self.check()
+
+    def check(self) -> None:
+        for name, module in self._members():
+            where = f"{name or 'The module'} ({type(module).__name__})"
+            if any(each is not None and each.requires_grad for each in module._parameters.values()):
+                raise ConfigError(
+                    f"{where} is trainable, so its cached outputs would go stale. "
+                    "Freeze it with .requires_grad_(False), or cache only the layers below it"
+                )
+            if has_dropout_on(module):
+                raise ConfigError(
+                    f"{where} has dropout on, and a cache would repeat one mask. Call .eval() on it"
+                )
+            if uses_batch_statistics(module):
+                raise ConfigError(
+                    f"{where} normalises over the batch, so examples affect each other. Call .eval()"
+                )
+
+    def tensors(self) -> Iterator[Tensor]:
+        for _, module in self._members():
+            yield from _tensors(module).values()
+
+    def digest(self) -> str:
+        """Hashed anew only if a glance shows a change, since hashing reads every weight."""
+        glance, samples = self._look()
+        is_same = glance == self._glance and all(map(torch.equal, samples, self._samples))
+        if not is_same:
+            self.check()
+            self._digest, self._glance, self._samples = self._hash(), glance, samples
+        return self._digest
+
+    def accept_attributes(self) -> None:
+        """After a forward pass: what the module notes for itself, such as a count of calls, is no change."""
+        self._glance = self._look()[0]
+
+    def _look(self) -> tuple[list[Any], list[Tensor]]:
+        """Cheap signs of change. Samples catch writes through `.data`, which no version counts."""
+        glance: list[Any] = []
+        pieces: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        configs = {}
+        for _, module in self._members():
+            glance += (id(module), *module._forward_hooks, *module._forward_pre_hooks)
+            for name, value in vars(module).items():
+                if name == "config":
+                    configs[id(value)] = getattr(value, "__dict__", value)
+                elif name not in _MACHINERY:
+                    glance.append(value if type(value) in _PLAIN else _outline(value))
+            for tensor in _tensors(module).values():
+                glance += (id(tensor), tensor.requires_grad, 0 if tensor.is_inference() else tensor._version)
+                if tensor.layout == torch.strided and tensor.is_contiguous():
+                    sample = tensor.view(-1)[:: tensor.numel() // _SAMPLES | 1]
+                    pieces.setdefault((tensor.device, tensor.dtype), []).append(sample)
+        glance += [_outline(config) for config in configs.values()] + [*pieces]
+        return glance, [torch.cat(each).view(torch.uint8) for each in pieces.values()]
+
+    def _hash(self) -> str:
+        parts: list[Any] = [self._version]
+        unstable: list[str] = []
+        classes: dict[type, str] = {}
+        for name, module in self._members():
+            kind = type(module)
+            if kind not in classes:
+                classes[kind] = _class_digest(kind, unstable)
+            hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+            parts += (name, classes[kind], [_hook_code(hook) for hook in hooks if not _is_installed(hook)])
+            settings = {
+                key: value for key, value in vars(module).items() if key not in _MACHINERY | _INCIDENTAL
+            }
+            for key, value in sorted((settings | _tensors(module)).items()):
+                try:
+                    parts += (key, value_digest(value, _describe))
+                except UnstableValueError as error:
+                    unstable.append(f"{name or kind.__name__}.{key} ({error})")
+        if unstable and self._version is None:
+            warn(
+                f"The frozen module uses {unstable[0]}, which has no stable hash, so its features are not "
+                "shared with other runs. To share them, pass version= and change it when that object changes."
+            )
+            parts.append(self._private_name)
+        return value_digest(parts)
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in (module._parameters | module._buffers).items() if each is not None}
+
+
+def _outline(value: Any, depth: int = 2) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    if depth and isinstance(value, dict | list | tuple | set) and len(value) < 1000:
+        return [_outline(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value)]
+    return id(value)
+
+
+def _is_installed(code: Any) -> bool:
+    return origins.is_installed(origins.globals_of(getattr(code, "__module__", None) or "builtins"))
+
+
+def _class_digest(kind: type, unstable: list[str]) -> str:
+    if _is_installed(kind):
+        return value_digest(kind)
+    fingerprint = FunctionFingerprint(kind, _describe)
+    digest = fingerprint.finish()
+    unstable += fingerprint.unstable
+    return digest
+
+
+def _hook_code(hook: Any) -> Any:
+    """Its code alone: most hooks only record, into objects that differ from one call to the next."""
+    code = getattr(hook, "__code__", None)
+    if code is None:
+        return type(hook).__qualname__
+    return code.co_code, code.co_names, [each for each in code.co_consts if type(each) in _PLAIN]
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, nn.Parameter):
+        return value.detach()
+    if isinstance(value, nn.Module) and _is_installed(type(value)) and vars(value).keys() <= _BARE:
+        is_bare = not (value._modules or _tensors(value))  # as transformers wraps a plain function
+        return (origins.qualified_name(value), origins.release_of(value.__module__)) if is_bare else None
+    if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
+        return "method", value.__func__
+    if isinstance(value, types.FunctionType) and _is_installed(value) and not value.__closure__:
+        return origins.qualified_name(value), origins.release_of(value.__module__)
+    if hasattr(value, "to_diff_dict") and not isinstance(value, type):  # a transformers configuration
+        return sorted((name, item) for name, item in vars(value).items() if name not in _INCIDENTAL)
+    return None
