@@ -51,6 +51,7 @@ def test_only_unseen_inputs_are_asked_for_and_rows_return_in_order():
         [(0, [1.0]), (2, [2.0])],
         [(0, [1.0]), (1, [])],
         [(0, [1.0]), (1, [None])],
+        [(0, [1.0]), (1, [float("nan")])],
         [(0, [1.0]), (1, "AAAA")],
         [(0, [1.0]), (1, "not base64!")],
     ],

@@ -3,6 +3,7 @@
 A stored vector is one byte that names its format, and then its data. A new format takes a new byte.
 """
 
+import math
 import sys
 from array import array
 from base64 import b64decode, b64encode
@@ -190,8 +191,8 @@ def _packed(row: dict[str, Any], is_float32: bool) -> bytes:
             raise ValueError("not float32")
         if is_bare and is_float32:
             return _SINGLES + data
-    elif None in embedding:
-        raise ValueError("a server writes NaN as null")
+    elif type(embedding[0]) is not list and not math.isfinite(sum(embedding)):
+        raise ValueError("the model overflowed")
     elif is_bare and is_float32 and type(embedding[0]) is not list:
         singles = array("f", embedding)
         if singles.tolist() == embedding:

@@ -16,7 +16,8 @@ _CALLS_REMEMBERED = 64  # for each replica
 _OVER_THE_MEAN = 1.2
 _SLACK_CALLS = 3
 _STARVED_UNDER = 0.5  # of the mean
-_NEGLIGIBLE_SHARE = 0.05  # of a prompt: too little to be worth a busier replica
+_CALLS_TO_JUDGE = 5
+_NEGLIGIBLE_SHARE = 0.1  # of the text still to be read: too little to be worth a busier replica
 
 
 class _Mean(NamedTuple):
@@ -51,6 +52,17 @@ def continued_on(replicas: Sequence[Replica], prompt: Prompt) -> tuple[Replica, 
     return None
 
 
+def claim_previous_turn(
+    replicas: Sequence[Replica], prompt: Prompt, held: dict[Replica, int]
+) -> Replica | None:
+    """A prompt has one next turn. Were there many, it would be a shared prefix, and is weighed as one."""
+    if (previous := continued_on(replicas, prompt)) is None:
+        return None
+    replica, link = previous
+    replica.prefixes.discard(("end", link))
+    return replica if held[replica] == max(held.values()) else None
+
+
 def may_keep_conversation(replica: Replica, replicas: Sequence[Replica]) -> bool:
     return replica.in_flight <= 2 * min(other.in_flight for other in replicas) + 8
 
@@ -59,10 +71,12 @@ def best_prefix(replicas: Sequence[Replica], held: dict[Replica, int], length: i
     """Among the replicas that are not overloaded, the least loaded of those that hold the most."""
     mean = _Mean.of(replicas)
     free = [r for r in replicas if r.in_flight <= _OVER_THE_MEAN * mean.in_flight + _SLACK_CALLS]
-    starved = [r for r in free if r.recent_calls + _SLACK_CALLS / 2 < _STARVED_UNDER * mean.recent_calls]
+    has_history = mean.recent_calls * len(replicas) > _CALLS_TO_JUDGE
+    starved = [r for r in free if has_history and r.recent_calls + 0.5 < _STARVED_UNDER * mean.recent_calls]
     fair = [r for r in free if r.recent_calls <= _OVER_THE_MEAN * mean.recent_calls + _SLACK_CALLS]
     open_ones = starved or fair or free
-    enough = max(held[replica] for replica in open_ones) - _NEGLIGIBLE_SHARE * length
+    most = max(held[replica] for replica in open_ones)
+    enough = most - _NEGLIGIBLE_SHARE * (length - most)
     return min((replica for replica in open_ones if held[replica] >= enough), key=mean.load)
 
 

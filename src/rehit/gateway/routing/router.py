@@ -109,13 +109,13 @@ class Router:
         """Picks a replica and counts the call on it, with no pause between the two."""
         self._purges.apply()
         owner = Owner.of(call)
-        prompt, noted = Prompt.of(owner.root, segments), ("", 0)
+        prompt, noted = Prompt.of(owner.root, segments), ""
         if self._trail and not policies.continued_on(untried, prompt):
             noted = await self._trail.follow(call, segments)
         # With none healthy, trying is better than refusing.
         replicas = [replica for replica in untried if replica.is_healthy] or untried
-        held = {r: max(prompt.held_by(r.prefixes), noted[1] * (r.name == noted[0])) for r in replicas}
-        chosen = self._holder_of_state(call, replicas) or self._by_policy(replicas, prompt, held)
+        held = {replica: prompt.held_by(replica.prefixes) for replica in replicas}
+        chosen = self._holder_of_state(call, replicas) or self._by_policy(replicas, prompt, held, noted)
         policies.count_call(self._replicas, chosen, prompt.length, held[chosen])
         if segments and self._purges.may_remember(call):
             chosen.remember(prompt, owner)
@@ -123,7 +123,10 @@ class Router:
                 self._trail.leave(call, segments, chosen.name)
         return chosen
 
-    def _by_policy(self, replicas: list[Replica], prompt: Prompt, held: dict[Replica, int]) -> Replica:
+    def _by_policy(
+        self, replicas: list[Replica], prompt: Prompt, held: dict[Replica, int], noted: str
+    ) -> Replica:
+        """`noted` names the replica to which another process sent the previous turn."""
         if self._policy == "round-robin":
             while True:
                 self._turn = (self._turn + 1) % len(self._replicas)
@@ -131,12 +134,10 @@ class Router:
                     return self._replicas[self._turn]
         if not prompt.hashes:
             return policies.least_loaded(replicas)
-        if previous := policies.continued_on(replicas, prompt):
-            replica, link = previous
-            # A prompt has one next turn. Were there many, it would be a shared prefix, and is weighed as one.
-            replica.prefixes.discard(("end", link))
-            if held[replica] >= max(held.values()) and policies.may_keep_conversation(replica, replicas):
-                return replica
+        home = next((replica for replica in replicas if replica.name == noted), None)
+        home = home or policies.claim_previous_turn(replicas, prompt, held)
+        if home and policies.may_keep_conversation(home, replicas):
+            return home
         return policies.best_prefix(replicas, held, prompt.length)
 
     def _holder_of_state(self, call: Call, replicas: list[Replica]) -> Replica | None:

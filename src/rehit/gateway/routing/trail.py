@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import msgspec
+
 from rehit.cache.exchange import Call
 from rehit.core.entry import Entry, Layer
 from rehit.core.keys import derive_key
+from rehit.gateway.routing.memory import Owner
 from rehit.protocols.conversation import SYSTEM_ROLES, Segment
 from rehit.stores.tiered import TieredStore
 
@@ -29,29 +32,30 @@ class Trail:
                 keep_until=until,
                 tenant=scope.tenant,
                 namespace=scope.namespace,
-                model=call.query.model if call.query else "",
+                model=Owner.of(call).model,
                 tags=scope.tags,
             )
         )
 
-    async def follow(self, call: Call, segments: Sequence[Segment]) -> tuple[str, int]:
-        """The name of the replica that took the previous turn, and that prompt's length in characters."""
+    async def follow(self, call: Call, segments: Sequence[Segment]) -> str:
+        """The name of the replica that took the previous turn, or nothing. A note is followed once."""
         end = len(segments)
         while end and _is_asking(segments[end - 1]):
             end -= 1
         while end and not _is_asking(segments[end - 1]):
             end -= 1
         if not end:
-            return "", 0
+            return ""
         (entry,) = await self._store.aget_many((self._key(call, segments[:end]),))
-        name = entry.value.decode(errors="replace") if entry else ""
-        return name, sum(len(segment.text) for segment in segments[:end])
+        if entry is None or not entry.value:
+            return ""
+        self._store.put(msgspec.structs.replace(entry, value=b""))
+        return entry.value.decode(errors="replace")
 
     def _key(self, call: Call, segments: Sequence[Segment]) -> str:
+        tenant, namespace, model, _ = Owner.of(call)
         texts = (part for segment in segments for part in (segment.role, segment.text))
-        model = call.query.model if call.query else ""
-        scope = call.scope
-        return derive_key(Layer.ROUTE, scope.tenant, scope.namespace, _FORMAT, self._service, model, *texts)
+        return derive_key(Layer.ROUTE, tenant, namespace, _FORMAT, self._service, model, *texts)
 
 
 def _is_asking(segment: Segment) -> bool:
