@@ -1,0 +1,1 @@
+"""The semantic cache and pinned rows, as the pipeline sees them."""

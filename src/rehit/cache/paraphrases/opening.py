@@ -1,0 +1,25 @@
+"""Makes the matcher that the options ask for. With the semantic cache off, nothing heavy is imported."""
+
+from collections.abc import Mapping
+
+from rehit.cache.matcher import Matcher
+from rehit.cache.paraphrases.pinned import PinnedMatcher
+from rehit.core.extras import needs_extra
+from rehit.core.prices import Price
+from rehit.semantic.options import SemanticOptions
+from rehit.stores.tiered import TieredStore
+
+
+def open_matcher(
+    store: TieredStore,
+    options: SemanticOptions,
+    prices: Mapping[str, Price] | None = None,
+    *,
+    offline: bool = False,
+) -> Matcher:
+    """An `offline` matcher does nothing in the background and draws its audits from a seed, so a run repeats."""
+    if not options.enabled:
+        return PinnedMatcher(store, options, prices or {})
+    with needs_extra("semantic", "The semantic cache"):
+        from rehit.cache.paraphrases.matcher import SemanticMatcher
+    return SemanticMatcher(store, options, prices or {}, offline)

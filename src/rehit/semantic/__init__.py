@@ -1,0 +1,1 @@
+"""Answers a question from the entry of a paraphrase, under an error budget that is measured."""

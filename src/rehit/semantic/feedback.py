@@ -1,0 +1,48 @@
+"""Turns "that answer was wrong" into something the matcher learns from."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+
+from rehit.core.entry import Entry, Scope
+from rehit.semantic.hits import asked_keys
+from rehit.semantic.records import Record, entry_of, record_key, value_of
+from rehit.stores.tiered import TieredStore
+
+Result = TypeVar("Result")
+
+
+def take_feedback(
+    store: TieredStore, entry: Entry, correct: bool, purge: Callable[[], Result]
+) -> Result | None:
+    """Purges a wrong answer, and leaves a complaint for each question that lately got it.
+
+    A complaint is a record without an answer. It is a wrong label for the risk model, and no question whose
+    nearest neighbour it is gets a semantic hit, so a copy of the answer under another key cannot come back.
+    The upstream's next answer to that question replaces it.
+    """
+    store.counters.add("semantic_feedback", verdict="right" if correct else "wrong")
+    if correct:
+        return None
+    sources = store.get_many([record_key(entry.key), *asked_keys(entry.key)])
+    result = purge()
+    now = store.clock()
+    for source in sources:
+        if source is not None and (record := value_of(source, Record)):
+            key, scope = record_key(record.key), Scope(source.tenant, source.namespace, source.tags)
+            if store.get(key) is None:  # or an audit has answered it since
+                complaint = _complaint(record, now)
+                until = source.keep_until if entry.pinned else entry.keep_until
+                store.put(
+                    entry_of(
+                        key, complaint, scope, model=source.model, parent=record.key, since=now, until=until
+                    )
+                )
+    store.flush()
+    return result
+
+
+def _complaint(record: Record, now: float) -> Record:
+    unanswered = {"digest": "", "gist": b"", "facts": (), "group": "", "fresh_until": 0.0, "was_wrong": None}
+    return msgspec.structs.replace(record, role="complaint", time=now, weight=1, is_judged=True, **unanswered)

@@ -1,0 +1,115 @@
+"""The stored questions that share one context, grouped by answer."""
+
+from collections import Counter
+from functools import lru_cache
+from itertools import islice, pairwise
+
+from rehit.semantic.guards.reading import read
+from rehit.semantic.index import Index
+from rehit.semantic.records import Record
+from rehit.semantic.vectors import Vectors, Whitening, unpacked
+
+_MAX_COUNTED = 500  # members whose words and answers describe a group
+
+
+@lru_cache(maxsize=256)
+def terms_of(question: str) -> frozenset[str]:
+    """Its words and pairs of words."""
+    words = read(question).words
+    return frozenset([*words, *map(" ".join, pairwise(words))])
+
+
+class Group:
+    """Questions whose answers say the same thing. Its sums are made when first needed, then kept up."""
+
+    __slots__ = ("_answers", "_questions", "_terms", "facts", "members", "name")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.members: dict[Record, None] = {}
+        self.facts: tuple[str, ...] = ()
+        self._questions: Vectors | None = None
+        self._terms: Counter[str] | None = None
+        self._answers: Vectors | None = None
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def add(self, record: Record, vector: Vectors) -> None:
+        self.members[record] = None
+        self.facts = self.facts or record.facts
+        if len(self) <= _MAX_COUNTED:
+            self._answers = None if len(self) < 8 or len(self) % 8 == 0 else self._answers
+            if self._questions is not None:
+                self._questions += vector
+            if self._terms is not None:
+                self._terms.update(terms_of(record.question))
+
+    def remove(self, record: Record) -> None:
+        del self.members[record]
+        self.facts = next((member.facts for member in self._counted() if member.facts), ())
+        self._questions = self._terms = self._answers = None
+
+    @property
+    def counted(self) -> int:
+        return min(len(self.members), _MAX_COUNTED)
+
+    def latest(self) -> list[Record]:
+        return list(islice(reversed(self.members), 8))
+
+    def centre(self) -> Vectors:
+        if self._questions is None:
+            self._questions = unpacked([member.vector for member in self._counted()]).sum(axis=0)
+        return self._questions / self.counted
+
+    def terms(self) -> Counter[str]:
+        """In how many of the questions each term occurs."""
+        if self._terms is None:
+            self._terms = Counter(term for member in self._counted() for term in terms_of(member.question))
+        return self._terms
+
+    def mean_answer(self, whiten: Whitening) -> Vectors | None:
+        """A group lives under one whitening: a new one makes new groups."""
+        if self._answers is None and (
+            gists := [member.gist for member in self._counted()[-64:] if member.gist]
+        ):
+            self._answers = whiten(unpacked(gists)).mean(axis=0)
+        return self._answers
+
+    def _counted(self) -> list[Record]:
+        return list(islice(self.members, _MAX_COUNTED))
+
+
+class Pool:
+    """One context's questions. A look-up never leaves its pool."""
+
+    def __init__(self, dimensions: int) -> None:
+        self.index: Index[Record] = Index(dimensions)
+        self.group_of: dict[Record, Group] = {}
+        self._groups: dict[str, Group] = {}
+        self._by_digest: dict[str, Record] = {}
+
+    def group_saying(self, digest: str) -> Group | None:
+        """The group that holds this very answer."""
+        record = self._by_digest.get(digest)
+        return None if record is None else self.group_of[record]
+
+    def add(self, record: Record, vector: Vectors, name: str) -> None:
+        if name not in self._groups:
+            self._groups[name] = Group(name)
+        self.group_of[record] = self._groups[name]
+        self._groups[name].add(record, vector)
+        self.index.add(record, vector)
+        if record.digest and record.is_judged:
+            self._by_digest[record.digest] = record
+
+    def remove(self, record: Record) -> None:
+        group = self.group_of.pop(record)
+        group.remove(record)
+        self.index.remove(record)
+        if not group.members:
+            del self._groups[group.name]
+        if self._by_digest.get(record.digest) is record:
+            del self._by_digest[record.digest]
+            if heir := next((member for member in group.members if member.digest == record.digest), None):
+                self._by_digest[record.digest] = heir

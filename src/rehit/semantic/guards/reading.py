@@ -1,0 +1,152 @@
+"""Picks out of a text what the guards compare."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+import msgspec
+
+from rehit.semantic.guards import lexicon
+
+_IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f"  # scripts without spaces: a character is a word
+_LETTER = rf"(?:[^\W\d_{_IDEOGRAPHS}]|[\u0300-\u036f\u0900-\u0963])"
+_TOKEN = re.compile(
+    rf"""(?P<word>(?:how-(?:many|long|far|old|often)|km/h|°[cfCF]|{_LETTER}++)(?![\d_#]|\+\+|[./@:]+[^\W\d]|\(\)))
+    |(?P<number>(?:(?<![\w)])-)?(?:\d+(?:[.,:/]\d+)*|(?<![\w.])\.\d+))(?:st|nd|rd|th)?(?!_|[a-zA-Z]+\d)
+    |(?P<literal>(?<![\w-])--?[a-zA-Z][\w-]*|(?<![\w.])[./]*[^\W{_IDEOGRAPHS}]+(?:[./@:]+\w+)*(?:\+\+|\#)?)
+    |(?P<stop>[.?!:;\n])
+    |(?P<symbol>(?<![a-zA-Z])-(?!-)(?=\s*\d)|[^\s,"'`()\-–—…¿¡。，？！])""",
+    re.VERBOSE,
+)
+_QUOTED = re.compile(r'"([^"]+)"|`([^`]+)`|(?<!\w)\'([^\']+)\'(?!\w)')
+_PHRASE = re.compile(rf"\b(?:{'|'.join(sorted(lexicon.PHRASES, key=len, reverse=True))})\b", re.IGNORECASE)
+_CLITIC = re.compile(r"(?<=\w)(?:(n't)|'(?:s|m|re|ve|ll|d)|(-free))\b", re.IGNORECASE)
+_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_QUOTES = str.maketrans("‘’“”«»", '\'\'""""')
+_BASE_FORM = {form: forms[0] for forms in lexicon.IRREGULAR for form in forms}
+_ENDINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?<=..)ie[sd]$", "y"),
+        (r"(?<=..[^sui'])s$", ""),
+        (r"(?<=...)(ing|(?<!e)ed)$", ""),
+        (r"(?<=...t)re$", "er"),
+        (r"(?<=...)e$", ""),
+        (r"(?<=..)([b-df-hj-np-tv-z])\1$", r"\1"),
+        (r"(?<=...)our$", "or"),
+        (r"(?<=....)([iy])s(ation)?$", r"\1z\2"),
+    )
+]
+
+
+@lru_cache(maxsize=50_000)
+def stem(word: str) -> str:
+    """One form for a lower-case word's inflections, and for its British and American spellings."""
+    word = _BASE_FORM.get(word, word)
+    for ending, replacement in _ENDINGS:
+        word = ending.sub(replacement, word)
+    return word
+
+
+def stems(words: list[str]) -> frozenset[str]:
+    return frozenset(map(stem, words))
+
+
+_FILLERS = frozenset(lexicon.FILLERS)
+_NEGATIONS = frozenset(lexicon.NEGATIONS)
+_OPERATORS = {word: words[0] for words in lexicon.OPERATORS for word in words}
+_UNITS = {stem(word): stem(words[0]) for words in lexicon.UNITS for word in words if word != "seconds"}
+UNITS = frozenset(_UNITS.values())
+KIND_WORDS = {kind: stems(words) for kind, words in lexicon.KINDS.items()}
+FUNCTION_WORDS = stems(lexicon.FUNCTION_WORDS + lexicon.NEGATIONS)
+_FRAME = FUNCTION_WORDS.union(stems(lexicon.LIGHT_WORDS), *KIND_WORDS.values())
+
+
+class Reading(msgspec.Struct, gc=False):
+    words: list[str]  # stems in order, less fillers
+    content: list[str]  # those of them that say what the text is about
+    vocabulary: frozenset[str]
+    numbers: list[str]
+    loose_numbers: list[str]  # from words that are often not numbers
+    operators: list[str]
+    negations: int
+    names: set[str]
+    literals: set[str]  # identifiers and quoted text, which must recur letter for letter
+    text: str
+
+    def without(self, dropped: set[str]) -> "Reading":
+        return msgspec.structs.replace(
+            self,
+            words=[word for word in self.words if word not in dropped],
+            content=[word for word in self.content if word not in dropped],
+            vocabulary=self.vocabulary - dropped,
+            names=self.names - dropped,
+        )
+
+
+@lru_cache(maxsize=8192)
+def read(text: str) -> Reading:
+    text = (text if text.isascii() else unicodedata.normalize("NFKC", text.replace("²", "^2"))).translate(
+        _QUOTES
+    )
+    found = Reading([], [], frozenset(), [], [], [], 0, set(), set(), text)
+    found.literals.update("".join(parts).strip(" .,?!") for parts in _QUOTED.findall(text))
+    plain = _PHRASE.sub(lambda match: lexicon.PHRASES.get(match[0].lower(), match[0]), text)
+    plain = _CLITIC.sub(lambda match: " not" if match.lastindex else "", plain)
+    capitals_tell = not (text.isupper() or (text.istitle() and text.count(" ") > 2))
+    opens_sentence, after_number = True, False
+    for match in _TOKEN.finditer(plain):
+        kind = match.lastgroup or ""
+        token = match[kind]
+        lower = token.lower()
+        if kind == "stop":
+            opens_sentence = True
+            continue
+        if kind == "number" or (lower in lexicon.NUMBER_WORDS and not (after_number and lower == "second")):
+            _add_number(found, lower, after_number)
+        elif lower in _OPERATORS and (kind == "symbol" or after_number):
+            found.operators.append(_OPERATORS[lower])
+        elif kind == "literal":
+            found.literals.add(token)
+            _add_word(found, lower)
+        elif (
+            lower == "a" and not opens_sentence and _is_label(token, plain[match.start() - 1], capitals_tell)
+        ):
+            found.names.add("a")
+            _add_word(found, "a")
+        elif lower not in _FILLERS or (token.isupper() and len(token) > 2 and capitals_tell):
+            word = "sec" if lower in ("second", "seconds") else stem(lower)
+            word = _UNITS.get(word, word)
+            found.negations += lower in _NEGATIONS
+            is_capitalised = token != lower and token != "I" and capitals_tell
+            if is_capitalised and (not opens_sentence or not token[1:].islower()) and lower not in _NEGATIONS:
+                found.names.add(word)
+            _add_word(found, word)
+        opens_sentence, after_number = False, kind == "number" or lower in lexicon.NUMBER_WORDS
+    found.vocabulary = frozenset(found.words)
+    return found
+
+
+def _is_label(letter: str, before: str, capitals_tell: bool) -> bool:
+    """As in "vitamin A" and "seat 8a"."""
+    return before.isdigit() or (letter.isupper() and capitals_tell)
+
+
+def _add_word(found: Reading, word: str) -> None:
+    found.words.append(word)
+    if word not in _FRAME:
+        found.content.append(word)
+
+
+def _add_number(found: Reading, token: str, after_number: bool) -> None:
+    value = lexicon.NUMBER_WORDS.get(token) or (
+        token.replace(",", "") if _THOUSANDS.fullmatch(token) else token
+    )
+    value = value.removesuffix(".00")
+    if after_number and token.isalpha() and value.isdigit() and found.words[-1:] == found.numbers[-1:] != []:
+        before = found.numbers[-1]
+        if before.isdigit() and len(before) < 10 and (int(value) >= 100 or int(value) < 10 <= int(before)):
+            value = str(int(before) * int(value) if int(value) >= 100 else int(before) + int(value))
+            del found.numbers[-1], found.words[-1]
+    (found.loose_numbers if token in lexicon.SOMETIMES_NUMBERS else found.numbers).append(value)
+    found.words.append(value)

@@ -1,0 +1,247 @@
+"""Says why one question may not take another's answer, however close their vectors are."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Set
+from os.path import commonprefix
+from typing import NamedTuple
+
+from rehit.semantic.guards import lexicon
+from rehit.semantic.guards.order import is_reordered
+from rehit.semantic.guards.reading import FUNCTION_WORDS, KIND_WORDS, UNITS, Reading, read, stem, stems
+
+_SMALL_EDIT = 0.2  # of the shared content words: so few changed words are an edit, not a rewording
+
+
+class Veto(NamedTuple):
+    kind: str
+    words: Set[str] = frozenset()  # the asked question's words that caused it
+    is_firm: bool = False  # no evidence from other questions outweighs it
+
+
+def _places(sets: Iterable[list[str]]) -> dict[str, list[tuple[int, int]]]:
+    """For each word, the sets that hold it and its position in each."""
+    places = defaultdict(list)
+    for number, members in enumerate(sets):
+        for position, member in enumerate(members):
+            for word in member.split("/"):
+                places[stem(word)].append((number, position))
+    return dict(places)
+
+
+_OPPOSITES = _places(lexicon.OPPOSITES)
+_LONE_CONTRASTS = _places(lexicon.LONE_CONTRASTS)
+_SYNONYMS = {word: {number for number, _ in places} for word, places in _places(lexicon.SYNONYMS).items()}
+_DATES = stems(lexicon.DATES)
+_LANGUAGES_AND_FORMS = stems(lexicon.LANGUAGES_AND_FORMS)
+_KINDS = {
+    word: {kind for kind in KIND_WORDS if word in KIND_WORDS[kind]}
+    for words in KIND_WORDS.values()
+    for word in words
+}
+_INTERCHANGEABLE = {stem(word): "do" for word in ("does", "can", "could", "should", "would")} | {
+    "which": "what"
+}
+_NEGATING_PREFIXES = frozenset(lexicon.NEGATING_PREFIXES)
+_DERIVING = re.compile(r"(?<=....)(at|it|ic|ut)?(ion|ment|anc|enc|al|ly|ity|iv|nes|ur|er|or|ery|y|at|ic)$")
+_DOUBLED = re.compile(r"(.)\1")
+
+
+def veto(asked: str, stored: str, earlier: str = "") -> Veto | None:
+    """`earlier` is the turn that both follow. One of them may repeat its words where the other says "it"."""
+    one, other = read(asked), read(stored)
+    if earlier:
+        one, other = _without_repeats(one, other, read(earlier))
+    ours, theirs = one.vocabulary - other.vocabulary, other.vocabulary - one.vocabulary
+    if _opposed(ours, theirs):
+        return Veto("opposite", is_firm=True)
+    if is_reordered(one, other):
+        return Veto("order", is_firm=True)
+    if _numbers_differ(one, other):
+        return Veto("number", ours.intersection(one.numbers + one.loose_numbers))
+    if any(text not in other.text for text in one.literals) or any(
+        text not in one.text for text in other.literals
+    ):
+        return Veto("identifier", {text.lower() for text in one.literals - other.literals})
+    if one.negations != other.negations:
+        return Veto("negation", ours.intersection(lexicon.NEGATIONS))
+    for kind, marked in (("date", _DATES), ("language", _LANGUAGES_AND_FORMS)):
+        if ours & marked or theirs & marked:
+            return Veto(kind, ours & marked)
+    if ours & UNITS and theirs & UNITS:
+        return Veto("unit", ours & UNITS)
+    if _unmatched_names(one, other) or _unmatched_names(other, one):
+        return Veto("name", ours & one.names)
+    if _ask_for_different_things(one, other):
+        return Veto("kind", ours - set(one.content))
+    return _edited(one, other, ours, theirs)
+
+
+def _without_repeats(one: Reading, other: Reading, earlier: Reading) -> tuple[Reading, Reading]:
+    ours, theirs = (
+        set(first.content).intersection(earlier.content) - second.vocabulary
+        for first, second in ((one, other), (other, one))
+    )
+    if ours and theirs:  # each picks out something else from the earlier turn
+        return one, other
+    return one.without(ours), other.without(theirs)
+
+
+def _numbers_differ(one: Reading, other: Reading) -> bool:
+    if one.operators != other.operators:
+        return True
+    if one.numbers == other.numbers:
+        loose, other_loose = set(one.loose_numbers), set(other.loose_numbers)
+        return bool(loose - other_loose and other_loose - loose)
+    if one.loose_numbers or other.loose_numbers:
+        return sorted(one.numbers + one.loose_numbers) != sorted(other.numbers + other.loose_numbers)
+    # Numbers may move with their units, as in "for 3 days with 2 kids"; bare ones may not.
+    return sorted(_with_units(one)) != sorted(_with_units(other)) or len(one.content) < len(one.numbers)
+
+
+def _with_units(reading: Reading) -> list[tuple[str, str]]:
+    following = zip(reading.words, [*reading.words[1:], ""], strict=True)
+    return [
+        (word, after if after in reading.content else str(place))
+        for place, (word, after) in enumerate(pair for pair in following if pair[0] in reading.numbers)
+    ]
+
+
+def _opposed(ours: Set[str], theirs: Set[str]) -> bool:
+    if _contrasted(ours, theirs, _OPPOSITES):
+        return True
+    endings = defaultdict(list)
+    for word in theirs:
+        if len(word) > 2:
+            endings[word[-3:]].append(word)
+    return any(_differ_by_prefix(word, other) for word in ours for other in endings.get(word[-3:], ()))
+
+
+def _contrasted(ours: Set[str], theirs: Set[str], table: dict[str, list[tuple[int, int]]]) -> bool:
+    our_places = {place for word in ours for place in table.get(word, ())}
+    their_places = {place for word in theirs for place in table.get(word, ())}
+    our_sets = {number for number, _ in our_places - their_places}
+    return any(number in our_sets for number, _ in their_places - our_places)
+
+
+def _differ_by_prefix(word: str, other: str) -> bool:
+    short, long = sorted((word, other), key=len)
+    if long.endswith(short) and long[: -len(short)] in _NEGATING_PREFIXES:
+        return True
+    return any(
+        word.startswith(first) and other == second + word[len(first) :]
+        for prefixes in lexicon.OPPOSED_PREFIXES
+        for first in prefixes
+        for second in prefixes
+    )
+
+
+def _unmatched_names(one: Reading, other: Reading) -> set[str]:
+    names = one.names - other.vocabulary
+    return names and {
+        name
+        for name in names - _abbreviated(one, other)
+        if not any(_SYNONYMS.get(name, set()) & _SYNONYMS.get(word, set()) for word in other.content)
+    }
+
+
+def _abbreviated(one: Reading, other: Reading) -> set[str]:
+    """The words of an acronym in either text, and of what it stands for in the other."""
+    words = set()
+    for short, long in ((one, other), (other, one)):
+        initials = "".join(word[0] for word in long.content)
+        for name in short.names - long.vocabulary:
+            if len(name) > 1 and name.upper() in short.text and (start := initials.find(name)) >= 0:
+                words |= {name, *long.content[start : start + len(name)]}
+    return words
+
+
+def _ask_for_different_things(one: Reading, other: Reading) -> bool:
+    ours, theirs = _kinds(one), _kinds(other)
+    return bool(ours and theirs) and not ours & theirs and ours | theirs != {"manner", "place"}
+
+
+def _kinds(reading: Reading) -> set[str]:
+    kinds = set()
+    for before, word, after in zip(
+        ["", *reading.words], reading.words, [*reading.words[1:], ""], strict=False
+    ):
+        is_conjunction = word in FUNCTION_WORDS and before in reading.content and after != ""
+        if word in _KINDS and not is_conjunction and (word != "how" or after in FUNCTION_WORDS):
+            kinds |= _KINDS[word]
+    return kinds
+
+
+def _edited(one: Reading, other: Reading, ours: Set[str], theirs: Set[str]) -> Veto | None:
+    """Catches a sentence that is the other with a word or two replaced, added or left out."""
+    explained = _abbreviated(one, other) | _joined(one, other) | _joined(other, one)
+    added = _unexplained(ours.intersection(one.content) - explained, theirs)
+    dropped = _unexplained(theirs.intersection(other.content) - explained, ours)
+    if not added and not dropped:
+        return _lone_contrast(one, other)
+    shared = len(set(one.content)) - len(added)
+    is_edit = (
+        (len(added) == len(dropped) == 1 and shared > 0)
+        or max(len(added), len(dropped)) <= _SMALL_EDIT * shared
+        or _frame(one) == _frame(other)
+        or _differ_in_one_place(_loosely(one), _loosely(other))
+    )
+    return Veto("word", added) if is_edit else None
+
+
+def _unexplained(words: Set[str], rivals: Set[str]) -> set[str]:
+    return {word for word in words if not any(_alike(word, rival) for rival in rivals)}
+
+
+def _lone_contrast(one: Reading, other: Reading) -> Veto | None:
+    """The content is the same, but one small word is not: "who is" and "who was"."""
+    changed = [pair for pair in zip(one.words, other.words, strict=False) if pair[0] != pair[1]]
+    if len(one.words) != len(other.words) or len(changed) != 1:
+        return None
+    word, other_word = changed[0]
+    if one.words[0] in _KINDS.keys() | {"what"} and {word, other_word} <= _INTERCHANGEABLE.keys():
+        return None
+    are_measures = word.startswith("how-") and other_word.startswith("how-")
+    return (
+        Veto("word", {word}) if are_measures or _contrasted({word}, {other_word}, _LONE_CONTRASTS) else None
+    )
+
+
+def _loosely(reading: Reading) -> list[str]:
+    return [_INTERCHANGEABLE.get(word, word) for word in reading.words]
+
+
+def _frame(reading: Reading) -> list[str]:
+    return [word for word in _loosely(reading) if word in FUNCTION_WORDS]
+
+
+def _differ_in_one_place(ours: list[str], theirs: list[str]) -> bool:
+    """Whether one is the other with a stretch put in, or with a short stretch replaced."""
+    short, long = sorted((ours, theirs), key=len)
+    start = len(commonprefix([short, long]))
+    end = len(commonprefix([short[start:][::-1], long[start:][::-1]]))
+    replaced = len(short) - start - end
+    return start > 0 and (replaced == 0 or replaced <= 2 <= start + end - replaced)
+
+
+def _joined(one: Reading, other: Reading) -> set[str]:
+    """Words written apart in one text and as one in the other."""
+    pairs = zip(one.words, one.words[1:], strict=False)
+    return {word for pair in pairs if "".join(pair) in other.vocabulary for word in (*pair, "".join(pair))}
+
+
+def _alike(word: str, other: str) -> bool:
+    if word in _SYNONYMS and other in _SYNONYMS and _SYNONYMS[word] & _SYNONYMS[other]:
+        return True
+    if min(len(word), len(other)) < 4 or word[:2] != other[:2] or not (word + other).isalpha():
+        return False
+    root, other_root = _DERIVING.sub("", word), _DERIVING.sub("", other)
+    return bool({word, root} & {other, other_root}) or _is_slip(word, other)
+
+
+def _is_slip(word: str, other: str) -> bool:
+    """A doubled letter or two swapped ones. Other single changes too often make another word."""
+    if min(len(word), len(other)) < 6:
+        return False
+    swaps = (word[:at] + word[at + 1] + word[at] + word[at + 2 :] for at in range(len(word) - 1))
+    return _DOUBLED.sub(r"\1", word) == _DOUBLED.sub(r"\1", other) or other in swaps

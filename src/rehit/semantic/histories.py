@@ -1,0 +1,57 @@
+"""MeanCache's context chains: a follow-up may match under a history that rewords the one it was stored under.
+
+The chain must be as long, each earlier question a paraphrase, and each earlier answer say the same thing.
+(MeanCache compares the questions only, but "double it" depends on what was answered.)
+"""
+
+from collections.abc import Callable
+
+from rehit.semantic.embedders.base import Embedder
+from rehit.semantic.guards.vetoes import veto
+from rehit.semantic.index import Index
+from rehit.semantic.records import History, Record
+from rehit.semantic.vectors import Vectors, unpacked
+
+_TRIED = 4
+
+
+class Histories:
+    """Finds the records whose contexts were made for a history like a given one."""
+
+    def __init__(self) -> None:
+        self._indexes: dict[str, Index[Record]] = {}
+
+    def add(self, record: Record) -> None:
+        if record.history and record.history.vector:
+            (vector,) = unpacked([record.history.vector])
+            self._indexes.setdefault(record.history.settings, Index(len(vector))).add(record, vector)
+
+    def remove(self, record: Record) -> None:
+        if record.history and record.history.vector:
+            self._indexes[record.history.settings].remove(record)
+            if not self._indexes[record.history.settings]:
+                del self._indexes[record.history.settings]
+
+    def near(self, settings: str, vector: Vectors, least: float) -> list[Record]:
+        if settings not in self._indexes:
+            return []
+        records, cosines, _ = self._indexes[settings].nearest(vector, 4 * _TRIED)
+        close = [record for record, cosine in zip(records, cosines, strict=True) if cosine >= least]
+        return list({record.context: record for record in close}.values())[:_TRIED]
+
+
+def is_same_chain(
+    ours: History, theirs: History, embedder: Embedder, least: float, same_answer: Callable[[str, str], bool]
+) -> bool:
+    reworded = [pair for pair in zip(ours.asked, theirs.asked, strict=True) if pair[0] != pair[1]]
+    if any(veto(*pair) for pair in reworded):
+        return False
+    # A single question is its history's vector, which has been compared already.
+    if len(ours.asked) > 1 and any(
+        float(one @ other) < least for one, other in map(embedder.embed, reworded)
+    ):
+        return False
+    return all(
+        one == other or same_answer(one, other)
+        for one, other in zip(ours.replied, theirs.replied, strict=True)
+    )

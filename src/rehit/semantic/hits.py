@@ -1,0 +1,60 @@
+"""Recent semantic hits, kept for the dashboard and so that feedback can tell which question was mismatched."""
+
+import itertools
+import os
+
+import msgspec
+
+from rehit.core.entry import Entry, Scope
+from rehit.semantic.records import Record, entry_of, name_of, value_of
+from rehit.stores.base import Store
+
+_RECENT = 100
+_PER_ANSWER = 4
+_KEEP_SECONDS = 86_400
+
+
+class Hit(msgspec.Struct, frozen=True):
+    time: float
+    tenant: str
+    namespace: str
+    model: str
+    key: str  # of the entry that was served
+    question: str
+    matched: str  # the stored question
+    similarity: float
+    detail: str  # semantic or pinned
+
+
+class HitLog:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._turns = itertools.count(os.getpid())  # workers start at different slots
+
+    def note(self, hit: Hit, asked: Record | None, scope: Scope, served: Entry) -> None:
+        if not scope.may_store:
+            return
+        values: dict[str, msgspec.Struct] = {f"hit-{next(self._turns) % _RECENT}": hit}
+        if asked is not None:
+            values[f"asked-{int(name_of(asked.key), 16) % _PER_ANSWER}-{hit.key}"] = asked
+        until = (
+            hit.time + _KEEP_SECONDS if served.pinned else min(hit.time + _KEEP_SECONDS, served.keep_until)
+        )
+        self._store.put_many(
+            [
+                entry_of(key, value, scope, model=hit.model, parent=hit.key, since=hit.time, until=until)
+                for key, value in values.items()
+            ]
+        )
+
+
+def recent_hits(store: Store, limit: int = 50) -> list[Hit]:
+    """Newest first."""
+    entries = store.get_many([f"hit-{slot}" for slot in range(_RECENT)])
+    hits = [hit for entry in entries if (hit := value_of(entry, Hit))]
+    return sorted(hits, key=lambda hit: -hit.time)[:limit]
+
+
+def asked_keys(answer_key: str) -> list[str]:
+    """Where the records of the latest questions that were given this answer may be."""
+    return [f"asked-{slot}-{answer_key}" for slot in range(_PER_ANSWER)]

@@ -1,0 +1,112 @@
+"""The local judge of whether two answers say the same thing.
+
+It reads an answer as a gist (a sentence vector beside a hashed bag of words) and its facts (numbers, and a
+leading yes or no). `wording.py` learns how much one tenant's equal answers differ in gist. Until it has,
+and wherever only two answers are at hand, `LocalJudge.same` decides.
+"""
+
+import re
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from rehit.semantic.embedders.base import Embedder
+from rehit.semantic.guards.reading import read
+from rehit.semantic.guards.vetoes import veto
+from rehit.semantic.records import name_of
+from rehit.semantic.vectors import Vectors, normalised, packed
+
+_WORD_DIMENSIONS = 256
+_WORD_WEIGHT = 0.7
+_WINDOW_CHARACTERS = 500  # the sentence model reads the first and the last of an answer
+_MAX_CHARACTERS = 20_000
+_MAX_FACTS = 40
+_FEW_FACTS = 4
+_SAME_COSINE = 0.75
+_SHORT_ANSWER_WORDS = 30
+_YES_OR_NO = frozenset(("yes", "no", "true", "false"))
+
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_]+")
+_LIST_MARKER = re.compile(r"^[\s#*]*(?:step )?\d+[.):]\W*(?=\w)(?<=[\s*])", re.MULTILINE | re.IGNORECASE)
+_FIGURE = re.compile(r"\b[^\W\d]{0,40}+\d+(?:[.,]\d+)*\w*")
+_VERDICT = re.compile(r"\W*(yes|no|true|false)\s*(?:[,.!:;—]|$)", re.IGNORECASE)
+
+
+class Said(NamedTuple):
+    digest: str
+    gist: bytes = b""
+    facts: tuple[str, ...] = ()
+
+
+def digest_of(answer: str) -> str:
+    return name_of("answer", " ".join(answer.split()))
+
+
+def facts_of(answer: str) -> tuple[str, ...]:
+    text = _LIST_MARKER.sub("", answer[:_MAX_CHARACTERS])
+    facts = sorted({figure.replace(",", "").lower() for figure in _FIGURE.findall(text)})[:_MAX_FACTS]
+    verdict = _VERDICT.match(text)
+    return (*facts, verdict[1].lower()) if verdict else tuple(facts)
+
+
+def facts_conflict(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    """One answer may give figures that the other leaves out, but not others in their place."""
+    if not ours or not theirs:
+        return False
+    one, other = set(ours), set(theirs)
+    if len((one | other) & _YES_OR_NO) > 1:
+        return True
+    one, other = one - _YES_OR_NO, other - _YES_OR_NO
+    fewer = min(len(one), len(other))
+    return len(one & other) < (fewer if fewer <= _FEW_FACTS else fewer / 2)
+
+
+class LocalJudge:
+    def __init__(self, embedder: Embedder) -> None:
+        self._embedder = embedder
+        self._meaning = lru_cache(maxsize=2048)(self._embed)
+
+    def read(self, answer: str) -> Said:
+        gist = np.concatenate([self._meaning(_ends(answer)), _WORD_WEIGHT * _bag_of_words(answer)])
+        return Said(digest_of(answer), packed(gist), facts_of(answer))
+
+    def same(self, one: str, other: str) -> bool:
+        if digest_of(one) == digest_of(other):
+            return True
+        if facts_conflict(facts_of(one), facts_of(other)) or _is_an_edit(one, other):
+            return False
+        cosine = float(self._meaning(_ends(one)) @ self._meaning(_ends(other)))
+        return cosine >= self._embedder.scaled(_SAME_COSINE)
+
+    def _embed(self, windows: tuple[str, ...]) -> Vectors:
+        return normalised(self._embedder.embed(windows).sum(axis=0))
+
+
+def _ends(answer: str) -> tuple[str, ...]:
+    text = answer.encode(errors="replace").decode()
+    if len(text) <= _WINDOW_CHARACTERS:
+        return (text,)
+    return text[:_WINDOW_CHARACTERS], text[-_WINDOW_CHARACTERS:]
+
+
+def _bag_of_words(answer: str) -> Vectors:
+    bag = np.zeros(_WORD_DIMENSIONS, dtype=np.float32)
+    for word in {word[:6] for word in _WORD.findall(answer[:_MAX_CHARACTERS].lower())}:
+        hashed = zlib.crc32(word.encode())
+        bag[hashed % _WORD_DIMENSIONS] += 1 if hashed >> 31 else -1
+    return normalised(bag)
+
+
+def _is_an_edit(one: str, other: str) -> bool:
+    """Short answers that are mostly the same words are held to the guards, as questions are."""
+    if max(len(one), len(other)) > _SHORT_ANSWER_WORDS * 10:
+        return False
+    ours, theirs = read(one), read(other)
+    shared = len(ours.vocabulary & theirs.vocabulary)
+    if ours.vocabulary <= theirs.vocabulary or theirs.vocabulary <= ours.vocabulary:
+        objection = veto(one, other)  # words were only added, such as a greeting
+        return ours.negations != theirs.negations or (objection is not None and objection.is_firm)
+    return shared >= 0.5 * max(len(ours.vocabulary), len(theirs.vocabulary)) and veto(one, other) is not None

@@ -1,0 +1,96 @@
+"""What the semantic cache stores: one record for each answered question.
+
+Groups, the metric and the risk model are all derived from records, so a restart, another worker and a purge
+need nothing else.
+"""
+
+from typing import Literal, TypeVar
+
+import msgspec
+
+from rehit.core.entry import Entry, Layer, Scope
+from rehit.core.keys import derive_key
+
+FORMAT = 1
+RECORD_PREFIX = "question-"
+
+Role = Literal["miss", "audit", "retry", "complaint"]
+Stored = TypeVar("Stored")
+
+
+class Space(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Which embedder made a vector. The probe tells apart two that go by one name."""
+
+    name: str
+    probe: bytes
+
+
+class History(msgspec.Struct, frozen=True, gc=False):
+    """The earlier turns of a conversation, kept so that a reworded history can be matched to them."""
+
+    settings: str  # names everything but the turns' texts
+    asked: tuple[str, ...]
+    replied: tuple[str, ...]
+    vector: bytes = b""
+
+
+class Record(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, gc=False):
+    space: Space
+    tenant: str
+    key: str  # of the question's own entry
+    context: str  # names all that must match exactly: namespace, service, model, parameters, history
+    question: str
+    vector: bytes
+    time: float
+    role: Role = "miss"
+    weight: int = 1  # how many look-ups it stands for: an audit stands for the hits that were not audited
+    fresh_until: float = 0.0
+    digest: str = ""  # of the answer's text; empty in a complaint, which has no answer
+    gist: bytes = b""  # the answer as the local judge reads it
+    facts: tuple[str, ...] = ()
+    group: str = ""  # records of one group have answers that say the same thing
+    is_judged: bool = True
+    was_wrong: bool | None = None  # the verdict, in an audit
+    history: History | None = None
+
+    @property
+    def earlier(self) -> str:
+        """The question that this one follows, if any."""
+        return self.history.asked[-1] if self.history else ""
+
+
+def record_key(question_key: str) -> str:
+    return RECORD_PREFIX + question_key
+
+
+def name_of(*parts: str | bytes) -> str:
+    return derive_key(Layer.SEMANTIC, "", "", *parts)[:24]
+
+
+def entry_of(
+    key: str, value: msgspec.Struct, scope: Scope, *, model: str, parent: str, since: float, until: float
+) -> Entry:
+    return Entry(
+        key=key,
+        layer=Layer.SEMANTIC,
+        value=msgspec.msgpack.encode(value),
+        created_at=since,
+        fresh_until=until,
+        keep_until=until,
+        tenant=scope.tenant,
+        namespace=scope.namespace,
+        model=model,
+        tags=scope.tags,
+        parent=parent,
+        meta={"format": FORMAT},
+    )
+
+
+def value_of(entry: Entry | None, kind: type[Stored]) -> Stored | None:
+    """None if the entry is damaged or of another release's format."""
+    if entry is None or entry.meta.get("format") != FORMAT:
+        return None
+    try:
+        return msgspec.msgpack.decode(entry.value, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None

@@ -1,0 +1,126 @@
+"""A logistic model of "this hit would be wrong", and the cut-off at which hits fit a budget.
+
+Every miss with a candidate is a label, since the upstream's answer shows whether the candidate was right.
+Audits label the look-ups that would otherwise always be served.
+"""
+
+import math
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_LABELS = 3000
+MIN_LABELS = 30
+
+_MAX_LOOK_UPS = 1000
+_REFIT_EVERY = 25
+_AIM = 0.6  # of the budget: the rest is room for chance and for the model's own error
+_DOUBT = 0.4  # errors assumed beyond those seen, so a tighter budget takes more labels
+_WORST_HIT = 4  # no single hit may be riskier than this many budgets
+_RECENT_LABELS = 60
+
+Numbers = NDArray[Any]
+
+
+class Label(NamedTuple):
+    features: list[float]
+    is_wrong: bool
+    is_servable: bool  # only its risk stood between the candidate and a hit
+
+
+class RiskModel:
+    def __init__(self) -> None:
+        self.labels: dict[str, Label] = {}  # by question, oldest first
+        self.least_cosine = 1.0  # below it, the labels hold too few right candidates to go by
+        self._look_ups: deque[list[float]] = deque(maxlen=_MAX_LOOK_UPS)
+        self._weights: list[float] = []
+        self._bias = 0.0
+        self._risks: Numbers = np.empty(0)  # of recent look-ups, ascending
+        self._errors: Numbers = np.empty(0)  # the expected error rate when serving up to each of them
+        self._cut_offs: dict[float, float] = {}
+        self._changes = 0
+
+    def note_look_up(self, features: list[float], count: int = 1) -> None:
+        self._look_ups.extend([features] * min(count, _MAX_LOOK_UPS // 10))
+
+    def add(self, key: str, label: Label, is_surprise: bool = False) -> None:
+        self.labels[key] = label
+        if len(self.labels) > MAX_LABELS:
+            del self.labels[next(iter(self.labels))]
+        self._changes += _REFIT_EVERY if is_surprise else 1
+
+    def remove(self, key: str, is_purge: bool) -> None:
+        if self.labels.pop(key, None) is not None:
+            self._changes += _REFIT_EVERY if is_purge else 1
+
+    def risk(self, features: list[float]) -> float:
+        if not self._weights:
+            return 1.0
+        score = self._bias + sum(
+            [weight * value for weight, value in zip(self._weights, features, strict=True)]
+        )
+        return 1 / (1 + math.exp(min(-score, 50)))
+
+    def cut_off(self, budget: float) -> float:
+        """The highest risk that may be served; 0 while the labels cannot support this budget."""
+        if self._changes >= _REFIT_EVERY:
+            self._refit()
+        if budget not in self._cut_offs:
+            if len(self._cut_offs) > 100:
+                self._cut_offs.clear()
+            fits = (self._errors <= _AIM * budget) & (self._risks <= _WORST_HIT * budget)
+            self._cut_offs[budget] = float(self._risks[fits].max(initial=0.0))
+        return self._cut_offs[budget]
+
+    def _refit(self) -> None:
+        self._changes, self._cut_offs, self._weights = 0, {}, []
+        self._risks = self._errors = np.empty(0)
+        if len(self.labels) < MIN_LABELS or not self._look_ups:
+            return
+        features, is_wrong, is_servable = map(np.array, zip(*self.labels.values(), strict=True))
+        if is_wrong.all():
+            return
+        weights, self._bias = fit_logistic(features, is_wrong)
+        self._weights = weights.tolist()
+        self.least_cosine = float(np.quantile(features[~is_wrong, 0], 0.02))
+        self._risks = np.sort(logistic(np.array(self._look_ups) @ weights + self._bias))
+        predicted = logistic(features[is_servable] @ weights + self._bias)
+        modelled = np.cumsum(self._risks) / np.arange(1, len(self._risks) + 1)
+        self._errors = modelled + _unmodelled(predicted, is_wrong[is_servable], self._risks)
+
+
+def _unmodelled(predicted: Numbers, is_wrong: Numbers, cut_offs: Numbers) -> Numbers:
+    """By how much the labels under each cut-off were wrong more often than the model says."""
+    order = np.argsort(predicted)
+    counts = np.searchsorted(predicted[order], cut_offs, side="right")
+    surplus = np.concatenate([[0], np.cumsum((is_wrong - predicted)[order])])[counts]
+    excess = (np.maximum(surplus, 0) + _DOUBT) / np.maximum(counts, 1e-9)
+    # A change in the traffic or the answers shows in the latest labels long before it moves the total.
+    for rows in np.array_split(np.arange(len(cut_offs)), min(20, len(cut_offs))):
+        latest = np.flatnonzero(predicted <= cut_offs[rows[-1]])[-_RECENT_LABELS:]
+        expected = predicted[latest].sum()
+        surprise = is_wrong[latest].sum() - expected - 1 - np.sqrt(expected)
+        excess[rows] = np.maximum(excess[rows], surprise / _RECENT_LABELS)
+    return excess  # type: ignore[no-any-return]
+
+
+def logistic(scores: Numbers) -> Numbers:
+    return 1 / (1 + np.exp(-np.clip(scores, -50, 50)))  # type: ignore[no-any-return]
+
+
+def fit_logistic(features: Numbers, outcomes: Numbers) -> tuple[Numbers, float]:
+    """Weights and bias by Newton's method, with a unit ridge on the standardised features."""
+    mean, spread = features.mean(axis=0), np.maximum(features.std(axis=0), 0.01)
+    design = np.column_stack([(features - mean) / spread, np.ones(len(features))])
+    ridge = np.diag([*np.ones(len(mean)), 0.1])
+    weights = np.zeros(len(ridge))
+    for _ in range(20):
+        chances = logistic(design @ weights)
+        curvature = (design.T * (chances * (1 - chances))) @ design + ridge
+        step = np.linalg.solve(curvature, design.T @ (chances - outcomes) + ridge @ weights)
+        weights -= step
+        if np.abs(step).max() < 0.02:
+            break
+    return weights[:-1] / spread, float(weights[-1] - weights[:-1] @ (mean / spread))

@@ -1,0 +1,70 @@
+"""The two rules that choose a stored question: a risk that fits the budget, or a fixed similarity."""
+
+from typing import NamedTuple
+
+from rehit.semantic.embedders.base import Embedder
+from rehit.semantic.evidence import Neighbours
+from rehit.semantic.guards.vetoes import veto
+from rehit.semantic.learner import Learner
+from rehit.semantic.records import Record
+from rehit.semantic.vectors import Vectors
+
+_TRIED = 4
+_FOLLOW_UP_COSINE = 0.45  # the least between two follow-ups on their own
+_SHORT_TURN_WORDS = 20  # a longer turn would drown the follow-up that is read with it
+
+
+class Choice(NamedTuple):
+    record: Record
+    similarity: float
+
+
+def within_budget(
+    learner: Learner, asked: Record, vector: Vectors, near: Neighbours, budget: float
+) -> Choice | str:
+    """Or the reason for a miss. Hold the tenant's lock."""
+    candidate = learner.candidate(asked.question, vector, near, asked.earlier, asked.time)
+    if candidate is None:
+        return "dissimilar"
+    if candidate.row is None:
+        return "guarded"
+    if not candidate.is_servable:
+        return "risky"
+    risk, evidence = learner.risk, candidate.evidence
+    risk.note_look_up(evidence.features)
+    cut_off = risk.cut_off(budget)
+    if risk.risk(evidence.features) > cut_off or evidence.cosine < risk.least_cosine:
+        return "risky"
+    return Choice(near.records[candidate.row], near.cosines[candidate.row])
+
+
+def above_threshold(embedder: Embedder, asked: Record, near: Neighbours, threshold: float) -> Choice | str:
+    """Or the reason for a miss."""
+    vetoed, reason = [], "dissimilar"
+    for record, group, cosine in list(zip(near.records, near.groups, near.cosines, strict=True))[:_TRIED]:
+        if cosine < threshold:
+            cosine = _in_context(embedder, asked, record, cosine, threshold)
+        if cosine < threshold:
+            continue
+        if record.role == "complaint":
+            return "guarded"
+        if group in vetoed or veto(asked.question, record.question, asked.earlier):
+            vetoed.append(group)
+            reason = "guarded"
+        elif record.fresh_until > asked.time:
+            return Choice(record, cosine)
+    return reason
+
+
+def _in_context(embedder: Embedder, asked: Record, stored: Record, cosine: float, threshold: float) -> float:
+    """ "When was it built?" says little alone, so two follow-ups are also compared after the turn before them.
+
+    The shared turn raises any pair's cosine, which a higher bar and a least cosine of their own make up for.
+    """
+    texts = (asked.earlier, asked.question, stored.question)
+    least = embedder.scaled(_FOLLOW_UP_COSINE + max(0.0, threshold - 0.8) * 2)
+    if not asked.earlier or cosine < least or any(len(text.split()) > _SHORT_TURN_WORDS for text in texts):
+        return cosine
+    one, other = embedder.embed([f"{asked.earlier} {question}" for question in texts[1:]])
+    together = float(one @ other)
+    return together if together >= threshold + (1 - threshold) / 4 else cosine

@@ -1,0 +1,95 @@
+"""The semantic cache's evidence, for stats. Importing this loads no NumPy."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from rehit.core.counters import Counters, series
+from rehit.core.entry import INTERNAL_TAG, Layer, Scope, Selector
+from rehit.core.errors import StoreError
+from rehit.semantic.interval import error_interval
+from rehit.semantic.options import SemanticOptions
+from rehit.semantic.records import entry_of, name_of, value_of
+from rehit.stores.base import Store
+
+_STANDING_TAG = f"{INTERNAL_TAG}semantic-standing"
+
+
+class Standing(msgspec.Struct, frozen=True):
+    """One tenant's, by the records that it has now."""
+
+    learning: bool
+    max_error: float | None
+    questions: int
+    labels: int
+    audits: int
+    audits_wrong: int
+
+
+def publish_standing(store: Store, standing: Standing, latest_key: str) -> None:
+    """It takes the scope of the tenant's latest record, so that no purge leaves it behind."""
+    if (latest := store.get(latest_key)) is not None:
+        scope = Scope(latest.tenant, latest.namespace, (*latest.tags, _STANDING_TAG))
+        key = f"standing-{name_of(latest.tenant)}"
+        where = {"model": latest.model, "parent": latest.parent}
+        store.put(entry_of(key, standing, scope, **where, since=latest.created_at, until=latest.keep_until))
+
+
+def semantic_stats(store: Store, options: SemanticOptions | None = None) -> dict[str, Any]:
+    """Totals are since the store began. `options` tell whether an empty cache is learning."""
+    counts, tenants = store.counts(), {}
+    with suppress(StoreError):
+        for entry in store.scan(Selector(layer=Layer.SEMANTIC, tags=(_STANDING_TAG,))):
+            if standing := value_of(entry, Standing):
+                tenants[entry.tenant] = msgspec.structs.asdict(standing) | _error(
+                    standing.audits_wrong, standing.audits
+                )
+
+    def count(name: str, **labels: str) -> int:
+        return int(counts.get(series(f"semantic_{name}", **labels), 0))
+
+    wrong, prompted_wrong = (count("audits", kind=kind, verdict="wrong") for kind in ("audit", "retry"))
+    audits = wrong + count("audits", kind="audit", verdict="right")
+    has_budget = options is not None and options.enabled and options.similarity is None
+    return {
+        "learning": any(tenant["learning"] for tenant in tenants.values()) if tenants else has_budget,
+        "audits": audits,
+        "audits_wrong": wrong,
+        **_error(wrong, audits),
+        "prompted_audits": prompted_wrong + count("audits", kind="retry", verdict="right"),
+        "prompted_audits_wrong": prompted_wrong,
+        "audit_tokens": count("audit_tokens"),
+        "audit_money": _money(counts, "audit"),
+        "judge_calls": count("judge_calls"),
+        "helper_tokens": count("helper_tokens"),
+        "helper_money": _money(counts, "helper"),
+        "feedback_wrong": count("feedback", verdict="wrong"),
+        "feedback_correct": count("feedback", verdict="right"),
+        "embedder_failures": count("failures", part="embedder"),
+        "judge_failures": count("failures", part="judge"),
+        "tenants": tenants,
+    }
+
+
+def count_cost(counters: Counters, purpose: str, tokens: int, money: float | None) -> None:
+    """`purpose` is `audit`, or `helper` for a judge model or an embedder behind the upstream."""
+    counters.add(f"semantic_{purpose}_tokens", tokens)
+    counters.add(
+        f"semantic_{purpose}_{'unpriced' if money is None else 'money'}", 1 if money is None else money
+    )
+
+
+def _error(wrong: int, audits: int) -> dict[str, Any]:
+    return {
+        "audited_error": wrong / audits if audits else None,
+        "audited_error_interval": [round(bound, 6) for bound in error_interval(wrong, audits)],
+    }
+
+
+def _money(counts: Mapping[str, float], purpose: str) -> float | None:
+    """None where calls were made and none had a price."""
+    return counts.get(
+        f"semantic_{purpose}_money", None if counts.get(f"semantic_{purpose}_unpriced") else 0.0
+    )
