@@ -45,7 +45,7 @@ def _eviction(curves: Curves | None) -> Iterator[Advice]:
     totals: dict[str, float] = {}
     for run in curves.runs if curves else ():
         totals[run.policy] = totals.get(run.policy, 0) + _gain(run)
-    if not any(totals.values()):
+    if len(totals) < 2 or not any(totals.values()):
         return
     best = max(totals, key=totals.__getitem__)
     if totals[best] < _CLEAR_LEAD * totals.get("auto", 0):

@@ -19,7 +19,7 @@ class LogRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     bypass: str = ""  # why it was not cached; such a line holds nothing of the request's content
     headers: dict[str, str] = {}  # only those that change the key or steer the cache
     body: dict[str, Any] | None = None
-    body_base64: str = ""  # in place of `body`, where that is not JSON
+    body_base64: str = ""  # in place of `body`, where JSON cannot hold that
     failed: bool = False  # the reply was not one to store
     answer: str | None = None
     answer_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0

@@ -23,6 +23,7 @@ from rehit.cache.rules import Rules
 from rehit.cache.screening import all_text
 from rehit.core.errors import ConfigError
 from rehit.core.keys import fingerprint
+from rehit.files.json_rows import parse_json
 from rehit.protocols.base import Answer, Api, BadRequest
 from rehit.protocols.json_text import dumps
 from rehit.protocols.registry import find_api
@@ -157,16 +158,21 @@ class Recorder:
             return record
         self._add_request(record, request, context)
         if request.body.lstrip()[:1] == b"{" and "inference-header-content-length" not in context.headers:
-            record.body = {
+            body = {
                 name: value if name in _PROMPT_FIELDS else self._masked(name, value)
                 for name, value in query.body.items()
             }
+            if _reads_back(body):
+                record.body = body
+            else:
+                record.body_base64 = b64encode(dumps(body)).decode()
         else:
             record.body_base64 = b64encode(request.body).decode()
         record.failed = answer is None
         if answer:
             record.usage, record.answer_bytes = answer.usage, len(answer.body)
-            record.answer = api.answer_text(answer) if isinstance(api, TextApi) else None
+            text = api.answer_text(answer) if isinstance(api, TextApi) else None
+            record.answer = text and text.encode(errors="replace").decode()
             if "rehit; hit" not in header_value(reply.headers, status.NAME).rpartition(",")[2]:
                 record.seconds = round(exchange.seconds, 4)
         return record
@@ -192,6 +198,14 @@ class Recorder:
         if isinstance(value, list) and value and isinstance(value[0], dict):
             return [self._masked(name, item) for item in value]
         return value
+
+
+def _reads_back(body: dict[str, Any]) -> bool:
+    """A request may hold what a strict reader of the log would refuse or round, such as a huge integer."""
+    try:
+        return bool(parse_json(dumps([body]).decode()) == [body])
+    except ValueError:
+        return False
 
 
 class _Copied:

@@ -1,0 +1,96 @@
+import gzip
+import json
+import os
+import threading
+
+import pytest
+
+from rehit.cache.exchange import Reply, Request
+from rehit.cache.options import PipelineOptions
+from rehit.core.errors import ConfigError
+from rehit.replay import recorder as recording
+from rehit.replay.formats import read_requests
+from rehit.replay.recorder import Recorder
+from tests.support.gateway import chat_request
+from tests.support.provider import Scripted, chat_reply
+
+
+def record_one(recorder, text="Hi"):
+    request = Request("POST", "/v1/chat/completions", "", [], json.dumps(chat_request(text)).encode())
+    reply = Reply(200, [(b"content-type", b"application/json")], json.dumps(chat_reply("Hello")).encode())
+    assert recorder.watch(request, reply, 0.0) is reply
+
+
+def test_a_replay_of_the_log_finds_the_gateways_own_hits(run, start_gateway, provider, tmp_path):
+    config = "[[exclude]]\npattern = 'classified'"
+    gateway = start_gateway("--upstream", provider.url, "--record", "log.jsonl", config=config)
+    for _ in range(2):
+        gateway.ask("plain")
+        gateway.ask("plain", key="sk-two")
+        gateway.ask("plain", {"Rehit-Namespace": "v2"})
+        gateway.ask("streamed", stream=True)
+        gateway.ask("private", {"Cache-Control": "no-store"})
+        gateway.ask("classified")
+        gateway.ask("with a key", api_key="sk-body", extra_headers={"x-a": "sk-nested"})
+        gateway.post(
+            "/v1/chat/completions?key=sk-query&v=1", chat_request("plain"), {"Cookie": "s=sk-cookie"}
+        )
+        gateway.post("/v1/embeddings", {"model": "e", "input": ["a", "b"]})
+        gateway.post("/v1/files", b"upload")
+    provider.answer = lambda _: "a classified answer"
+    gateway.ask("leads to a secret")
+    provider.script.append(Scripted({"error": {}}, 500))
+    gateway.ask("fails")
+    answers = gateway.stats()["layers"]["answer"]
+    gateway.stop()
+
+    log = (tmp_path / "log.jsonl").read_text()
+    assert not any(secret in log for secret in ("sk-", "private", "classified", "secret", "upload"))
+    assert (tmp_path / "log.jsonl").stat().st_mode & 0o077 == 0
+    records = [json.loads(line) for line in log.splitlines()]
+    assert [record["answer"] for record in records[:4]] == [f"answer {number}" for number in range(1, 5)]
+    assert records[0]["seconds"] > 0 and "seconds" not in records[9]
+
+    layers = {
+        layer["name"]: layer for layer in run("replay", "log.jsonl", "--json", "--no-semantic").json["layers"]
+    }
+    assert layers["exact"]["hits"] == answers["hits"] == 6
+    assert layers["exact"]["bypassed"] == {"no-store": 2, "rule": 3, "failed": 1}
+    assert layers["embedding"]["hits"] == 2
+
+
+def test_workers_share_one_compressed_log(tmp_path):
+    recorders = [Recorder(tmp_path / "log.gz", bytes(32), PipelineOptions()) for _ in range(2)]
+    for recorder in recorders * 50:
+        record_one(recorder, "half a pair: \ud800")
+    for recorder in recorders:
+        recorder.close()
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()).count(b"\n") == 100
+    bodies = [json.loads(logged.body) for logged in read_requests(tmp_path / "log.gz")]
+    assert bodies == [chat_request("half a pair: \ud800")] * 100
+
+
+def test_a_stalled_disk_loses_lines_and_holds_up_no_request(tmp_path, monkeypatch, caplog):
+    freed = threading.Event()
+    monkeypatch.setattr(recording, "MAX_WAITING_BYTES", 20_000)
+    monkeypatch.setattr(Recorder, "_append", lambda self, data: freed.wait())
+    recorder = Recorder(tmp_path / "log", bytes(32), PipelineOptions())
+    for _ in range(200):
+        record_one(recorder)
+    assert recorder.num_dropped > 150
+    freed.set()
+    recorder.close()
+    assert "leaves some out" in caplog.text
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_is_a_warning(caplog):
+    recorder = Recorder("/dev/full", bytes(32), PipelineOptions())
+    record_one(recorder)
+    recorder.close()
+    assert "No space left" in caplog.text
+
+
+def test_a_path_that_cannot_be_opened_stops_the_start(tmp_path):
+    with pytest.raises(ConfigError, match="cannot record to"):
+        Recorder(tmp_path / "absent" / "log", bytes(32), PipelineOptions())

@@ -1,0 +1,142 @@
+from datetime import datetime, timedelta
+
+import pytest
+
+from rehit.core.errors import ConfigError
+from rehit.replay.off_peak import Window
+from tests.support.gateway import Gateway, chat_request, is_hit, text_of
+from tests.support.provider import Provider, Scripted
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    with (
+        Provider() as provider,
+        Gateway(tmp_path_factory.mktemp("warm"), "--upstream", provider.url) as gateway,
+    ):
+        yield provider, gateway
+
+
+@pytest.fixture
+def provider(service):
+    service[0].reset()
+    return service[0]
+
+
+@pytest.fixture
+def gateway(service, provider):
+    service[1].purge(all=True)
+    return service[1]
+
+
+@pytest.fixture
+def warm(run, gateway, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sk-one")
+    return lambda *arguments: run(
+        "warm", *arguments, "--gateway", gateway.url, "--key-env", "MY_KEY", "--json"
+    )
+
+
+def questions(*texts):
+    return [{"question": text} for text in texts]
+
+
+def test_warmed_questions_hit_for_that_tenant_only(warm, write, gateway, provider):
+    name = write("q.jsonl", *questions("A", "B", "A"))
+    assert warm(name, "--model", "m", "--dry-run").json["planned"] == 2 and not provider.calls
+    assert warm(name, "--model", "m").json["fetched"] == 2
+    assert warm(name, "--model", "m").json["already_cached"] == len(provider.calls) == 2
+    assert is_hit(gateway.ask("A")) and not is_hit(gateway.ask("A", key="sk-two"))
+
+
+@pytest.mark.parametrize(
+    ("limit", "amount"), [("--max-requests", 2), ("--max-tokens", 30), ("--max-money", 0.02)]
+)
+def test_a_limit_is_spent_on_the_most_frequent(warm, write, provider, tmp_path, limit, amount):
+    (tmp_path / "rehit.toml").write_text("[prices]\nm = {input = 1000}")
+    result = warm(write("q.jsonl", *questions(*"ABCDCDC")), "--model", "m", "--concurrency", 1, limit, amount)
+    assert [call.json["messages"][0]["content"] for call in provider.calls] == ["C", "D"]
+    assert (result.status, result.json["stopped_by"], result.json["money"]) == (0, limit, 0.02)
+
+
+def test_the_request_limit_holds_under_concurrency(warm, write, provider):
+    warm(write("q.jsonl", *questions(*"ABCDEFGH")), "--model", "m", "--max-requests", 3, "--concurrency", 8)
+    assert len(provider.calls) == 3
+
+
+def test_follow_ups_are_learned_from_a_log(warm, write, gateway):
+    own = [["Lost my card", "How long for a new one?"]] * 2 + [["Lost my card", "Said once"]]
+    write("log.jsonl", *({"turns": turns} for turns in [*own, *([first, "Tell me more"] for first in "XYZ")]))
+    result = warm(
+        write("q.jsonl", chat_request("lost my card")), "--follow-ups", "log.jsonl", "--num-follow-ups", 5
+    )
+    assert (result.json["fetched"], result.json["follow_ups"]) == (3, 2)
+    history = [{"role": "user", "content": "lost my card"}]
+    history.append({"role": "assistant", "content": text_of(gateway.ask("lost my card"))})
+    for text, hits in (("How long for a new one?", True), ("Tell me more", True), ("Said once", False)):
+        assert is_hit(gateway.ask("", messages=[*history, {"role": "user", "content": text}])) == hits
+
+
+def test_waits_out_a_rate_limit_and_stops_on_steady_errors(warm, write, provider):
+    provider.script.append(Scripted({"error": {}}, 429, headers={"retry-after": "0"}))
+    assert warm(write("q.jsonl", chat_request("A"))).json["fetched"] == 1
+    provider.revoked.add("sk-one")
+    result = warm(write("q.jsonl", *map(chat_request, "BCDEFGHIJ")), "--concurrency", 1)
+    assert (result.status, result.json["failed"], result.json["stopped_by"]) == (1, 5, "errors")
+    assert "status 401" in result.err
+
+
+def test_a_files_own_credentials_are_not_sent(warm, write, provider):
+    row = {
+        "url": "/v1/messages?key=sk-file",
+        "headers": {"Authorization": "sk-file"},
+        "body": chat_request("A"),
+    }
+    assert warm(write("q.jsonl", row)).json["fetched"] == 1
+    (call,) = provider.calls
+    assert (call.path, call.headers["x-api-key"], call.headers.get("authorization")) == (
+        "/v1/messages",
+        "sk-one",
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments", "complaint"),
+    [
+        (questions("A"), [], "line 1: the request names no model"),
+        ([chat_request("A"), {"x": 1}], [], "line 2"),
+        ([chat_request("A", tenant=name) for name in "ab"], [], "several tenants"),
+        ([chat_request("A")], ["--tenant", "z"], "no request of the tenant z"),
+        ([chat_request("A")], ["--max-money", 1], "needs a price for 'm'"),
+        ([{"hash_ids": [1]}], [], "holds no requests to send"),
+    ],
+)
+def test_nothing_is_sent_from_a_file_that_will_not_do(warm, write, provider, rows, arguments, complaint):
+    assert complaint in warm(write("q.jsonl", *rows), *arguments).err
+    assert not provider.calls
+
+
+def test_says_so_when_the_address_is_not_a_gateway(run, write, provider):
+    assert (
+        "not a rehit gateway"
+        in run("warm", write("q.jsonl", chat_request("A")), "--gateway", provider.url).err
+    )
+
+
+def test_waits_for_its_hours_and_stops_when_they_end(warm, write, provider, monkeypatch):
+    closed = iter([0, 0.01, 0])
+    monkeypatch.setattr(Window, "seconds_to_open", lambda self, now: next(closed, len(provider.calls) >= 2))
+    result = warm(write("q.jsonl", *map(chat_request, "ABCD")), "--between", "1-5", "--concurrency", 1)
+    assert (result.json["fetched"], result.json["stopped_by"]) == (2, "--between")
+
+
+def test_a_window_may_span_midnight():
+    window, midnight = Window.parse("23:00-05:30"), datetime(2026, 1, 1)
+    waits = [
+        window.seconds_to_open(midnight + timedelta(hours=hour)) / 3600 for hour in (0, 5.25, 5.5, 22, 23)
+    ]
+    assert waits == [0, 0, 17.5, 1, 0]
+    for text in ("night", "25:00-01:00", "02:00-02:00", "24:30-01:00"):
+        with pytest.raises(ConfigError):
+            Window.parse(text)
