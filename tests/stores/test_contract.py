@@ -40,7 +40,8 @@ def test_every_field_comes_back(make):
     store = make()
     full = entry(
         "k é", bytes(range(256)), ttl=60, layer="embedding", tenant="t", namespace="n\n'é", model="m",
-        tags=("b", "a %"), parent="p", cost=0.25, seconds=1.5, pinned=True, request=b"{}", meta={"x": [1, None]},
+        tags=("b", "a %"), parent="p", cost=0.25, seconds=1.5, pinned=True, request=b"{}",
+        meta={"x": [1, None]},
     )  # fmt: skip
     assert store.put_many([full, entry("empty", b"")]) == [True, True]
     settle(store)

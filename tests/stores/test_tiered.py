@@ -83,6 +83,16 @@ async def test_whoever_takes_a_lease_next_finds_what_was_made_under_it(pair):
     assert all(await there.aget_many(["k"]))
 
 
+async def test_reads_that_go_together_each_get_their_own_and_one_may_leave(opened, place):
+    store = opened(place("redis"), memory_bytes=0)
+    store.backing.put_many([entry(f"k{number}") for number in range(0, 40, 2)])
+    reads = [asyncio.create_task(store.aget_many([f"k{number}", f"k{number + 1}"])) for number in range(39)]
+    await asyncio.sleep(0)
+    reads[0].cancel()
+    found = await asyncio.gather(*reads[1:])
+    assert [keys_in(pair) for pair in found] == [[f"k{number + number % 2}"] for number in range(1, 39)]
+
+
 def test_an_import_restores_what_was_purged_before(pair):
     exported = [entry("purged", tags=("t",)), entry("other")]
     pair[0].purge(Selector(tags=("t",)))

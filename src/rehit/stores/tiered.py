@@ -17,6 +17,7 @@ from rehit.core.entry import Entry, Selector
 from rehit.core.errors import InputError
 from rehit.stores import lifecycle
 from rehit.stores.base import Change, Holding, Purged, Store, StoreBusyError
+from rehit.stores.gathering import Gatherer
 from rehit.stores.health import Health
 from rehit.stores.mirror import Mirror
 from rehit.stores.options import MAX_ENTRY_BYTES, StoreOptions
@@ -63,6 +64,7 @@ class TieredStore(Store):
         self._hot, self._note_use = self._mirror.tier.entries, self._writer.used.append
         # A batch is a small part of the store, or it would evict entries that were used while it gathered.
         self._backlog_bytes = min(_MAX_BACKLOG_BYTES, options.max_bytes // 8)
+        self._gatherer = Gatherer()
         self._listeners: list[Callable[[Change], None]] = []
         self._delivering = threading.RLock()
         self._wake, self._stop = threading.Event(), threading.Event()
@@ -138,7 +140,7 @@ class TieredStore(Store):
                 return found
         elif "feed" in self._health.problems:
             return [None] * len(keys)
-        return await asyncio.to_thread(self.get_many, keys)
+        return await self._gatherer.read(self.get_many, keys)
 
     def put_many(self, entries: Sequence[Entry]) -> list[bool]:
         if self._mirror.pending_bytes > self._backlog_bytes and not self._cannot_write():

@@ -25,6 +25,7 @@ from rehit.stores.redis.shards import Shards, by_shard
 
 _WRITTEN, _PURGED, _OVERTAKEN = 1, 0, -1
 _UPKEEP_SECONDS = 1.0
+_READ_KEYS = 1000
 _SCAN_KEYS = 64
 _REWRITE_ATTEMPTS = 8
 
@@ -40,6 +41,7 @@ class RedisStore(PersistentStore):
     def __init__(self, url: str, options: StoreOptions, secret: bytes, codec: RecordCodec) -> None:
         address = parse_address(url)
         self.codec, self._options, self._clock = codec, options, options.clock
+        self._is_cluster = address.is_cluster
         self._layout = Layout(address.prefix, secret)
         self._nodes = Nodes(address, self._layout.bases)
         self._shards = Shards(self._nodes, self._layout)
@@ -205,9 +207,11 @@ class RedisStore(PersistentStore):
             self._session.publish(changes)
 
     def _read(self, keys: Sequence[str], is_patient: bool) -> dict[str, bytes | None]:
-        groups = by_shard(keys, 1000)
-        bases = self._layout.bases
-        commands = [(shard, ("MGET", *(f"{bases[shard]}e:{key}" for key in some))) for shard, some in groups]
+        if self._is_cluster:
+            groups = by_shard(keys, _READ_KEYS)
+        else:
+            groups = [(HOME, list(keys[i : i + _READ_KEYS])) for i in range(0, len(keys), _READ_KEYS)]
+        commands = [(shard, ("MGET", *map(self._layout.name_of, some))) for shard, some in groups]
         replies = self._nodes.run(commands) if is_patient else self._nodes.attempt(commands)
         values: dict[str, bytes | None] = {}
         for (_, some), reply in zip(groups, replies, strict=True):

@@ -37,7 +37,7 @@ class Evictor:
         return len(self._uses)
 
     def note_use(self, slot: int, entry: Entry) -> None:
-        self._uses.append((slot, len(entry.value), worth(entry.cost, entry.seconds), time.time()))
+        self._uses.append((slot, entry.size, worth(entry.cost, entry.seconds), time.time()))
 
     def note_uses(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
