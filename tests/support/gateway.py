@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx2
 
 ADMIN_TOKEN = "admin-token-for-tests"
+REHIT = (sys.executable, "-m", "rehit")
 PATIENCE = 120  # seconds; a wait ends as soon as its condition holds
 
 
@@ -32,18 +33,26 @@ def environment(folder, extra=None):
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def rehit(folder, *arguments, env=None, stdin=None):
+def rehit(folder, *arguments, env=None, stdin=None, command=REHIT):
     """Runs a command in `folder`."""
-    command = [sys.executable, "-m", "rehit", *map(str, arguments)]
+    command = [*command, *map(str, arguments)]
     return subprocess.run(
-        command, cwd=folder, env=environment(folder, env), input=stdin, capture_output=True, text=True, timeout=600
+        command,
+        cwd=folder,
+        env=environment(folder, env),
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
 
 
 def cache_status(response):
     """Our member of Cache-Status as a dict; a parameter without a value is True."""
     member = response.headers["cache-status"].rpartition("rehit; ")[2]
-    return {name: value.strip('"') or True for name, _, value in (p.partition("=") for p in member.split("; "))}
+    return {
+        name: value.strip('"') or True for name, _, value in (p.partition("=") for p in member.split("; "))
+    }
 
 
 def is_hit(response):
@@ -59,13 +68,15 @@ def text_of(response):
     if "event-stream" not in response.headers["content-type"]:
         return response.json()["choices"][0]["message"]["content"]
     chunks = [json.loads(data) for data in re.findall(r"^data: (\{.*)$", response.text, re.MULTILINE)]
-    return "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"][:1])
+    return "".join(
+        choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"][:1]
+    )
 
 
 class Gateway:
     """`rehit serve` on a free port, working in `folder`, with `folder/store` unless `--store` is given."""
 
-    def __init__(self, folder, *arguments, config=None, env=None, command=(sys.executable, "-m", "rehit")):
+    def __init__(self, folder, *arguments, config=None, env=None, command=REHIT):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.store = self.folder / "store"
@@ -109,7 +120,9 @@ class Gateway:
 
     def admin(self, route, body=None):
         headers = {"authorization": f"Bearer {ADMIN_TOKEN}"}
-        return self.client.request("GET" if body is None else "POST", f"/rehit/{route}", json=body, headers=headers)
+        return self.client.request(
+            "GET" if body is None else "POST", f"/rehit/{route}", json=body, headers=headers
+        )
 
     def stats(self):
         return self.admin("api/stats").json()

@@ -49,13 +49,26 @@ USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
 
 
 def chat_reply(text, model="m", usage=USAGE, finish_reason="stop", **message):
-    choice = {"index": 0, "message": {"role": "assistant", "content": text, **message}, "finish_reason": finish_reason}
-    return {"id": "chat-1", "object": "chat.completion", "created": 1, "model": model, "choices": [choice], "usage": usage}
+    choice = {
+        "index": 0,
+        "message": {"role": "assistant", "content": text, **message},
+        "finish_reason": finish_reason,
+    }
+    return {
+        "id": "chat-1",
+        "object": "chat.completion",
+        "created": 1,
+        "model": model,
+        "choices": [choice],
+        "usage": usage,
+    }
 
 
 def chat_chunk(delta, finish_reason=None, index=0, model="m"):
     choice = {"index": index, "delta": delta, "finish_reason": finish_reason}
-    return event({"id": "chat-1", "object": "chat.completion.chunk", "created": 1, "model": model, "choices": [choice]})
+    return event(
+        {"id": "chat-1", "object": "chat.completion.chunk", "created": 1, "model": model, "choices": [choice]}
+    )
 
 
 def chat_ending(model="m", usage=None, finish_reason="stop"):
@@ -89,12 +102,20 @@ def _chat(request, text, model):
 def _completion(request, text, model):
     def reply(text, finish_reason):
         choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": finish_reason}
-        return {"id": "cmpl-1", "object": "text_completion", "created": 1, "model": model, "choices": [choice]}
+        return {
+            "id": "cmpl-1",
+            "object": "text_completion",
+            "created": 1,
+            "model": model,
+            "choices": [choice],
+        }
 
     if not request.get("stream"):
         return Scripted({**reply(text, "stop"), "usage": USAGE})
     counted = [{**reply("", None), "choices": [], "usage": USAGE}] if _wants_usage(request) else []
-    return streamed(map(event, [*(reply(piece, None) for piece in _pieces(text)), reply("", "stop"), *counted, "[DONE]"]))
+    return streamed(
+        map(event, [*(reply(piece, None) for piece in _pieces(text)), reply("", "stop"), *counted, "[DONE]"])
+    )
 
 
 def _response(request, text, model):
@@ -125,14 +146,25 @@ def _response(request, text, model):
 def _message(request, text, model):
     ending = {"stop_reason": "end_turn", "stop_sequence": None}
     message = {"id": "msg_1", "type": "message", "role": "assistant", "model": model, **ending}
-    message |= {"content": [{"type": "text", "text": text}], "usage": {"input_tokens": 10, "output_tokens": 5}}
+    message |= {
+        "content": [{"type": "text", "text": text}],
+        "usage": {"input_tokens": 10, "output_tokens": 5},
+    }
     if not request.get("stream"):
         return Scripted(message)
-    opening = {**message, "content": [], "stop_reason": None, "usage": {"input_tokens": 10, "output_tokens": 1}}
+    opening = {
+        **message,
+        "content": [],
+        "stop_reason": None,
+        "usage": {"input_tokens": 10, "output_tokens": 1},
+    }
     events = [
         ("message_start", {"message": opening}),
         ("content_block_start", {"index": 0, "content_block": {"type": "text", "text": ""}}),
-        *(("content_block_delta", {"index": 0, "delta": {"type": "text_delta", "text": p}}) for p in _pieces(text)),
+        *(
+            ("content_block_delta", {"index": 0, "delta": {"type": "text_delta", "text": p}})
+            for p in _pieces(text)
+        ),
         ("content_block_stop", {"index": 0}),
         ("message_delta", {"delta": ending, "usage": {"output_tokens": 5}}),
         ("message_stop", {}),
@@ -199,7 +231,9 @@ class Provider:
     async def _start(self):
         app = web.Application(client_max_size=1 << 30)
         app.router.add_route("*", "/{path:.*}", self._handle)
-        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, auto_decompress=False)
+        self._runner = web.AppRunner(
+            app, handler_cancellation=True, shutdown_timeout=0.1, auto_decompress=False
+        )
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
         return f"http://127.0.0.1:{self._runner.addresses[0][1]}"
@@ -217,7 +251,9 @@ class Provider:
 
     def _usual_reply(self, seen, path):
         if seen.headers.get("authorization", "").removeprefix("Bearer ") in self.revoked:
-            return Scripted({"error": {"message": "This key is revoked", "type": "authentication_error"}}, 401)
+            return Scripted(
+                {"error": {"message": "This key is revoked", "type": "authentication_error"}}, 401
+            )
         build = next((build for route, build in _ROUTES.items() if path.endswith(route)), None)
         if build is None or seen.method != "POST" or "content-encoding" in seen.headers:
             return Scripted({"object": "list", "data": [], "call": len(self.calls)})

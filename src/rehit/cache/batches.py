@@ -79,7 +79,9 @@ class Batches:
         counters.meter(api.layer).miss(perf_counter() - job.started, "collapsed" if collapsed else reason)
         stored = batch.made is not None and batch.made.stored
         member = status.forwarded(why, reason, batch.keys[0], stored=stored, collapsed=collapsed)
-        reply = failure or Reply(200, batch.made.reply.headers if batch.made else [replies.JSON_HEADER], self._body(batch))
+        reply = failure or Reply(
+            200, batch.made.reply.headers if batch.made else [replies.JSON_HEADER], self._body(batch)
+        )
         return Reply(reply.status, status.added_to(reply.headers, member), reply.body)
 
     async def _look_up(self, batch: _Batch, grace: float) -> None:
@@ -87,9 +89,17 @@ class Batches:
         for tenant in job.context.placement.reads:
             wanted = batch.missing()
             own = tenant == job.call.scope.tenant
-            keys = wanted if own else [job.key_in(tenant, batch.identities[batch.positions[key]]) for key in wanted]
+            keys = (
+                wanted
+                if own
+                else [job.key_in(tenant, batch.identities[batch.positions[key]]) for key in wanted]
+            )
             for key, entry in zip(wanted, await shelf.store.aget_many(keys), strict=True):
-                if entry and batch.api.is_vector(entry.value) and not await shelf.objection(job, entry, grace):
+                if (
+                    entry
+                    and batch.api.is_vector(entry.value)
+                    and not await shelf.objection(job, entry, grace)
+                ):
                     batch.rows[key] = entry
         self._drop_old_versions(batch)
 
@@ -113,7 +123,7 @@ class Batches:
         batch.rows = {key: entry for key, entry in batch.rows.items() if self._shelf.is_current(entry)}
 
     async def _fill(self, batch: _Batch) -> Reply | None:
-        """Gets the missing rows, from calls in flight or by its own. Returns the reply that failed, if any."""
+        """Gets the missing rows, from calls in flight or by its own. Returns a reply that failed."""
         job, shelf = batch.job, self._shelf
         may_share = job.call.scope.may_store and not job.context.controls.no_cache
         if may_share:
@@ -121,13 +131,19 @@ class Batches:
             for call in {self._calls[name] for name in names if name in self._calls}:
                 outcome = await asyncio.shield(call)
                 if not outcome.rows and set(outcome.keys) <= batch.positions.keys():
-                    return Reply(outcome.reply.status, replies.without_cookies(outcome.reply.headers), outcome.reply.body)
+                    return Reply(
+                        outcome.reply.status,
+                        replies.without_cookies(outcome.reply.headers),
+                        outcome.reply.body,
+                    )
                 batch.rows.update((key, row) for key, row in outcome.rows.items() if key in batch.positions)
         for is_last_try in (False, True):
             keys = batch.missing()
             if not keys:
                 break
-            call = shelf.background.start(self._call_in_turn(batch, keys) if may_share else self._call(batch, keys))
+            call = shelf.background.start(
+                self._call_in_turn(batch, keys) if may_share else self._call(batch, keys)
+            )
             if may_share:
                 self._announce(call, self._names(job, keys))
             outcome = await asyncio.shield(call)
@@ -160,7 +176,9 @@ class Batches:
                 rows[entry.key] = entry
             return _Outcome(keys, Reply(200, [], b""), rows)
 
-        async with turn(shelf.store, blake3("".join(keys).encode()).hexdigest(20), stored_meanwhile) as outcome:
+        async with turn(
+            shelf.store, blake3("".join(keys).encode()).hexdigest(20), stored_meanwhile
+        ) as outcome:
             return outcome or await self._call(batch, keys)
 
     async def _call(self, batch: _Batch, keys: list[str], store: bool = True) -> _Outcome:
@@ -188,7 +206,11 @@ class Batches:
         shares = api.share_tokens(job.query, positions, rows.usage.total if rows.usage else 0)
         inputs = api.inputs(job.query)
         for key, position, vector, tokens in zip(keys, positions, rows.vectors, shares, strict=True):
-            meta = {"api": api.name, "version": rows.version, "usage": {"input": tokens} if rows.usage else None}
+            meta = {
+                "api": api.name,
+                "version": rows.version,
+                "usage": {"input": tokens} if rows.usage else None,
+            }
             request = json_text.dumps({**job.query.body, "input": inputs[position]})
             cost = shelf.ledger.cost(model, rows.version, Usage(input=tokens))
             outcome.rows[key] = shelf.entry_for(job, key, vector, meta, request, cost, seconds)
@@ -207,7 +229,9 @@ class Batches:
         if reused:
             shelf.tag(job, reused)
             usage = Usage(input=sum(map(_tokens, reused)))
-            shelf.ledger.saved(batch.api.layer, job.query.model, version, usage, sum(row.seconds for row in reused))
+            shelf.ledger.saved(
+                batch.api.layer, job.query.model, version, usage, sum(row.seconds for row in reused)
+            )
         shelf.store.counters.add("embedding_inputs", len(batch.keys) - len(made), outcome="reused")
         shelf.store.counters.add("embedding_inputs", len(made), outcome="computed")
         rows = [batch.rows[key] for key in batch.keys]
@@ -237,7 +261,9 @@ class Batches:
             identities = [batch.identities[batch.positions[key]] for key in keys]
             await self._shelf.put(batch.job, [outcome.rows[key] for key in keys], identities)
         reply = outcome.reply
-        return Reply(reply.status, status.added_to(reply.headers, status.forwarded("bypass", reason)), reply.body)
+        return Reply(
+            reply.status, status.added_to(reply.headers, status.forwarded("bypass", reason)), reply.body
+        )
 
 
 def _call_for(batch: _Batch, positions: list[int]) -> Call:

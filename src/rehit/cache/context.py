@@ -36,7 +36,9 @@ class Context(Struct, frozen=True, kw_only=True):
 
     def key(self, tenant: str, api: Api, service: str, identity: bytes) -> str:
         sample = str(self.controls.sample)
-        return derive_key(api.layer, tenant, self.scope.namespace, api.name, service, self.address, sample, identity)
+        return derive_key(
+            api.layer, tenant, self.scope.namespace, api.name, service, self.address, sample, identity
+        )
 
 
 class Contexts:
@@ -102,7 +104,9 @@ class Contexts:
             controls=controls,
             account=account,
             placement=placement,
-            scope=Scope(placement.reads[0], controls.namespace, (*controls.tags, *marks), not controls.no_store),
+            scope=Scope(
+                placement.reads[0], controls.namespace, (*controls.tags, *marks), not controls.no_store
+            ),
             address="\n".join(lines),
         )
 

@@ -178,7 +178,9 @@ class Fetch(Flight):
                 self.tags.update(dict.fromkeys(previous.tags))
         cost = self._shelf.ledger.cost(job.query.model, answer.version, answer.usage)
         meta = answer_meta(job.api, answer)
-        entry = self._shelf.entry_for(job, job.store_as, answer.body, meta, job.call.request.body, cost, self.seconds)
+        entry = self._shelf.entry_for(
+            job, job.store_as, answer.body, meta, job.call.request.body, cost, self.seconds
+        )
         parent = "" if job.store_as == job.key else job.key
         return msgspec.structs.replace(entry, tags=tuple(self.tags), parent=parent)
 

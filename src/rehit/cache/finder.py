@@ -67,7 +67,9 @@ class Finder:
         if self._matcher is None or controls.sample != 1 or job.store_as != job.key:
             return reason
         max_error = 0.0 if controls.exact_only else controls.max_error
-        match = job.match = await self._matcher.look_up(job.call, job.source, job.key, max_error, job.upstream)
+        match = job.match = await self._matcher.look_up(
+            job.call, job.source, job.key, max_error, job.upstream
+        )
         if match is None or reason in ("no-cache", "credential"):
             return reason
         if match.answer is None or match.entry is None:

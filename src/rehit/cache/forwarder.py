@@ -34,7 +34,9 @@ class Forwarder:
             stored=fetch.stored and isinstance(reply.body, bytes),
             collapsed=collapsed,
         )
-        reply.headers = status.added_to(replies.without_cookies(reply.headers) if joined else reply.headers, member)
+        reply.headers = status.added_to(
+            replies.without_cookies(reply.headers) if joined else reply.headers, member
+        )
         if not job.has_fallback or reply.status not in SERVER_FAILURES:
             fetch.when_settled(lambda _: self._count_miss(job, fetch, "collapsed" if collapsed else reason))
         return reply

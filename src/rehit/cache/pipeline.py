@@ -72,14 +72,19 @@ class Pipeline:
             query = api.parse(request.body, context.headers, self._options.ignore)
             if query is None:
                 return await self._pass_through(request, context, upstream)
-            chosen = upstream.choose(request.path, query.model) if isinstance(upstream, Directory) else upstream
+            chosen = (
+                upstream.choose(request.path, query.model) if isinstance(upstream, Directory) else upstream
+            )
         except BadRequest as error:
             return replies.refusal(api, error.status, str(error))
         call = Call(_outgoing(request), context.scope, api, query, self._store.clock())
         job = Job(call, api, query, context, chosen, chosen.service, started)
         reply = await self._answer(job)
         if job.store_as and self._shadow is None:
-            self._remember(digest, _Shortcut(job.store_as, query.form, None if chosen is upstream else chosen, job.service))
+            self._remember(
+                digest,
+                _Shortcut(job.store_as, query.form, None if chosen is upstream else chosen, job.service),
+            )
         return reply
 
     async def aclose(self) -> None:
@@ -194,7 +199,9 @@ class Pipeline:
             if not self._forwarder.is_fetching(job) and self._refresher.afford(tokens, money, now):
                 self._forwarder.behind(job, "refresh")
 
-    async def _pass_through(self, request: Request, context: Context, upstream: Upstream | Directory) -> Reply:
+    async def _pass_through(
+        self, request: Request, context: Context, upstream: Upstream | Directory
+    ) -> Reply:
         chosen = upstream.choose(request.path, "") if isinstance(upstream, Directory) else upstream
         self._store.counters.meter(Layer.ANSWER).bypass("route")
         try:
@@ -208,4 +215,6 @@ class Pipeline:
 def _outgoing(request: Request) -> Request:
     """The cache's own headers stop here."""
     headers = [header for header in request.headers if not header[0].startswith(b"rehit-")]
-    return request if len(headers) == len(request.headers) else msgspec.structs.replace(request, headers=headers)
+    return (
+        request if len(headers) == len(request.headers) else msgspec.structs.replace(request, headers=headers)
+    )

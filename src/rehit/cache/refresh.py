@@ -44,7 +44,7 @@ class Refresher:
         return True
 
     def afford(self, tokens: float, money: float | None, now: float) -> bool:
-        """Take the expected cost from this hour's limits. Under a limit on money, an unknown price is too dear."""
+        """Take the expected cost from this hour's limits. An unknown price fits no limit on money."""
         if now >= self._hour_began + _HOUR:
             self._hour_began, self._tokens, self._money = now, 0.0, 0.0
         limit = self._options.money_per_hour

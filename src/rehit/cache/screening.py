@@ -10,8 +10,10 @@ from rehit.protocols.base import Answer
 from rehit.protocols.sse import parse_events
 
 _BOOKKEEPING = frozenset(
-    "id item_id call_id object model type role status finish_reason native_finish_reason stop_reason provider "
-    "service_tier system_fingerprint signature encrypted_content obfuscation logprobs usage".split()
+    (
+        "id item_id call_id object model type role status finish_reason native_finish_reason stop_reason "
+        "provider service_tier system_fingerprint signature encrypted_content obfuscation logprobs usage"
+    ).split()
 )
 _POSITIONS = ("index", "output_index", "content_index", "summary_index")
 

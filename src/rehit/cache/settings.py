@@ -25,11 +25,12 @@ MAX_FILE_BYTES = 1_000_000
 
 # What rehit.toml may also hold for `rehit serve`. The library passes over these.
 GATEWAY_KEYS = frozenset(
-    "upstream service services upstream_key upstream_key_header upstream_timeout client_keys allowed_hosts "
-    "recheck_credentials host port workers max_body verbose tracing routing prompt_caching prompt_cache "
-    "health_check "
-    "shadow record model kv weights context backend device threads pool_size max_batch max_queue "
-    "prune keep".split()
+    (
+        "upstream service services upstream_key upstream_key_header upstream_timeout client_keys "
+        "allowed_hosts recheck_credentials host port workers max_body verbose tracing routing "
+        "prompt_caching prompt_cache health_check shadow record model kv weights context backend device "
+        "threads pool_size max_batch max_queue prune keep"
+    ).split()
 )
 
 
@@ -40,13 +41,15 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     ttl: Annotated[Duration, Flag("TIME", "how long an entry lives (7d)")] = 7 * 86_400
     keep_stale: Annotated[Duration, Flag("TIME", "how long after that it may be served as stale (1h)")] = 3600
     max_size: Annotated[Size, Flag("SIZE", "the store's limit (1GB)")] = 10**9
-    memory_size: Annotated[Size, Flag("SIZE", "the memory tier's limit, for each worker; 0 is off (64MB)")] = (
-        64 * 10**6
-    )
+    memory_size: Annotated[
+        Size, Flag("SIZE", "the memory tier's limit, for each worker; 0 is off (64MB)")
+    ] = 64 * 10**6
     eviction: Annotated[str, Flag("POLICY", "auto, lru, lfu, s3fifo, gdsf or learned (auto)")] = "auto"
     compress: Annotated[bool, Flag("", "compress entries in the store")] = False
     store_requests: Annotated[bool, Flag("", "keep each request beside its answer (on)")] = True
-    retire_versions: Annotated[bool, Flag("", "drop a model's entries when it answers as a new version (on)")] = True
+    retire_versions: Annotated[
+        bool, Flag("", "drop a model's entries when it answers as a new version (on)")
+    ] = True
 
     semantic: Annotated[bool, Flag("", "also answer paraphrases")] = False
     max_error: Annotated[float, Flag("SHARE", "the share of semantic hits that may be wrong (0.02)")] = 0.02
@@ -55,6 +58,8 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     judge: Annotated[str, Flag("NAME", "local, upstream:MODEL or module:function (local)")] = "local"
     audit_rate: Annotated[float, Flag("SHARE", "the share of semantic hits checked upstream (0.05)")] = 0.05
     projection: Annotated[str, Flag("FILE", "a fitted matcher, from calibration or federated training")] = ""
+    faq_similarity: float = 0.8
+    seed: int | None = None  # of the choice of audits
     tenant_max_error: dict[str, float] = {}
 
     prices: dict[str, Price] = {}
@@ -97,7 +102,9 @@ def read_config(path: str | Path) -> dict[str, Any]:
     from rehit.files.text import read_text
 
     try:
-        return tomllib.loads(read_text(path, max_bytes=MAX_FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(
+            read_text(path, max_bytes=MAX_FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+        )
     except InputError as error:
         raise ConfigError(str(error)) from None
     except tomllib.TOMLDecodeError as error:

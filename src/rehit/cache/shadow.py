@@ -47,6 +47,11 @@ class Shadow:
         if api.content(cached) == api.content(real):
             return "identical"
         one, other = api.answer_text(cached), api.answer_text(real)
-        if self._judge and one and other and await self._judge.same_answer(job.call, job.upstream, one, other):
+        if (
+            self._judge
+            and one
+            and other
+            and await self._judge.same_answer(job.call, job.upstream, one, other)
+        ):
             return "equivalent"
         return "different"

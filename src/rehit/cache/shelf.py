@@ -65,7 +65,9 @@ class Shelf:
     @staticmethod
     def is_full_of_tags(entry: Entry, scope: Scope) -> bool:
         """Then a hit could not be purged by its own tags, so the entry is made anew."""
-        return len(entry.tags) >= MAX_ENTRY_TAGS and not entry.pinned and not set(scope.tags) <= set(entry.tags)
+        return (
+            len(entry.tags) >= MAX_ENTRY_TAGS and not entry.pinned and not set(scope.tags) <= set(entry.tags)
+        )
 
     def tag(self, job: Job, entries: Sequence[Entry]) -> None:
         """A hit adds its tags, though not to entries that the caller may only read."""
@@ -82,7 +84,14 @@ class Shelf:
             self.store.add_tags(keys, scope.tags)
 
     def entry_for(
-        self, job: Job, key: str, value: bytes, meta: dict[str, Any], request: bytes, cost: float | None, seconds: float
+        self,
+        job: Job,
+        key: str,
+        value: bytes,
+        meta: dict[str, Any],
+        request: bytes,
+        cost: float | None,
+        seconds: float,
     ) -> Entry:
         call, controls, options = job.call, job.context.controls, self.options
         fresh_until = self.store.clock() + (options.ttl if controls.ttl is None else controls.ttl)
@@ -114,7 +123,9 @@ class Shelf:
         for pool in job.context.placement.writes[1:]:
             await self.store.aput_many(
                 [
-                    msgspec.structs.replace(entry, tenant=pool, key=job.key_in(pool, identity), parent=entry.key)
+                    msgspec.structs.replace(
+                        entry, tenant=pool, key=job.key_in(pool, identity), parent=entry.key
+                    )
                     for entry, identity in zip(entries, identities, strict=True)
                     if not entry.parent
                 ]

@@ -9,6 +9,7 @@ from rehit.cache.purging import total_of
 from rehit.core.counters import LATENCY_BOUNDS, split_series
 from rehit.core.entry import Layer
 from rehit.core.errors import StoreError
+from rehit.semantic.options import SemanticOptions
 from rehit.semantic.stats import semantic_stats
 from rehit.stores.base import Holding
 from rehit.stores.tiered import TieredStore
@@ -42,14 +43,16 @@ def read_numbers(store: TieredStore) -> tuple[dict[str, float], dict[str, Holdin
         return dict(store.counters.values), {}
 
 
-def read_stats(store: TieredStore) -> dict[str, Any]:
+def read_stats(store: TieredStore, semantic: SemanticOptions | None = None) -> dict[str, Any]:
     """Totals for every process that uses the store. Money of None is unknown."""
     counts, holdings = read_numbers(store)
     sums = Sums(counts)
     by_layer = _counts_by_layer(counts)
     layers = sorted({*by_layer, *holdings})
     # A prefix hit belongs to a request that has been counted already.
-    requests = {text: value for layer in by_layer.keys() - {Layer.KV} for text, value in by_layer[layer].items()}
+    requests = {
+        text: value for layer in by_layer.keys() - {Layer.KV} for text, value in by_layer[layer].items()
+    }
     stats = {
         **_outcomes(Sums(requests)),
         "entries": total_of({layer: held.entries for layer, held in holdings.items()}),
@@ -62,7 +65,7 @@ def read_stats(store: TieredStore) -> dict[str, Any]:
         "background_calls": _whole(sums.by("background_calls", "purpose")),
         "retired": int(sums.total("retired")),
         "provider_cache": _provider_cache(sums),
-        "semantic": semantic_stats(store),
+        "semantic": semantic_stats(store, semantic),
         "store_problem": store.problem,
     }
     if sums.total("bypassed", reason="shadow-hit") + sums.total("bypassed", reason="shadow-miss"):
@@ -110,7 +113,9 @@ def _money(sums: Sums, name: str, unpriced: float) -> float | None:
 
 
 def _latency(sums: Sums, outcome: str) -> dict[str, float] | None:
-    buckets = sorted((float(le), count) for le, count in sums.by("latency_bucket", "le", outcome=outcome).items())
+    buckets = sorted(
+        (float(le), count) for le, count in sums.by("latency_bucket", "le", outcome=outcome).items()
+    )
     count = sum(count for _, count in buckets)
     if not count:
         return None

@@ -46,8 +46,9 @@ def check_origin(path: Path, secret: bytes | None) -> None:
         raise header.error("the export has a format version that this release of rehit does not read")
     if secret is None or header.fields.get("secret_fingerprint") != secret_fingerprint(secret):
         raise InputError(
-            f"{path} was exported under another secret, so no caller would find its entries. Set REHIT_SECRET "
-            "to that one (the file `secret` in the first store's folder), here and wherever this store is used"
+            f"{path} was exported under another secret, so no caller would find its entries. "
+            "Set REHIT_SECRET to that one (the file `secret` in the first store's folder), "
+            "here and wherever this store is used"
         )
 
 
@@ -61,10 +62,17 @@ def import_store(store: TieredStore, path: Path) -> dict[str, int]:
     while batch := list(islice(entries, _BATCH)):
         kept = [entry for entry in batch if entry.is_kept(now)]
         present = store.get_many([entry.key for entry in kept])
-        new = [entry for entry, old in zip(kept, present, strict=True) if not old or old.created_at < entry.created_at]
+        new = [
+            entry
+            for entry, old in zip(kept, present, strict=True)
+            if not old or old.created_at < entry.created_at
+        ]
         taken = sum(store.restore(new))
         counts.update(
-            imported=taken, expired=len(batch) - len(kept), already_there=len(kept) - len(new), refused=len(new) - taken
+            imported=taken,
+            expired=len(batch) - len(kept),
+            already_there=len(kept) - len(new),
+            refused=len(new) - taken,
         )
     return dict(counts)
 

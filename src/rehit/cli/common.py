@@ -28,9 +28,13 @@ def add_setting_arguments(parser: argparse.ArgumentParser, names: Collection[str
         metavar, text = field.flag
         destination = _PREFIX + field.name
         if not metavar:
-            parser.add_argument(field.option, dest=destination, action=argparse.BooleanOptionalAction, help=text)
+            parser.add_argument(
+                field.option, dest=destination, action=argparse.BooleanOptionalAction, help=text
+            )
         elif field.is_list:
-            parser.add_argument(field.option, dest=destination, action="extend", nargs="+", metavar=metavar, help=text)
+            parser.add_argument(
+                field.option, dest=destination, action="extend", nargs="+", metavar=metavar, help=text
+            )
         else:
             parser.add_argument(field.option, dest=destination, metavar=metavar, help=text)
 
@@ -45,7 +49,9 @@ def config_file(args: argparse.Namespace) -> str | None:
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
-    flags = {name.removeprefix(_PREFIX): value for name, value in vars(args).items() if name.startswith(_PREFIX)}
+    flags = {
+        name.removeprefix(_PREFIX): value for name, value in vars(args).items() if name.startswith(_PREFIX)
+    }
     if flags.get("store") == "":
         raise ConfigError("--store is empty; give a folder, memory or a Redis URL")
     path = config_file(args)
@@ -60,13 +66,20 @@ def warn_of_mistyped_variables() -> None:
 
 
 @contextmanager
-def opened_store(args: argparse.Namespace, must_exist: bool = False, must_last: bool = False) -> Iterator[TieredStore]:
+def opened_store(
+    args: argparse.Namespace, must_exist: bool = False, must_last: bool = False
+) -> Iterator[TieredStore]:
     """Unlike a request, a command fails when the store does."""
     settings = settings_from(args)
     place = settings.store
     if must_last and place == "memory":
         raise ConfigError("a store in memory belongs to one process; give a folder or a Redis URL as --store")
-    if must_exist and place not in ("", "memory") and "://" not in place and not Path(place).expanduser().exists():
+    if (
+        must_exist
+        and place not in ("", "memory")
+        and "://" not in place
+        and not Path(place).expanduser().exists()
+    ):
         raise ConfigError(f"there is no store at {place}")
     with settings.open_store() as store:
         if store.problem:

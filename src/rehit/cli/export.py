@@ -15,7 +15,9 @@ from rehit.stores.tiered import TieredStore
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a name ending in .gz is compressed; - is standard output")
+    parser.add_argument(
+        "file", metavar="FILE", help="a name ending in .gz is compressed; - is standard output"
+    )
     add_store_arguments(parser)
 
 

@@ -33,8 +33,14 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(counts)
         return
-    left_out = [f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count and name != "imported"]
-    print(f"Imported {counts['imported']:,} entries" + (f"; left out {', '.join(left_out)}" if left_out else ""))
+    left_out = [
+        f"{count:,} {name.replace('_', ' ')}"
+        for name, count in counts.items()
+        if count and name != "imported"
+    ]
+    print(
+        f"Imported {counts['imported']:,} entries" + (f"; left out {', '.join(left_out)}" if left_out else "")
+    )
 
 
 def _check_before_creating(args: argparse.Namespace) -> None:
@@ -42,5 +48,8 @@ def _check_before_creating(args: argparse.Namespace) -> None:
     place = settings_from(args).store
     if text := os.environ.get("REHIT_SECRET", "").strip():
         check_origin(args.file, secret_from(text))
-    elif "://" not in place and not ((Path(place).expanduser() if place else default_folder()) / "secret").exists():
+    elif (
+        "://" not in place
+        and not ((Path(place).expanduser() if place else default_folder()) / "secret").exists()
+    ):
         check_origin(args.file, None)

@@ -21,7 +21,11 @@ class _Once(argparse.Action):
     """A second value would silently replace the first, and leave its entries behind."""
 
     def __call__(
-        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: object, option: str | None = None
+        self,
+        parser: argparse.ArgumentParser,
+        args: argparse.Namespace,
+        value: object,
+        option: str | None = None,
     ) -> None:
         if getattr(args, self.dest) is not None:
             parser.error(f"{option} can be given once; run a purge for each value")

@@ -27,14 +27,18 @@ def gateway_url(args: argparse.Namespace) -> str | None:
 def ask(args: argparse.Namespace, url: str, route: str, body: object = None) -> Any:
     if not url.startswith(("http://", "https://")):
         raise RehitError(f"--gateway must be an http:// or https:// URL, not {url!r}")
-    request = urllib.request.Request(f"{url}/rehit/api/{route}", None if body is None else json.dumps(body).encode())
+    request = urllib.request.Request(
+        f"{url}/rehit/api/{route}", None if body is None else json.dumps(body).encode()
+    )
     request.add_unredirected_header("Authorization", f"Bearer {admin_token(settings_from(args).store)}")
     try:
         with urllib.request.urlopen(request, timeout=120) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         if error.code == 401:
-            raise RehitError(f"{url} refused the admin token; set REHIT_ADMIN_TOKEN, or give its --store") from None
+            raise RehitError(
+                f"{url} refused the admin token; set REHIT_ADMIN_TOKEN, or give its --store"
+            ) from None
         raise RehitError(f"{url} answered {error.code}: {_message(error.read())}") from None
     except (OSError, ValueError) as error:
         raise RehitError(f"no gateway answers at {url}: {getattr(error, 'reason', error)}") from None

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 
 import msgspec
 
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     warn_of_mistyped_variables()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # on matrices this small, its threads only spin
     settings = settings_from(args)
 
     def announce(url: str) -> None:
@@ -29,6 +31,8 @@ def run(args: argparse.Namespace) -> None:
         else:
             print(_banner(settings, url, config_file(args)), flush=True)
 
+    if settings.model:
+        print(f"Loading {settings.model} (the first start also compiles for this CPU)", file=sys.stderr)
     serve(settings, announce)
 
 
@@ -45,4 +49,6 @@ def _banner(settings: Settings, url: str, config: str | None) -> str:
         "base URL": f"{url}/v1 for OpenAI clients" + (f", {url} for Anthropic's" if upstreams else ""),
         "dashboard": f"{url}/rehit/ (its token is in {kept_in})",
     }
-    return "\n".join([f"rehit is listening on {url}", *(f"  {name:<10} {text}" for name, text in rows.items() if text)])
+    return "\n".join(
+        [f"rehit is listening on {url}", *(f"  {name:<10} {text}" for name, text in rows.items() if text)]
+    )

@@ -79,12 +79,14 @@ def _notes(stats: Mapping[str, Any]) -> Iterator[str]:
             yield f"{title}: {_listed(counts)}"
     provider = stats["provider_cache"]
     if provider["tokens_read"] or provider["tokens_written"]:
-        yield f"Upstream's prompt cache: {provider['tokens_read']:,} tokens read, {provider['tokens_written']:,} written"
+        yield "Upstream's prompt cache: {tokens_read:,} tokens read, {tokens_written:,} written".format(
+            **provider
+        )
     semantic = stats["semantic"]
     if semantic["tenants"] or semantic["audits"]:
         yield _semantic(semantic)
     if shadow := stats.get("shadow"):
-        yield f"Shadow mode: {shadow['would_hit']:,} would have hit, {shadow['would_miss']:,} would have missed"
+        yield "Shadow mode: {would_hit:,} would have hit, {would_miss:,} would have missed".format(**shadow)
         for match, verdicts in shadow["answers"].items():
             yield f"  real answers beside the {match} hits: {_listed(verdicts)}"
     if stats["unpriced_tokens_saved"] or stats["unpriced_calls"]:

@@ -43,7 +43,9 @@ class Counters:
         """What has been counted and not yet passed to `mark_saved`."""
         saved = self._saved
         now = self.values.copy()
-        return {name: value - saved.get(name, 0) for name, value in now.items() if value != saved.get(name, 0)}
+        return {
+            name: value - saved.get(name, 0) for name, value in now.items() if value != saved.get(name, 0)
+        }
 
     def mark_saved(self, amounts: Mapping[str, float]) -> None:
         for name, amount in amounts.items():

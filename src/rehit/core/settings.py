@@ -99,9 +99,13 @@ def _converted(field: Field, value: Any, where: str) -> Any:
     try:
         return msgspec.convert(value, field.type, strict=False)
     except msgspec.ValidationError as error:
-        complaint = re.sub(r"`\$", "`" + field.name, str(error)).replace("Object contains unknown field", "unknown key")
+        complaint = re.sub(r"`\$", "`" + field.name, str(error)).replace(
+            "Object contains unknown field", "unknown key"
+        )
         choices = [choice for choice in get_args(field.type) if isinstance(choice, str)]
-        raise ConfigError(f"{where}: {complaint}" + (f"; choose {', '.join(choices)}" if choices else "")) from None
+        raise ConfigError(
+            f"{where}: {complaint}" + (f"; choose {', '.join(choices)}" if choices else "")
+        ) from None
 
 
 def _underscored(value: Any, name: str) -> Any:

@@ -57,14 +57,18 @@ class CachedRoutesOnly:
             if call.api is None:
                 return _refusal(request, 400, f"The body is not a request for {request.path}.")
         elif not (request.method == "GET" and _MODELS_ROUTE.fullmatch(request.path)):
-            return _refusal(request, 403, "With its own key, this gateway forwards only cached routes and /models.")
+            return _refusal(
+                request, 403, "With its own key, this gateway forwards only cached routes and /models."
+            )
         return await self._upstream.send(call)
 
     async def aclose(self) -> None:
         await self._upstream.aclose()
 
 
-def requiring_keys(handler: Handler, keys: Sequence[str], credentials: Callable[[Request], Credentials]) -> Handler:
+def requiring_keys(
+    handler: Handler, keys: Sequence[str], credentials: Callable[[Request], Credentials]
+) -> Handler:
     """Each key is the key itself, `env:NAME` or `sha256:DIGEST`."""
     names = [
         key if key.startswith(("env:", "sha256:")) else f"sha256:{hashlib.sha256(key.encode()).hexdigest()}"

@@ -20,7 +20,6 @@ from rehit.cache.context import Contexts
 from rehit.cache.inspection import find_entry, inspect
 from rehit.cache.matcher import Matcher
 from rehit.cache.purging import purge, purge_report
-from rehit.cache.stats import read_stats
 from rehit.core.errors import InputError, StoreError
 from rehit.gateway import metrics
 from rehit.gateway.dashboard.routes import api_routes, page_routes
@@ -54,13 +53,13 @@ class Admin:
         token: str,
         contexts: Contexts,
         matcher: Matcher,
-        replicas: Callable[[], list[dict[str, Any]]],
+        stats: Callable[[], dict[str, Any]],
     ) -> None:
         self._store = store
         self._token = token
         self._contexts = contexts
         self._matcher = matcher
-        self._replicas = replicas
+        self._read_stats = stats
 
     def app(self) -> Starlette:
         routes = [
@@ -97,14 +96,15 @@ class Admin:
         """Open to all, so it says which part fails and not why."""
         problems = {"store": self._store.problem, "semantic": self._matcher.problem}
         failing = [part for part, problem in problems.items() if problem]
-        return JSONResponse({"status": "degraded" if failing else "ok", "failing": failing, "version": __version__})
+        return JSONResponse(
+            {"status": "degraded" if failing else "ok", "failing": failing, "version": __version__}
+        )
 
     def _metrics(self, _: Request) -> Response:
         return Response(metrics.render(self._store), media_type=metrics.CONTENT_TYPE)
 
-    async def _stats(self, _: Request) -> Response:
-        stats = await asyncio.to_thread(read_stats, self._store)
-        return JSONResponse({**stats, "replicas": self._replicas()})
+    def _stats(self, _: Request) -> Response:
+        return JSONResponse(self._read_stats())
 
     def _inspect(self, request: Request) -> Response:
         described = inspect(self._store, request.query_params.get("key", ""))

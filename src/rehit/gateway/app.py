@@ -148,7 +148,9 @@ async def _send_reply(reply: Reply, method: str, send: Send) -> None:
         return await _send_chunks(body, send)
     start = 0
     while len(body) - start > _SLICE_BYTES:
-        await send({"type": "http.response.body", "body": body[start : start + _SLICE_BYTES], "more_body": True})
+        await send(
+            {"type": "http.response.body", "body": body[start : start + _SLICE_BYTES], "more_body": True}
+        )
         start += _SLICE_BYTES
     await send({"type": "http.response.body", "body": body[start:]})
     return None

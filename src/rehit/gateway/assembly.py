@@ -4,13 +4,14 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from rehit.cache.exchange import Reply, Request
 from rehit.cache.paraphrases.opening import open_matcher
 from rehit.cache.pipeline import Pipeline
+from rehit.cache.stats import read_stats
 from rehit.core.errors import ConfigError
 from rehit.gateway.access import is_loopback, refusing_foreign_pages, requiring_keys
 from rehit.gateway.admin import Admin
@@ -84,7 +85,10 @@ async def running_gateway(settings: Settings) -> AsyncIterator[App]:
         if any(service.key for service in settings.all_services()):
             handler = refusing_foreign_pages(handler, (settings.host, *settings.allowed_hosts))
 
-        admin = Admin(store, admin_token(settings.store), pipeline.contexts, matcher, services.replicas)
+        def stats() -> dict[str, Any]:
+            return {**read_stats(store, semantic), "replicas": services.replicas()}
+
+        admin = Admin(store, admin_token(settings.store), pipeline.contexts, matcher, stats)
         app: App = Gateway(handler, admin.app(), settings.max_body)
         if settings.tracing:
             from rehit.gateway.tracing import Traced

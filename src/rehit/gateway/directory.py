@@ -17,7 +17,8 @@ from rehit.stores.tiered import TieredStore
 
 _PROVIDER_DOMAINS = (
     "openai.com anthropic.com azure.com openrouter.ai groq.com deepseek.com mistral.ai googleapis.com "
-    "amazonaws.com together.xyz together.ai fireworks.ai x.ai cohere.com cohere.ai perplexity.ai cerebras.ai"
+    "amazonaws.com together.xyz together.ai fireworks.ai x.ai cohere.com cohere.ai perplexity.ai "
+    "cerebras.ai"
 ).split()
 
 
@@ -32,7 +33,8 @@ class Services(Directory):
         self._settings, self._store = settings, store
         self._routers: list[Router] = []
         self._routes = [
-            _Route(service.paths, service.models, self._remote(service)) for service in settings.all_services()
+            _Route(service.paths, service.models, self._remote(service))
+            for service in settings.all_services()
         ]
         if settings.model:
             from rehit.gateway.engine_upstream import EngineUpstream
@@ -80,7 +82,9 @@ class Services(Directory):
         if len(replicas) > 1:
             by_url: dict[str, Upstream] = {replica.root: replica for replica in replicas}
             is_shared = settings.workers > 1 or self._store.is_remote
-            upstream = router = Router(by_url, self._store, settings.routing, settings.health_check, is_shared=is_shared)
+            upstream = router = Router(
+                by_url, self._store, settings.routing, settings.health_check, is_shared=is_shared
+            )
             router.start()
             self._routers.append(router)
         if settings.prompt_caching == "auto":

@@ -49,7 +49,9 @@ def _bound(host: str, port: int) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:
-        raise ConfigError(f"cannot listen on {host}:{port} ({error.strerror}); see --host and --port") from None
+        raise ConfigError(
+            f"cannot listen on {host}:{port} ({error.strerror}); see --host and --port"
+        ) from None
     return listener
 
 

@@ -55,25 +55,34 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
         "authorization"
     )
     client_keys: Annotated[
-        tuple[str, ...], Flag("KEY", "the keys that clients must bring: each a key, env:NAME or sha256:DIGEST")
+        tuple[str, ...],
+        Flag("KEY", "the keys that clients must bring: each a key, env:NAME or sha256:DIGEST"),
     ] = ()
-    allowed_hosts: Annotated[tuple[str, ...], Flag("NAME", "with --upstream-key: names that clients call it by")] = ()
+    allowed_hosts: Annotated[
+        tuple[str, ...], Flag("NAME", "with --upstream-key: names that clients call it by")
+    ] = ()
     recheck_credentials: Annotated[
         Duration, Flag("TIME", "a revoked key stops getting hits within this time; 0 is never (10m)")
     ] = 600
 
     model: Annotated[str, Flag("NAME", "a Hugging Face name or folder for the embedded engine to run")] = ""
-    context: Annotated[tuple[str, ...], Flag("FILE", "documents that the model reads once and answers from")] = ()
+    context: Annotated[
+        tuple[str, ...], Flag("FILE", "documents that the model reads once and answers from")
+    ] = ()
     kv: Annotated[str, Flag("FORMAT", "of KV pages: auto (16 bits), int8 or int4")] = _ENGINE.kv
     weights: Annotated[str, Flag("FORMAT", "auto (unchanged) or int8")] = _ENGINE.weights
     backend: Annotated[str, Flag("NAME", "auto, numba or torch")] = _ENGINE.backend
     device: Annotated[str, Flag("NAME", "a torch device (cpu)")] = _ENGINE.device
     threads: Annotated[int, Flag("N", "for the engine (one for each core)")] = _ENGINE.threads
     pool_size: Annotated[Size, Flag("SIZE", "memory for KV pages (1GB)")] = 10**9
-    max_batch: Annotated[int, Flag("N", f"sequences that run at once ({_ENGINE.max_batch})")] = _ENGINE.max_batch
+    max_batch: Annotated[int, Flag("N", f"sequences that run at once ({_ENGINE.max_batch})")] = (
+        _ENGINE.max_batch
+    )
     max_queue: Annotated[int, Flag("N", f"requests that may wait ({_ENGINE.max_queue})")] = _ENGINE.max_queue
     prune: Annotated[str | None, Flag("METHOD", "drop part of each request's own KV pages; lossy")] = None
-    keep: Annotated[float, Flag("SHARE", f"how much of a prompt --prune keeps ({_ENGINE.keep})")] = _ENGINE.keep
+    keep: Annotated[float, Flag("SHARE", f"how much of a prompt --prune keeps ({_ENGINE.keep})")] = (
+        _ENGINE.keep
+    )
 
     def engine_options(self) -> EngineOptions:
         shared = set(EngineOptions.__struct_fields__) & set(self.__struct_fields__)
@@ -83,5 +92,7 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
         """`--upstream` comes last, and takes what no table does."""
         if not self.upstream:
             return self.services
-        fallback = Service(self.upstream, self.service, key=self.upstream_key, key_header=self.upstream_key_header)
+        fallback = Service(
+            self.upstream, self.service, key=self.upstream_key, key_header=self.upstream_key_header
+        )
         return (*self.services, fallback)

@@ -25,5 +25,7 @@ def admin_token(store: str) -> str:
     try:
         return private_token(token_file(store))
     except OSError as error:
-        log.warning("No admin token can be kept (%s), so the admin routes are closed. Set %s.", error, VARIABLE)
+        log.warning(
+            "No admin token can be kept (%s), so the admin routes are closed. Set %s.", error, VARIABLE
+        )
         return secrets.token_urlsafe(32)

@@ -39,7 +39,10 @@ class HttpUpstream:
         self.service = service or self.root
         self._has_version = url.rstrip("/").endswith("/v1") or "://" not in url
         self._timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=read_seconds)
-        self._own_key = key and (key_header, f"Bearer {key}" if key_header.lower() == "authorization" else key)
+        self._own_key = key and (
+            key_header,
+            f"Bearer {key}" if key_header.lower() == "authorization" else key,
+        )
         self._credential_headers = credential_headers
         self._proxy = _proxy_for(URL(self.root))
         self._session: aiohttp.ClientSession | None = None
@@ -98,7 +101,9 @@ class HttpUpstream:
             for name, value in _end_to_end(request.headers, dropped)
         ]
         if self._own_key:
-            headers = [header for header in headers if not names_credential(header[0], self._credential_headers)]
+            headers = [
+                header for header in headers if not names_credential(header[0], self._credential_headers)
+            ]
             headers.append(self._own_key)
         return headers
 

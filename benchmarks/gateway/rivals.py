@@ -1,0 +1,72 @@
+"""The gateway's peers, set up to cache."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.load import ANSWER, API_KEY, Server, free_port, nginx, running
+from benchmarks.peers import peer_environment
+
+LITELLM_VERSION = "1.108.22"
+
+
+def install_litellm() -> Path:
+    return peer_environment("litellm", f"litellm[proxy]=={LITELLM_VERSION}")
+
+
+@contextmanager
+def nginx_cache(upstream: str) -> Iterator[Server]:
+    http = f"""
+        proxy_cache_path FOLDER/cache keys_zone=answers:64m use_temp_path=off;
+        upstream model {{ server {upstream.removeprefix("http://")}; keepalive 64; keepalive_requests 100000000; }}
+    """
+    # A cache file starts with its key, which must fit in one buffer.
+    location = """
+        proxy_pass http://model; proxy_http_version 1.1; proxy_set_header Connection "";
+        proxy_buffer_size 128k; proxy_buffers 4 128k; proxy_busy_buffers_size 256k;
+        proxy_cache answers; proxy_cache_methods POST; proxy_cache_valid 200 7d;
+        proxy_cache_key "$request_uri|$http_authorization|$request_body";
+    """
+    with nginx(http, location) as server:
+        yield server
+
+
+@contextmanager
+def litellm(upstream: str, rust_first: bool = False) -> Iterator[Server]:
+    model = {"model": f"openai/{ANSWER['model']}", "api_base": f"{upstream}/v1", "api_key": "none"}
+    configuration = {
+        "model_list": [{"model_name": ANSWER["model"], "litellm_params": model}],
+        "litellm_settings": {
+            "cache": True,
+            "cache_params": {"type": "local", "max_messages": None},
+            "telemetry": False,
+        },
+        "general_settings": {"master_key": API_KEY},
+    }
+    env = {
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+        "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+        "LITELLM_LOCAL_BLOG_POSTS": "True",
+        "LITELLM_LOCAL_POLICY_TEMPLATES": "True",
+        "LITELLM_TELEMETRY": "False",
+        "LITELLM_LOG": "ERROR",
+        "LITELLM_MODE": "PRODUCTION",
+        "LITELLM_RUST_FIRST": str(rust_first).lower(),
+    }
+    port = free_port()
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        json.dump(configuration, file)  # JSON is YAML
+        file.flush()
+        command = [
+            install_litellm() / "litellm",
+            "--config",
+            file.name,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+        ]
+        with running(command, port, "/health/liveliness", env) as server:
+            yield server

@@ -1,0 +1,36 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rehit.cache.context import Contexts
+from rehit.cache.exchange import Request
+from rehit.cache.options import PipelineOptions
+from rehit.core.keys import derive_key, fingerprint
+from rehit.protocols.registry import find_api
+
+# A tiny alphabet, so that lists which differ only in where they are cut turn up often.
+parts = st.lists(st.text("a:\0", max_size=3), min_size=3, max_size=5)
+
+
+@given(parts, parts)
+def test_keys_are_equal_only_for_equal_parts(one, other):
+    assert (derive_key(*one) == derive_key(*other)) == (one == other)
+
+
+@given(st.text(min_size=2), st.data())
+def test_moving_a_cut_changes_the_key(text, data):
+    one, other = data.draw(st.lists(st.integers(0, len(text)), min_size=2, max_size=2, unique=True))
+    assert derive_key("answer", text[:one], text[one:]) != derive_key("answer", text[:other], text[other:])
+
+
+def test_a_fingerprint_depends_on_the_secret():
+    assert fingerprint(b"1" * 32, "tenant", "sk") != fingerprint(b"2" * 32, "tenant", "sk")
+
+
+def test_the_key_of_a_request_stays_as_released():
+    """Stored entries are found by it, so a change here needs a new key version and a migration."""
+    body = b'{"model": "m", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0.5}'
+    request = Request("POST", "/v1/chat/completions", "", [(b"authorization", b"Bearer sk-one")], body)
+    api = find_api(request.method, request.path)
+    context = Contexts(bytes(32), PipelineOptions()).of(request, api)
+    key = context.key(context.scope.tenant, api, "https://api.openai.com", api.parse(body, {}).identity)
+    assert key == "9b8c374b9378dd741b99701e03abc506f6a82d31"

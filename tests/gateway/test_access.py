@@ -1,0 +1,81 @@
+"""A gateway with a key of its own."""
+
+import hashlib
+
+import pytest
+
+from tests.support.gateway import Gateway, chat_request, is_hit, rehit
+from tests.support.provider import Provider
+
+
+@pytest.fixture(scope="module")
+def paying(tmp_path_factory):
+    keys = f"plain-key,env:SECOND,sha256:{hashlib.sha256(b'third-key').hexdigest()}"
+    env = {"OWN": "sk-own", "SECOND": "second-key", "REHIT_CLIENT_KEYS": keys}
+    flags = ("--upstream-key", "env:OWN", "--allowed-hosts", "cache.example")
+    with (
+        Provider() as provider,
+        Gateway(tmp_path_factory.mktemp("own"), "--upstream", provider.url, *flags, env=env) as gateway,
+    ):
+        yield gateway, provider
+
+
+@pytest.mark.parametrize("key", ["plain-key", "second-key", "third-key"])
+def test_a_client_key_is_swapped_for_the_gateways_own(paying, key):
+    gateway, provider = paying
+    reply = gateway.post(
+        "/v1/chat/completions?api_key=x&v=1", chat_request("A"), {"x-api-key": key}, key=None
+    )
+    assert (reply.status_code, is_hit(reply)) == (200, False)
+    call = provider.calls[-1]
+    assert (call.headers["authorization"], call.path) == ("Bearer sk-own", "/v1/chat/completions?v=1")
+    assert "x-api-key" not in call.headers
+
+
+@pytest.mark.parametrize("key", [None, "wrong", "sk-own", "env:SECOND"])
+def test_other_keys_are_refused(paying, key):
+    assert paying[0].ask("A", key=key).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status"),
+    [
+        ("GET", "/v1/models", 200),
+        ("GET", "/v1/models/org/name", 200),
+        ("DELETE", "/v1/models/tuned", 403),
+        ("GET", "/v1/models/%2e%2e/files", 403),
+        ("GET", "/v1/files", 403),
+        ("POST", "/v1/fine_tuning/jobs", 403),
+        ("POST", "/v1/threads/t/messages", 403),
+        ("GET", "/v1/chat/completions", 403),
+    ],
+)
+def test_only_cached_routes_and_models_are_forwarded(paying, method, path, status):
+    gateway, provider = paying
+    provider.reset()
+    reply = gateway.client.request(
+        method, path, json=chat_request("A"), headers={"authorization": "Bearer plain-key"}
+    )
+    assert (reply.status_code, len(provider.calls)) == (status, status == 200)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "elsewhere.example"}, 403),
+        ({"origin": "https://elsewhere.example"}, 403),
+        ({"origin": "null"}, 403),
+        ({"host": "localhost:1"}, 200),
+        ({"host": "cache.example", "origin": "https://cache.example"}, 200),
+    ],
+)
+def test_a_foreign_host_or_origin_is_refused(paying, headers, status):
+    assert paying[0].ask("A", headers, key="plain-key").status_code == status
+
+
+@pytest.mark.parametrize(
+    "flags", [("--model", "any"), ("--upstream", "http://127.0.0.1:9", "--upstream-key", "k")]
+)
+def test_beyond_loopback_client_keys_are_required(tmp_path, flags):
+    result = rehit(tmp_path, "serve", "--host", "0.0.0.0", *flags)
+    assert (result.returncode, "--client-keys" in result.stderr) == (2, True)
