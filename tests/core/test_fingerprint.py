@@ -45,10 +45,11 @@ class Colour(enum.IntEnum):
 def distinct_values():
     noon = datetime.datetime(2026, 1, 1, 12)
     return [
-        *(None, 0, 1, True, False, 1.0, 0.0, -0.0, "1", b"1", bytearray(b"1"), Decimal(1), 10**5000, Colour.RED),
+        *(None, 0, 1, True, False, 1.0, 0.0, -0.0, "1", b"1", bytearray(b"1"), Decimal(1), 10**5000),
         *([], (), {}, set(), frozenset(), [[]], ["a", "b"], ["ab"], ("a", "b"), {"a", "b"}, "\ud800"),
         *({"a": 1, "b": 2}, {"b": 2, "a": 1}, {1: 1}, {"1": 1}, collections.OrderedDict(a=1, b=2)),
-        *(Point(1), Point(1, 2), Size(1), Question(text="a"), Question(text="a", more=1), Point, Size, Question),
+        *(Point(1), Point(1, 2), Size(1), Question(text="a"), Question(text="a", more=1)),
+        *(Point, Size, Question, Colour.RED),
         *(noon, noon.replace(tzinfo=datetime.UTC), noon.date(), PurePosixPath("1"), list[Point], list[Size]),
         *(np.zeros((2, 3), "f4"), np.zeros((3, 2), "f4"), np.zeros((2, 3), "i4"), np.float32(0), np.zeros(0)),
         *(np.array(["a"], object), np.ma.array([1, 2], mask=[0, 1]), np.ma.array([1, 2], mask=[1, 0])),

@@ -103,7 +103,10 @@ class RehitCache(BaseCache):
             return [], 0
         self._shelf.meter.spent(_tokens(generations), None)
         try:
-            value = codec.encode(list(generations))
+            # LangChain keeps the text in a subclass of str.
+            value = codec.encode(
+                [item.model_copy(update={"text": str.__str__(item.text)}) for item in generations]
+            )
         except UnstorableError as error:
             warn(f"A LangChain answer was not cached: {error}.")
             return [], 0

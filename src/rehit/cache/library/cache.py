@@ -21,7 +21,6 @@ from rehit.core.extras import needs_extra
 from rehit.core.fingerprint.origins import qualified_name
 from rehit.core.settings import suggestion
 from rehit.core.units import parse_duration
-from rehit.stores.opening import open_store
 
 if TYPE_CHECKING:
     from rehit.cache.library.approximate.lookalikes import LookAlikes
@@ -76,7 +75,7 @@ class Cache:
             given["store"] = store if isinstance(store, str) else os.path.abspath(os.path.expanduser(store))
         self._settings = _read_settings(config, given)
         self._semantic = msgspec.structs.replace(self._settings.semantic_options(), **functions)
-        self._store = open_store(self._settings.store or None, self._settings.store_options())
+        self._store = self._settings.open_store()
         self._arguments["store"] = self._store.folder or self._settings.store
         self._flights = Flights(self._store)
         self._token = os.urandom(16)

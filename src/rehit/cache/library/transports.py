@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import httpx2
 
 from rehit.cache.exchange import Chunks, Headers, Reply, Request, UpstreamError
+from rehit.cache.library.connections import Connections
 from rehit.cache.library.pipeline_thread import PipelineThread, Submit
 from rehit.cache.library.shelf import refreshing_since, write_through
 from rehit.cache.library.upstreams import CLIENT_FAILED, AsyncUpstream, ClientUpstream, SyncUpstream
@@ -19,13 +20,13 @@ from rehit.stores.tiered import TieredStore
 
 class Wrapping(NamedTuple):
     pipeline: PipelineThread
-    http_client: Any  # the SDK client's own; holding it also keeps its connections open
+    connections: Connections
     base_url: httpx2.URL
     service: str | None
     controls: Headers  # for requests that do not set their own
 
     def transport_for(self, request: httpx2.Request) -> Any:
-        return self.http_client._transport_for_url(request.url)
+        return self.connections.transport_for(request.url)
 
     def exchange(self, request: httpx2.Request, kind: type[ClientUpstream]) -> tuple[Request, ClientUpstream]:
         url = request.url
@@ -166,7 +167,7 @@ class CachingTransport(httpx2.BaseTransport):
         return _response(reply, submit, upstream, wrapping.pipeline.store)
 
     def close(self) -> None:
-        self.wrapping.http_client.close()
+        self.wrapping.connections.close()
 
 
 class AsyncCachingTransport(httpx2.AsyncBaseTransport):
@@ -198,4 +199,4 @@ class AsyncCachingTransport(httpx2.AsyncBaseTransport):
         return _response(reply, submit, upstream, wrapping.pipeline.store)
 
     async def aclose(self) -> None:
-        await self.wrapping.http_client.aclose()
+        await self.wrapping.connections.aclose()

@@ -5,6 +5,7 @@ from typing import Any
 import httpx2
 
 from rehit.cache.exchange import Headers
+from rehit.cache.library.connections import Connections
 from rehit.cache.library.pipeline_thread import PipelineThread
 from rehit.cache.library.transports import AsyncCachingTransport, CachingTransport, Wrapping
 from rehit.core.errors import ConfigError
@@ -18,9 +19,11 @@ def wrap(client: Any, pipeline: PipelineThread, service: str | None, controls: H
             "Upgrade the SDK, and make any http_client= with httpx2."
         )
     if isinstance(inner._transport, CachingTransport | AsyncCachingTransport):
-        inner = inner._transport.wrapping.http_client  # or the inner call would wait for the outer one
+        inner = (
+            inner._transport.wrapping.connections.http_client
+        )  # or the inner call would wait for the outer one
     pipeline.start()
-    wrapping = Wrapping(pipeline, inner, httpx2.URL(str(client.base_url)), service, controls)
+    wrapping = Wrapping(pipeline, Connections(inner), httpx2.URL(str(client.base_url)), service, controls)
     # Credentials, cookies and hooks apply above the transport, so the cache sees each request as it is sent.
     shared: dict[str, Any] = {
         name: getattr(inner, name)

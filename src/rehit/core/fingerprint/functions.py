@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rehit.core.fingerprint import origins
-from rehit.core.fingerprint.values import Describe, UnstableValueError, Walker, without_addresses
+from rehit.core.fingerprint.values import Describe, UnstableValueError, Walker, field_names, without_addresses
 
 _UNBOUND = object()
 # Objects of these modules carry no data that a result could depend on.
@@ -212,11 +212,10 @@ class FunctionFingerprint(Walker):
 class _ClassOutline(FunctionFingerprint):
     """A class without the globals that its methods name, which may differ from one moment to the next."""
 
-    def __init__(self, kind: type) -> None:
-        super().__init__(kind)
-
     def _is_read(self, namespace: Mapping[str, Any]) -> bool:
-        return not origins.is_installed(namespace)
+        # A schema is read even where its program is installed as a package; an array's class is not.
+        is_record = field_names(self._root) is not None
+        return super()._is_read(namespace) if is_record else not origins.is_installed(namespace)
 
     def _read_globals(self, *_: Any) -> None:
         pass

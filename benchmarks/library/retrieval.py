@@ -1,0 +1,90 @@
+"""Proximity in front of a usearch index."""
+
+import statistics
+import tempfile
+import time
+
+import numpy as np
+from usearch.index import Index
+
+import rehit
+from benchmarks.library import questions
+from benchmarks.report import table, verdict
+
+NUM_DOCUMENTS, NUM_QUERIES, ZIPF, K, FETCHED = 3000, 10_000, 0.8, 5, 40
+
+METHOD = """
+The corpus is 3,000 banking77 questions, and 10,000 queries are drawn from the other 3,000 at Zipf 0.8,
+embedded by all-MiniLM-L6-v2. The cache starts cold, on disk. The index is usearch on one thread: a search
+takes {exact} when exact and {graph} through its HNSW graph. A reranking cache fetches 40 documents
+and orders them for each query. Recall is against an exact search. **{repeats:.1%} of the queries are exact
+repeats**, so the first row is what needs no approximation. The target is 77% fewer searches and 59% less
+time at a recall of 0.95.
+"""
+
+SETTINGS = [
+    ("Exact repeats only", {"min_similarity": 1}, False),
+    ("Flat, cosine 0.95", {}, False),
+    ("LSH, cosine 0.95", {"index": "lsh"}, False),
+    ("Flat, cosine 0.85, reranked", {"min_similarity": 0.85}, True),
+    ("LSH, cosine 0.85, reranked", {"min_similarity": 0.85, "index": "lsh"}, True),
+]
+
+
+def drawn(count: int) -> np.ndarray:
+    weights = np.arange(1, count + 1) ** -ZIPF
+    return np.random.default_rng(0).choice(count, NUM_QUERIES, p=weights / weights.sum())
+
+
+def run(index, documents, queries, exact, options, reranks):
+    """What each query got, whether it was searched for, and the seconds that all took."""
+    searched, found = np.zeros(len(queries), bool), []
+
+    def search(vector):
+        searched[len(found)] = True
+        return index.search(vector, FETCHED if reranks else K, exact=exact, threads=1).keys.tolist()
+
+    def rerank(vector, ids):
+        return [ids[row] for row in (documents.take(ids, axis=0) @ vector).argsort()[: -K - 1 : -1].tolist()]
+
+    with tempfile.TemporaryDirectory() as folder, rehit.Cache(folder) as cache:
+        retrieve = search
+        if options is not None:
+            retrieve = cache.retriever(search, name="banking", rerank=rerank if reranks else None, **options)
+        started = time.perf_counter()
+        for query in queries:
+            found.append(retrieve(query))
+        cache._store.flush()
+        return found, searched, time.perf_counter() - started
+
+
+def report() -> str:
+    vectors = questions.embedder()(questions.texts())
+    documents, pool = vectors[:NUM_DOCUMENTS], vectors[NUM_DOCUMENTS:]
+    picks = drawn(len(pool))
+    queries, truth = list(pool[picks]), questions.nearest(pool, documents, K)[picks]
+    is_first = np.isin(np.arange(len(picks)), np.unique(picks, return_index=True)[1])
+    index = Index(ndim=documents.shape[1], metric="cos", dtype="f32")
+    index.add(np.arange(len(documents)), documents, threads=1)
+    bare = {exact: run(index, documents, queries, exact, None, False)[2] for exact in (True, False)}
+    rows = []
+    for name, options, reranks in SETTINGS:
+        runs = {exact: run(index, documents, queries, exact, options, reranks) for exact in bare}
+        found, searched, _ = runs[False]
+        recalls, is_near = questions.recalls(found, truth), is_first & ~searched
+        fewer, saved = 1 - searched.mean(), [1 - runs[exact][2] / bare[exact] for exact in bare]
+        is_good = fewer >= 0.77 and recalls.mean() >= 0.95
+        near = f"{is_near.sum() / is_first.sum():.1%}"
+        near += f", at recall {statistics.mean(recalls[is_near]):.2f}" if is_near.any() else ""
+        times = [f"{share:.0%}: {verdict(is_good and share >= 0.59)}" for share in saved]
+        rows.append([name, f"{fewer:.1%}", near, f"{recalls.mean():.3f}", *times])
+    header = [
+        "",
+        "Fewer searches",
+        "New questions served",
+        "Recall@5",
+        "Less time, exact index",
+        "Less time, HNSW",
+    ]
+    exact, graph = (f"{seconds / NUM_QUERIES * 1e6:.0f} µs" for seconds in bare.values())
+    return table(header, rows) + "\n" + METHOD.format(exact=exact, graph=graph, repeats=1 - is_first.mean())

@@ -1,0 +1,148 @@
+import json
+import subprocess
+import sys
+import warnings
+
+import openai
+import pydantic
+import pytest
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
+from langchain_core.messages import HumanMessage
+from langchain_core.outputs import Generation
+from langchain_openai import ChatOpenAI
+
+import rehit
+from rehit.integrations.langchain import RehitCache, RehitEmbeddings
+from tests.support.provider import Scripted, chat_reply
+
+with warnings.catch_warnings(action="ignore"):  # its other suites use marks of plugins that are off here
+    from langchain_tests.integration_tests import cache as standard
+
+
+class TestStandardSync(standard.SyncCacheTestSuite):
+    @pytest.fixture
+    def cache(self, store):
+        return RehitCache(store)
+
+
+class TestStandardAsync(standard.AsyncCacheTestSuite):
+    @pytest.fixture
+    async def cache(self, store):
+        return RehitCache(store)
+
+
+@pytest.fixture
+def chat(store, provider):
+    def build(**options):
+        return ChatOpenAI(
+            model="m", api_key="k", base_url=provider.url + "/v1", **{"cache": RehitCache(store)} | options
+        )
+
+    return build
+
+
+def test_a_new_model_object_in_a_new_process_hits(chat, provider, store, tmp_path):
+    assert chat().invoke([HumanMessage("Hi", id="first")]).content == "answer 1"
+    store.close()
+    source = f"""if True:
+        import httpx2, rehit, langchain_core.messages, langchain_openai, rehit.integrations.langchain as ours
+        cache = ours.RehitCache(rehit.Cache({str(tmp_path / "store")!r}))
+        model = langchain_openai.ChatOpenAI(
+            model="m", api_key="k", base_url="{provider.url}/v1", cache=cache, http_client=httpx2.Client()
+        )
+        print(model.invoke([langchain_core.messages.HumanMessage("Hi", id="second")]).content)
+    """
+    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "answer 1\n"
+
+
+async def test_a_chat_run_twice_makes_no_calls_the_second_time(chat, provider):
+    for _ in range(2):
+        history = []
+        for turn in "abc":
+            history += [HumanMessage(turn)]
+            history += [await chat().ainvoke(history)]
+        assert history[-1].content == "answer 3"
+    assert chat(temperature=0.5).invoke("a").content == "answer 4"
+
+
+def test_tool_calls_are_kept_and_empty_answers_are_not(chat, provider):
+    call = {"id": "x", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    provider.script += [Scripted(chat_reply("")), Scripted(chat_reply(None, tool_calls=[call]))]
+    replies = [chat().invoke("Hi") for _ in range(3)]
+    assert replies[1].tool_calls == replies[2].tool_calls != [] and len(provider.calls) == 2
+
+
+def test_structured_output_comes_back_in_its_class_and_a_changed_schema_misses(chat, provider, monkeypatch):
+    provider.answer = lambda request: json.dumps({"name": f"city {len(provider.calls)}"})
+    for description, expected in (("A city", "city 1"), ("A city", "city 1"), ("A capital", "city 2")):
+        field = pydantic.Field(description=description)
+        city = pydantic.create_model("City", __module__=__name__, name=(str, field))
+        monkeypatch.setitem(globals(), "City", city)
+        assert chat().with_structured_output(city).invoke("Hi") == city(name=expected)
+
+
+def test_a_token_callback_and_a_stream_both_give_the_full_text(chat, provider, store):
+    class Tokens(BaseCallbackHandler):
+        def on_llm_end(self, response, **_):
+            ends.append(response.generations[0][0].text)
+
+    ends, model = [], chat(streaming=True, callbacks=[Tokens()])
+    assert [model.invoke("a").content for _ in range(2)] == ends == ["answer 1"] * 2
+
+    def streamed(model):
+        return "".join(chunk.content for chunk in model.stream("b"))
+
+    assert [streamed(chat()), streamed(chat())] == ["answer 2", "answer 3"]  # LangChain asks no cache here
+    client = store.wrap(openai.OpenAI(base_url=provider.url + "/v1", api_key="k"))
+    wrapped = chat(cache=False, client=client.chat.completions, root_client=client)
+    assert [streamed(wrapped), streamed(wrapped)] == ["answer 4"] * 2
+
+
+def test_an_address_is_never_part_of_a_key(store):
+    cache, answer = RehitCache(store), [Generation(text="a")]
+    cache.update("Hi", "[('client', <httpx2.Client object at 0x1f>)]", answer)
+    assert cache.lookup("Hi", "[('client', <httpx2.Client object at 0x2f>)]") == answer
+    with pytest.warns(rehit.CacheWarning, match="no stable key"):
+        cache.update("Hi", "[('rewrite', <function <lambda> at 0x1f>)]", answer)
+        assert cache.lookup("Hi", "[('rewrite', <function <lambda> at 0x1f>)]") is None
+
+
+def test_clear_leaves_other_entries(store):
+    store.memoize(abs)(-1), RehitCache(store).update("a", "m", [Generation(text="b")])
+    RehitCache(store).clear()
+    assert store.stats()["entries"] == 1
+
+
+class Asymmetric(Embeddings):
+    def __init__(self):
+        self.seen = []
+
+    def embed_documents(self, texts):
+        self.seen += texts
+        return [[len(text), 0.1] for text in texts]
+
+    def embed_query(self, text):
+        self.seen.append(f"query: {text}")
+        return [len(text), 0.9]
+
+
+async def test_queries_and_documents_have_entries_of_their_own(store):
+    inner = Asymmetric()
+    cached = RehitEmbeddings(inner, store, model="toy")
+    assert (
+        cached.embed_documents(["a", "bb"])
+        == await cached.aembed_documents(["a", "bb"])
+        == [[1, 0.1], [2, 0.1]]
+    )
+    assert await cached.aembed_query("a") == cached.embed_query("a") == [1, 0.9]
+    assert inner.seen == ["a", "bb", "query: a"] and cached.embed_documents([]) == []
+
+
+def test_a_model_is_named_by_its_settings_or_by_the_caller(store):
+    for size in (4, 8, 4):
+        inner = DeterministicFakeEmbedding(size=size)
+        assert RehitEmbeddings(inner, store).embed_query("a") == inner.embed_query("a")
+    assert store.stats()["hits"] == 1
+    with pytest.raises(rehit.ConfigError, match="model="):
+        RehitEmbeddings(Asymmetric(), store)
