@@ -1,6 +1,7 @@
 """Multi-turn chats about shared documents, on real engine replicas whose pools cannot hold every document."""
 
 import asyncio
+import os
 import random
 import subprocess
 import time
@@ -92,8 +93,11 @@ def sglang_router(folder, urls):
     command = [install_peer(), "-m", "sglang_router.launch_router", "--policy", "cache_aware"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--worker-urls", *urls]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
-    command += ["--health-check-endpoint", "/rehit/health"]
-    with (folder / "sglang.log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as peer:
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # it would look for a tokenizer, which it does not need
+    with (
+        (folder / "sglang.log").open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=offline) as peer,
+    ):
         try:
             asyncio.run(_until_ready(f"http://127.0.0.1:{port}", len(urls), peer))
             yield f"http://127.0.0.1:{port}"

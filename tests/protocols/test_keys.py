@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rehit.core.errors import ConfigError
 from rehit.protocols.base import MAX_DEPTH, BadRequest
 from rehit.protocols.ignore import IgnoreRule
-from rehit.protocols.registry import api_named, find_api
+from rehit.protocols.registry import api_named, find_api, model_in
 from tests.protocols.support import HI, REQUESTS, TEXT_APIS, WITH_USAGE, identity, parse
 
 CHAT = api_named("chat")
@@ -227,6 +227,8 @@ def test_bypass(name, fields, reason):
 def test_routes():
     assert find_api("POST", "/openai/deployments/d/chat/completions").name == "chat"
     assert find_api("POST", "/v2/models/m/versions/2/infer").name == "kserve"
+    assert model_in("/v2/models/my%20net/infer") == "my net"
+    assert (model_in("/openai/deployments/d/embeddings"), model_in("/v1/embeddings")) == ("d", "")
     assert find_api("GET", "/v1/responses") is None
     assert find_api("POST", "/v1/messages/count_tokens") is None
     assert find_api("POST", "/v1/threads/t/messages").parse(b'{"role":"user","content":"Hi"}', {}) is None

@@ -1,6 +1,7 @@
 """Which API a request belongs to."""
 
 import re
+from urllib.parse import unquote
 
 from rehit.protocols.base import Api
 from rehit.protocols.chat import ChatApi
@@ -21,6 +22,7 @@ _BY_ENDING: dict[str, Api] = {
 }
 _KSERVE = KServeApi()
 _KSERVE_PATH = re.compile(r"/v2/models/[^/]+(/versions/[^/]+)?/infer$")
+_MODEL_IN_PATH = re.compile(r"/(?:v2/models|openai/deployments)/([^/]+)/")
 _BY_NAME = {api.name: api for api in (*_BY_ENDING.values(), _KSERVE)}
 
 
@@ -33,6 +35,12 @@ def find_api(method: str, path: str) -> Api | None:
         if path.endswith(ending):
             return api
     return _KSERVE if _KSERVE_PATH.search(path) else None
+
+
+def model_in(path: str) -> str:
+    """The model that a KServe or Azure path names; empty for any other path."""
+    match = _MODEL_IN_PATH.search(path)
+    return unquote(match[1]) if match else ""
 
 
 def api_named(name: str) -> Api | None:
