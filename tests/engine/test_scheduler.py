@@ -108,7 +108,7 @@ def test_cancelling_frees_pages_and_keeps_the_prefix(open_runtime):
     assert not runtime.scheduler.has_work
     assert runtime.scheduler.pager.pool.census().used == 0
     assert (len(running.pieces), len(waiting.pieces)) == (1, 0)
-    assert run(runtime, tokens(50) + [1]).cached_tokens == 50
+    assert run(runtime, [*tokens(50), 1]).cached_tokens == 50
 
 
 class KeepEnds:

@@ -61,7 +61,7 @@ class Engine:
             self._close = weakref.finalize(self, stack.pop_all().close)
 
     def generate(self, prompt: str | Sequence[int], max_tokens: int = 64, **options: Any) -> Output:
-        """Continue a text or token ids as they are, with no chat template. See `generate_batch` for options."""
+        """Continue a text or token ids, with no chat template. The options are `generate_batch`'s."""
         return self.generate_batch([prompt], max_tokens, **options)[0]
 
     def generate_batch(
@@ -78,7 +78,7 @@ class Engine:
         tenant: str | None = None,
         namespace: str = "",
     ) -> list[Output]:
-        """Prefixes are reused only within one tenant and namespace. A bad prompt fails the call before any runs."""
+        """Prefixes are reused only within a tenant and namespace. With one bad prompt, none runs."""
         if (runtime := self._runtime) is None:
             raise RehitError("the engine is closed")
         if isinstance(prompts, str):

@@ -86,7 +86,7 @@ class Prompts:
     def _check_size(self, what: str, num_characters: int) -> None:
         if num_characters > _SHORT_TEXT and num_characters > self.max_tokens * self._vocabulary.longest_token:
             raise InputError(
-                f"{what} is too long: its {num_characters:,} characters are more tokens than fit; {self._limit}"
+                f"{what} is too long: it has {num_characters:,} characters, and in tokens {self._limit}"
             )
 
     def _checked(self, what: str, token_ids: list[int]) -> list[int]:

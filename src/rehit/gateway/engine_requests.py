@@ -150,6 +150,6 @@ def _text(content: Any, place: str) -> str:
     for part in content:
         if part.get("type") != "text" or not isinstance(part.get("text"), str):
             raise InputError(
-                f"the embedded engine reads only text, and {place} has a part of type {part.get('type')!r:.80}"
+                f"the embedded engine reads only text; {place} has a part of type {part.get('type')!r:.80}"
             )
     return "\n".join(part["text"] for part in content)

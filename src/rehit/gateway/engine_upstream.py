@@ -69,6 +69,8 @@ class EngineUpstream:
             raise BadRequest(f"the model {name!r:.200} is not here; ask for {served!r}, or 'default'", 404)
 
     def _describe(self, method: str, path: str) -> Reply:
+        if path == "/health":  # where routers look for it
+            return Reply(200, [_JSON], dumps({"status": "ok"}))
         _, is_models, name = f"{path}/".partition("/models/")
         if method not in ("GET", "HEAD") or not is_models:
             routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"

@@ -1,4 +1,4 @@
-"""The torch back end: plain tensor code in 32-bit floats, for any device. The kernels are tested against it."""
+"""The torch back end: plain tensor code in 32-bit floats, for any device. It is the reference."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -13,7 +13,7 @@ LOG2_E = math.log2(math.e)
 
 _BAND = 96  # rows that meet every tile before the next rows do; they stay in the second-level cache
 _NORM_BAND = 8
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 6144
 _ROUNDER = 1.5 * 2**23  # adding this leaves a float no room for a fraction
 _TAYLOR = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
 
@@ -63,7 +63,7 @@ def project(team: Team, out: Any, x: Any, num_rows: int, matrix: Matrix, layer: 
 
 @kernel
 def project_gated(team: Team, out: Any, both: Any, x: Any, num_rows: int, matrix: Matrix, layer: int) -> None:
-    """`out = silu(gate(x)) * up(x)`. The matrix's tiles alternate between gate and up, as do those of `both`."""
+    """`out = silu(gate(x)) * up(x)`. Gate and up alternate by tile, in the matrix and in `both`."""
     num_pairs = matrix.bias.shape[1] // (2 * LANES)
     for task in shared(team, -(-num_rows // _BAND) * num_pairs):
         band, pair = divmod(task, num_pairs)

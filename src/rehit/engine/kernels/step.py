@@ -10,7 +10,7 @@ from rehit.engine.kernels.attention import Bands, Pages, Work, attend, merge
 from rehit.engine.kernels.dense import Matrix, normalise, project, project_gated
 from rehit.engine.kernels.rotary import Rotary, rotate_and_store
 from rehit.engine.kernels.target import OPTIONS, Kernel
-from rehit.engine.kernels.team import Team
+from rehit.engine.kernels.team import Team, begin, linger
 
 PHASES_PER_LAYER = 9
 PHASES_AFTER_LAYERS = 2
@@ -54,6 +54,7 @@ def _compile(source_digest: int) -> Kernel:
     def step(
         team: Team, model: Model, x: Activations, tokens: Tokens, work: Work, bands: Bands, pages: Pages
     ) -> int:
+        begin(team)
         count, size, epsilon = len(tokens.every), model.hidden_size, model.epsilon
         rotary = Rotary(tokens.cos, tokens.sin, model.head_norms, epsilon, tokens.queries)
         for layer in range(len(model.windows)):
@@ -69,6 +70,7 @@ def _compile(source_digest: int) -> Kernel:
             project(team, x.hidden, x.gated, count, model.down, layer, True)
         normalise(team, x.normed, x.hidden, tokens.scored, model.final_norm, size, epsilon)
         project(team, tokens.logits, x.normed, len(tokens.scored), model.head, 0, False)
+        linger(team)
         return source_digest
 
     compiled: Kernel = njit(cache=True, nogil=True, **OPTIONS)(step)

@@ -25,6 +25,7 @@ from rehit.engine.kernels.target import IS_X86, kernel
 _CACHE_LINE = 8  # in counters; each gets a line of its own
 _PHASE, _HELPED, _TAKEN = range(3)
 _SPINS_BEFORE_YIELDING = 1000
+_SPINS_BEFORE_SLEEPING = 50_000
 
 _yield_core = types.ExternalFunction("SwitchToThread" if os.name == "nt" else "sched_yield", types.int32())
 
@@ -35,11 +36,29 @@ class Team(NamedTuple):
     thread: int
     counters: Any  # [phase, thread, line]: the tasks taken from each thread's run; last, the tasks done
     progress: Any  # this thread's phase, the runs that it has emptied there, and the tasks that it took
+    step: int  # how many came before
+    num_begun: Any  # steps, in one counter that outlives them
 
 
-def form_team(num_threads: int, num_phases: int) -> list[Team]:
+def form_team(num_threads: int, num_phases: int, num_begun: Any) -> list[Team]:
     counters = np.zeros((num_phases, num_threads + 1, _CACHE_LINE), np.int64)
-    return [Team(thread, counters, np.zeros(2 * _CACHE_LINE, np.int64)) for thread in range(num_threads)]
+    progress, step = np.zeros((num_threads, 2 * _CACHE_LINE), np.int64), int(num_begun[0])
+    return [Team(thread, counters, progress[thread], step, num_begun) for thread in range(num_threads)]
+
+
+@kernel
+def begin(team: Team) -> None:
+    if team.thread == 0:
+        _fetch_add(team.num_begun, (0,), 1)
+
+
+@kernel
+def linger(team: Team) -> None:
+    """Keeps a helper here a moment, in case another step follows. It then neither sleeps nor waits for the GIL."""
+    for _ in range(_SPINS_BEFORE_SLEEPING):
+        if team.thread == 0 or _acquire(team.num_begun, (0,)) > team.step + 1:
+            break
+        _pause()
 
 
 @kernel

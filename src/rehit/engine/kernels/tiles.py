@@ -45,7 +45,7 @@ def _line(tiles: Any, tile: int, line: int, ranges: Any) -> Any:
 
 
 def over_rows(block: Kernel) -> Kernel:
-    """Turns `block(zeros, row, *arguments)` into `kernel(start, stop, *arguments)`, which covers those rows."""
+    """Turns `block(zeros, row, *arguments)` into `kernel(start, stop, *arguments)`, for those rows."""
 
     def cover(row: int, stop: int, *arguments: Any) -> None:
         while row < stop:
