@@ -224,6 +224,23 @@ def test_a_purge_is_complete_when_the_server_has_evicted_the_bookkeeping(opened,
     assert store.holdings() == {}
 
 
+def test_a_reader_with_a_smaller_limit_evicts_nothing(opened, place, monkeypatch):
+    monkeypatch.setattr("rehit.stores.redis.store._UPKEEP_SECONDS", 0)
+    location = place("redis")
+    stored(opened(location), *map(sized, KEYS))
+    reader = opened(location, max_bytes=5000)
+    reader.backing.maintain()
+    assert reader.holdings()["answer"].entries == 100
+
+
+def test_a_serverless_function_has_written_before_it_returns(opened, place, monkeypatch):
+    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_NAME", "handler")
+    store = opened(place("redis"))
+    for key in KEYS[:5]:
+        store.put(entry(key))
+        assert store.backing.get(key)
+
+
 def test_a_replica_takes_over_with_the_entries_and_the_purges(opened, redis_program, tmp_path):
     with Cluster(tmp_path, with_replicas=True) as cluster, opened(cluster.url) as store:
         stored(store, *(entry(key, tags=(key[-1],)) for key in KEYS))

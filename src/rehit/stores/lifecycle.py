@@ -21,6 +21,8 @@ class Exiting(Protocol):
     def before_exit(self) -> None: ...
 
 
+_SERVERLESS_VARIABLES = ("AWS_LAMBDA_FUNCTION_NAME", "FUNCTION_TARGET", "FUNCTIONS_WORKER_RUNTIME")
+
 _forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
 _exiting: weakref.WeakSet[Exiting] = weakref.WeakSet()
 _forking: list[Forkable] = []
@@ -55,9 +57,10 @@ def finish_aside(action: Callable[[], None]) -> None:
 
 
 def may_end_unannounced() -> bool:
-    """Whether this is a pool's worker, which is killed when the pool is done."""
+    """Whether this is a pool's worker, killed when the pool is done, or a serverless function."""
     multiprocessing = sys.modules.get("multiprocessing")
-    return bool(multiprocessing and multiprocessing.current_process().daemon)
+    is_worker = bool(multiprocessing and multiprocessing.current_process().daemon)
+    return is_worker or any(name in os.environ for name in _SERVERLESS_VARIABLES)
 
 
 def _before_fork() -> None:

@@ -18,8 +18,6 @@ from rehit.stores.options import StoreOptions
 from rehit.stores.shares import excess_by_layer
 from rehit.stores.tombstones import Tombstones, with_tags
 
-_MAX_TOUCHES = 8  # of one entry in one batch
-
 
 class _Account:
     """What one tenant with a quota, or the whole store, holds."""
@@ -73,14 +71,11 @@ class MemoryStore(Store):
         return found
 
     def touch(self, entries: Sequence[Entry]) -> None:
-        touches: Counter[str] = Counter()
         with self._lock:
             for entry in entries:
-                touches[entry.key] += 1
-                if touches[entry.key] <= _MAX_TOUCHES or entry is entries[-1]:
-                    self._whole.policies[entry.layer].touch(entry.key)
-                    if account := self._tenants.get(entry.tenant):
-                        account.policies[entry.layer].touch(entry.key)
+                self._whole.policies[entry.layer].touch(entry.key)
+                if account := self._tenants.get(entry.tenant):
+                    account.policies[entry.layer].touch(entry.key)
 
     def put_many(self, entries: Sequence[Entry]) -> list[bool]:
         with self._lock:
@@ -211,7 +206,7 @@ class MemoryStore(Store):
         if quota is None:
             return (self._whole,)
         if tenant not in self._tenants:
-            self._tenants[tenant] = _Account(quota, "lru")
+            self._tenants[tenant] = _Account(quota, self._options.eviction)
         return self._tenants[tenant], self._whole
 
     def _insert(self, entry: Entry) -> None:

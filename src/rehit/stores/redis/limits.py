@@ -32,6 +32,7 @@ class Limits:
         self._shards, self._options = shards, options
         self._uses: deque[tuple[str, str, str, float]] = deque(maxlen=_MAX_UNSAVED_USES)
         self._latest = 0.0
+        self._has_put = False
         self._bytes = options.max_bytes  # as last measured, plus what this process has added since
 
     def use_time(self) -> float:
@@ -76,13 +77,23 @@ class Limits:
 
     def after_put(self, tenants: Collection[str], num_bytes: int, now: float, removed: list[Removed]) -> None:
         self._bytes += num_bytes
+        self._has_put = True
         for tenant in tenants:
             if quota := self._options.quota_of(tenant):
-                self.fit(tenant, quota, now, removed)
+                self._fit(tenant, quota, now, removed)
         if self._bytes > self._options.max_bytes:
-            self.fit(None, self._options.max_bytes, now, removed)
+            self._fit(None, self._options.max_bytes, now, removed)
 
-    def fit(self, tenant: str | None, limit: int, now: float, removed: list[Removed]) -> None:
+    def keep_up(self, now: float, removed: list[Removed]) -> None:
+        """Only a process that puts evicts: one that reads stats may have been given a smaller limit."""
+        self.save_uses()
+        if self._has_put:
+            self._has_put = False
+            self._fit(None, self._options.max_bytes, now, removed)
+        else:
+            self.measure(None, now, removed)
+
+    def _fit(self, tenant: str | None, limit: int, now: float, removed: list[Removed]) -> None:
         shards = self._shards
         while (usage := self.measure(tenant, now, removed)).bytes.total() > limit:
             self.save_uses()

@@ -53,12 +53,6 @@ local function remove(key, labels)
     layer = layer or (labels and (labels:match('^ l:(%S*) ') or ''))
     if layer then table.insert(removed, {key, layer, parent, labels and 1 or 0}) end
 end
-
-local function mend()  -- sums whose rows the server has evicted would never come down again
-    if call('EXISTS', base .. 'sizes') == 0 and call('EXISTS', base .. 'usage:') == 1 then
-        call('DEL', base .. 'usage:')
-    end
-end
 """
 
 # Ten arguments an entry. Replies 1 if written, 0 if a purge picks it, -1 if `stamp` is no longer its own.
@@ -76,7 +70,6 @@ for i = 1, #ARGV, 10 do
     end
     if reply == 1 then
         if life == '' then call('SET', name, value) else call('SET', name, value, 'PX', life) end
-        if i == 1 then mend() end
         forget(key)
         local size, pinned = row:match('^(%d+) (%d)')
         call('HSET', base .. 'sizes', key, row)
@@ -110,8 +103,20 @@ USAGE = (
 for _, key in ipairs(call('ZRANGEBYSCORE', base .. 'expiry', '-inf', ARGV[1], 'LIMIT', 0, 500)) do
     remove(key)
 end
-mend()
-return {removed, call('HGETALL', base .. 'usage:' .. ARGV[2])}
+local usage = base .. 'usage:' .. ARGV[2]
+-- If the server has evicted some of the bookkeeping, the sums follow what is left of it.
+for _, field in ipairs(call('HKEYS', usage)) do
+    local layer = field:match('^entries (.*)')
+    local counted = layer and tonumber(call('HGET', usage, field))
+    local listed = layer and call('ZCARD', base .. 'lru:' .. ARGV[2] .. ':' .. layer)
+    if listed == 0 then
+        call('HDEL', usage, field, 'bytes ' .. layer, 'pinned ' .. layer)
+    elseif listed ~= counted then
+        local size = (call('HGET', usage, 'bytes ' .. layer) or 0) * listed / counted
+        call('HSET', usage, field, listed, 'bytes ' .. layer, string.format('%.0f', size))
+    end
+end
+return {removed, call('HGETALL', usage)}
 """
 )
 

@@ -183,11 +183,10 @@ class RedisStore(PersistentStore):
         self._upkept_at = time.monotonic()
         self._session.set_clock()
         self._session.purges.forget_old(self._session.now())
-        self._limits.save_uses()
         risen, self._risen = self._risen, set()
         still_purged = [key for key, value in self._read(list(risen), True).items() if self._is_purged(value)]
         removed = [gone for gone, _ in self._shards.erase(still_purged)]
-        self._limits.fit(None, self._options.max_bytes, self._session.now(), removed)
+        self._limits.keep_up(self._session.now(), removed)
         self._announce(removed)
 
     def retire_old_keys(self) -> None:

@@ -1,5 +1,6 @@
 """Gives free space back to the disk, and clears what a purge removed out of the files."""
 
+import logging
 import time
 from contextlib import suppress
 
@@ -7,6 +8,8 @@ from rehit.core.entry import INTERNAL_TAG, Selector
 from rehit.core.errors import StoreError
 from rehit.stores.feed import FEED_SECONDS
 from rehit.stores.sqlite.database import Database
+
+logger = logging.getLogger("rehit")
 
 _SPARE_PAGES = 256
 _CHECKPOINT_ATTEMPTS = 5
@@ -31,6 +34,8 @@ def scrub(database: Database, selector: Selector, removed_any: bool) -> None:
             with suppress(StoreError):
                 _empty_log(database, attempts=1)
         return
+    for damaged in database.path.parent.glob(f"{database.path.name}.damaged-*"):
+        logger.warning("Erasure does not reach %s, which may hold the same data. Delete it.", damaged)
     try:
         rebuild(database)
     except StoreError as error:
