@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 
+# Bytecode is written on first import, for the few modules that are used, and not for all at installation.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run install test lint bench
 
 run: .venv/.base

@@ -64,7 +64,7 @@ def test_a_body_that_is_not_json_or_too_deep_gets_400_in_the_providers_shape(gat
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(gateway, upstream):
     host, port = gateway.url.removeprefix("http://").split(":")
     with socket.create_connection((host, int(port)), timeout=60) as connection:
-        connection.sendall(f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 64000001\r\n\r\n{{".encode())
+        connection.sendall(f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 64000001\r\n\r\n".encode())
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 

@@ -41,7 +41,17 @@ class Finder:
             (entry,) = await self._shelf.store.aget_many((job.key_in(pool),))
             if entry is not None and isinstance(pooled := await self.try_entry(job, entry), Found):
                 return pooled
-        return await self._by_meaning(job, found) if self._matcher else found
+        if self._matcher is not None:
+            found = await self._by_meaning(job, found)
+            # An identical request may have been answered while this one was being embedded.
+            if isinstance(found, str) and job.previous is None:
+                job.previous = self._shelf.store.peek(job.store_as)
+                if job.previous is not None and isinstance(
+                    late := await self.try_entry(job, job.previous), Found
+                ):
+                    job.match = None
+                    return late
+        return found
 
     async def try_entry(self, job: Job, entry: Entry, grace: float = 0.0) -> Found | str:
         answer = stored_answer(entry)

@@ -9,8 +9,8 @@ from blake3 import blake3
 
 from rehit.cache import replies, status
 from rehit.cache.answers import answer_headers
-from rehit.cache.batches import Batches
 from rehit.cache.context import Context, Contexts
+from rehit.cache.embeddings import Embeddings
 from rehit.cache.exchange import Call, Directory, Reply, Request, Upstream, UpstreamError
 from rehit.cache.finder import Finder, Found, exact_detail
 from rehit.cache.forwarder import SERVER_FAILURES, Forwarder
@@ -23,7 +23,7 @@ from rehit.cache.shelf import Shelf
 from rehit.core.entry import Layer
 from rehit.protocols.base import Api, BadRequest
 from rehit.protocols.embeddings import EmbeddingsApi
-from rehit.protocols.registry import find_api
+from rehit.protocols.registry import find_api, model_in
 from rehit.stores.tiered import TieredStore
 
 log = logging.getLogger("rehit")
@@ -53,7 +53,7 @@ class Pipeline:
         self._shelf = Shelf(store, options, on_retire=self._shortcuts.clear)
         self._finder = Finder(self._shelf, matcher)
         self._forwarder = Forwarder(self._shelf)
-        self._batches = Batches(self._shelf)
+        self._embeddings = Embeddings(self._shelf)
         self._refresher = Refresher(options.refresh)
         self._shadow = Shadow(self._shelf, matcher) if options.shadow else None
 
@@ -72,6 +72,7 @@ class Pipeline:
             query = api.parse(request.body, context.headers, self._options.ignore)
             if query is None:
                 return await self._pass_through(request, context, upstream)
+            query.model = query.model or model_in(request.path)
             chosen = (
                 upstream.choose(request.path, query.model) if isinstance(upstream, Directory) else upstream
             )
@@ -131,7 +132,7 @@ class Pipeline:
                 return replies.not_cached(job.api)
             return await self._forwarder.bypass(job, reason)
         if isinstance(job.api, EmbeddingsApi):
-            return await self._batches.answer(job, job.api)
+            return await self._embeddings.answer(job, job.api)
         try:
             found = await self._finder.find(job)
         except Exception:

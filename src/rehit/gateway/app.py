@@ -45,12 +45,9 @@ class Gateway:
         started = perf_counter()
         path, query_string = scope["raw_path"].decode("latin-1"), scope["query_string"].decode("latin-1")
         request = Request(scope["method"], path, query_string, scope["headers"], b"")
-        message = await receive()
         reply = None
         try:
-            request.body = message.get("body", b"")
-            if message.get("more_body", "body" not in message) or len(request.body) > self._max_body_bytes:
-                reply = await self._read_on(request, message, receive)
+            reply = await self._read_body(request, receive)
             if request.rest is None:
                 self._watch.add(receive)
             reply = reply or await self._handler(request)
@@ -67,25 +64,23 @@ class Gateway:
             if self._verbose:
                 _log_request(request, reply, perf_counter() - started)
 
-    async def _read_on(self, request: Request, first: Message, receive: Receive) -> Reply | None:
-        """Completes the request's body. Returns the refusal if it is too long."""
+    async def _read_body(self, request: Request, receive: Receive) -> Reply | None:
+        """Returns the refusal if it is too long."""
         api = find_api(request.method, request.path)
         limit = self._max_body_bytes if api else _HELD_UPLOAD_BYTES
-        chunks, held, size = _body_chunks(first, receive), [], 0
         declared = header_value(request.headers, b"content-length")
-        if not (declared.isdigit() and int(declared) > limit):
-            async for chunk in chunks:
-                held.append(chunk)
-                size += len(chunk)
-                if size > limit:
-                    break
-            else:
-                request.body = b"".join(held)
-                return None
+        held, size, has_more = [], int(declared) if declared.isdigit() else 0, True
+        while has_more and size <= limit:
+            chunk, has_more = await _next_chunk(receive)
+            held.append(chunk)
+            size += 0 if declared else len(chunk)
+        if size <= limit:
+            request.body = b"".join(held)
+            return None
         if api:
             message = f"The request is over {format_size(limit)}, this gateway's limit (--max-body)."
             return replies.refusal(api, 413, message)
-        request.body, request.rest = b"", _chained(held, chunks)
+        request.rest = _upload(b"".join(held), has_more, receive)
         return None
 
 
@@ -123,19 +118,17 @@ async def _cancel_on_disconnect(receive: Receive, task: "asyncio.Task[Any] | Non
         task.cancel()
 
 
-async def _body_chunks(message: Message, receive: Receive) -> AsyncIterator[bytes]:
-    while True:
-        if message["type"] != "http.request":
-            raise _ClientLeft
-        yield message.get("body", b"")
-        if not message.get("more_body"):
-            return
-        message = await receive()
+async def _next_chunk(receive: Receive) -> tuple[bytes, bool]:
+    message = await receive()
+    if message["type"] != "http.request":
+        raise _ClientLeft
+    return message.get("body", b""), message.get("more_body", False)
 
 
-async def _chained(held: list[bytes], rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    yield b"".join(held)
-    async for chunk in rest:
+async def _upload(held: bytes, has_more: bool, receive: Receive) -> AsyncIterator[bytes]:
+    yield held
+    while has_more:
+        chunk, has_more = await _next_chunk(receive)
         yield chunk
 
 
