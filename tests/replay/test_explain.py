@@ -28,7 +28,7 @@ def explain(run, write):
     [
         ("Current time: {}", ("2026-03-01T09:59:58Z", "2026-03-02T10:00:03Z", "2027-11-12T23:01:00Z")),
         ("Today is {}.", ("Monday, March 2, 2026", "Tuesday, March 31, 2026", "Friday, May 1, 2026")),
-        ("It's {} (UTC) now", ("9:05 AM", "11:40 PM", "1:00 PM")),
+        ("The user's clock says {} (UTC)", ("9:05 AM", "11:40 PM", "1:00 PM")),
         ("{}", ("2026-03-01 09:59:58.123", "2026-03-01 10:00:00.5", "2026-03-09 10:00:00.77")),
         ("[request id: {}]", ("req_8f2a", "req_77b0", "req_c")),
         ("x-billing-header: cc_version=2.1; cch={};", ("a1b2c", "9ffe0", "00000")),
@@ -107,9 +107,7 @@ def test_says_when_nothing_that_counts_differs_or_nothing_is_cached(explain):
 
 
 def test_a_prompt_cannot_steer_the_terminal(run, write):
-    said = run(
-        "explain", write("a.json", chat_request("\x1b[2J")), write("b.json", chat_request("b"))
-    ).out
+    said = run("explain", write("a.json", chat_request("\x1b[2J")), write("b.json", chat_request("b"))).out
     assert "\x1b" not in said and r"\x1b[2J" in said
 
 

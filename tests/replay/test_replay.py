@@ -157,6 +157,35 @@ def test_every_form_of_a_file_gives_the_same_figures(report, tmp_path, name, dat
     assert (found["requests"], found["layer"], found["ceiling"]) == (5, "exact", 0.4)
 
 
+def test_a_questions_other_columns_do_not_get_in_the_way(report, tmp_path):
+    (tmp_path / "q.csv").write_text(
+        "Date,URL,Question,Cost,Latency ms\n" + "01/02/2026,/help,Hi,$0.25,1500\n" * 3
+    )
+    found = report("q.csv")
+    assert [found["exact"][name] for name in ("hits", "money_saved", "seconds_saved")] == [2, 0.5, 3]
+    assert "No ttl was tried" in found["notes"][0] and "q.csv, line 2" in found["notes"][0]
+
+
+def test_paraphrases_go_through_the_real_matcher(run, write):
+    asked = [
+        ("How do I reset my password?", "reset"),
+        ("What is the weather like on Mars?", "mars"),
+        ("Please, what is the way to reset my password?", "reset"),
+        ("Tell me, what is the weather like up on Mars?", "another answer"),
+    ]
+    for labels, wrong_hits in ((True, 1), (False, None)):
+        write("q.jsonl", *({"question": text, "label": label if labels else None} for text, label in asked))
+        layers = run("replay", "q.jsonl", "--json", "--similarity", 0.7).json["layers"]
+        assert [layers[1][name] for name in ("name", "hits", "wrong_hits")] == ["semantic", 2, wrong_hits]
+
+
+def test_a_matcher_that_cannot_load_leaves_the_other_layers(run, write, tmp_path):
+    (tmp_path / "model").mkdir()
+    write("q.jsonl", *({"question": text} for text in ("Hello", "Goodbye", "Hello")))
+    found = run("replay", "q.jsonl", "--json", "--embedder", tmp_path / "model").json
+    assert found["ceiling"] == 1 / 3 and "semantic layer was not measured" in found["notes"][0]
+
+
 def test_a_dialogue_is_a_request_for_each_turn(report, write):
     history = [{"user": "A", "bot": "a"}, {"user": "B", "bot": "b"}]
     shared = [{"from": "human", "value": "A"}, {"from": "gpt", "value": "a"}, {"from": "human", "value": "B"}]
@@ -172,9 +201,8 @@ def test_a_dialogue_is_a_request_for_each_turn(report, write):
         ('{"question": ""}', "is empty"),
         ('{"messages": 5}', "must be a list"),
         ('{"question": "a", "cost": -1}', "must be an amount"),
-        ('{"question": "a", "time": "yesterday"}', "year first"),
         ('{"url": "/v1/chat/completions", "body": {"input": "a"}}', "not a request to"),
-        ('{"hash_ids": [1, "x"]}', "whole numbers"),
+        ('{"hash_ids": [1, 1.5]}', "whole numbers"),
         ('{"hash_ids": [1]}', "cannot be replayed together"),
         ('{"rehit_log": 2}', "has version 2"),
         ('{"custom_id": "c", "response": {}}', "batch's output"),

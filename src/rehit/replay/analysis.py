@@ -65,6 +65,8 @@ def replay(paths: Sequence[StrPath], options: ReplayOptions, progress: Progress 
     )
     if traffic.num_uncached_routes:
         notes.append(f"{traffic.num_uncached_routes:,} requests go to routes that rehit does not cache.")
+    if traffic.time_problem:
+        notes.append(f"No ttl was tried, since a time cannot be read. {traffic.time_problem}")
     if traffic.tokens_are_estimated:
         notes.append(f"Where the file gives no usage, a token is taken as {CHARS_PER_TOKEN} characters.")
     if stored and all(layer.money_saved is None for layer in stored):
@@ -91,7 +93,7 @@ def _read(
     def on_bad(error: BadRow) -> None:
         nonlocal num_skipped
         if not options.skip_bad_rows:
-            raise error from None
+            raise InputError(f"{str(error).rstrip('.')}. --skip-bad-rows passes over such rows.") from None
         num_skipped += 1
         if num_skipped <= 5:
             notes.append(f"Skipped {error}")

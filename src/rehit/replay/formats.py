@@ -22,7 +22,18 @@ CHAT_PATH = "/v1/chat/completions"
 UNNAMED_MODEL = "unnamed"
 
 _MAX_TOKENS = 10**9
-_QUESTIONS = ("question", "prompt", "text", "query", "input", "instruction", "message", "content", "q")
+_QUESTIONS = (
+    "question",
+    "prompt",
+    "text",
+    "query",
+    "input",
+    "instruction",
+    "message",
+    "content",
+    "q",
+    "body",
+)
 _SAMPLING = ("temperature", "top_p", "max_tokens", "seed")
 # What a log says about a request, under the names that logs use.
 _NOTES = {
@@ -31,14 +42,16 @@ _NOTES = {
     "answer": ("response", "completion", "output", "reply"),
     "label": ("intent",),
     "cost": ("cost_usd",),
-    "seconds": ("latency",),
+    "seconds": ("latency_s", "latency_seconds"),
+    "latency_ms": ("duration_ms",),
     "input_length": ("input_tokens", "prompt_tokens"),
     "output_length": ("output_tokens", "completion_tokens"),
     **dict.fromkeys(("usage", "headers", "path", "url", "method", "id", "request_id", "custom_id"), ()),
+    **dict.fromkeys(("latency", "duration", "status", "status_code"), ()),
 }
 _COLUMNS = {
     **_NOTES,
-    **dict.fromkeys((*_QUESTIONS, *_SAMPLING, "model", "messages", "body", "request", "hash_ids"), ()),
+    **dict.fromkeys((*_QUESTIONS, *_SAMPLING, "model", "messages", "request", "hash_ids"), ()),
     "question": ("questions", "user_query", "user_message", "user_prompt", "utterance"),
     "system": ("system_prompt",),
 }
@@ -52,13 +65,14 @@ class Logged(msgspec.Struct, gc=False):
     headers: dict[str, str] = {}
     tenant: str = ""
     time: float | None = None
+    time_problem: str = ""
     bypass: str = ""
     failed: bool = False
     answer: str | None = None
     label: str = ""  # requests with one label have one answer
     answer_bytes: int = 0
     usage: Usage | None = None
-    cost: float | None = None
+    cost: float = 0.0
     seconds: float = 0.0
     row: Row | None = None
 
@@ -69,7 +83,7 @@ class Logged(msgspec.Struct, gc=False):
 class Blocks(msgspec.Struct, gc=False):
     """A request in a Mooncake trace. Each id stands for a block of the prompt and all before it."""
 
-    ids: list[int]
+    ids: list[int | str]
     num_tokens: int
     row: Row
 
@@ -110,7 +124,7 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
         return [_recorded(row)]
     for name in ("request", "params", "body"):
         if _holds_json(fields.get(name), dict, "{"):
-            return [_noted(row, _unpacked(row, name, dict))]
+            return [_addressed(row, _noted(row, _unpacked(row, name, dict)))]
     is_typed = is_json or not all(isinstance(value, str) for value in fields.values())
     if "messages" in fields or (is_typed and "model" in fields and ("prompt" in fields or "input" in fields)):
         if is_typed:
@@ -119,7 +133,8 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
             body = _settings(row, model)
         if "messages" in fields:
             body["messages"] = _unpacked(row, "messages", list)
-        return [_noted(row, body if "model" in body else {"model": model or UNNAMED_MODEL} | body)]
+        body.setdefault("model", model or UNNAMED_MODEL)
+        return [_addressed(row, _noted(row, body))]
     for name in _QUESTIONS:
         if name in fields:
             return [_noted(row, _chat(row, model, [{"role": "user", "content": row.text(name)}]))]
@@ -171,7 +186,9 @@ def _count(row: Row, name: str) -> int:
 
 
 def _amount(row: Row, name: str) -> float:
-    amount = row.number(name)
+    if isinstance(text := row.fields.get(name), str):
+        row.fields[name] = text.strip(" \xa0$€£")
+    amount = row.number(name) if row.has(name) else 0.0
     if not 0 <= amount < 1e12:
         raise row.error(f"{name!r} must be an amount from 0, not {amount:g}")
     return amount
@@ -179,8 +196,8 @@ def _amount(row: Row, name: str) -> float:
 
 def _blocks(row: Row) -> Blocks:
     ids = _unpacked(row, "hash_ids", list)
-    if not all(type(block) is int for block in ids):
-        raise row.error("'hash_ids' must hold whole numbers only")
+    if not all(type(block) in (int, str) for block in ids):
+        raise row.error("'hash_ids' must hold whole numbers or texts")
     return Blocks(ids, _count(row, "input_length"), row)
 
 
@@ -246,13 +263,10 @@ def _dialogue(row: Row, model: str, turns: list[Any]) -> list[Logged]:
     return requests
 
 
-def _noted(row: Row, body: dict[str, Any]) -> Logged:
+def _addressed(row: Row, logged: Logged) -> Logged:
     fields = row.fields
-    logged = Logged(guess_path(body), dumps(body), row=row)
-    if "params" in fields:
+    if "params" in fields and "custom_id" in fields:
         logged.path = "/v1/messages"
-    if fields.keys().isdisjoint(_NOTES):
-        return logged
     for name in ("url", "path"):
         if isinstance(address := fields.get(name), str) and address.startswith(("/", "http")):
             try:
@@ -260,16 +274,26 @@ def _noted(row: Row, body: dict[str, Any]) -> Logged:
             except ValueError as error:
                 raise row.error(f"{name!r} is not a URL: {error}") from None
             logged.path = f"{url.path}?{url.query}" if url.query else url.path
-    if row.has("headers"):
+    if "headers" in fields and row.has("headers"):
         logged.headers = {name.lower(): str(value) for name, value in _unpacked(row, "headers", dict).items()}
-    if row.has("time"):
-        logged.time = row.time("time")
-        while logged.time > 1e11:  # milliseconds, or finer
-            logged.time /= 1000
+    return logged
+
+
+def _noted(row: Row, body: dict[str, Any]) -> Logged:
+    fields = row.fields
+    logged = Logged(guess_path(body), dumps(body), row=row)
+    if _NOTES.keys().isdisjoint(fields):
+        return logged
+    try:
+        logged.time = row.time("time") if row.has("time") else None
+    except BadRow as error:  # all but the ttl can be worked out without it
+        logged.time_problem = str(error)
+    while logged.time and logged.time > 1e11:  # milliseconds, or finer
+        logged.time /= 1000
     logged.tenant = row.text("tenant") if row.has("tenant") else ""
     logged.label = row.text("label") if row.has("label") else ""
-    logged.cost = _amount(row, "cost") if row.has("cost") else None
-    logged.seconds = _amount(row, "seconds") if row.has("seconds") else 0.0
+    logged.cost = _amount(row, "cost")
+    logged.seconds = _amount(row, "seconds") or _amount(row, "latency_ms") / 1000
     answer = fields.get("answer")
     logged.answer = answer if isinstance(answer, str) and answer.strip() else None
     usage = fields.get("usage", answer.get("usage") if isinstance(answer, dict) else None)

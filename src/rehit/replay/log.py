@@ -7,6 +7,7 @@ import msgspec
 from rehit.core.prices import Usage
 
 LOG_VERSION = 1
+MASKED = "rehit-masked:"  # starts what stands in for a credential in a body
 
 _Amount = Annotated[float, msgspec.Meta(ge=0)]
 

@@ -68,7 +68,13 @@ def semantic_layer(
         for at, logged in enumerate(questions)
     ]
     rights = asyncio.run(
-        _match(questions, texts, PipelineOptions(ignore=pipeline.ignore), semantic, progress)
+        _match(
+            questions,
+            texts,
+            PipelineOptions(ignore=pipeline.ignore, store_requests=False),
+            semantic,
+            progress,
+        )
     )
 
     answers = traffic.layers["answer"]
@@ -111,14 +117,14 @@ async def _match(
         pipeline, script, keyer, rights = Pipeline(store, options, matcher), _Script(), Keyer(options), {}
         try:
             await matcher.start()
-            if matcher.problem:
-                raise RehitError(matcher.problem)
             for at, (logged, text) in enumerate(zip(questions, texts, strict=True)):
                 script.text = text
                 request, keyed = request_of(logged), keyer.read(logged)
                 assert keyed is not None and isinstance(keyed.api, TextApi)
                 request.headers.append((b"x-replay-key", ascii(keyed.tenant).encode()))
                 reply = await pipeline.handle(request, script)
+                if matcher.problem:
+                    raise RehitError(matcher.problem)
                 if served := await _paraphrase_served(keyed, keyed.api, reply):
                     call = Call(request, keyed.context.scope, keyed.api, keyed.query)
                     rights[at] = served == text or bool(await matcher.same_answer(call, script, served, text))

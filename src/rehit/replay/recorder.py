@@ -28,7 +28,7 @@ from rehit.protocols.base import Answer, Api, BadRequest
 from rehit.protocols.json_text import dumps
 from rehit.protocols.registry import find_api
 from rehit.protocols.text import TextApi
-from rehit.replay.log import LOG_VERSION, LogRecord
+from rehit.replay.log import LOG_VERSION, MASKED, LogRecord
 
 log = logging.getLogger("rehit")
 
@@ -192,7 +192,7 @@ class Recorder:
     def _masked(self, name: str, value: Any) -> Any:
         """Some APIs take credentials in the body. A fingerprint keeps them apart, as the key does."""
         if name.lower().endswith("headers") or (isinstance(value, str) and _SECRET_FIELD.search(name)):
-            return f"masked:{fingerprint(self._secret, 'record', dumps(value))}"
+            return f"{MASKED}{fingerprint(self._secret, 'record', dumps(value))}"
         if isinstance(value, dict) and name not in _SCHEMA_FIELDS:
             return {inner: self._masked(inner, item) for inner, item in value.items()}
         if isinstance(value, list) and value and isinstance(value[0], dict):

@@ -68,9 +68,11 @@ class PrefixStream:
         self.chains = Chains()
         self.num_requests = self.num_reused = 0
         self.tokens = self.tokens_reused = self.money_saved = 0.0
-        self._numbers: dict[int, int] = {}
+        self._numbers: dict[int | str, int] = {}
 
-    def add(self, ids: Sequence[int], num_tokens: float, block_tokens: float, saving: float = 0.0) -> None:
+    def add(
+        self, ids: Sequence[int | str], num_tokens: float, block_tokens: float, saving: float = 0.0
+    ) -> None:
         """`saving` is the money that each reused token saves."""
         numbers, reused = self._numbers, 0
         while reused < len(ids) and ids[reused] in numbers:

@@ -19,10 +19,10 @@ from rehit.replay.streams import KeyStream, PrefixStream
 
 CHARS_PER_TOKEN = 4
 BLOCK_TOKENS = 64  # of prompts that are given as text
-MAX_TEXT_BLOCKS = 2_000_000  # the prefix layer is measured on this many
+MAX_TEXT_BLOCKS = 500_000  # the prefix layer is measured on this many
 
 _TRACE_BLOCK_TOKENS = 512
-_MAX_SEMANTIC_BYTES = 32_000_000
+_MAX_SEMANTIC_BYTES = 16_000_000
 _ENTRY_BYTES, _TYPICAL_ANSWER_BYTES, _TYPICAL_VECTOR_BYTES = 200, 1500, 6144
 _BASE64 = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{1000,}")
 
@@ -34,6 +34,7 @@ class Traffic:
         self.questions: list[tuple[Logged, int]] = []  # the first exact misses, with their keys' numbers
         self.num_requests = self.num_uncached_routes = self.num_messages_api = 0
         self.is_trace = self.tokens_are_estimated = False
+        self.time_problem = ""
         self._keyer = Keyer(options)
         self._ledger = Ledger(Counters(), options.prices)
         self._max_questions, self._question_bytes = max_questions, 0
@@ -56,6 +57,8 @@ class Traffic:
         else:
             self._add_request(request, keyed)
         self.num_requests += 1
+        if not self.time_problem and isinstance(request, Logged):
+            self.time_problem = request.time_problem
 
     def _add_blocks(self, request: Blocks) -> None:
         self.is_trace = True

@@ -22,6 +22,7 @@ from rehit.protocols.text import TextApi
 from rehit.replay.follow_ups import FollowUps
 from rehit.replay.formats import UNNAMED_MODEL, Logged, read_requests
 from rehit.replay.keying import Keyed, Keyer
+from rehit.replay.log import MASKED
 from rehit.replay.off_peak import Window
 
 _MAX_HELD_BYTES = 1_000_000_000
@@ -94,7 +95,8 @@ def _cacheable(path: StrPath, options: WarmOptions) -> Iterator[tuple[Logged, Ke
     for logged in read_requests(path, options.model, encoding=options.encoding):
         if not isinstance(logged, Logged):
             raise logged.row.error("a trace of blocks holds no requests to send")
-        keyed = None if logged.bypass or logged.failed else keyer.read(logged)
+        is_sendable = not (logged.bypass or logged.failed or MASKED.encode() in logged.body)
+        keyed = keyer.read(logged) if is_sendable else None
         if keyed is None or keyed.bypass:
             continue
         first_tenant = first_tenant or keyed.tenant

@@ -62,6 +62,14 @@ def test_a_sample_gives_up_its_idle_unused_rows_first(name):
     assert policy.victims([], 1, now=0.0) == []
 
 
+def test_hits_may_be_reported_after_later_writes(name):
+    policy = SampledPolicy(name, 10)
+    for number in range(700):
+        policy.added(f"k{number}", 1, 0.0, now=number + 0.001)
+        policy.used(f"k{number // 2}", 1, 0.0, now=number - number % 3)
+    assert policy.victims([("old", 1, 0.0, 0, 0.0), ("new", 1, 0.0, 0, 700.0)], 1, now=700.0) == ["old"]
+
+
 def test_an_evicted_row_returns_with_its_hits(name):
     policy = SampledPolicy(name, 10_000)
     assert policy.added("a", 100, 0.0, now=0.0) == 0

@@ -92,7 +92,8 @@ def test_shows_a_semantic_hits_two_questions_and_marks_it_wrong(open_page, start
     assert cache_status(gateway.ask(asked))["detail"] == "semantic"
     wait_for(lambda: gateway.admin("api/semantic-hits").json()["hits"])
     page = open_page(gateway)
-    expect(page.locator("#error")).to_contain_text("at 95% confidence: 0 wrong in 1 audit")
+    expect(page.locator("#error")).to_contain_text("0 wrong of 1")
+    expect(page.locator("#error")).to_contain_text("at 95% confidence")
 
     page.get_by_role("link", name="Semantic hits").click()
     sides = page.locator("#hits .text")

@@ -26,7 +26,7 @@ class Learned(ScoredPolicy[Key]):
         self._queues: Queues[Key] = Queues()
         self._ghosts = Ghosts()
         self._costs = CostScale()
-        self._now = 0
+        self._now = 0.0
         self._model = ReuseModel()
         self._watched: OrderedDict[Key, tuple[int, int, float]] = OrderedDict()  # group, hits, last use
         self._share = 1.0  # of all keys, that are watched
@@ -67,6 +67,7 @@ class Learned(ScoredPolicy[Key]):
 
     def observe(self, key: Key, size: int, cost: float, now: float) -> None:
         if scatter(key) < self._share * 2**64:
+            self._now = now = max(now, self._now)  # a store reports its hits late
             self._note_size(size, now)
             self._watch(key, now, self._costs.fill(cost) / (size or 1), 0, size)
 
@@ -87,21 +88,21 @@ class Learned(ScoredPolicy[Key]):
         self._share = share
         for key in [key for key in self._watched if scatter(key) >= share * 2**64]:
             group, _, used_at = self._watched.pop(key)
-            self._model.end_spell(group, max(now - used_at, 0) + 1, False)
+            self._model.end_spell(group, now - used_at + 1, False)
 
     def _watch(self, key: Key, now: float, density: float, kind: int, size: int) -> int:
         """Note a use of a watched key, and return its hits."""
         watched, model, hits = self._watched, self._model, 0
         if last := watched.pop(key, None):
-            model.end_spell(last[0], max(now - last[2], 0) + 1, True)
+            model.end_spell(last[0], now - last[2] + 1, True)
             hits = min(last[1] + 1, MAX_COUNT)
         watched[key] = _FIRST_KIND + kind if kind else LEVELS[hits], hits, now
         if len(watched) > HISTORY * _SAMPLE_KEYS:
             _, (group, _, used_at) = watched.popitem(last=False)
-            model.end_spell(group, max(now - used_at, 0) + 1, False)
+            model.end_spell(group, now - used_at + 1, False)
         self._since_refit += 1
         if self._since_refit > 500 + len(watched) // 4:
-            spells = ((group, max(now - used_at, 0) + 1) for group, _, used_at in watched.values())
+            spells = ((group, now - used_at + 1) for group, _, used_at in watched.values())
             model.refit(spells, _PRIORS, 0.5 ** (self._since_refit / _HALF_LIFE))
             self._since_refit = 0
         return hits

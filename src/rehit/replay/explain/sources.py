@@ -73,7 +73,7 @@ def explain_miss(
         one = _keyed(keyer, missed, entry.meta["path"])
     if one.tenant == ANONYMOUS and not missed.tenant:
         one = one._replace(tenant=entry.tenant)
-    if one.context.address.partition("?")[0].partition("\n")[0] == entry.meta["path"]:
+    if one.context.address.partition("?")[0].partition("\n")[0] == other.context.address:
         other = other._replace(context=msgspec.structs.replace(other.context, address=one.context.address))
     explanation = compare(one, other, options.ignore)
     explanation.nearest_key = entry.key

@@ -21,9 +21,9 @@ _NAMES_AN_ID = re.compile(
 )
 # These say whom or what the answer is about, so leaving them out would serve one person another's answer.
 _NAMES_A_SUBJECT = re.compile(
-    r"user|customer|account|order|patient|tenant|member|ticket|invoice|doc|birth|born|due|deadline|expir",
-    re.IGNORECASE,
+    r"user|customer|account|order|patient|tenant|member|ticket|invoice|doc|phone", re.IGNORECASE
 )
+_NAMES_AN_EVENT = re.compile(r"birth|born|\bdue\b|deadline|expir|order|invoice|appointment", re.IGNORECASE)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _LABEL_CHARS = 30
 
@@ -64,7 +64,8 @@ def _in_line(line: str, other_line: str) -> list[Volatile]:
             continue
         between = line[last_end : token.start()]
         label = between if len(between) <= _LABEL_CHARS else between[-_LABEL_CHARS:].split(" ", 1)[-1]
-        if _NAMES_A_SUBJECT.search(re.split(r"[.;,] ", label)[-1]):
+        meaningful = _NAMES_AN_EVENT if token["timestamp"] and not token[0].isdigit() else _NAMES_A_SUBJECT
+        if meaningful.search(re.split(r"[.;,] ", label)[-1]):
             return []
         if token["timestamp"] and other["timestamp"]:
             shapes = sorted({_shape(token[0]), _shape(other[0])}, key=len, reverse=True)

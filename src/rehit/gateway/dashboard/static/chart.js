@@ -1,6 +1,7 @@
 import { element } from "./dom.js";
 
 const NUM_COLUMNS = 60;
+const GAP_SECONDS = 20;
 const SERIES = { hit: "hits", miss: "misses", bypass: "bypassed" };
 
 const columns = [];
@@ -10,18 +11,20 @@ let last;
 export function trafficChart(stats) {
   const now = performance.now() / 1000;
   if (!last || now - last.time >= 1) {
-    if (last) {
+    if (last && now - last.time > GAP_SECONDS) {
+      columns.length = 0; // the page was hidden, and one column would stand for all that time
+    } else if (last) {
       const rate = (name) => Math.max(stats[name] - last.stats[name], 0) / (now - last.time);
-      columns.push({ time: last.time, rates: Object.values(SERIES).map(rate) });
+      columns.push(Object.values(SERIES).map(rate));
       columns.splice(0, columns.length - NUM_COLUMNS);
     }
     last = { time: now, stats };
   }
-  const peak = Math.max(1, ...columns.map(({ rates }) => rates[0] + rates[1] + rates[2]));
+  const peak = Math.max(1, ...columns.map((rates) => rates[0] + rates[1] + rates[2]));
   const unit = 10 ** Math.floor(Math.log10(peak)) / 2;
   const top = Math.ceil(peak / unit) * unit;
   const blanks = Array.from({ length: NUM_COLUMNS - columns.length }, () => element("div"));
-  const drawn = columns.map(({ rates }) =>
+  const drawn = columns.map((rates) =>
     element(
       "div",
       { title: Object.values(SERIES).map((name, at) => `${rates[at].toFixed(1)} ${name}`).join(", ") },

@@ -10,11 +10,10 @@ export const percent = known((share) => `${(share * 100).toFixed(1)}%`);
 export const counted = (count, one, many = `${one}s`) => `${whole(count)} ${count === 1 ? one : many}`;
 
 /** Prices are in whatever currency rehit.toml uses, so there is no sign. */
-export const money = known((amount) =>
-  amount > 0 && amount < 0.1
-    ? digits(amount, 2)
-    : amount.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 }),
-);
+export const money = known((amount) => {
+  if (amount > 0 && amount < 0.1) return amount < 0.0001 ? "< 0.0001" : digits(amount, 2);
+  return amount.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+});
 
 function scaled(value, units) {
   const [unit, size] = units.findLast(([, size]) => Math.abs(value) >= size) ?? units[0];

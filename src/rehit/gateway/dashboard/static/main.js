@@ -31,13 +31,18 @@ function showHealth(status, problem) {
   Object.assign(byId("problem"), { textContent: problem ?? "", hidden: !problem });
 }
 
+function problemIn(stats, health) {
+  if (stats.store_problem) return `The store is failing, so requests go upstream: ${stats.store_problem}`;
+  return health.failing.length ? `Failing: ${health.failing.join(", ")}. The gateway's log says why.` : null;
+}
+
 async function poll() {
   if (session.token && !document.hidden) {
     try {
-      const stats = await get("stats");
+      const [stats, health] = await Promise.all([get("stats"), get("../health")]);
       showStats(stats);
       offerLayers(Object.keys(stats.layers));
-      const problem = stats.store_problem && `The store is failing, so requests go upstream: ${stats.store_problem}`;
+      const problem = problemIn(stats, health);
       showHealth(problem ? "Degraded" : "Live", problem);
     } catch (error) {
       if (error.status !== 401) showHealth("Offline", `${error.message} The figures are the last ones seen.`);

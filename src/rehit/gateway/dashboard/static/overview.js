@@ -89,8 +89,9 @@ function missReasons(layers) {
 
 function semanticError(semantic, numHits) {
   if (!semantic?.audits) {
+    if (semantic?.learning && !numHits) return dim("The matcher is learning from misses, and serves nothing yet.");
     const isInUse = numHits || Object.keys(semantic?.tenants ?? {}).length;
-    return dim(isInUse ? "No semantic hit has been audited yet." : "There are no semantic hits. Turn them on with --semantic.");
+    return dim(isInUse ? "No semantic hit has been audited yet." : "There are no semantic hits. They need --semantic.");
   }
   const [low, high] = semantic.audited_error_interval;
   const budget = Math.max(0, ...Object.values(semantic.tenants).map((tenant) => tenant.max_error ?? 0));
@@ -98,7 +99,7 @@ function semanticError(semantic, numHits) {
   const at = (share) => `${(100 * share) / top}%`;
   return [
     element("div", { className: "figure" }, percent(semantic.audited_error)),
-    dim(`${percent(low)} to ${percent(high)} at 95% confidence: ${whole(semantic.audits_wrong)} wrong in ${counted(semantic.audits, "audit")}.`),
+    dim(`${percent(low)} to ${percent(high)}, at 95% confidence`),
     element(
       "div",
       { className: "track interval" },
@@ -110,9 +111,15 @@ function semanticError(semantic, numHits) {
       "div",
       { className: "axis" },
       element("span", {}, "0%"),
-      budget && element("span", { className: "bad" }, `budget ${percent(budget)}`),
+      budget && element("span", { className: "bad" }, `▌budget ${percent(budget)}`),
       element("span", {}, `${whole(top * 100)}%`),
     ),
+    facts([
+      ["Semantic hits", whole(numHits)],
+      ["Audits", `${whole(semantic.audits_wrong)} wrong of ${whole(semantic.audits)}`],
+      ["Cost of audits", `${compact(semantic.audit_tokens)} tokens`],
+      ["Marked wrong", whole(semantic.feedback_wrong)],
+    ]),
   ];
 }
 
