@@ -135,7 +135,10 @@ def test_deleting_the_folder_empties_a_running_store(opened, tmp_path):
     store = opened(folder)
     store.put(entry("k"))
     store.flush()
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(folder)
+    wait_for(lambda: store.peek("k") is None)
+    store.backing.maintain()
+    assert not folder.exists()
     wait_for(lambda: store.get("k") is None and works(store))
     assert opened(folder).secret == store.secret
 

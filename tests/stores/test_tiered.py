@@ -67,7 +67,7 @@ def test_a_put_and_a_tag_queued_in_another_process_do_not_outlive_a_purge(pair):
 def test_a_process_that_was_paused_catches_up_before_it_serves(pair):
     here, there = pair
     in_both_tiers(pair, entry("k"))
-    with there._delivering:  # holds up its watcher, as a pause would
+    with there._background.delivering:  # holds up its watcher, as a pause would
         wait_for(lambda: there.peek("k") is None)
         here.purge(Selector(key="k"))
         assert there.get("k") is None
@@ -170,6 +170,18 @@ def test_a_follower_that_the_feed_has_left_behind_is_told(opened, place, monkeyp
     store = opened(place(kind))
     cursor, _ = store.changes(None)
     wait_for(lambda: store.put(entry("k")) and store.changes(cursor)[1] == [Lost()])
+
+
+def test_after_missed_changes_queued_work_waits_for_the_stores_verdict(opened, tmp_path):
+    store = opened(tmp_path)
+    in_flight = entry("in flight")
+    with store._writer.lock:
+        store.put(entry("queued"))
+        store._mirror.apply([Lost()])
+        store.put_many([in_flight, entry("new")])
+        assert keys_in(store.get_many(["queued", "in flight", "new"])) == ["new"]
+    store.flush()
+    assert all(store.get_many(["queued", "in flight"]))
 
 
 def test_a_store_that_its_owner_forgets_ends_its_threads(tmp_path):

@@ -44,11 +44,6 @@ def follow_exit(subject: Exiting) -> None:
         Finalize(None, _before_exit, exitpriority=0)
 
 
-def start_daemon(name: str, target: Callable[..., None], *args: object) -> None:
-    with suppress(RuntimeError):  # the interpreter is shutting down
-        threading.Thread(target=target, args=args, name=name, daemon=True).start()
-
-
 def finish_aside(action: Callable[[], None]) -> None:
     """Run `action` in a thread that the process waits for before it exits."""
     if not sys.is_finalizing():

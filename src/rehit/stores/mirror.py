@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from rehit.core.entry import Entry
 from rehit.stores.base import Change, Lost, Purged, Store, Written
 from rehit.stores.health import Health
+from rehit.stores.options import StoreOptions
 from rehit.stores.tier import MemoryTier
 from rehit.stores.tombstones import Tombstones, only_key
 
@@ -17,17 +18,19 @@ _MAX_UNDELIVERED = 500_000
 
 
 class Mirror:
-    def __init__(self, backing: Store, memory_bytes: int, health: Health) -> None:
+    def __init__(self, backing: Store, options: StoreOptions, health: Health) -> None:
         self.lock = threading.Lock()  # guards the tier, `pending` and `version`; never held during I/O
-        self.tier = MemoryTier(memory_bytes)
+        self.tier = MemoryTier(min(options.memory_bytes, options.max_bytes))
         self.pending: dict[str, Entry] = {}  # in the order of their puts
         self.pending_bytes = 0
         self.version = 0  # changes whenever something read earlier may have become untrue
         self.trusted_until = 0.0
+        # A purge may have been missed before this, so older work is not served until the store has taken it.
+        self.lost_at = 0.0
         self.tombstones = Tombstones()
         self.undelivered: deque[Change] = deque()
         self.echoes: set[str] = set()  # own writes that have yet to come back through the feed
-        self._backing, self._health = backing, health
+        self._backing, self._health, self._clock = backing, health, options.clock
         self._following = threading.Lock()
         self._cursor: str | None = None
         self._has_failed = False
@@ -37,7 +40,10 @@ class Mirror:
         self.unqueue(entry.key)
         self.pending[entry.key] = entry
         self.pending_bytes += entry.size
-        self.tier.add(entry)
+        if entry.created_at >= self.lost_at:
+            self.tier.add(entry)
+        else:
+            self.tier.drop(entry.key)
         self.version += 1
 
     def unqueue(self, key: str) -> None:
@@ -88,6 +94,7 @@ class Mirror:
                 if isinstance(change, Purged):
                     self._apply_purge(change)
                 elif isinstance(change, Lost):
+                    self.lost_at = self._clock()
                     self.tier.clear()
                     self.echoes.clear()
                 elif isinstance(change, Written) and change.key in self.echoes:
@@ -106,7 +113,8 @@ class Mirror:
         self.lock, self._following = threading.Lock(), threading.Lock()
         self.tier.clear()
         for entry in self.pending.values():
-            self.tier.add(entry)
+            if entry.created_at >= self.lost_at:
+                self.tier.add(entry)
         self.pending.clear()
         self.pending_bytes = 0
         self.echoes.clear()

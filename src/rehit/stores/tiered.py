@@ -1,10 +1,7 @@
 """The store that every layer uses: a memory tier in front of another store, and writes batched behind."""
 
 import asyncio
-import logging
-import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from time import time as wall_clock
@@ -16,6 +13,7 @@ from rehit.core.counters import Counters
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import InputError
 from rehit.stores import lifecycle
+from rehit.stores.background import Background
 from rehit.stores.base import Change, Holding, Purged, Store, StoreBusyError
 from rehit.stores.gathering import Gatherer
 from rehit.stores.health import Health
@@ -25,13 +23,8 @@ from rehit.stores.records import RecordCodec
 from rehit.stores.tombstones import with_tags
 from rehit.stores.writer import Writer
 
-logger = logging.getLogger("rehit")
-
 Result = TypeVar("Result")
 
-_BATCH_SECONDS = 0.025
-_FOLLOW_SECONDS = 0.04
-_TICK_SECONDS = 0.25
 _PATIENCE_SECONDS = 5.0  # with a locked store, for a flush
 _PURGE_PATIENCE_SECONDS = 20.0
 _MAX_BACKLOG_BYTES = 128_000_000  # past this, whoever puts waits for the store
@@ -59,18 +52,14 @@ class TieredStore(Store):
         self.is_remote, self.is_shared = backing.is_remote, backing.is_shared
         self.max_entry_bytes = min(options.max_bytes, MAX_ENTRY_BYTES)
         self._health = Health(self.counters)
-        self._mirror = Mirror(backing, min(options.memory_bytes, options.max_bytes), self._health)
+        self._mirror = Mirror(backing, options, self._health)
         self._writer = Writer(backing, self._mirror, self.counters, self._health)
         self._hot, self._note_use = self._mirror.tier.entries, self._writer.used.append
         # A batch is a small part of the store, or it would evict entries that were used while it gathered.
         self._backlog_bytes = min(_MAX_BACKLOG_BYTES, options.max_bytes // 8)
         self._gatherer = Gatherer()
-        self._listeners: list[Callable[[Change], None]] = []
-        self._delivering = threading.RLock()
-        self._wake, self._stop = threading.Event(), threading.Event()
-        self._has_threads = False
+        self._background = Background(backing, self._mirror, self._writer, self._health)
         self._writes_through = lifecycle.may_end_unannounced()
-        self._ticked_at = 0.0
         lifecycle.follow_forks(self)
         lifecycle.follow_exit(self)
         self._catch_up()
@@ -85,10 +74,7 @@ class TieredStore(Store):
 
         It must be quick, and must not wait for a lock that is held around `purge` or `flush`.
         """
-        self._listeners = [*self._listeners, listener]
-        return lambda: setattr(
-            self, "_listeners", [other for other in self._listeners if other is not listener]
-        )
+        return self._background.subscribe(listener)
 
     def peek(self, key: str) -> Entry | None:
         """The entry if the memory tier has it. This counts as a use."""
@@ -169,12 +155,12 @@ class TieredStore(Store):
 
     def restore(self, entries: Sequence[Entry]) -> list[bool]:
         """Write entries now, as an import does: also those that an earlier purge picked. May raise."""
-        self._patiently(self._writer.write)
-        taken = self._patiently(lambda: self.backing.put_many(entries))
+        _patiently(self._writer.write)
+        taken = _patiently(lambda: self.backing.put_many(entries))
         now = self.clock()
         refused = [entry for entry, is_taken in zip(entries, taken, strict=True) if not is_taken]
         renewed = [msgspec.structs.replace(entry, created_at=now) for entry in refused]
-        second = iter(self._patiently(lambda: self.backing.put_many(renewed)))
+        second = iter(_patiently(lambda: self.backing.put_many(renewed)))
         self._sync()
         return [is_taken or next(second) for is_taken in taken]
 
@@ -195,8 +181,8 @@ class TieredStore(Store):
             self._queued()
 
     def set_pinned(self, key: str, pinned: bool) -> bool:
-        self._patiently(self._writer.write)
-        found = self._patiently(lambda: self.backing.set_pinned(key, pinned))
+        _patiently(self._writer.write)
+        found = _patiently(lambda: self.backing.set_pinned(key, pinned))
         self._mirror.forget([key])
         self._sync()
         return found
@@ -207,7 +193,7 @@ class TieredStore(Store):
                 for key in keys:
                     self._mirror.unqueue(key)
             try:
-                self._patiently(lambda: self.backing.delete(keys))
+                _patiently(lambda: self.backing.delete(keys))
             finally:
                 self._mirror.forget(keys)
 
@@ -223,12 +209,12 @@ class TieredStore(Store):
         )  # so that queued entries are counted; a full disk may fail it
         is_heard = False
         try:
-            counts = self._patiently(lambda: self.backing.purge(selector), _PURGE_PATIENCE_SECONDS)
+            counts = _patiently(lambda: self.backing.purge(selector), _PURGE_PATIENCE_SECONDS)
             is_heard = self._mirror.follow()
         finally:
             if not is_heard:
                 self._mirror.apply([Purged(selector, began)])
-            self._deliver()
+            self._background.deliver()
         return counts
 
     def scan(self, selector: Selector) -> Iterator[Entry]:
@@ -293,11 +279,11 @@ class TieredStore(Store):
         self._sync()
 
     def close(self) -> None:
-        self._stop.set()
-        self._wake.set()
+        self._background.stop()
         self._writes_through = True
         self._writer.try_write(_PATIENCE_SECONDS)
         self._writer.save_counts()
+        self._background.join()
         self.backing.close()
 
     def __enter__(self) -> "TieredStore":
@@ -308,13 +294,12 @@ class TieredStore(Store):
 
     def __del__(self) -> None:
         # The collector may run in a thread that holds one of this store's locks, so another one closes.
-        if hasattr(self, "_stop") and not self._stop.is_set():
-            self._stop.set()
-            self._wake.set()
+        if hasattr(self, "_background") and not self._background.is_stopped:
+            self._background.stop()
             lifecycle.finish_aside(self.close)
 
     def before_exit(self) -> None:
-        if not self._stop.is_set():
+        if not self._background.is_stopped:
             self.close()
 
     def before_fork(self) -> None:
@@ -324,16 +309,14 @@ class TieredStore(Store):
         if in_child:
             self._mirror.restart_in_child()
             self._writer.restart_in_child()
-            self._delivering = threading.RLock()
-            self._wake, self._stop = threading.Event(), threading.Event()
-            self._has_threads = False
+            self._background.reset()
             self._writes_through = True  # a child usually ends with os._exit, which runs no handlers
 
     def _held(self, key: str) -> Entry | None:
         entry = self._mirror.pending.get(key)
         if entry is None:
             return self.peek(key) if key in self._hot else None
-        if not entry.is_kept(self.clock()):
+        if not entry.is_kept(self.clock()) or entry.created_at < self._mirror.lost_at:
             return None
         self._note_use(entry)
         return self._hot.get(key, entry)
@@ -348,89 +331,24 @@ class TieredStore(Store):
     def _queued(self) -> None:
         if self._writes_through and not self._cannot_write():
             self._writer.try_write(_PATIENCE_SECONDS)
-        if not self._has_threads:
-            self._start_threads()
-        if not self._wake.is_set():
-            self._wake.set()
-
-    def _patiently(self, action: Callable[[], Result], seconds: float = _PATIENCE_SECONDS) -> Result:
-        deadline = time.monotonic() + seconds
-        while True:
-            try:
-                return action()
-            except StoreBusyError:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.005)
+        self._background.wake()
 
     def _catch_up(self) -> bool:
         """Read the feed now, since the watcher has not: this process was paused, or has just forked."""
-        if not self._has_threads:
-            self._start_threads()
-        elif "feed" in self._health.problems:
-            return False
-        return self._mirror.follow(0.25)
+        self._background.start()
+        return "feed" not in self._health.problems and self._mirror.follow(0.25)
 
     def _sync(self) -> None:
         self._mirror.follow()
-        self._deliver()
-
-    def _deliver(self) -> None:
-        undelivered = self._mirror.undelivered
-        with self._delivering:
-            while undelivered:
-                change = undelivered.popleft()
-                for listener in self._listeners:
-                    try:
-                        listener(change)
-                    except Exception:
-                        logger.exception("A listener to the store failed")
-
-    def _start_threads(self) -> None:
-        with self._mirror.lock:
-            if self._has_threads:
-                return
-            self._has_threads = True
-        # The threads hold the store weakly, so one that its owner forgets is still collected.
-        store = weakref.ref(self)
-        for name, step, wake in (("writer", _write, self._wake), ("watcher", _watch, None)):
-            lifecycle.start_daemon(f"rehit-store-{name}", _repeat, store, step, wake, self._stop)
+        self._background.deliver()
 
 
-def _repeat(
-    store: "weakref.ref[TieredStore]",
-    step: Callable[[TieredStore], float],
-    wake: threading.Event | None,
-    stop: threading.Event,
-) -> None:
-    pause = _FOLLOW_SECONDS if wake is None else 0.0
-    while not stop.wait(pause):
-        if wake:
-            wake.wait(_TICK_SECONDS)
-            wake.clear()
-        alive = store()
-        if alive is None or stop.is_set():
-            return
-        pause = step(alive)
-        del alive
-
-
-def _write(store: TieredStore) -> float:
-    """A lone put is written at once; under load, the pause that this returns gathers a batch."""
-    is_written = store._writer.try_write()
-    if time.monotonic() - store._ticked_at >= _TICK_SECONDS:
-        store._ticked_at = time.monotonic()
-        store._writer.save_counts()
+def _patiently(action: Callable[[], Result], seconds: float = _PATIENCE_SECONDS) -> Result:
+    deadline = time.monotonic() + seconds
+    while True:
         try:
-            store.backing.maintain()
-            for operation in ("upkeep", "read", "lease"):
-                store._health.worked(operation)
-        except Exception as error:
-            store._health.failed("upkeep", error)
-    return _BATCH_SECONDS if is_written else _TICK_SECONDS
-
-
-def _watch(store: TieredStore) -> float:
-    is_followed = store._mirror.follow()
-    store._deliver()
-    return _FOLLOW_SECONDS if is_followed else _TICK_SECONDS
+            return action()
+        except StoreBusyError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)

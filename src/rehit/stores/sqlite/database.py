@@ -55,10 +55,13 @@ class Database:
         self._lanes = [self._writer, *self._readers]
         self._file: tuple[int, int] | None = None  # device and inode of the file that was prepared
         self._damage: str | None = None
+        self._has_vanished = False
         self._unready = f"{path} is not open"
         lifecycle.follow_forks(self)
 
     def read(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
+        if self._has_vanished:
+            self.ensure_open()
         for lane in self._readers:
             if lane.lock.acquire(False):
                 break
@@ -74,7 +77,7 @@ class Database:
     @contextmanager
     def writer(self) -> Iterator[sqlite3.Connection]:
         """The writing connection, outside any transaction."""
-        if self._file is None or self._damage:
+        if self._file is None or self._damage or self._has_vanished:
             self.ensure_open()
         lane = self._writer
         if not lane.lock.acquire(timeout=lane.wait_seconds):
@@ -98,8 +101,14 @@ class Database:
             yield connection
             connection.commit()
 
+    def has_vanished(self) -> bool:
+        """Whether it was deleted. Use makes it anew; upkeep must not, or no folder would stay deleted."""
+        self._has_vanished = self._file is not None and _identity(self.path) is None
+        return self._has_vanished
+
     def ensure_open(self) -> None:
         """Open the file, afresh if it was damaged, moved or deleted."""
+        self._has_vanished = False
         if self._file and not self._damage and self._file == _identity(self.path):
             return
         with self._all_lanes():

@@ -27,6 +27,8 @@ class Leases:
             insert_rows(connection, "DELETE FROM leases WHERE (name, holder) IN (VALUES {})", leases)
 
     def drop_lapsed(self) -> None:
+        if self.database.has_vanished() or not self.database.path.exists():
+            return
         self.database.ensure_open()
         now = self._clock()
         if self.database.read("SELECT 1 FROM leases WHERE until <= ? LIMIT 1", (now,)):

@@ -28,6 +28,7 @@ _RECORDS = "FROM slots JOIN entries ON id = entry WHERE slots.slot"
 _BYTES = "CAST(head AS BLOB), CAST(body AS BLOB)"  # whatever damage has made of them
 _GET_ONE = f"SELECT {_BYTES} {_RECORDS} = ?"
 _GET_MANY = f"SELECT slots.slot, {_BYTES} {_RECORDS} {IN_LIST}"
+_NO_FILE = "0:"  # a cursor
 _SCAN_ROWS = 200
 _PURGE_ROWS = 25_000
 _UPKEEP_SECONDS = 1.0
@@ -168,6 +169,8 @@ class SqliteStore(PersistentStore):
         self._leases.release(leases)
 
     def changes(self, cursor: str | None) -> tuple[str, list[Change]]:
+        if self._database.has_vanished():
+            return _NO_FILE, [] if cursor in (None, _NO_FILE) else [Lost()]
         self._database.ensure_open()
         if cursor is not None:
             start = int(cursor.partition(":")[0])
@@ -190,12 +193,16 @@ class SqliteStore(PersistentStore):
         return dict(self._database.read("SELECT name, coalesce(value, 0) FROM counts"))
 
     def holdings(self) -> dict[str, Holding]:
+        deadline = time.monotonic() + _UPKEEP_SECONDS
         with suppress(StoreError):
-            self._expire()
+            while self._expire() and time.monotonic() < deadline:
+                pass
         query = "SELECT layer, sum(entries), sum(bytes) FROM usage WHERE tenant = ? GROUP BY layer"
         return {layer: Holding(*held) for layer, *held in self._database.read(query, (schema.EVERYONE,))}
 
     def maintain(self) -> None:
+        if self._database.has_vanished():
+            return
         now = time.monotonic()
         if now - self._uses_saved_at > _SAVE_USES_SECONDS:
             self._uses_saved_at = now
@@ -217,7 +224,8 @@ class SqliteStore(PersistentStore):
 
     def close(self) -> None:
         with suppress(StoreError):
-            self._save_uses()
+            if not self._database.has_vanished():
+                self._save_uses()
         self._database.close()
         self._leases.database.close()
 
