@@ -61,7 +61,15 @@ def _speed_table(found: dict[str, Any]) -> str:
     for title, part, ours, theirs, shown, target in comparisons:
         own, other = found[part][ours], found[part][theirs]
         ratio = other / own
-        rows.append((title, shown(own), f"{theirs}: {shown(other)}", f"{ratio:.2f} ×", f"{target} ×, {verdict(ratio >= target)}"))
+        rows.append(
+            (
+                title,
+                shown(own),
+                f"{theirs}: {shown(other)}",
+                f"{ratio:.2f} ×",
+                f"{target} ×, {verdict(ratio >= target)}",
+            )
+        )
     return table(("", "rehit", "Against", "Ratio", "Target"), rows)
 
 
@@ -79,10 +87,18 @@ def _markdown(found: dict[str, Any]) -> str:
     sizes, recall, uncached = found["memory"], found["recall"], found["uncached"]
     shrink, wasted = sizes["auto"] / sizes["int4"], sizes.get("wasted")
     facts = [
-        ("Bytes a token at 8,000 tokens: 16-bit, int8, int4", ", ".join(f"{sizes[kv]:,.0f}" for kv in ("auto", "int8", "int4")), ""),
+        (
+            "Bytes a token at 8,000 tokens: 16-bit, int8, int4",
+            ", ".join(f"{sizes[kv]:,.0f}" for kv in ("auto", "int8", "int4")),
+            "",
+        ),
         ("int4 is smaller than 16 bits by", f"{shrink:.2f} ×", f"3 ×, {verdict(shrink >= 3)}"),
         ("Facts found in 2,000 tokens: 16-bit, int4", f"{recall['auto']:.0%}, {recall['int4']:.0%}", ""),
-        ("300 tokens with a KV cache, and without", f"{uncached['with']:.1f} s, {uncached['without']:.1f} s", ""),
+        (
+            "300 tokens with a KV cache, and without",
+            f"{uncached['with']:.1f} s, {uncached['without']:.1f} s",
+            "",
+        ),
     ]
     if wasted is not None:
         facts.append(("KV memory wasted", f"{wasted:.2%}", f"under 4%, {verdict(wasted < 0.04)}"))

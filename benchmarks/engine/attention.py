@@ -31,7 +31,10 @@ def _sweep(team: Any, out: Any, work: Any, bands: Any, pages: Any, num_layers: i
 
 
 def _fused(config: ModelConfig, bits: int, threads: Threads) -> Callable[[], float]:
-    layout, random = PageLayout(config.num_layers, config.num_kv_heads, config.head_size, bits), np.random.default_rng(0)
+    layout, random = (
+        PageLayout(config.num_layers, config.num_kv_heads, config.head_size, bits),
+        np.random.default_rng(0),
+    )
     count = LENGTH // PAGE_TOKENS
     memory = HostMemory(layout, count, count * (bits < 16))
     slots = [~page if bits < 16 and 0 < page < count - RECENT_PAGES else page for page in range(count)]
@@ -68,6 +71,8 @@ def attention() -> dict[str, float]:
     """Seconds a layer. Every layer has its own keys and values, so they come from memory, as in decoding."""
     config, threads = Checkpoint(MODEL).config, Threads(THREADS)
     fused = {f"{bits}-bit": _fused(config, bits, threads) for bits in (16, 4)}
-    seconds = best_of(7, fused | {dtype: _sdpa(config, dtype) for dtype in ("float32", "bfloat16", "float16")})
+    seconds = best_of(
+        7, fused | {dtype: _sdpa(config, dtype) for dtype in ("float32", "bfloat16", "float16")}
+    )
     threads.close()
     return {name: seconds.pop(name) for name in fused} | {"SDPA": min(seconds.values())}

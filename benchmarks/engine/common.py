@@ -54,7 +54,9 @@ def best_of(rounds: int, contenders: dict[str, Callable[[], float]]) -> dict[str
 def llama_cpp() -> Iterator[Callable[..., Any]]:
     """Yields the way to call a function of llama_worker.py."""
     build = {"CMAKE_ARGS": "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"}
-    programs = peer_environment("llama-cpp", "--no-binary=llama-cpp-python", "llama-cpp-python", "gguf", env=build)
+    programs = peer_environment(
+        "llama-cpp", "--no-binary=llama-cpp-python", "llama-cpp-python", "gguf", env=build
+    )
     FOLDER.mkdir(parents=True, exist_ok=True)
     command = [programs / "python", Path(__file__).with_name("llama_worker.py"), str(THREADS)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

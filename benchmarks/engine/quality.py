@@ -61,9 +61,15 @@ def recall() -> dict[str, float]:
         runtime, codes, hits = _runtime(kv=kv), random.Random(0), 0
         encode = runtime.vocabulary.encode
         for number in range(_FACTS):
-            code, text, depth = str(codes.randrange(10_000, 100_000)), passage(2000, number), 200 + 400 * number
+            code, text, depth = (
+                str(codes.randrange(10_000, 100_000)),
+                passage(2000, number),
+                200 + 400 * number,
+            )
             prompt = text[:depth] + encode(f"\n\nThe secret code is {code}.\n\n") + text[depth:]
-            job = Job(runtime, prompt + encode("\n\nWhat is the secret code? The secret code is"), temperature=0)
+            job = Job(
+                runtime, prompt + encode("\n\nWhat is the secret code? The secret code is"), temperature=0
+            )
             run_all(runtime)
             hits += code in runtime.vocabulary.decode(job.token_ids())
         found[kv] = hits / _FACTS

@@ -137,4 +137,7 @@ def uncached() -> dict[str, float]:
             for _ in range(300):
                 text.extend(engine.generate(text, 1, ignore_eos=True, tenant=next(_tenants)).token_ids)
 
-        return {"with": seconds_of(engine.generate, text, 300, ignore_eos=True), "without": seconds_of(recompute)}
+        return {
+            "with": seconds_of(engine.generate, text, 300, ignore_eos=True),
+            "without": seconds_of(recompute),
+        }

@@ -24,7 +24,7 @@ _COMMON = {
 _CHAT_FIELDS = _COMMON | {"messages", "max_completion_tokens", "top_logprobs"}
 _COMPLETION_FIELDS = _COMMON | {"prompt"}
 
-# Fields that are not implemented, with the values that ask for nothing. Clients often send these.
+# Fields that are not implemented, with the values that ask for nothing. Clients and routers send these.
 _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
@@ -37,6 +37,12 @@ _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     "repetition_penalty": (1,),
+    "no_stop_trim": (False,),
+    "continue_final_message": (False,),
+    "skip_special_tokens": (True,),
+    "separate_reasoning": (True, False),
+    "stream_reasoning": (True, False),
+    "return_hidden_states": (False,),
 }
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _COMPLETION_TOKENS = 16  # the API's default
