@@ -1,21 +1,26 @@
 """Hits through the gateway on Redis beside the embedded store, with and without encryption."""
 
 import base64
+import itertools
 import os
 import secrets
 import tempfile
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
+from urllib.request import Request, urlopen
 
 from benchmarks import load
 from benchmarks.report import table, verdict, write_section
-from tests.stores.servers import Server
+from tests.stores.servers import Server, wait_for
 
 ROUNDS = 5
 ENTRIES = 500
+FAULT_REQUESTS = 20
 HOT, COLD, ENCRYPTED = "memory tier", "no memory tier", "no memory tier, encrypted"
 STORES = ("SQLite", "Redis")
 
@@ -61,6 +66,70 @@ def measure() -> tuple[dict[Setup, list[float]], dict[Setup, list[float]]]:
     return latencies, rates
 
 
+def seconds_until(condition: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    wait_for(condition)
+    return time.perf_counter() - began
+
+
+def fault_rows() -> list[list[str]]:
+    """With the default timeout, on two gateways."""
+    numbers = itertools.count(1)
+    env = {"REHIT_SECRET": secrets.token_hex(), "REHIT_ADMIN_TOKEN": "token"}
+    with ExitStack() as stack:
+        redis = stack.enter_context(Server(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        upstream = stack.enter_context(load.instant_upstream())
+        one, other = (
+            stack.enter_context(load.rehit(upstream.url, "--store", redis.url, env=env)) for _ in "12"
+        )
+
+        def hits(number: int) -> bool:
+            return "; hit" in load.post(one.url, load.request_body(number))["cache-status"]
+
+        def mean_miss_ms() -> float:
+            began = time.perf_counter()
+            for number in itertools.islice(numbers, FAULT_REQUESTS):
+                hits(number)
+            return 1000 * (time.perf_counter() - began) / FAULT_REQUESTS
+
+        def purge_ms() -> float:
+            wait_for(lambda: hits(0))
+            purge = Request(
+                f"{other.url}/rehit/api/purge", b'{"all": true}', {"Authorization": "Bearer token"}
+            )
+            urlopen(purge).close()
+            return 1000 * seconds_until(lambda: not hits(0))
+
+        slowest = max(purge_ms() for _ in range(10))
+        rows = [
+            [
+                "A purge reaches another memory tier, slowest of 10",
+                f"{slowest:.0f} ms",
+                f"≤ 1 s, {verdict(slowest <= 1000)}",
+            ]
+        ]
+        healthy = mean_miss_ms()
+        for name, fail, recover in (("frozen", redis.freeze, redis.thaw), ("down", redis.kill, redis.start)):
+            fail()
+            delay = mean_miss_ms() - healthy
+            time.sleep(1.5)
+            recover()
+            resumed = seconds_until(partial(hits, next(numbers)))
+            rows += [
+                [
+                    f"Redis {name}: mean delay added to the next {FAULT_REQUESTS} requests",
+                    f"{delay:.1f} ms",
+                    f"< 50 ms, {verdict(delay < 50)}",
+                ],
+                [
+                    f"Redis {name}: hits resume after its return",
+                    f"{resumed:.2f} s",
+                    f"≤ 5 s, {verdict(resumed <= 5)}",
+                ],
+            ]
+    return rows
+
+
 def paired_ratio(figures: dict[Setup, list[float]], ours: Setup, baseline: Setup) -> float:
     return median(one / other for one, other in zip(figures[ours], figures[baseline], strict=True))
 
@@ -93,4 +162,5 @@ def main() -> None:
         "interleaved one-second rounds, and ratios are taken within a round."
     )
     figures = table(["", "Measured", "Beside", "Ratio", "Target"], rows)
-    write_section("stores", "Redis and encryption", f"{figures}\n\n{method}")
+    faults = table(["Two gateways, one request at a time", "Measured", "Target"], fault_rows())
+    write_section("stores", "Redis and encryption", f"{figures}\n\n{method}\n\n{faults}")
