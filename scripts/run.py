@@ -34,7 +34,7 @@ def main() -> None:
 def extras_for(settings: Settings) -> Iterator[str]:
     uses = {
         "engine": settings.model or not settings.all_services(),
-        "torch": settings.backend == "torch" or settings.device != "cpu",
+        "torch": settings.backend == "torch" or settings.device != "cpu" or settings.prune,
         "semantic": settings.semantic,
         "redis": settings.store.lower().startswith("redis"),
         "encryption": os.environ.get("REHIT_ENCRYPTION_KEY"),

@@ -14,7 +14,7 @@ from benchmarks.report import table, verdict, write_section
 
 ROUNDS, SECONDS = 3, 2
 SIZES = (100_000, 1_000_000)
-LARGE = 64 * 1024
+LARGE = 64_000  # nginx caches nothing under a key of 65,536 bytes
 
 
 class Meter:

@@ -13,7 +13,7 @@ m = { input = 500, output = 1000, cache_read = 50 }
 def _running(tmp_path_factory):
     with Provider() as upstream:
         folder = tmp_path_factory.mktemp("gateway")
-        with Gateway(folder, "--upstream", upstream.url, "--verbose", config=CONFIG) as gateway:
+        with Gateway(folder, "--upstream", upstream.url, config=CONFIG) as gateway:
             yield gateway, upstream
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.gateway import cache_status, chat_request, is_hit, text_of
+from tests.support.gateway import cache_status, chat_request, is_hit, text_of, wait_for
 from tests.support.provider import Provider
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -168,14 +168,15 @@ def test_tenant_and_namespace_do_not_run_together(gateway, upstream):
     assert is_hit(gateway.ask("A", {"rehit-namespace": "c"}, key="a:b"))
 
 
-def test_credentials_are_forwarded_but_neither_stored_nor_logged(gateway, upstream):
+def test_credentials_are_forwarded_but_neither_stored_nor_logged(start_gateway, provider):
+    gateway = start_gateway("--upstream", provider.url, "--verbose")
     secrets = ["sk-header-canary", "query-canary", "cookie-canary"]
     headers = {"cookie": f"session={secrets[2]}"}
     reply = gateway.post(
         f"{CHAT}?api_key={secrets[1]}", chat_request("prompt-canary"), headers, key=secrets[0]
     )
     assert gateway.admin(f"api/inspect?key={cache_status(reply)['key']}").status_code == 200
-    (call,) = upstream.calls
+    (call,) = provider.calls
     assert (call.headers["authorization"], call.path) == (
         f"Bearer {secrets[0]}",
         f"{CHAT}?api_key={secrets[1]}",
@@ -183,5 +184,7 @@ def test_credentials_are_forwarded_but_neither_stored_nor_logged(gateway, upstre
     stored = b"".join(path.read_bytes() for path in gateway.store.iterdir() if path.is_file())
     assert b"prompt-canary" in stored
     assert not any(secret.encode() in stored for secret in secrets)
+    gateway.post(f"{CHAT}?api_key={secrets[1]}", chat_request("prompt-canary"), headers, key=secrets[0])
+    wait_for(lambda: f"POST {CHAT} 200 hit exact" in gateway.log)
     assert f"POST {CHAT} 200 miss stored absent" in gateway.log
     assert "canary" not in gateway.log

@@ -80,7 +80,7 @@ def test_a_stream_left_open_after_its_ending_is_stored(gateway, upstream):
 
 def test_a_late_joiner_gets_all_of_it_even_when_the_first_caller_leaves(gateway, upstream):
     gate = threading.Event()
-    upstream.script.append(streamed([HEL, gate, LO, *chat_ending()], headers={"set-cookie": "a=1"}))
+    upstream.script.append(streamed([HEL, gate, LO, *chat_ending()], headers={"set-cookie": "__cf_bm=1"}))
     first = opened(gateway)
     _, first_chunks = first.__enter__()
     next(first_chunks)

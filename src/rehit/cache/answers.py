@@ -24,6 +24,8 @@ def stored_answer(entry: Entry) -> Answer | None:
     """None if the entry is not an answer that this release can read."""
     meta = entry.meta
     try:
+        if not meta["content_type"].isprintable() or not meta["content_type"].isascii():
+            return None  # it goes into a header
         usage = None if meta["usage"] is None else Usage(**meta["usage"])
         return Answer(
             body=entry.value,
@@ -32,7 +34,7 @@ def stored_answer(entry: Entry) -> Answer | None:
             usage=usage,
             version=meta["version"],
         )
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, AttributeError):
         return None
 
 

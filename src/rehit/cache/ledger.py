@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import lru_cache, partial
 
 from rehit.core.counters import Counters
-from rehit.core.entry import Entry
 from rehit.core.prices import Price, Usage, find_price
 
 
@@ -40,8 +39,3 @@ class Ledger:
     def saved(self, layer: str, model: str, version: str, usage: Usage | None, seconds: float) -> None:
         meter = self._counters.meter(layer)
         meter.saved(seconds, usage.total if usage else 0, self.cost(model, version, usage))
-
-    def reused(self, entry: Entry, layer: str) -> None:
-        meta = entry.meta
-        usage = meta.get("usage")
-        self.saved(layer, entry.model, meta.get("version", ""), usage and Usage(**usage), entry.seconds)

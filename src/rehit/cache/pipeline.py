@@ -8,7 +8,7 @@ import msgspec
 from blake3 import blake3
 
 from rehit.cache import replies, status
-from rehit.cache.answers import answer_headers
+from rehit.cache.answers import answer_headers, stored_answer
 from rehit.cache.context import Context, Contexts
 from rehit.cache.embeddings import Embeddings
 from rehit.cache.exchange import Call, Directory, Reply, Request, Upstream, UpstreamError
@@ -29,6 +29,7 @@ from rehit.stores.tiered import TieredStore
 log = logging.getLogger("rehit")
 
 _MAX_SHORTCUTS = 32_768
+_MAX_SHORTCUT_BYTES = 1 << 18  # a longer answer is sent at the pace of its client
 _DRAIN_SECONDS = 10.0
 
 
@@ -65,9 +66,8 @@ class Pipeline:
             context = self.contexts.of(request, api)
             if api is None:
                 return await self._pass_through(request, context, upstream)
-            digest = context.digest + blake3(request.body).digest()
-            shortcut = self._shortcuts.get(digest)
-            if shortcut and (reply := self._quick_hit(shortcut, api, context, upstream, started)):
+            digest = _digest(request, context)
+            if reply := self._by_shortcut(digest, api, context, upstream, started):
                 return reply
             query = api.parse(request.body, context.headers, self._options.ignore)
             if query is None:
@@ -88,6 +88,18 @@ class Pipeline:
             )
         return reply
 
+    def quick_hit(self, request: Request, upstream: Upstream | Directory) -> Reply | None:
+        """What `handle` would return, if that is a plain hit in memory on bytes seen before. Never raises."""
+        started = perf_counter()
+        api = find_api(request.method, request.path)
+        if api is None:
+            return None
+        try:
+            context = self.contexts.of(request, api)
+        except BadRequest:
+            return None
+        return self._by_shortcut(_digest(request, context), api, context, upstream, started)
+
     async def aclose(self) -> None:
         await self._shelf.background.drain(_DRAIN_SECONDS)
         if self._matcher is not None:
@@ -98,16 +110,18 @@ class Pipeline:
             self._shortcuts.clear()
         self._shortcuts[digest] = shortcut
 
-    def _quick_hit(
-        self, shortcut: _Shortcut, api: Api, context: Context, upstream: Upstream | Directory, started: float
+    def _by_shortcut(
+        self, digest: bytes, api: Api, context: Context, upstream: Upstream | Directory, started: float
     ) -> Reply | None:
         """The plain case only: whatever needs a decision takes the full path."""
-        entry = self._store.peek(shortcut.key)
-        if entry is None or entry.parent:
+        shortcut = self._shortcuts.get(digest)
+        if shortcut is None or (entry := self._store.peek(shortcut.key)) is None or entry.parent:
             return None
-        meta, now, shelf = entry.meta, self._store.clock(), self._shelf
+        answer, now, shelf = stored_answer(entry), self._store.clock(), self._shelf
         if (
-            meta.get("form") != shortcut.form
+            answer is None
+            or answer.form != shortcut.form
+            or len(answer.body) > _MAX_SHORTCUT_BYTES
             or getattr(shortcut.upstream or upstream, "service", None) != shortcut.service
             or not context.controls.accepts(entry, now)
             or (entry.tags != context.scope.tags and not set(entry.tags).issuperset(context.scope.tags))
@@ -116,10 +130,10 @@ class Pipeline:
         ):
             return None
         detail = exact_detail(entry, now)
-        shelf.ledger.reused(entry, api.layer)
+        shelf.ledger.saved(api.layer, entry.model, answer.version, answer.usage, entry.seconds)
         self._store.counters.meter(api.layer).hit(perf_counter() - started, detail)
-        headers = answer_headers(api, meta["content_type"], entry.value)
-        return replies.hit(headers, entry.value, entry, entry.key, detail, now)
+        headers = answer_headers(api, answer.content_type, answer.body)
+        return replies.hit(headers, answer.body, entry, entry.key, detail, now)
 
     async def _answer(self, job: Job) -> Reply:
         controls = job.context.controls
@@ -178,7 +192,9 @@ class Pipeline:
             if match.similarity is not None:
                 headers.append((b"rehit-similarity", b"%.4f" % match.similarity))
         self._shelf.tag(job, (entry,))
-        self._shelf.ledger.reused(entry, job.api.layer)
+        self._shelf.ledger.saved(
+            job.api.layer, entry.model, found.answer.version, found.answer.usage, entry.seconds
+        )
         self._store.counters.meter(job.api.layer).hit(perf_counter() - job.started, found.detail)
         return replies.hit(headers, found.body, entry, key, found.detail, self._store.clock())
 
@@ -211,6 +227,10 @@ class Pipeline:
             return replies.refusal(None, error.status, str(error))
         reply.headers = status.added_to(reply.headers, status.forwarded("bypass", "route"))
         return reply
+
+
+def _digest(request: Request, context: Context) -> bytes:
+    return context.digest + blake3(request.body).digest()
 
 
 def _outgoing(request: Request) -> Request:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -17,11 +17,17 @@ from rehit.gateway.access import is_loopback, refusing_foreign_pages, requiring_
 from rehit.gateway.admin import Admin
 from rehit.gateway.app import App, Gateway, Handler
 from rehit.gateway.directory import Services, replica_urls
+from rehit.gateway.quick_hits import QuickHit
 from rehit.gateway.settings import Settings
 from rehit.gateway.token import admin_token
 
 if TYPE_CHECKING:
     from rehit.replay.recorder import Recorder
+
+
+class Running(NamedTuple):
+    app: App
+    quick_hit: QuickHit | None  # a way past the app, unless a check or a log must see every request
 
 
 def check(settings: Settings) -> None:
@@ -54,7 +60,7 @@ def check(settings: Settings) -> None:
 
 
 @asynccontextmanager
-async def running_gateway(settings: Settings) -> AsyncIterator[App]:
+async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
     """The app, with its models loaded. Leaving finishes what is under way and saves it."""
     check(settings)
     semantic = settings.semantic_options()
@@ -73,7 +79,9 @@ async def running_gateway(settings: Settings) -> AsyncIterator[App]:
         stack.push_async_callback(pipeline.aclose)
         await matcher.start()
 
-        handler: Handler = partial(pipeline.handle, upstream=services.simplest())
+        upstream = services.simplest()
+        bare = partial(pipeline.handle, upstream=upstream)
+        handler: Handler = bare
         if settings.record:
             from rehit.replay.recorder import Recorder
 
@@ -95,7 +103,8 @@ async def running_gateway(settings: Settings) -> AsyncIterator[App]:
 
             app = traced = Traced(app)
             stack.callback(traced.close)
-        yield app
+        sees_every_request = handler is not bare or settings.verbose or settings.tracing
+        yield Running(app, None if sees_every_request else partial(pipeline.quick_hit, upstream=upstream))
 
 
 def _recorded(handler: Handler, recorder: "Recorder") -> Handler:

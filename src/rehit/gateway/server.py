@@ -18,6 +18,7 @@ import uvicorn
 
 from rehit.core.errors import ConfigError, RehitError
 from rehit.gateway.assembly import check, running_gateway
+from rehit.gateway.quick_hits import protocol_for
 from rehit.gateway.settings import Settings
 
 log = logging.getLogger("rehit")
@@ -79,12 +80,12 @@ def _work(settings: Settings, listener: socket.socket, on_ready: Callable[[], No
     _allow_many_connections()
 
     async def run() -> None:
-        async with running_gateway(settings) as app:
+        async with running_gateway(settings) as (app, quick_hit):
             server = _Server(
                 uvicorn.Config(
                     app,
                     interface="asgi3",
-                    http="httptools",
+                    http=protocol_for(quick_hit, settings.max_body) if quick_hit else "httptools",
                     ws="none",
                     lifespan="off",
                     log_config=None,
