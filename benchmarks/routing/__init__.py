@@ -9,7 +9,7 @@ from benchmarks.report import DATA, table, verdict, write_section
 from benchmarks.routing import engines, mooncake
 
 TRACE = DATA / "traces" / "mooncake_conversation.jsonl.gz"
-NUM_ROUNDS = 2
+NUM_ROUNDS = 3
 OURS, PEER, BASELINE = "rehit, cache-aware", "sglang-router, cache_aware", "rehit, round-robin"
 
 ENGINES_METHOD = f"""
@@ -41,7 +41,8 @@ def on_engines():
                 PEER: engines.sglang_router(folder, urls),
                 BASELINE: engines.rehit_router(folder, urls, "round-robin"),
             }
-            for name, router in routers.items():
+            turns = list(routers.items())
+            for name, router in turns[order:] + turns[:order]:  # each goes first once
                 with router as url:
                     outcomes[name].append(asyncio.run(engines.converse(url, order, texts=f"{name} {order}")))
                 print(name, outcomes[name][-1], flush=True)

@@ -16,7 +16,7 @@ from rehit.engine.options import DEFAULT_MODEL
 from tests.support.gateway import Gateway
 
 NUM_REPLICAS, POOL_SIZE = 2, "70MB"  # about 3,000 tokens
-NUM_DOCUMENTS, CHATS_EACH, NUM_TURNS, CONCURRENCY = 6, 2, 3, 4
+NUM_DOCUMENTS, CHATS_EACH, NUM_TURNS, CONCURRENCY = 6, 2, 4, 4
 DOCUMENT_WORDS, ANSWER_TOKENS = 600, 8
 PEER = "sglang-router==0.3.2"
 

@@ -68,6 +68,12 @@ async def test_questions_about_a_document_go_to_one_replica(make_fleet):
     assert min(fleet.column("prefix_share")) > 0.8
 
 
+async def test_a_little_used_document_is_not_copied_to_an_idle_replica(make_fleet):
+    fleet = make_fleet(2)
+    assert {await fleet.ask(SYSTEM, *history(name, turn)) for name in "abc" for turn in range(5)} == {0}
+    assert await fleet.ask("Another document", "Hi") == 1
+
+
 async def test_a_warmed_prefix_is_not_one_endless_conversation(make_fleet):
     fleet = make_fleet(2)
     await fleet.ask(SYSTEM, "Example")

@@ -16,7 +16,7 @@ _CALLS_REMEMBERED = 64  # for each replica
 _OVER_THE_MEAN = 1.2
 _SLACK_CALLS = 3
 _STARVED_UNDER = 0.5  # of the mean
-_CALLS_TO_JUDGE = 5
+_POPULAR_FROM = 5  # conversations
 _NEGLIGIBLE_SHARE = 0.1  # of the text still to be read: too little to be worth a busier replica
 
 
@@ -67,17 +67,24 @@ def may_keep_conversation(replica: Replica, replicas: Sequence[Replica]) -> bool
     return replica.in_flight <= 2 * min(other.in_flight for other in replicas) + 8
 
 
-def best_prefix(replicas: Sequence[Replica], held: dict[Replica, int], length: int) -> Replica:
+def best_prefix(replicas: Sequence[Replica], prompt: Prompt, held: dict[Replica, int]) -> Replica:
     """Among the replicas that are not overloaded, the least loaded of those that hold the most."""
     mean = _Mean.of(replicas)
+
+    def best_of(candidates: list[Replica]) -> Replica:
+        most = max(held[replica] for replica in candidates)
+        enough = most - _NEGLIGIBLE_SHARE * (prompt.length - most)
+        return min((replica for replica in candidates if held[replica] >= enough), key=mean.load)
+
     free = [r for r in replicas if r.in_flight <= _OVER_THE_MEAN * mean.in_flight + _SLACK_CALLS]
-    has_history = mean.recent_calls * len(replicas) > _CALLS_TO_JUDGE
-    starved = [r for r in free if has_history and r.recent_calls + 0.5 < _STARVED_UNDER * mean.recent_calls]
+    best = best_of(free)
+    link = prompt.hash_at(held[best])
+    # A second copy of a prefix that few use costs cache and evens out little.
+    if held[best] and sum(replica.prefixes.get(link) or 0 for replica in replicas) < _POPULAR_FROM:
+        return best
+    starved = [r for r in free if r.recent_calls + 0.5 < _STARVED_UNDER * mean.recent_calls]
     fair = [r for r in free if r.recent_calls <= _OVER_THE_MEAN * mean.recent_calls + _SLACK_CALLS]
-    open_ones = starved or fair or free
-    most = max(held[replica] for replica in open_ones)
-    enough = most - _NEGLIGIBLE_SHARE * (length - most)
-    return min((replica for replica in open_ones if held[replica] >= enough), key=mean.load)
+    return best_of(starved or fair or free)
 
 
 def count_call(replicas: Sequence[Replica], chosen: Replica, length: int, held: int) -> None:

@@ -38,3 +38,6 @@ class Prompt(NamedTuple):
         """How many leading characters are known. A known hash implies those before it."""
         count = bisect_left(self.hashes, True, key=lambda link: link not in known)
         return self.lengths[count - 1] if count else 0
+
+    def hash_at(self, length: int) -> int:
+        return self.hashes[bisect_left(self.lengths, length)]

@@ -26,17 +26,17 @@ class Replica:
         self.in_flight = 0
         self.recent_calls = 0.0  # this and the next fade as the service takes more calls
         self.recent_chars = 0.0  # of prompt text that it did not hold yet
-        self.prefixes: Memory[None] = Memory(_INDEX_BLOCKS)
+        self.prefixes: Memory[int] = Memory(_INDEX_BLOCKS)  # how many conversations share each
         self.waits: set[asyncio.Timeout] = set()  # of calls that could still go elsewhere
         self.num_calls = self.num_failures = self.prompt_chars = self.held_chars = 0
         self._failures_in_a_row = self._silences_in_a_row = 0
 
-    def remember(self, prompt: Prompt, owner: Owner) -> None:
+    def remember(self, prompt: Prompt, owner: Owner, is_next_turn: bool) -> None:
         # From the end, so that a prefix is never forgotten before what follows it.
         for link in reversed(prompt.hashes):
-            self.prefixes.put(link, owner, None)
+            self.prefixes.put(link, owner, max(1, (self.prefixes.get(link) or 0) + (not is_next_turn)))
         if prompt.hashes:
-            self.prefixes.put(("end", prompt.hashes[-1]), owner, None)
+            self.prefixes.put(("end", prompt.hashes[-1]), owner, 1)
 
     def succeeded(self) -> None:
         self._failures_in_a_row = 0

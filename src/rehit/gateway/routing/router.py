@@ -115,18 +115,20 @@ class Router:
         # With none healthy, trying is better than refusing.
         replicas = [replica for replica in untried if replica.is_healthy] or untried
         held = {replica: prompt.held_by(replica.prefixes) for replica in replicas}
-        chosen = self._holder_of_state(call, replicas) or self._by_policy(replicas, prompt, held, noted)
+        home = next((replica for replica in replicas if replica.name == noted), None)
+        home = home or policies.claim_previous_turn(replicas, prompt, held)
+        chosen = self._holder_of_state(call, replicas) or self._by_policy(replicas, prompt, held, home)
         policies.count_call(self._replicas, chosen, prompt.length, held[chosen])
         if segments and self._purges.may_remember(call):
-            chosen.remember(prompt, owner)
+            chosen.remember(prompt, owner, is_next_turn=home is not None)
             if self._trail:
                 self._trail.leave(call, segments, chosen.name)
         return chosen
 
     def _by_policy(
-        self, replicas: list[Replica], prompt: Prompt, held: dict[Replica, int], noted: str
+        self, replicas: list[Replica], prompt: Prompt, held: dict[Replica, int], home: Replica | None
     ) -> Replica:
-        """`noted` names the replica to which another process sent the previous turn."""
+        """`home` took the conversation's previous turn."""
         if self._policy == "round-robin":
             while True:
                 self._turn = (self._turn + 1) % len(self._replicas)
@@ -134,11 +136,9 @@ class Router:
                     return self._replicas[self._turn]
         if not prompt.hashes:
             return policies.least_loaded(replicas)
-        home = next((replica for replica in replicas if replica.name == noted), None)
-        home = home or policies.claim_previous_turn(replicas, prompt, held)
         if home and policies.may_keep_conversation(home, replicas):
             return home
-        return policies.best_prefix(replicas, held, prompt.length)
+        return policies.best_prefix(replicas, prompt, held)
 
     def _holder_of_state(self, call: Call, replicas: list[Replica]) -> Replica | None:
         """A stored response, or a model's sequence, exists on one replica only."""
