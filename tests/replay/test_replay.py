@@ -166,6 +166,12 @@ def test_a_questions_other_columns_do_not_get_in_the_way(report, tmp_path):
     assert "No ttl was tried" in found["notes"][0] and "q.csv, line 2" in found["notes"][0]
 
 
+@pytest.mark.parametrize(("start", "hour"), [(1.7e9, 3600), (1.7e12, 3.6e6), (46_000, 1 / 24)])
+def test_times_are_read_in_their_unit(report, write, start, hour):
+    rows = ({"question": "Hi", "timestamp": start + 2 * hour * number} for number in range(2))
+    assert list(report(write("q.jsonl", *rows))["exact"]["hit_rate_by_ttl"].values()) == [0, 0, 0.5, 0.5, 0.5]
+
+
 def test_paraphrases_go_through_the_real_matcher(run, write):
     asked = [
         ("How do I reset my password?", "reset"),

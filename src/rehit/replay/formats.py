@@ -9,19 +9,18 @@ import msgspec
 
 from rehit.core.errors import InputError
 from rehit.core.prices import Usage
-from rehit.files.json_rows import parse_json
 from rehit.files.reading import JSON_SUFFIXES, read_rows
 from rehit.files.rows import BadRow, OnBad, Row, excerpt, fields_found, stop
 from rehit.files.source import Progress, StrPath, suffix_of
 from rehit.files.text import read_lines
 from rehit.protocols.json_text import dumps
 from rehit.protocols.usage import anthropic_usage, openai_usage
+from rehit.replay.fields import amount_of, holds_object, moment_of, token_count, unpacked
 from rehit.replay.log import LOG_VERSION, LogRecord
 
 CHAT_PATH = "/v1/chat/completions"
 UNNAMED_MODEL = "unnamed"
 
-_MAX_TOKENS = 10**9
 _QUESTIONS = (
     "question",
     "prompt",
@@ -123,8 +122,8 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
     if "rehit_log" in fields:
         return [_recorded(row)]
     for name in ("request", "params", "body"):
-        if _holds_json(fields.get(name), dict, "{"):
-            return [_addressed(row, _noted(row, _unpacked(row, name, dict)))]
+        if holds_object(fields.get(name)):
+            return [_addressed(row, _noted(row, unpacked(row, name, dict)))]
     is_typed = is_json or not all(isinstance(value, str) for value in fields.values())
     if "messages" in fields or (is_typed and "model" in fields and ("prompt" in fields or "input" in fields)):
         if is_typed:
@@ -132,7 +131,7 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
         else:
             body = _settings(row, model)
         if "messages" in fields:
-            body["messages"] = _unpacked(row, "messages", list)
+            body["messages"] = unpacked(row, "messages", list)
         body.setdefault("model", model or UNNAMED_MODEL)
         return [_addressed(row, _noted(row, body))]
     for name in _QUESTIONS:
@@ -140,7 +139,7 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
             return [_noted(row, _chat(row, model, [{"role": "user", "content": row.text(name)}]))]
     for name in ("turns", "history", "conversations", "conversation"):
         if name in fields:
-            return _dialogue(row, model, _unpacked(row, name, list))
+            return _dialogue(row, model, unpacked(row, name, list))
     if "custom_id" in fields and ("answer" in fields or "result" in fields):
         raise row.error("this is a batch's output. The requests are in its input file")
     wanted = "messages, body, question, prompt, text or hash_ids"
@@ -161,44 +160,11 @@ def guess_path(body: dict[str, Any]) -> str:
     return "/v1/responses"
 
 
-def _holds_json(value: object, kind: type, opening: str) -> bool:
-    return isinstance(value, kind) or (isinstance(value, str) and value.lstrip().startswith(opening))
-
-
-def _unpacked(row: Row, name: str, kind: type) -> Any:
-    """A cell of a table holds JSON as text."""
-    value = row.value(name)
-    if isinstance(value, str):
-        try:
-            value = parse_json(value)
-        except ValueError as error:
-            raise row.error(f"{name!r} does not hold JSON: {error}") from None
-    if not isinstance(value, kind):
-        raise row.error(f"{name!r} must be {'a list' if kind is list else 'an object'}, not {excerpt(value)}")
-    return value
-
-
-def _count(row: Row, name: str) -> int:
-    count = row.integer(name) if row.has(name) else 0
-    if not 0 <= count <= _MAX_TOKENS:
-        raise row.error(f"{name!r} must be from 0 to {_MAX_TOKENS:,}, not {excerpt(count)}")
-    return count
-
-
-def _amount(row: Row, name: str) -> float:
-    if isinstance(text := row.fields.get(name), str):
-        row.fields[name] = text.strip(" \xa0$€£")
-    amount = row.number(name) if row.has(name) else 0.0
-    if not 0 <= amount < 1e12:
-        raise row.error(f"{name!r} must be an amount from 0, not {amount:g}")
-    return amount
-
-
 def _blocks(row: Row) -> Blocks:
-    ids = _unpacked(row, "hash_ids", list)
-    if not all(type(block) in (int, str) for block in ids):
+    ids = unpacked(row, "hash_ids", list)
+    if not all(type(block) in (int, str) or (type(block) is float and block % 1 == 0) for block in ids):
         raise row.error("'hash_ids' must hold whole numbers or texts")
-    return Blocks(ids, _count(row, "input_length"), row)
+    return Blocks(ids, token_count(row, "input_length"), row)
 
 
 def _recorded(row: Row) -> Logged:
@@ -275,7 +241,7 @@ def _addressed(row: Row, logged: Logged) -> Logged:
                 raise row.error(f"{name!r} is not a URL: {error}") from None
             logged.path = f"{url.path}?{url.query}" if url.query else url.path
     if "headers" in fields and row.has("headers"):
-        logged.headers = {name.lower(): str(value) for name, value in _unpacked(row, "headers", dict).items()}
+        logged.headers = {name.lower(): str(value) for name, value in unpacked(row, "headers", dict).items()}
     return logged
 
 
@@ -285,20 +251,18 @@ def _noted(row: Row, body: dict[str, Any]) -> Logged:
     if _NOTES.keys().isdisjoint(fields):
         return logged
     try:
-        logged.time = row.time("time") if row.has("time") else None
+        logged.time = moment_of(row) if row.has("time") else None
     except BadRow as error:  # all but the ttl can be worked out without it
         logged.time_problem = str(error)
-    while logged.time and logged.time > 1e11:  # milliseconds, or finer
-        logged.time /= 1000
     logged.tenant = row.text("tenant") if row.has("tenant") else ""
     logged.label = row.text("label") if row.has("label") else ""
-    logged.cost = _amount(row, "cost")
-    logged.seconds = _amount(row, "seconds") or _amount(row, "latency_ms") / 1000
+    logged.cost = amount_of(row, "cost")
+    logged.seconds = amount_of(row, "seconds") or amount_of(row, "latency_ms") / 1000
     answer = fields.get("answer")
     logged.answer = answer if isinstance(answer, str) and answer.strip() else None
     usage = fields.get("usage", answer.get("usage") if isinstance(answer, dict) else None)
     if isinstance(usage, dict):
         logged.usage = (anthropic_usage if logged.path.endswith("/messages") else openai_usage)(usage)
     elif row.has("input_length") or row.has("output_length"):
-        logged.usage = Usage(_count(row, "input_length"), _count(row, "output_length"))
+        logged.usage = Usage(token_count(row, "input_length"), token_count(row, "output_length"))
     return logged

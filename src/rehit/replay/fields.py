@@ -1,0 +1,53 @@
+"""The fields of a row that need more than the shared readers do."""
+
+from typing import Any
+
+from rehit.files.json_rows import parse_json
+from rehit.files.rows import Row, excerpt
+
+_MAX_TOKENS = 10**9
+_UNKNOWN = ("n/a", "na", "nan", "null", "none", "-")
+
+
+def holds_object(value: object) -> bool:
+    return isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
+
+
+def unpacked(row: Row, name: str, kind: type) -> Any:
+    """A cell of a table holds JSON as text."""
+    value = row.value(name)
+    if isinstance(value, str):
+        try:
+            value = parse_json(value)
+        except ValueError as error:
+            raise row.error(f"{name!r} does not hold JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise row.error(f"{name!r} must be {'a list' if kind is list else 'an object'}, not {excerpt(value)}")
+    return value
+
+
+def token_count(row: Row, name: str) -> int:
+    count = row.integer(name) if row.has(name) else 0
+    if not 0 <= count <= _MAX_TOKENS:
+        raise row.error(f"{name!r} must be from 0 to {_MAX_TOKENS:,}, not {excerpt(count)}")
+    return count
+
+
+def amount_of(row: Row, name: str) -> float:
+    if isinstance(text := row.fields.get(name), str):
+        row.fields[name] = "" if text.strip().lower() in _UNKNOWN else text.strip(" \xa0$€£")
+    amount = row.number(name) if row.has(name) else 0.0
+    if not 0 <= amount < 1e12:
+        raise row.error(f"{name!r} must be an amount from 0, not {amount:g}")
+    return amount
+
+
+def moment_of(row: Row) -> float:
+    time = row.time("time")
+    if 30_000 < time < 70_000:  # a spreadsheet's count of days
+        return time * 86_400
+    if time < 1e8:
+        raise row.error(f"the time {time:g} is neither a date nor a Unix time, so its unit is not known")
+    while time > 1e11:  # milliseconds, or finer
+        time /= 1000
+    return time
