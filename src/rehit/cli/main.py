@@ -1,6 +1,7 @@
 """The entry point. Only the command that was asked for is imported."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # stored text may not fit the terminal's encoding
     parser = argparse.ArgumentParser(prog="rehit", description="One cache for every layer of an LLM service.")
     parser.add_argument("--version", action="version", version=f"rehit {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
