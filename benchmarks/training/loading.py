@@ -4,13 +4,14 @@ import json
 import sys
 import time
 
-SEQ_LEN, BATCH_SIZE, SECONDS = 1024, 32, 1.5
+SEQ_LEN, BATCH_SIZE, SECONDS = 1024, 32, 1.0
 
 
-def tokens_per_second(data, workers: int, ids_of=lambda batch: batch) -> float:
-    from torch.utils.data import DataLoader
+def loader_options(workers: int) -> dict:
+    return {"num_workers": workers, "persistent_workers": workers > 0}
 
-    loader = DataLoader(data, BATCH_SIZE, num_workers=workers, persistent_workers=workers > 0)
+
+def tokens_per_second(loader, ids_of=lambda batch: batch) -> float:
     next(iter(loader))
     started, tokens = time.perf_counter(), 0
     while True:
@@ -21,7 +22,16 @@ def tokens_per_second(data, workers: int, ids_of=lambda batch: batch) -> float:
 
 
 if __name__ == "__main__":
+    from torch.utils.data import DataLoader
+
     from rehit.training import TokenDataset
 
-    dataset = TokenDataset(sys.argv[1], SEQ_LEN, shuffle=True)
-    print(json.dumps([tokens_per_second(dataset, workers) for workers in (0, int(sys.argv[2]))]))
+    data = TokenDataset(sys.argv[1], SEQ_LEN, shuffle=True)
+    speeds = [
+        [
+            tokens_per_second(make(data, BATCH_SIZE, **loader_options(workers)))
+            for make in (TokenDataset.loader, DataLoader)
+        ]
+        for workers in (0, int(sys.argv[2]))
+    ]
+    print(json.dumps(speeds))

@@ -103,9 +103,13 @@ def measure(folder: Path) -> tuple[list[tuple], str]:
             10,
         ),
     ]
-    for workers, ours, theirs in zip((0, PROCESSES), speeds, peer_speeds, strict=True):
-        name = f"Shuffled tokens a second, {workers} loader workers"
-        table.append(at_least(name, f"{ours / 1e6:.0f} M", f"{theirs / 1e6:.0f} M", ours / theirs, 5))
+    for workers, (own, plain), theirs in zip((0, PROCESSES), speeds, peer_speeds, strict=True):
+        for way, ours, peer in (
+            ("`data.loader`", own, max(theirs.values())),
+            ("plain DataLoader", plain, theirs["torch rows"]),
+        ):
+            name = f"Shuffled tokens a second: {way}, {workers} workers"
+            table.append(at_least(name, f"{ours / 1e6:.0f} M", f"{peer / 1e6:.0f} M", ours / peer, 5))
     sizes = format_size(large.peak_bytes), format_size(small.peak_bytes)
     table += [
         at_most(
@@ -121,10 +125,12 @@ def measure(folder: Path) -> tuple[list[tuple], str]:
         f"`input_ids`. rehit has {PROCESSES} workers. Times are of whole commands, one run each, and the "
         f"first starts from an empty folder. Disk space is all that each keeps; {format_size(mapped_bytes)} "
         f"of the peer's is tokens, and the rest its copy of the text. Loaders give batches of {BATCH_SIZE} "
-        f"× {SEQ_LEN:,} tokens; the peer's rows are packed beforehand, and it gets the faster of its torch "
-        "and NumPy formats. Ten times the corpus compares rehit with itself, on one file of the corpus's "
-        "size and one of a tenth, by peak resident memory. Those two use `tokenizer.json` directly, so "
-        "that the fixed cost of loading transformers hides no growth."
+        f"× {SEQ_LEN:,} tokens; the peer's rows are packed beforehand. `data.loader` stands beside the "
+        "fastest of four ways to load them (torch or NumPy format, by row or by whole batch), and "
+        "`DataLoader(data)` beside the usual one, `with_format('torch')`. Ten times the corpus compares "
+        "rehit with itself, on one file of the corpus's size and one of a tenth, by peak resident memory. "
+        "Those two use `tokenizer.json` directly, so that the fixed cost of loading transformers hides no "
+        "growth."
     )
     return table, method
 

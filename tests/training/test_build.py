@@ -80,8 +80,10 @@ def test_large_ids_do_not_overflow_and_a_saved_length_limit_does_not_cut(tmp_pat
     backend.post_processor = processors.TemplateProcessing("[CLS] $A", special_tokens=[("[CLS]", 0)])
     backend.enable_truncation(2)
     backend.enable_padding(length=8)
-    build_dataset(write_jsonl(tmp_path / "a.jsonl", ["b a b", "b"]), backend, tmp_path / "out")
-    assert documents_in(tmp_path / "out") == [[0, largest, 1, largest], [0, largest]]
+    files = [write_jsonl(tmp_path / "a.jsonl", ["b a b", "b"]), write_jsonl(tmp_path / "b.jsonl", ["a"])]
+    build_dataset(files, backend, tmp_path / "out")
+    assert documents_in(tmp_path / "out") == [[0, largest, 1, largest], [0, largest], [0, 1]]
+    assert TokenDataset(tmp_path / "out", 4)[1].tolist() == [0, largest, 0, 1]
 
 
 def test_a_changed_file_rebuilds_only_its_own_shards(build, expected, tmp_path):

@@ -55,11 +55,11 @@ def test_whole_documents_packed_together_give_the_loss_of_each_alone(out, expect
 
 @given(st.integers(1, 3000), st.integers(-5, 2**70), st.integers(0, 9))
 def test_a_shuffle_is_a_permutation(size, seed, epoch):
-    assert sorted(shuffled(np.arange(size, dtype=np.uint64), size, seed, epoch)) == list(range(size))
+    assert sorted(shuffled(range(size), size, seed, epoch)) == list(range(size))
 
 
 def test_a_shuffle_leaves_no_trace_of_the_order():
-    order = shuffled(np.arange(50_000, dtype=np.uint64), 50_000, 0, 0).astype(float)
+    order = shuffled(range(50_000), 50_000, 0, 0)
     assert abs(np.corrcoef(order, np.arange(50_000))[0, 1]) < 0.02
     assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.02
 
@@ -94,12 +94,31 @@ def test_ranks_share_an_epoch_and_may_resume_it_at_another_world_size(out):
         assert len(everything) - consumed - len(seen) < world_size
 
 
-def test_persistent_workers_follow_the_epoch_and_see_each_row_once(out):
+@pytest.mark.parametrize("make", [DataLoader, TokenDataset.loader])
+def test_persistent_workers_follow_the_epoch_and_see_each_row_once(out, make):
     data = TokenDataset(out, 16, shuffle=True)
-    loader = DataLoader(data, 8, num_workers=2, persistent_workers=True)
+    loader = make(data, 8, num_workers=2, persistent_workers=True)
     for epoch, consumed in [(0, 0), (1, 24)]:
         data.set_epoch(epoch, consumed)
         assert rows(torch.cat(list(loader))) == rows(data)
+
+
+@pytest.mark.parametrize("packing", ["concat", "whole", "none"])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_its_own_loader_gives_the_usual_batches(out, packing, drop_last, monkeypatch):
+    monkeypatch.setattr("rehit.training.dataset.loader._TOKENS_A_READ", 500)
+    data = TokenDataset(out, 32, packing=packing, labels=True, shuffle=True)
+    usual = list(DataLoader(data, 7, drop_last=drop_last))
+    torch.testing.assert_close(list(data.loader(7, drop_last=drop_last)), usual)
+    assert len(data.loader(7, drop_last=drop_last)) == len(usual)
+
+
+def test_rows_do_not_depend_on_how_they_are_asked_for(out, monkeypatch):
+    in_one_block = rows(TokenDataset(out, 4, shuffle=True))
+    monkeypatch.setattr("rehit.training.dataset.tokens._BLOCK", 10)
+    data = TokenDataset(out, 4, shuffle=True)
+    assert rows(torch.cat(list(data.loader(7)))) == in_one_block
+    assert rows(data.__getitems__([99, 0, 50])) == [in_one_block[index] for index in (99, 0, 50)]
 
 
 def test_an_open_data_set_outlives_a_rebuild(out, build, tmp_path):

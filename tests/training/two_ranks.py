@@ -4,7 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from tokenizers import Tokenizer
@@ -60,7 +59,7 @@ def main(folder, tokenizer_file, rank):
         return DataLoader(data, 4, generator=torch.Generator())
 
     def plain_batches(epoch):
-        order = shuffled(np.arange(len(rows), dtype=np.uint64), len(rows), 0, epoch).tolist()
+        order = shuffled(range(len(rows)), len(rows), 0, epoch)
         return rows[order[: len(rows) // 2 * 2][rank::2]].split(4)
 
     cached, misses = train(cached_batches, lambda module: FrozenFeatures(module, folder / "store"))

@@ -2,6 +2,7 @@
 
 import os
 from bisect import bisect_right
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
@@ -13,9 +14,7 @@ from numpy.typing import NDArray
 
 from rehit.core.errors import InputError
 from rehit.training.dataset.folder import Folder
-from rehit.training.dataset.shards import Shard, check_shard
-
-IGNORED = -100  # the label that PyTorch's losses leave out
+from rehit.training.dataset.shards import Shard, check_shard, read_ids
 
 _MAX_MAPPED = 20_000  # Linux lets a process have about 65,000 mappings
 
@@ -42,17 +41,31 @@ class Corpus:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_shards": {}}
 
-    def copy(self, start: int, stop: int, ids: NDArray[np.int64], labels: NDArray[np.int64] | None) -> None:
-        """Write a run of tokens, and their labels, into the start of the arrays."""
-        number, at = bisect_right(self._starts, start) - 1, 0
-        while start < stop:
-            first, shard = self._starts[number], self._shard(number)
-            count = min(stop, self._starts[number + 1]) - start
-            shard.copy_ids(start - first, start - first + count, ids[at : at + count])
-            if labels is not None:
-                in_loss, piece = shard.in_loss(start - first, start - first + count), ids[at : at + count]
-                labels[at : at + count] = piece if in_loss is None else np.where(in_loss, piece, IGNORED)
-            start, at, number = start + count, at + count, number + 1
+    def read(
+        self, starts: Iterable[int], length: int, with_masks: bool
+    ) -> tuple[NDArray[np.unsignedinteger], NDArray[np.bool_] | None]:
+        """The `length` tokens from each start, end to end, and whether each counts in the loss."""
+        bounds, shards = self._starts, self._shards
+        pieces, widths, masks = [], [], []
+        for start in starts:
+            number, left = bisect_right(bounds, start) - 1, length
+            start -= bounds[number]
+            while left:
+                shard = shards.get(number) or self._shard(number)
+                room = bounds[number + 1] - bounds[number] - start
+                stop = start + (left if left < room else room)
+                pieces.append(shard.ids[start * shard.width : stop * shard.width])
+                widths.append(shard.width)
+                if with_masks:
+                    masks.append(shard.in_loss(start, stop))
+                number, start, left = number + 1, 0, left - (stop - start)
+        if widths.count(widths[0]) == len(widths):
+            ids = read_ids(pieces, widths[0])
+        else:
+            ids = np.concatenate(
+                [read_ids([piece], width) for piece, width in zip(pieces, widths, strict=True)]
+            )
+        return ids, np.concatenate(masks) if with_masks else None
 
     def document_bounds(self) -> NDArray[np.int64]:
         """(documents + 1,): where each starts, and where the last ends."""

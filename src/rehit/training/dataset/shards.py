@@ -78,24 +78,25 @@ class Shard:
     """Views into a shard's bytes, which are usually mapped from its file."""
 
     def __init__(self, data: NDArray[np.uint8]) -> None:
-        _, _, width, has_masks, documents, tokens = _HEADER.unpack(data[: _HEADER.size].tobytes())
-        ends_at = _HEADER.size + _aligned(tokens * width)
-        # A 3-byte id is read as 4 overlapping bytes, of which `copy_ids` drops the last.
-        self._ids = np.ndarray((tokens,), "<u2" if width == 2 else "<u4", data, _HEADER.size, (width,))
-        self._is_overlapping = width == 3
-        self._bits = data[ends_at + 4 * documents : -_CHECKSUM_BYTES] if has_masks else None
+        _, _, self.width, has_masks, documents, tokens = _HEADER.unpack(data[: _HEADER.size].tobytes())
+        ends_at = _HEADER.size + _aligned(tokens * self.width)
+        self.ids = data[_HEADER.size : ends_at].data
         self.ends: NDArray[np.uint32] = np.ndarray((documents,), "<u4", data, ends_at)
+        self._bits = data[ends_at + 4 * documents : -_CHECKSUM_BYTES] if has_masks else None
 
-    def copy_ids(self, start: int, stop: int, out: NDArray[np.int64]) -> None:
-        out[:] = self._ids[start:stop]
-        if self._is_overlapping:
-            out &= 0xFFFFFF
-
-    def in_loss(self, start: int, stop: int) -> NDArray[np.bool_] | None:
+    def in_loss(self, start: int, stop: int) -> NDArray[np.bool_]:
         if self._bits is None:
-            return None
+            return np.ones(stop - start, bool)
         bits = np.unpackbits(self._bits[start // 8 : -(-stop // 8)])
         return bits[start % 8 : start % 8 + stop - start].view(np.bool_)
+
+
+def read_ids(pieces: Sequence[bytes | memoryview], width: int) -> NDArray[np.unsignedinteger]:
+    """Runs of stored ids, joined."""
+    if width != 3:
+        return np.frombuffer(b"".join(pieces), f"<u{width}")
+    data = b"".join([*pieces, b"\0"])  # each is read as 4 overlapping bytes, of which the last is dropped
+    return np.ndarray((len(data) // 3,), "<u4", data, strides=(3,)) & np.uint32(0xFFFFFF)
 
 
 def _aligned(num_bytes: int) -> int:

@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from rehit.core.errors import ConfigError
-from rehit.training.dataset.corpus import IGNORED, Corpus, whole_document_rows
+from rehit.training.dataset.corpus import Corpus, whole_document_rows
+from rehit.training.dataset.loader import Arrays, BatchLoader, Rows, as_tensors, split
 from rehit.training.dataset.order import shuffled
 
+_IGNORED = -100  # the label that PyTorch's losses leave out
 _PACKINGS = ("concat", "whole", "none")
 _BLOCK = 4096  # positions that are shuffled at a time
 
@@ -61,7 +62,7 @@ class TokenDataset(torch.utils.data.Dataset):
         self._given_share = None if rank is None or world_size is None else (rank, world_size)
         self._parents_share: tuple[int, int] | None = None  # for a spawned worker, which is in no group
         self._cursor = torch.zeros(2, dtype=torch.int64).share_memory_()  # persistent workers see it change
-        self._block: tuple[tuple[int, ...], list[int]] = ((), [])
+        self._block: tuple[int, int, list[int]] = (0, 0, [])  # an epoch, a position, and the rows from there
         if seq_len and packing == "concat":
             self._num_rows = self.num_tokens // seq_len
             if not self._num_rows:
@@ -89,20 +90,19 @@ class TokenDataset(torch.utils.data.Dataset):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        rows = self._rows_at(indices)
-        if self._packing != "concat" or not self.seq_len:
-            return [self._documents(row) for row in rows]
-        length = self.seq_len
-        ids = np.empty((len(rows), length), np.int64)
-        labels = np.empty_like(ids) if self._labels else None
-        for at, row in enumerate(rows):
-            self._corpus.copy(
-                row * length, (row + 1) * length, ids[at], None if labels is None else labels[at]
+        if self.seq_len is None and len(indices) != 1:
+            return [self[index] for index in indices]
+        return split(as_tensors(self._batch(indices)), torch.unbind)
+
+    def loader(self, batch_size: int, *, drop_last: bool = False, **options: Any) -> BatchLoader:
+        """The batches of `DataLoader(self, batch_size, **options)`, read in bulk instead of row by row."""
+        if self.seq_len is None or batch_size < 1:
+            raise ConfigError("loader() needs a seq_len, and a batch_size above 0")
+        if unfit := options.keys() & {"shuffle", "sampler", "batch_sampler", "collate_fn"}:
+            raise ConfigError(
+                f"loader() takes no {min(unfit)}. Set shuffle on the data set, or use a DataLoader"
             )
-        items = torch.from_numpy(ids).unbind()
-        if labels is None:
-            return list(items)
-        return [{"input_ids": a, "labels": b} for a, b in zip(items, torch.from_numpy(labels), strict=True)]
+        return BatchLoader(Rows(self._batch, self.__len__, self.seq_len), batch_size, drop_last, **options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_parents_share": self._share()}
@@ -125,38 +125,52 @@ class TokenDataset(torch.utils.data.Dataset):
 
     def _rows_at(self, indices: Sequence[int]) -> list[int]:
         (rank, world_size), (epoch, consumed) = self._share(), self._cursor.tolist()
-        count, rows = (self._num_rows - consumed) // world_size, []
-        for index in map(operator.index, indices):
-            if not -count <= index < count:
-                raise IndexError(f"index {index} is outside a data set of {count} rows")
-            position = consumed + index % count * world_size + rank
-            if self._seed is not None:
-                block, position = divmod(position, _BLOCK)
-                if self._block[0] != (epoch, block):
-                    span = np.arange(
-                        block * _BLOCK, min((block + 1) * _BLOCK, self._num_rows), dtype=np.uint64
-                    )
-                    self._block = (epoch, block), shuffled(span, self._num_rows, self._seed, epoch).tolist()
-                position = self._block[1][position]
-            rows.append(position)
-        return rows
+        count = (self._num_rows - consumed) // world_size
+        if not -count <= min(indices) <= max(indices) < count:
+            raise IndexError(f"index {max(indices, key=abs)} is outside a data set of {count} rows")
+        positions = [consumed + rank + operator.index(index) % count * world_size for index in indices]
+        if self._seed is None:
+            return positions
+        block_epoch, first, block = self._block
+        if block_epoch != epoch or not first <= min(positions) <= max(positions) < first + len(block):
+            first = min(positions)
+            if max(positions) - first >= _BLOCK:  # as when a sampler shuffles again
+                return shuffled(positions, self._num_rows, self._seed, epoch)
+            block = shuffled(
+                range(first, min(first + _BLOCK, self._num_rows)), self._num_rows, self._seed, epoch
+            )
+            self._block = epoch, first, block
+        return [block[position - first] for position in positions]
 
-    def _documents(self, row: int) -> Any:
+    def _batch(self, indices: Sequence[int]) -> Arrays:
+        rows, length = self._rows_at(indices), self.seq_len
+        if self._packing != "concat" or not length:
+            items = [self._documents(row) for row in rows]
+            arrays = {name: np.stack([item[name] for item in items]) for name in items[0]}
+            return arrays if self._labels else arrays["input_ids"]
+        ids, in_loss = self._corpus.read([row * length for row in rows], length, self._labels)
+        ids = ids.reshape(len(rows), length)
+        if in_loss is None:
+            return ids
+        return {
+            "input_ids": ids,
+            "labels": np.where(in_loss.reshape(ids.shape), ids.astype(np.int32), _IGNORED),
+        }
+
+    def _documents(self, row: int) -> dict[str, Any]:
         first, end = (row, row + 1) if self._firsts is None else self._firsts[row : row + 2].tolist()
         start, stop = self._bounds.item(first), self._bounds.item(end)
         length = self.seq_len or stop - start
         filled = min(length, stop - start)
-        ids = np.full(length, self._corpus.pad_id, np.int64)
-        labels = np.full(length, IGNORED, np.int64) if self._labels else None
-        self._corpus.copy(start, start + filled, ids, labels)
-        if labels is None:
-            return torch.from_numpy(ids)
-        item: dict[str, NDArray[np.int64]] = {"input_ids": ids, "labels": labels}
+        ids, labels = np.full(length, self._corpus.pad_id, np.int32), np.full(length, _IGNORED, np.int32)
+        ids[:filled], in_loss = self._corpus.read([start], filled, self._labels)
+        if in_loss is None:
+            return {"input_ids": ids}
+        np.copyto(labels[:filled], ids[:filled], where=in_loss)
         if self._firsts is None:
-            item["attention_mask"] = (np.arange(length) < filled).astype(np.int64)
-        else:
-            # Positions that start again tell transformers to keep attention inside each document.
-            starts = self._bounds[first:end] - start
-            item["position_ids"] = np.arange(length) - np.repeat(starts, np.diff(starts, append=length))
-            labels[starts] = IGNORED
-        return {name: torch.from_numpy(array) for name, array in item.items()}
+            return {"input_ids": ids, "labels": labels, "attention_mask": np.arange(length) < filled}
+        # Positions that start again tell transformers to keep attention inside each document.
+        starts = self._bounds[first:end] - start
+        labels[starts] = _IGNORED
+        positions = np.arange(length) - np.repeat(starts, np.diff(starts, append=length))
+        return {"input_ids": ids, "labels": labels, "position_ids": positions}

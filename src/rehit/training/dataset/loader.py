@@ -1,0 +1,79 @@
+"""A DataLoader that reads several batches in one call, and brings them from a worker in their stored width.
+
+PyTorch sends each tensor between processes as new shared memory, which takes far longer than reading it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+Arrays = NDArray[Any] | dict[str, NDArray[Any]]
+
+_TOKENS_A_READ = 1 << 18
+
+
+class Rows(NamedTuple):
+    read: Callable[[Sequence[int]], Arrays]
+    count: Callable[[], int]  # it changes when an epoch is resumed
+    length: int
+
+
+class BatchLoader(DataLoader):
+    def __init__(self, rows: Rows, batch_size: int, drop_last: bool, **options: Any) -> None:
+        self._groups = _Groups(rows, batch_size, drop_last)
+        super().__init__(self._groups, None, collate_fn=_delivered, **options)
+
+    def __len__(self) -> int:
+        return -(-self._groups.num_rows() // self._groups.batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        size = self._groups.batch_size
+        for group in super().__iter__():
+            yield from split(group, lambda tensor: tensor.split(size))
+
+
+def as_tensors(arrays: Arrays) -> Any:
+    if isinstance(arrays, dict):
+        return {name: as_tensors(array) for name, array in arrays.items()}
+    return torch.from_numpy(arrays.astype(np.int64))
+
+
+def split(batch: Any, cut: Callable[[torch.Tensor], Sequence[torch.Tensor]]) -> list[Any]:
+    """The parts of a tensor, or of a dict of tensors."""
+    if not isinstance(batch, dict):
+        return list(cut(batch))
+    return [dict(zip(batch, part, strict=True)) for part in zip(*map(cut, batch.values()), strict=True)]
+
+
+class _Groups(Dataset):
+    def __init__(self, rows: Rows, batch_size: int, drop_last: bool) -> None:
+        self._rows, self.batch_size, self._drop_last = rows, batch_size, drop_last
+        self._size = batch_size * max(1, _TOKENS_A_READ // (batch_size * rows.length))
+
+    def num_rows(self) -> int:
+        count = self._rows.count()
+        return count - count % self.batch_size if self._drop_last else count
+
+    def __len__(self) -> int:
+        return -(-self.num_rows() // self._size)
+
+    def __getitem__(self, index: int) -> Arrays:
+        return self._rows.read(range(index * self._size, min((index + 1) * self._size, self.num_rows())))
+
+
+class _InTransit:
+    """Becomes tensors when the DataLoader's own queue delivers it."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_tensors, (self._arrays,)
+
+
+def _delivered(arrays: Arrays) -> Any:
+    return _InTransit(arrays) if get_worker_info() else as_tensors(arrays)
