@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from rehit.kv.compression.recipe import parse_recipe
+from rehit.kv.compression.names import parse_names
+from rehit.kv.compression.recipe import make_selection
 from rehit.kv.methods.base import Layer, Prompt
 from rehit.kv.methods.h2o import H2O
 from rehit.kv.methods.integer import Integer, pack_bits, unpack_bits
@@ -26,7 +27,7 @@ def prompt_of(pieces=("x",) * LENGTH):
 
 
 def kept_by(method, keep, layers, prompt=None):
-    selection, prompt = parse_recipe(method, keep).selection, prompt or prompt_of()
+    selection, prompt = make_selection(parse_names(method), keep), prompt or prompt_of()
     return selection.choose(
         prompt, torch.stack([selection.scorer.score(prompt, each) for each in layers]), keep
     )
@@ -55,8 +56,8 @@ def test_snapkv_keeps_what_the_question_looks_at_with_its_neighbours_head_by_hea
 def test_xkv_gives_slots_to_the_layer_whose_attention_is_spread():
     scores = torch.zeros(2, 1, LENGTH)
     scores[0, 0, 50:55], scores[1, 0, 50:200] = 1, 0.001
-    kept = parse_recipe("xkv", 0.3).selection.choose(prompt_of(), scores, 0.3)
-    assert kept.sum((1, 2)).tolist() == [41, 139]
+    kept = make_selection(parse_names("xkv"), 0.3).choose(prompt_of(), scores, 0.3)
+    assert kept.sum((1, 2)).tolist() == [45, 135]
     assert kept[0, 0, 50:55].all()
 
 
@@ -70,6 +71,10 @@ def test_squeeze_starves_the_most_similar_layers_and_feeds_the_rest():
     assert sorted(most_similar_group(prompt.attention_similarity)) == [1, 3]
     kept = kept_by("squeeze", 0.5, [random_layer(index) for index in range(6)], prompt)
     assert kept[:, 0].sum(-1).tolist() == [195, 60, 195, 60, 195, 195]
+
+
+def test_outlying_layers_do_not_make_squeeze_starve_all_the_others():
+    assert sorted(most_similar_group([0.1, 0.5, 0.96, 0.96, 0.98, 0.98, 0.995, 0.995])) == [6, 7]
 
 
 def test_the_anchor_rule_keeps_line_ends_and_leaves_a_layer_whole():
@@ -97,9 +102,10 @@ def test_only_whole_stop_words_in_prose_are_found(text, dropped):
 
 def test_stop_word_pruning_stops_at_the_budget_or_when_they_run_out():
     prompt = prompt_of([" the" if index % 3 == 0 else " cat" for index in range(LENGTH)])
-    dropped = lambda keep: (
-        (~kept_by("stopwords", keep, [random_layer()], prompt)[0, 0]).nonzero()[:, 0].tolist()
-    )  # noqa: E731
+
+    def dropped(keep):
+        return (~kept_by("stopwords", keep, [random_layer()], prompt)[0, 0]).nonzero()[:, 0].tolist()
+
     assert dropped(0.1) == list(range(6, 268, 3))
     assert dropped(0.9) == list(range(6, 96, 3))
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rehit.core.errors import InputError
-from rehit.kv.compression.corpus import python_code, python_prose, take_samples
+from rehit.kv.compression.corpus import mixed_samples, take_samples
 from rehit.kv.compression.decoder import Decoder
+from rehit.kv.compression.names import NUM_SINKS
 from rehit.kv.compression.recording import Recording
 from rehit.kv.compression.saved import load_tensors, save_tensors
 from rehit.kv.methods.aqua import Predictor, fit_predictors
-from rehit.kv.methods.base import NUM_SINKS
 
 BRIEF_TOKENS = 4096
 _SAMPLE_TOKENS = 512
@@ -31,7 +31,7 @@ def default_path(decoder: Decoder) -> Path:
 def calibration_samples(
     decoder: Decoder, num_tokens: int, documents: Iterable[str] | None = None
 ) -> list[list[int]]:
-    """By default prose and code, three to one; random tokens for a model with no tokenizer."""
+    """By default prose and code; random tokens for a model with no tokenizer."""
     length = min(_SAMPLE_TOKENS, decoder.max_positions)
     count = -(-num_tokens // length)
     if documents is not None:
@@ -39,12 +39,7 @@ def calibration_samples(
     if not decoder.has_tokenizer:
         random = torch.Generator().manual_seed(0)
         return torch.randint(decoder.config.vocab_size, (count, length), generator=random).tolist()  # type: ignore[no-any-return]
-    prose = take_samples(decoder, python_prose(held_out=False), length, count - count // 4)
-    if len(prose) == count:
-        return prose
-    return prose + take_samples(
-        decoder, python_code(held_out=False), length, count - len(prose), per_document=1
-    )
+    return mixed_samples(decoder, length, count, held_out=False)
 
 
 def calibrate(

@@ -11,7 +11,8 @@ from rehit.kv.compression.attention import attend, attention_received, visibilit
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History
 from rehit.kv.compression.intake import Intake
-from rehit.kv.compression.recipe import Selection, tokens_within
+from rehit.kv.compression.names import tokens_within
+from rehit.kv.compression.recipe import Selection
 from rehit.kv.methods.base import Prompt, Quantiser
 
 TIDY_EVERY = 32  # New tokens are evicted and quantised in runs of this many; one by one costs too much.
@@ -50,7 +51,7 @@ class Compressor:
 
     @torch.no_grad()
     def predict(self, history: History, token_ids: list[int], last: int = 0) -> Tensor:
-        """Log-probabilities for each token but the first, or only the `last`. The history is left as it is."""
+        """Log-probabilities for each token but the first, or only the `last`. The history stays as is."""
         fork = history.fork()
         fork.num_untidy = -len(token_ids)  # It is thrown away, so tidying it would be wasted.
         return self.decoder.logits(self.feed(fork, token_ids[:-1])[-last:]).log_softmax(-1)

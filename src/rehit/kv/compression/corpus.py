@@ -76,3 +76,12 @@ def take_samples(
     if not samples:
         raise InputError(f"The text has {len(short)} tokens, too few for one sample of {length}")
     return samples[:count]
+
+
+def mixed_samples(decoder: Decoder, length: int, count: int, *, held_out: bool) -> list[list[int]]:
+    """Python's prose and code, three to one while the prose lasts."""
+    prose = take_samples(decoder, python_prose(held_out=held_out), length, count - count // 4)
+    if len(prose) == count:
+        return prose
+    code = python_code(held_out=held_out)
+    return prose + take_samples(decoder, code, length, count - len(prose), per_document=1 + count // 300)

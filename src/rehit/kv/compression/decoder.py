@@ -14,8 +14,8 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 from rehit.core.errors import ConfigError
 from rehit.kv.compression.attention import Attend
+from rehit.kv.compression.names import MODEL_TYPES
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
 _IMPLEMENTATION = "rehit"
 
 

@@ -1,6 +1,7 @@
 """Trains, saves and loads AnchorCoder adapters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,19 +9,31 @@ from torch import Tensor
 
 from rehit.core.errors import ConfigError, InputError
 from rehit.kv.compression.compressor import Compressor, mean_kl
+from rehit.kv.compression.corpus import python_code, take_samples
 from rehit.kv.compression.decoder import Decoder
+from rehit.kv.compression.descent import descend
 from rehit.kv.compression.history import History, Progress
+from rehit.kv.compression.names import NUM_SINKS
 from rehit.kv.compression.recording import Recording
 from rehit.kv.compression.saved import load_tensors, save_tensors
 from rehit.kv.methods.anchorcoder import AnchorAdapter, AnchoredCompressor
-from rehit.kv.methods.base import NUM_SINKS
 
 _PROBE_TOKENS = 96
 
 
+def training_samples(
+    decoder: Decoder, length: int, steps: int, documents: Iterable[str] | None = None
+) -> list[list[int]]:
+    """By default from the standard library, spread over as many modules as there are steps."""
+    if documents is not None:
+        return take_samples(decoder, documents, length, steps)
+    return take_samples(decoder, python_code(held_out=False), length, steps, per_document=1 + steps // 300)
+
+
 def new_adapter(
-    decoder: Decoder, samples: list[list[int]], rank: int, window: int, num_whole: int
+    decoder: Decoder, samples: list[list[int]], rank: int, window: int, num_whole: int | None = None
 ) -> AnchorAdapter:
+    num_whole = decoder.num_layers // 7 if num_whole is None else num_whole
     return AnchorAdapter(decoder, rank, window, _choose_whole_layers(decoder, samples[:3], num_whole, window))
 
 
@@ -50,29 +63,8 @@ def train(
 ) -> Iterator[float]:
     """Train on one sample a step, and yield each step's loss."""
     compressor = AnchoredCompressor(decoder, adapter)
-    parameters = list(adapter.parameters())
-    optimiser = torch.optim.AdamW(parameters, learning_rate, betas=(0.9, 0.98), weight_decay=0)
-    warm_up = max(steps // 10, 1)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda i: min((i + 1) / warm_up, 1 - i / steps))
-    random = torch.Generator().manual_seed(0)
-    order: list[int] = []
-    trainable = [weight for weight in decoder.model.parameters() if weight.requires_grad]
-    decoder.model.requires_grad_(False)
-    try:
-        for step in range(steps):
-            order = order or torch.randperm(len(samples), generator=random).tolist()
-            loss = _loss(compressor, samples[order.pop()])
-            if not loss.isfinite():
-                raise ConfigError(f"Training diverged at step {step + 1}: lower the learning rate")
-            optimiser.zero_grad()
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-            optimiser.step()
-            schedule.step()
-            yield loss.item()
-    finally:
-        for weight in trainable:
-            weight.requires_grad_(True)
+    loss = partial(_loss, compressor)
+    return descend(decoder.model, list(adapter.parameters()), loss, samples, steps, learning_rate)
 
 
 def _loss(compressor: Compressor, sample: list[int]) -> Tensor:

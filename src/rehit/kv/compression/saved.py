@@ -26,6 +26,12 @@ def check_writable(path: Path) -> None:
         raise InputError(f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'permission denied'}")
 
 
+def check_new_folder(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} exists already: name a new or empty folder")
+    check_writable(path.resolve().with_name(f".{path.resolve().name}"))
+
+
 def save_tensors(
     path: Path, kind: str, decoder: Decoder, tensors: dict[str, Tensor], **settings: Any
 ) -> None:

@@ -33,7 +33,6 @@ class _SomeLayersWhole(Budget):
 class Anchor(Scorer):
     budget = _SomeLayersWhole()
     needs_text = True
-    reads_question = True
 
     def score(self, prompt: Prompt, layer: Layer) -> Tensor:
         ends = prompt.once(

@@ -24,7 +24,7 @@ from rehit.kv.compression.compressor import TIDY_EVERY, Compressor
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History
 from rehit.kv.compression.layer import LayerCache
-from rehit.kv.methods.base import NUM_SINKS
+from rehit.kv.compression.names import NUM_SINKS
 
 _FOREVER = torch.iinfo(torch.int32).max
 

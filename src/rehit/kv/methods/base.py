@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from rehit.kv.compression.names import NUM_SINKS
+
 if TYPE_CHECKING:
     from rehit.kv.compression.decoder import Decoder
 
-NUM_SINKS = 4  # The first tokens soak up spare attention; a model falls apart without them.
 PINNED = 1e9  # A priority above every score.
 QUERY_BLOCK = 128  # Attention weights are made this many queries at a time, to bound memory.
 
@@ -92,7 +93,6 @@ class Scorer(ABC):
 
     budget: ClassVar[Budget] = Uniform()
     needs_text: ClassVar[bool] = False
-    reads_question: ClassVar[bool] = False  # the result fits only the prompt's own question
     rereads: ClassVar[bool] = False  # runs the model again, so every layer must still be whole
     rolls: ClassVar[bool] = False  # goes on evicting while tokens are generated
     tallies: ClassVar[bool] = False  # later attention adds to the scores

@@ -14,7 +14,6 @@ from rehit.kv.methods.base import Layer, Prompt, Scorer
 
 @dataclass(frozen=True)
 class H2O(Scorer):
-    reads_question = True
     rolls = True
     tallies = True
 

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rehit.kv.methods.base import NUM_SINKS, Layer, Prompt, Scorer
+from rehit.kv.compression.names import NUM_SINKS
+from rehit.kv.methods.base import Layer, Prompt, Scorer
 
 
 @dataclass(frozen=True)
 class SnapKV(Scorer):
     window: int = 32
     pooling: int = 15
-
-    reads_question = True
 
     def score(self, prompt: Prompt, layer: Layer) -> Tensor:
         (weights,) = layer.attention(self.window)

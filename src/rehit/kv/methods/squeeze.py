@@ -1,7 +1,8 @@
 """SqueezeAttention (arXiv 2404.04793): starve the layers whose attention changes the least.
 
 Layers are split into three groups by the cosine between the hidden state before and after attention. The
-most similar group keeps `share` of the mean budget, and the others divide what that frees.
+most similar group keeps `share` of the mean budget, and the others divide what that frees. A few outlying
+layers can put all the rest in that group, so unlike the paper, a group of more than half is split again.
 """
 
 from dataclasses import dataclass
@@ -11,21 +12,30 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from rehit.kv.methods.base import NUM_SINKS, Budget, Prompt
+from rehit.kv.compression.names import NUM_SINKS
+from rehit.kv.methods.base import Budget, Prompt
 
 _FLOOR = NUM_SINKS + 32
 
 
 def most_similar_group(similarity: list[float]) -> list[int]:
-    """The layers in the top cluster of an exact, and so repeatable, 1-D k-means with k = 3."""
-    order = sorted(range(len(similarity)), key=similarity.__getitem__)
-    values = [similarity[layer] for layer in order]
+    """The layers in the top cluster, at most half of all."""
+    group = sorted(range(len(similarity)), key=similarity.__getitem__)
+    while len(group) > len(similarity) / 2:
+        if len(group) < 3:
+            return []
+        group = group[_last_cut([similarity[layer] for layer in group]) :]
+    return group
+
+
+def _last_cut(values: list[float]) -> int:
+    """Where the top cluster of sorted values begins, by an exact, and so repeatable, k-means with k = 3."""
 
     def fit(cuts: tuple[int, int]) -> float:
         clusters = values[: cuts[0]], values[cuts[0] : cuts[1]], values[cuts[1] :]
         return sum(len(cluster) * fmean(cluster) ** 2 for cluster in clusters)
 
-    return order[max(combinations(range(1, len(values)), 2), key=fit)[1] :] if len(values) >= 3 else []
+    return max(combinations(range(1, len(values)), 2), key=fit)[1]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 
@@ -44,17 +45,18 @@ def try_passage(passage: Passage, compressors: Mapping[str, Compressor]) -> dict
             right = (predicted.argmax(-1) == targets).tolist()
             outcome.lines_right = _whole_lines(decoder.spell(passage.continuation[1:]), right)
 
-    # A method that ignores the question does no better for seeing it, and some are slow to run again.
-    sighted = {name: each for name, each in compressors.items() if _looks_at_question(each)}
-    for fact in passage.facts if sighted else ():
+    for number, fact in enumerate(passage.facts):
         asked = Recording.of(decoder, fact.question, after=recording)
-        for name, compressor in sighted.items():
-            outcomes[name].found_seen.append(_recalls(compressor, asked.compressed(compressor), fact, []))
+        for name, compressor in compressors.items():
+            # A method that runs the model again is slow, so it gets one question, at a depth that varies.
+            if not _runs_model(compressor) or number == sum(passage.context) % len(passage.facts):
+                outcomes[name].found_seen.append(_recalls(compressor, _compress(compressor, asked), fact, []))
     return outcomes
 
 
-def _looks_at_question(compressor: Compressor) -> bool:
-    return compressor.selection is not None and compressor.selection.scorer.reads_question
+def _runs_model(compressor: Compressor) -> bool:
+    selection = compressor.selection
+    return isinstance(compressor, AnchoredCompressor) or (selection is not None and selection.scorer.rereads)
 
 
 def _compress(compressor: Compressor, recording: Recording) -> History:
@@ -74,5 +76,5 @@ def _recalls(compressor: Compressor, history: History, fact: Fact, question: lis
 def _whole_lines(pieces: list[str], right: list[bool]) -> list[bool]:
     """For each complete line of two or more tokens, whether all of it follows from its first token."""
     ends = [index for index, text in enumerate(pieces) if "\n" in text]
-    lines = (right[start + 2 : stop] for start, stop in zip(ends, ends[1:], strict=False))
+    lines = (right[start + 2 : stop] for start, stop in pairwise(ends))
     return [all(line) for line in lines if line]
