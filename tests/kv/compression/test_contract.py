@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rehit.kv import compress
-from rehit.kv.compression.recipe import METHODS, QUANTISERS
+from rehit.kv.compression.names import METHODS, QUANTISERS
 from tests.kv.compression import tiny
 from tests.kv.compression.tiny import assert_close, full_bytes, generated_logits, left_padded, text_ids
 

@@ -1,0 +1,42 @@
+"""Fit and save the predictors of aqua."""
+
+import argparse
+from pathlib import Path
+
+from rehit.cli.common import print_json
+from rehit.cli.kv.shared import (
+    PATHS,
+    add_model_arguments,
+    at_least,
+    open_decoder,
+    require_torch,
+    track,
+)
+from rehit.core.units import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--text", **PATHS, help="text like your prompts: files, or folders of *.txt")
+    add("--tokens", type=at_least(1024), default=16384, metavar="N", help="how many to fit on (16384)")
+    add("--out", type=Path, metavar="FILE", help="by default, where aqua looks for this model's")
+
+
+def run(args: argparse.Namespace) -> None:
+    require_torch()
+    from rehit.kv.compression import calibration, corpus
+    from rehit.kv.compression.saved import check_writable
+
+    decoder = open_decoder(args)
+    path = args.out or calibration.default_path(decoder)
+    check_writable(path)
+    documents = corpus.read_documents(args.text, "*.txt") if args.text else None
+    samples = calibration.calibration_samples(decoder, args.tokens, documents)
+    calibration.save_predictors(path, decoder, calibration.calibrate(decoder, track(samples, "Reading")))
+    num_tokens, size = sum(map(len, samples)), path.stat().st_size
+    if args.json:
+        print_json({"path": str(path), "tokens": num_tokens, "bytes": size})
+        return
+    print(f"Fitted on {num_tokens:,} tokens and saved {format_size(size)} in {path}")
+    print(f'Use it with: rehit.kv.compress(model, "aqua"{f", predictors={str(path)!r}" if args.out else ""})')

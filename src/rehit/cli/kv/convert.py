@@ -1,0 +1,62 @@
+"""Make a model with fewer KV heads (GQA or MQA), and train it briefly."""
+
+import argparse
+from pathlib import Path
+
+from rehit.cli.common import print_json
+from rehit.cli.kv.shared import (
+    PATHS,
+    add_model_arguments,
+    at_least,
+    fitting_length,
+    open_decoder,
+    print_table,
+    rate,
+    require_torch,
+    track,
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--kv-heads", type=at_least(1), required=True, metavar="N", help="how many to leave; 1 is MQA")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new folder for the model")
+    add("--text", **PATHS, help="to train on: files, or folders of *.txt (Python's reference and library)")
+    add("--steps", type=at_least(0), default=100, metavar="N", help="each on one sample (100)")
+    add("--tokens", type=at_least(32), metavar="N", help="the length of a sample (256)")
+    add("--learning-rate", type=rate, default=5e-4, metavar="RATE", help="the peak (0.0005)")
+
+
+def run(args: argparse.Namespace) -> None:
+    require_torch()
+    from rehit.kv.compression import conversion, corpus
+    from rehit.kv.compression.saved import check_new_folder
+
+    check_new_folder(args.out)
+    decoder = open_decoder(args)
+    model = conversion.pool_heads(decoder, args.kv_heads)
+    length = fitting_length(args.tokens, decoder.max_positions, default=256)
+    documents = corpus.read_documents(args.text, "*.txt") if args.text else None
+    training, held_out = conversion.split_samples(decoder, length, args.steps, documents)
+    perplexity = {"before": conversion.perplexity(decoder.model, held_out)}
+    perplexity["pooled"] = conversion.perplexity(model, held_out)
+    for _ in track(
+        conversion.uptrain(model, training, args.steps, args.learning_rate), "Training", args.steps
+    ):
+        pass
+    perplexity["after"] = conversion.perplexity(model, held_out)
+    conversion.save_model(args.out, model, decoder.tokenizer)
+
+    head_bytes = decoder.num_layers * decoder.entry_bytes
+    sizes = {"before": head_bytes * decoder.num_kv_heads, "after": head_bytes * args.kv_heads}
+    if args.json:
+        print_json({"path": str(args.out), "bytes_per_token": sizes, "perplexity": perplexity})
+        return
+    stages = {"before": "Original", "pooled": "Heads averaged", "after": f"Trained for {args.steps} steps"}
+    rows = [
+        (name, f"{sizes.get(key, sizes['after']):,}", f"{perplexity[key]:,.2f}")
+        for key, name in stages.items()
+    ]
+    print_table(("Model", "KV bytes a token", "Perplexity"), rows)
+    print(f"Perplexity is on {len(held_out) * length:,} held-out tokens. The model is in {args.out}")

@@ -1,0 +1,75 @@
+"""Measure the memory, quality and speed of each method and budget."""
+
+import argparse
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rehit.cli.common import print_json
+from rehit.cli.kv.shared import (
+    PATHS,
+    add_model_arguments,
+    at_least,
+    fitting_length,
+    open_decoder,
+    print_table,
+    require_torch,
+    track,
+)
+from rehit.core.errors import ConfigError
+from rehit.core.units import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--methods", nargs="+", metavar="NAME", help="such as snapkv or kvzip+int4 (all of them)")
+    add("--keep", nargs="+", type=float, default=[0.1, 0.3], metavar="SHARE", help="budgets (0.1 0.3)")
+    add("--tokens", type=at_least(256), metavar="N", help="the length of a context (1000, if that fits)")
+    add("--samples", type=at_least(1), default=3, metavar="N", help="contexts of each kind (3)")
+    add("--text", **PATHS, help="your own prose: files, or folders of *.txt")
+    add("--code", **PATHS, help="your own code: files, or folders of *.py")
+    add("--predictors", type=Path, metavar="FILE", help="for aqua, from `rehit kv calibrate --out`")
+    add("--adapter", type=Path, metavar="FILE", help="also try the anchors of `rehit kv finetune`")
+    add("--plot", type=Path, default="kv-eval.png", metavar="FILE", help=".png, .svg or .pdf (kv-eval.png)")
+
+
+def run(args: argparse.Namespace) -> None:
+    require_torch()
+    from rehit.kv.compression import corpus
+    from rehit.kv.compression.evaluation import plot, runner, summary, tasks
+    from rehit.kv.compression.names import METHODS
+    from rehit.kv.compression.saved import check_writable
+
+    names = [name for each in args.methods or (*METHODS, "kvzip+int4") for name in each.split(",")]
+    budgets = runner.budgets_to_try(names, args.keep)
+    picture = args.plot
+    if picture.suffix.lower() not in plot.FORMATS:
+        raise ConfigError(f"--plot must end in one of {', '.join(plot.FORMATS)}, not {picture.name!r}")
+    check_writable(picture)
+    decoder = open_decoder(args)
+    length = fitting_length(args.tokens, decoder.max_positions - tasks.ROOM_AFTER_CONTEXT, default=1000)
+    text = corpus.read_documents(args.text, "*.txt") if args.text else corpus.python_prose(held_out=True)
+    source = corpus.read_documents(args.code, "*.py") if args.code else corpus.python_code(held_out=True)
+    prose = tasks.prose_passages(decoder, text, length, args.samples)
+    code = tasks.code_passages(decoder, source, length, args.samples)
+
+    trials = runner.make_trials(decoder, budgets, args.predictors, args.adapter)
+    rows = runner.evaluate(trials, prose, code, track)
+    title = f"{args.model}: {len(prose)} prose and {len(code)} code contexts of {length:,} tokens"
+    if args.json:
+        results = [{name: _plain(value) for name, value in asdict(row).items()} for row in rows]
+        sizes = {"tokens": length, "prose_samples": len(prose), "code_samples": len(code)}
+        print_json({"model": args.model, **sizes, "plot": str(picture), "results": results})
+    else:
+        print(title)
+        print_table(summary.HEADER, (row.cells() for row in rows))
+        for method, size in {row.method: row.shared_bytes for row in rows if row.shared_bytes}.items():
+            print(f"{method} also holds {format_size(size)} of predictors, once for all sequences.")
+    plot.save_plot(rows, title, picture)
+    print(f"The plot is in {picture}", file=sys.stderr)
+
+
+def _plain(value: Any) -> Any:
+    return value._asdict() if isinstance(value, tuple) else value  # type: ignore[attr-defined]

@@ -1,0 +1,80 @@
+"""What the `rehit kv` actions have in common."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column, Table
+
+from rehit.core.errors import ConfigError
+from rehit.core.extras import needs_extra
+
+if TYPE_CHECKING:
+    from rehit.kv.compression.decoder import Decoder
+
+PATHS: dict[str, Any] = {"nargs": "+", "type": Path, "metavar": "PATH"}
+
+_Item = TypeVar("_Item")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="a torch device (cpu)")
+    dtypes = ("auto", "float32", "bfloat16", "float16")
+    parser.add_argument("--dtype", choices=dtypes, default="auto", help="auto is the checkpoint's")
+
+
+def require_torch() -> None:
+    with needs_extra("torch", "KV compression"):
+        import torch  # noqa: F401
+        import transformers
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+
+
+def open_decoder(args: argparse.Namespace) -> "Decoder":
+    from rehit.kv.compression.decoder import Decoder, load_model
+
+    decoder = Decoder(load_model(args.model, args.dtype, args.device))
+    if not decoder.has_tokenizer:
+        raise ConfigError(f"{args.model} has no tokenizer: save one in the model's folder")
+    return decoder
+
+
+def fitting_length(asked: int | None, room: int, default: int) -> int:
+    if (asked or min(default, 256)) > room:
+        raise ConfigError(f"This model has room for --tokens {max(room, 0)} at most")
+    return asked or min(default, room)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    columns = [Column(name.replace(", ", ",\n"), justify="right") for name in header[1:]]
+    table = Table(header[0], *columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    Console(width=200, highlight=False).print(table)  # A narrow terminal wraps, rather than cut a figure.
+
+
+def track(items: Iterable[_Item], description: str, total: int | None = None) -> Iterable[_Item]:
+    console = Console(stderr=True)
+    return progress.track(items, description, total, console=console, disable=not console.is_terminal)
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
+        return int(text)
+
+    return whole_number
+
+
+def rate(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be above 0, not {text!r}")
+    return float(text)
