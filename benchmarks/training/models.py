@@ -16,7 +16,7 @@ BATCH, CHUNK, PAIR_TOKENS = 256, 16, (16, 32)
 
 def measure() -> tuple[list[tuple], str]:
     # A process of its own, since memory is read from its high-water mark.
-    found = run(sys.executable, "-m", __name__).result
+    found = run(sys.executable, "-c", f"import {__name__} as models; models.print_figures()").result
     plain, first, later = found["epochs"]
     (cached_seconds, cached_bytes), (whole_seconds, whole_bytes) = found["steps"]
     rows = [
@@ -105,7 +105,7 @@ def _epochs(store: str) -> list[float]:
     return [epoch(False), epoch(True), epoch(True)]
 
 
-if __name__ == "__main__":
+def print_figures() -> None:
     steps = _steps()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         print(json.dumps({"steps": steps, "epochs": _epochs(folder)}))

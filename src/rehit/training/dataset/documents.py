@@ -51,7 +51,7 @@ class DocumentReader:
         return read_rows(
             path,
             required=None if options.map else wanted,
-            optional={"tools": (), **wanted},
+            optional=None if options.map else {"tools": ()},  # a map function gets the file's own names
             name=name,
             encoding=options.encoding,
             progress=progress,
