@@ -5,6 +5,7 @@ import tempfile
 import time
 
 import numpy as np
+import onnxruntime  # noqa: F401  # it crashes if it is first imported after usearch
 from usearch.index import Index
 
 import rehit

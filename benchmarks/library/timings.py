@@ -27,9 +27,13 @@ def search(query: str, limit: int = 3) -> list[dict]:
     return [{"title": query, "url": f"/help/{rank}", "score": 1 / (rank + 1)} for rank in range(limit)]
 
 
+def random_array(texts):
+    return np.random.default_rng(0).standard_normal((len(texts), 384), np.float32)
+
+
 class RandomVectors(Embeddings):
     def embed_documents(self, texts):
-        return np.random.default_rng(0).standard_normal((len(texts), 384), np.float32).tolist()
+        return random_array(texts).tolist()
 
     def embed_query(self, text):
         return self.embed_documents([text])[0]
@@ -62,12 +66,9 @@ def ours(folder):
             seconds[f"memoize {tier}"] = time_each(cache.memoize(search), QUERIES * 3)
             seconds[f"langchain {tier}"] = time_each(invoke_with(RehitCache(cache)), QUERIES[:300])
             if tier == "disk":
-                vectors = RandomVectors()
-                embed = cache.embedder(
-                    lambda texts: np.float32(vectors.embed_documents(texts)), model="array"
-                )
+                embed = cache.embedder(random_array, model="array")
                 seconds["embeddings array"] = time_each(embed, [TEXTS])
-                lists = RehitEmbeddings(vectors, cache, model="lists")
+                lists = RehitEmbeddings(RandomVectors(), cache, model="lists")
                 seconds["embeddings lists"] = time_each(lists.embed_documents, [TEXTS])
     return seconds
 

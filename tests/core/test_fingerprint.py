@@ -3,6 +3,7 @@ import dataclasses
 import datetime
 import enum
 import functools
+import io
 import logging
 import os
 import subprocess
@@ -182,6 +183,26 @@ def test_a_change_to_anything_the_function_reaches_changes_its_digest(tmp_path, 
 @pytest.mark.parametrize(("old", "new"), [("def work", "\n" * 10 + "def work"), ("UNUSED = 5", "UNUSED = 6")])
 def test_moving_a_function_or_its_folder_keeps_its_digest(tmp_path, original, old, new):
     assert run_program(tmp_path / "moved", old, new, seed="2") == original
+
+
+def test_an_animation_counts_by_every_frame_and_is_left_as_it_was():
+    def animation(last):
+        file, frames = io.BytesIO(), [Image.new("RGB", (8, 8), colour) for colour in ("red", last)]
+        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:])
+        picture = Image.open(file)
+        picture.thumbnail((4, 4))
+        return picture
+
+    picture = animation("blue")
+    assert value_digest(picture) == value_digest(animation("blue")) != value_digest(animation("green"))
+    assert picture.size == (4, 4)
+
+
+def test_compiled_functions_of_installed_packages_count_by_name():
+    def calling(function):
+        return lambda x: function(x)
+
+    assert len({function_digest(calling(item)) for item in (np.mean, np.sum, np.random.default_rng)}) == 3
 
 
 def test_closures_differ_by_what_they_capture():

@@ -73,9 +73,7 @@ class RehitCache(BaseCache):
         settings, class_names, unnamed = _read_settings(llm_string)
         classes = tuple(kind for name in class_names for kind in _loaded_models(name))
         if unnamed:
-            warn(
-                f"This model's calls are not cached: LangChain describes it with {unnamed}, which has no stable key."
-            )
+            warn(f"This model's calls are not cached: its setting {unnamed} has no stable key.")
             return "", _codec(())
         schemas = value_digest(classes) if classes else ""
         return self._shelf.key(_MODEL, settings, schemas, _without_bookkeeping(prompt)), _codec(classes)
@@ -163,7 +161,8 @@ def _loaded_models(name: str) -> list[type]:
 
 
 def _descendants(kind: type) -> Iterator[type]:
-    for child in type.__subclasses__(kind):
+    children: list[type] = type.__subclasses__(kind)
+    for child in children:
         yield child
         yield from _descendants(child)
 

@@ -93,8 +93,8 @@ async def test_an_async_function_shares_the_entries(cache, embed, model, tmp_pat
     embed(["A"])
     aembed = cache.embedder(remote, model="toy")
     assert np.array_equal(await aembed(["A", "B"]), [vector_of("A"), vector_of("B")])
-    (tmp_path / "notes.md").write_text("B")
-    assert [chunk.text for chunk in (await aembed.sync(tmp_path, "*.md")).added] == ["B"]
+    (tmp_path / "notes.md").write_text("B")  # beside the store, whose files are not documents
+    assert [chunk.text for chunk in (await aembed.sync(tmp_path)).added] == ["B"]
     assert (await aembed.profile("user", ["A", "B"])).shape == (8,) and model.batches == [["A"], ["B"]]
 
 

@@ -7,6 +7,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -134,6 +135,20 @@ def test_a_captured_object_without_a_hash_warns_and_is_never_shared(cache):
         "a",
         "c",
     ]
+
+
+def test_nameless_and_bound_functions_of_one_version_stay_apart(cache):
+    functions = [lambda: 1, lambda: 2, partial(abs, -3), partial(abs, -4), "a".upper, "b".upper]
+    assert [cache.memoize(function, version=1)() for function in functions] == [1, 2, 3, 4, "A", "B"]
+
+
+def test_a_function_follows_the_memoised_functions_that_it_calls(cache):
+    def build(factor, version):
+        inner = cache.memoize(lambda x: x * factor, version=version)
+        many = inner.batch
+        return cache.memoize(lambda x: inner(x) + many([x])[0])
+
+    assert [build(*arguments)(1) for arguments in ((1, None), (2, None), (3, "a"), (4, "b"))] == [2, 4, 6, 8]
 
 
 def test_captured_values_are_read_once_at_decoration(cache):

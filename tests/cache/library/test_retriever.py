@@ -1,6 +1,7 @@
 import time
 
 import numpy as np
+import onnxruntime  # noqa: F401  # it crashes if it is first imported after usearch
 import pytest
 from usearch.index import Index
 

@@ -325,6 +325,15 @@ def test_a_memoised_function_can_return_the_sdks_types(cache, provider):
     assert first == second and second[1].output_text == "answer 2" and len(provider.calls) == 3
 
 
+async def test_a_sync_call_does_not_wait_for_an_async_one_that_it_blocks(cache, provider):
+    settings = {"base_url": provider.url, "api_key": "k", "timeout": 60, "max_retries": 0}
+    provider.script.append(streamed([chat_chunk({"content": "Hel"}), threading.Event()]))
+    client = cache.wrap(openai.AsyncOpenAI(**settings))
+    async with client, await client.chat.completions.create(**asking(), stream=True):
+        create = cache.wrap(openai.OpenAI(**settings)).chat.completions.create
+        assert [create(**asking()).choices[0].message.content for _ in range(2)] == ["answer 2"] * 2
+
+
 def test_one_cache_and_client_serve_successive_event_loops(cache, provider):
     client = cache.wrap(openai.AsyncOpenAI(base_url=provider.url + "/v1", api_key="sk-one"))
 

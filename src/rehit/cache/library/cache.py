@@ -12,6 +12,7 @@ import msgspec
 from rehit.cache import purging
 from rehit.cache.library.batch import run_async_batch, run_batch
 from rehit.cache.library.flights import Flights
+from rehit.cache.library.identity import versioned
 from rehit.cache.library.memoize import AsyncMemo, SyncMemo, is_async
 from rehit.cache.library.shelf import Shelf, checked_namespace, checked_tags
 from rehit.cache.settings import CacheSettings, cache_settings
@@ -118,7 +119,7 @@ class Cache:
     @overload
     def memoize(self, /, **options: Any) -> Decorator: ...
 
-    def memoize(  # type: ignore[misc]
+    def memoize(
         self,
         function: Callable[..., Any] | None = None,
         /,
@@ -156,7 +157,8 @@ class Cache:
             )
             wrapper = memo.wrapper()
             wrapper.refresh, wrapper.batch = memo.refresh, functools.partial(batch, memo)
-            wrapper._rehit_version = None if version is None else memo.identity.digest()
+            if version is not None:
+                versioned[wrapper] = memo.identity.digest()
             return wrapper
 
         return decorate if function is None else decorate(function)

@@ -28,7 +28,7 @@ def encoder_for(source: Any, model: str | None, role: str) -> Encoder:
         return _of_model(owner, source, model, role)
     if not callable(source):
         raise ConfigError(
-            f"embedder takes a function of a list, or a sentence-transformers model, not {type(source).__name__}"
+            f"embedder takes a function of a list, or a SentenceTransformer, not {type(source).__name__}"
         )
     if model is not None:
         return Encoder(source, model, lambda: model)
@@ -38,7 +38,7 @@ def encoder_for(source: Any, model: str | None, role: str) -> Encoder:
 def _of_model(network: Any, method: Callable[..., Any], model: str | None, role: str) -> Encoder:
     """The weights are hashed once, so a model that was fine-tuned under the same name shares nothing."""
     weights = {name: value_digest(tensor.cpu()) for name, tensor in network.state_dict().items()}
-    tokenizer = getattr(network, "tokenizer", None)
+    tokenizer: Any = getattr(network, "tokenizer", None)
     vocabulary = sorted(tokenizer.get_vocab().items()) if hasattr(tokenizer, "get_vocab") else None
     fixed = value_digest((weights, vocabulary, without_addresses(repr(network)), method.__name__))
     name = model or getattr(network.model_card_data, "base_model", None) or "sentence-transformers"

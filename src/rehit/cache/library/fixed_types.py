@@ -11,7 +11,7 @@ import zoneinfo
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rehit.core.fingerprint.foreign import is_instance, tensor_bytes
+from rehit.core.fingerprint.foreign import is_instance, may_have_frames, tensor_bytes
 
 
 class FixedType(NamedTuple):
@@ -30,7 +30,7 @@ def find(value: Any) -> FixedType | None:
         return _ARRAY_SCALAR
     if kind is getattr(sys.modules.get("torch"), "Tensor", None):
         return _TENSOR
-    if is_instance(value, "PIL.Image", "Image") and getattr(value, "n_frames", 1) == 1:
+    if is_instance(value, "PIL.Image", "Image") and not may_have_frames(value):
         return _PICTURE
     return None
 

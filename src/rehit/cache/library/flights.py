@@ -1,15 +1,15 @@
-"""One computation of a key at a time: among threads and event loops by a future, among processes by a lease."""
+"""One computation of a key at a time: by a future within a process, and by a lease among processes."""
 
 import os
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import ContextVar
 
 from rehit.cache.library.watching import watch_changes, watch_forks
 from rehit.core.entry import Entry
 from rehit.stores.base import Change, Purged
-from rehit.stores.lifecycle import start_daemon
 from rehit.stores.tiered import TieredStore
 
 LEASE_SECONDS = 5.0
@@ -91,7 +91,8 @@ class Flights:
                 self._leased.add(flight)
                 if not self._is_renewing:
                     self._is_renewing = True
-                    start_daemon("rehit-leases", self._renew)
+                    with suppress(RuntimeError):  # the interpreter is shutting down
+                        threading.Thread(target=self._renew, name="rehit-leases", daemon=True).start()
         return granted
 
     def _renew(self) -> None:

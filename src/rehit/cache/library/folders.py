@@ -73,7 +73,7 @@ def sync(
 
     chunks: list[Chunk] = []
     skipped: dict[str, str] = {}
-    for path in _files(root, patterns, skipped):
+    for path in _files(root, patterns, skipped, shelf.store.folder):
         try:
             chunks += _chunks_of(path, read_text(root / path, max_bytes=MAX_FILE_BYTES), max_chars)
         except (InputError, OSError) as error:
@@ -109,16 +109,19 @@ def _read_manifest(entry: object) -> dict[str, list[str]] | None:
         return None
 
 
-def _files(root: Path, patterns: list[str], skipped: dict[str, str]) -> Iterator[str]:
+def _files(root: Path, patterns: list[str], skipped: dict[str, str], store: Path | None) -> Iterator[str]:
     def note(error: OSError) -> None:
         skipped[Path(error.filename).relative_to(root).as_posix()] = str(error)
 
     for parent, folders, names in os.walk(root, onerror=note):
+        if (store and Path(parent) == store.resolve()) or "pyvenv.cfg" in names:
+            folders.clear()
+            continue
         folders[:] = sorted(name for name in folders if name[0] != "." and name not in _SKIPPED_FOLDERS)
         for name in sorted(names):
             path = Path(parent, name)
             relative = path.relative_to(root).as_posix()
-            if name[0] != "." and _is_included(relative.lower(), patterns) and path.is_file():
+            if name[0] != "." and _is_included(relative.lower(), patterns) and os.path.isfile(path):
                 yield relative
 
 
@@ -131,6 +134,8 @@ def _is_within(path: str, skipped: dict[str, str]) -> bool:
 
 
 def _chunks_of(path: str, text: str, max_chars: int) -> Iterator[Chunk]:
+    if any("\udc80" <= character <= "\udcff" for character in path):
+        raise InputError(f"the name {path!a} is not UTF-8")
     if "\0" in text:
         raise InputError(f"{path} is not a text file")
     line, counted_to, repeats = 1, 0, Counter[str]()

@@ -1,10 +1,12 @@
 """What a key says about a function and about a call's arguments."""
 
+import functools
 import inspect
 import io
 import os
 import pathlib
 import threading
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -18,11 +20,14 @@ from rehit.core.fingerprint.origins import qualified_name
 _CLIENT_SETTINGS = ("api_key", "auth_token", "organization", "project", "_custom_headers", "_custom_query")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
+# The identities of the memoised functions that were given a version.
+versioned: "weakref.WeakKeyDictionary[Callable[..., Any], str]" = weakref.WeakKeyDictionary()
+
 
 def describe_captured(value: Any) -> Any:
     """An SDK client stands for its service and account, and a function with a version for that version."""
     if inspect.isfunction(value):
-        return vars(value).get("_rehit_version")
+        return versioned.get(value)
     modules = {base.__module__ for base in type(value).__mro__}
     if modules & {"openai._base_client", "anthropic._base_client"} and hasattr(value, "base_url"):
         return str(value.base_url), [repr(getattr(value, name, None)) for name in _CLIENT_SETTINGS]
@@ -55,6 +60,32 @@ def _content_digest(file: Any) -> bytes:
     return digest.digest()
 
 
+def _outline(function: Any) -> Any:
+    """What tells a function from another of the same version: its name, and whatever is bound to it."""
+    if isinstance(function, functools.partial):
+        return _outline(function.func), [_digest_if_stable(value) for value in function.args]
+    name = qualified_name(function)
+    if name.endswith("<lambda>"):
+        code = function.__code__
+        return (
+            name,
+            code.co_code,
+            code.co_names,
+            code.co_freevars,
+            list(map(_digest_if_stable, code.co_consts)),
+        )
+    return name, None if inspect.isfunction(function) else _digest_if_stable(
+        getattr(function, "__self__", None)
+    )
+
+
+def _digest_if_stable(value: Any) -> str | None:
+    try:
+        return None if inspect.ismodule(value) else value_digest(value, describe_captured)
+    except UnstableValueError:
+        return None
+
+
 class FunctionIdentity:
     """A function's name with its version or, failing that, with its code and what it captures."""
 
@@ -65,7 +96,7 @@ class FunctionIdentity:
         self._digest = ""
         self._num_reported = 0
         if version is not None:
-            self._digest = value_digest((self.name, version))
+            self._digest = value_digest((_outline(function), version))
             return
         self._prints = [FunctionFingerprint(item, describe_captured) for item in (function, also) if item]
         self._report()
@@ -144,4 +175,5 @@ class Arguments:
                         "Pass plain data or give the class a __cache_key__() method; or, if the result does "
                         f"not depend on it, leave it out with ignore=[{name!r}]."
                     ) from None
+                hasher.add(...)
         return hasher.hexdigest()

@@ -72,6 +72,9 @@ class Memo:
         self._lookalikes = lookalikes
         self._is_worth_a_lease = shelf.store.is_shared
 
+    def __cache_key__(self) -> object:
+        return self.function  # for code that captures `refresh` or `batch`
+
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         started = time.perf_counter()
         named = self._arguments.named(args, kwargs)

@@ -50,7 +50,8 @@ class ResultTypes:
         """Run again whenever a class is unknown: it may have been defined since."""
         by_label: dict[str, type | None] = {}
         labels: dict[type, str] = {}
-        direct, inherited, seen = list(self._annotations()), [], set()
+        direct, seen = list(self._annotations()), set()
+        inherited: list[Any] = []
         while direct or inherited:
             is_direct = bool(direct)
             for kind in _classes_in((direct or inherited).pop()):

@@ -110,13 +110,13 @@ class Shelf:
     def _used(self, entry: Entry | None) -> Entry | None:
         if entry is None or not self._is_fresh(entry, self.clock()):
             return None
-        if self._obeys_refresh and entry.created_at <= refreshing_since.get():
-            return None
         if entry.tags != self.tags and self._lacks_tags(entry):
             self.store.add_tags((entry.key,), self.tags)
         return entry
 
     def _is_fresh(self, entry: Entry, now: float) -> bool:
+        if self._obeys_refresh and entry.created_at <= refreshing_since.get():
+            return False
         # The entry may come from a run with a longer TTL than this one's.
         return entry.pinned or (now < entry.fresh_until and now < entry.meta.get("at", now) + self.ttl)
 

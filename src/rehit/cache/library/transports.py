@@ -12,7 +12,13 @@ from rehit.cache.exchange import Chunks, Headers, Reply, Request, UpstreamError
 from rehit.cache.library.connections import Connections
 from rehit.cache.library.pipeline_thread import PipelineThread, Submit
 from rehit.cache.library.shelf import refreshing_since, write_through
-from rehit.cache.library.upstreams import CLIENT_FAILED, AsyncUpstream, ClientUpstream, SyncUpstream
+from rehit.cache.library.upstreams import (
+    CLIENT_FAILED,
+    AsyncUpstream,
+    ClientUpstream,
+    SyncUpstream,
+    would_stall_a_pump,
+)
 from rehit.cache.services import service_root
 from rehit.protocols.registry import find_api
 from rehit.stores.tiered import TieredStore
@@ -147,8 +153,17 @@ class CachingTransport(httpx2.BaseTransport):
         if not _is_cached_route(request):
             return wrapping.transport_for(request).handle_request(request)  # type: ignore[no-any-return]
         request.read()
+        if not would_stall_a_pump():
+            return self._answer(request)
+        # An identical call under way might be one of those, so take what is stored or else join nothing.
+        stored = self._answer(request, (b"cache-control", b"only-if-cached"))
+        return stored if stored.is_success else self._answer(request, (b"cache-control", b"no-cache"))
+
+    def _answer(self, request: httpx2.Request, *controls: tuple[bytes, bytes]) -> httpx2.Response:
+        wrapping = self.wrapping
         for _ in range(2):
             asked, upstream = wrapping.exchange(request, SyncUpstream)
+            asked.headers += controls
             future, submit = wrapping.pipeline.handle(asked, upstream)
             try:
                 with _as_transport_errors(upstream):

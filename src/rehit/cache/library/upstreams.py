@@ -7,6 +7,7 @@ the pieces to the pipeline's loop.
 import asyncio
 import contextvars
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
@@ -19,6 +20,15 @@ from rehit.protocols.base import Api
 CLIENT_FAILED = "The client's call to the upstream failed"
 
 _DROPPED = {b"content-length", b"content-encoding", b"transfer-encoding", b"connection", b"keep-alive"}
+_pumps: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, set[object]]" = weakref.WeakKeyDictionary()
+
+
+def would_stall_a_pump() -> bool:
+    """Whether this thread runs an event loop that is reading replies, which waiting here would stop."""
+    try:
+        return bool(_pumps.get(asyncio.get_running_loop()))
+    except RuntimeError:
+        return False
 
 
 class _Line:
@@ -142,6 +152,9 @@ class AsyncUpstream(ClientUpstream):
             pump.close()
             raise
         line.on_abandon = future.cancel
+        pumps = _pumps.setdefault(self._callers_loop, set())
+        pumps.add(future)
+        future.add_done_callback(pumps.discard)
         future.add_done_callback(
             lambda _: line.emit(asyncio.CancelledError() if future.cancelled() else future.exception())
         )

@@ -78,7 +78,7 @@ class VectorCache:
         seconds = time.perf_counter() - started
         shelf.meter.miss(seconds, count=len(items))
         values = dict(zip(items, encode_rows(matrix), strict=True))
-        is_finite = np.isfinite(matrix).all(axis=1).tolist()
+        is_finite: Any = np.isfinite(matrix).all(axis=1).tolist()
         if not all(is_finite):
             warn(f"{shelf.model} returned vectors that hold NaN or infinity. They were not cached.")
         entries = [

@@ -1,4 +1,4 @@
-"""Vectors as stored: a version byte, the stored and the returned element types, a spare byte, the elements."""
+"""Vectors as stored: a version byte, the stored and returned element types, a spare byte, the elements."""
 
 from collections.abc import Sequence
 from typing import Any

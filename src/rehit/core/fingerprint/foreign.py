@@ -1,6 +1,7 @@
 """The contents of arrays, tensors, pictures and tokenizers. Their packages are never imported here:
 whoever holds such a value has imported its package already."""
 
+import io
 import sys
 from typing import Any
 
@@ -27,7 +28,8 @@ def describe_foreign(value: Any) -> Any:
     if is_instance(value, "pydantic", "SecretStr") or is_instance(value, "pydantic", "SecretBytes"):
         return value.get_secret_value()
     if is_instance(value, "numpy", "ufunc"):
-        return value.__name__ if getattr(sys.modules["numpy"], value.__name__, None) is value else None
+        name = value.__name__
+        return name if getattr(sys.modules["numpy"], name, None) is value else None
     named = (("numpy", "dtype"), ("torch", "dtype"), ("torch", "device"), ("pydantic", "AnyUrl"))
     return str(value) if any(is_instance(value, *name) for name in named) else None
 
@@ -64,14 +66,23 @@ def tensor_bytes(tensor: Any) -> Any:
     return flat.view(torch.uint8).numpy() if flat.numel() else b""
 
 
-def _picture(image: Any) -> Any:
-    def frame() -> Any:
-        pixels = blake3(image.tobytes()).digest()
-        return image.mode, image.size, image.getpalette(), image.info.get("transparency"), pixels
+def may_have_frames(image: Any) -> bool:
+    """Asking a GIF would make it seek."""
+    return image.format == "GIF" or bool(getattr(image, "is_animated", False))
 
-    shown, frames = image.tell(), []
-    for index in range(getattr(image, "n_frames", 1)):
-        image.seek(index)
-        frames.append(frame())
-    image.seek(shown)
-    return shown, frames, dict(sorted((tag, str(item)) for tag, item in image.getexif().items()))
+
+def _picture(image: Any) -> Any:
+    source = None
+    # Seeking to the other frames would undo the caller's changes to this one, so their file stands for them.
+    file: Any = (
+        (getattr(image, "_fp", None) or getattr(image, "fp", None)) if may_have_frames(image) else None
+    )
+    if issubclass(type(file), io.IOBase) and not file.closed:
+        position = file.tell()
+        file.seek(0)
+        source = blake3(file.read()).digest()
+        file.seek(position)
+    pixels = blake3(image.tobytes()).digest()
+    tags = sorted((tag, str(item)) for tag, item in image.getexif().items())
+    colours = image.mode, image.getpalette(), image.info.get("transparency")
+    return image.size, colours, pixels, tags, image.tell(), source

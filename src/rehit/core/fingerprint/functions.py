@@ -86,8 +86,19 @@ class FunctionFingerprint(Walker):
     def _add_rare(self, value: Any, depth: int) -> None:
         if type(value).__module__ in _INERT_MODULES and "local" not in type(value).__name__:
             self.add(type(value).__name__)
+        elif callable(value) and not inspect.isfunction(value) and (name := self._installed_name(value)):
+            self.add(name)
         else:
             super()._add_rare(value, depth)
+
+    def _installed_name(self, value: Any) -> tuple[str, str, str] | None:
+        """Compiled functions are of many types, but each is found under its own name in its module."""
+        module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+        if not (isinstance(module, str) and isinstance(name, str)):
+            return None
+        namespace = origins.globals_of(module)
+        is_installed = namespace.get(name) is value and not self._is_read(namespace)
+        return (module, name, origins.release_of(module)) if is_installed else None
 
     def _drain(self) -> None:
         while self._queue:
@@ -106,13 +117,14 @@ class FunctionFingerprint(Walker):
     def _capture(self, label: str, value: Any, names: set[str] | None = None) -> None:
         """`names` are all that the code mentions: of a module, only those attributes count."""
         self.add(label)
-        if isinstance(value, types.ModuleType):
+        if issubclass(type(value), types.ModuleType):
             self._read_module(value, names)
             return
         try:
             self.add(value)
-        except UnstableValueError as error:
-            if (complaint := f"{label} ({error})") not in self.unstable:
+        except Exception as error:  # a proxy object may raise anything when it is looked at
+            cause = error if isinstance(error, UnstableValueError) else f"reading it raised {error!r}"
+            if (complaint := f"{label} ({cause})") not in self.unstable:
                 self.unstable.append(complaint)
 
     def _is_read(self, namespace: Mapping[str, Any]) -> bool:
@@ -145,7 +157,8 @@ class FunctionFingerprint(Walker):
     def _read_globals(
         self, function: types.FunctionType, blocks: list[types.CodeType], names: set[str]
     ) -> None:
-        namespace, loaded = function.__globals__, {}
+        namespace = function.__globals__
+        loaded: dict[str, None] = {}
         for block in blocks:
             steps = [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
             for index, step in enumerate(steps):

@@ -11,6 +11,7 @@ import numpy as np
 from rehit.cache.library.approximate.lookalikes import Sketch, code_of
 from rehit.cache.library.approximate.media import as_array, as_file
 from rehit.core.extras import needs_extra
+from rehit.core.fingerprint.foreign import may_have_frames
 
 with needs_extra("media", "match='image'"):
     from PIL import Image, ImageSequence
@@ -30,7 +31,7 @@ _COSINES = np.cos(np.pi * np.arange(8)[:, None] * (np.arange(_SIDE) + 0.5) / _SI
 def sketches(value: Any) -> list[Sketch] | None:
     try:
         if isinstance(value, Image.Image):
-            return _of_image(value) if getattr(value, "n_frames", 1) == 1 else None
+            return None if may_have_frames(value) else _of_image(value)
         if (file := as_file(value)) is not None:
             with Image.open(file) as image:
                 return _of_image(image)
