@@ -19,7 +19,8 @@ ENGINES_METHOD = f"""
 documents of {engines.DOCUMENT_WORDS} tokens, with answers of {engines.ANSWER_TOKENS} tokens, from
 {engines.CONCURRENCY} clients. The documents fit in the pools together, but not in one. Every router gets
 the same order of chats and new texts, so it starts cold; figures are over {NUM_ROUNDS} orders. No answer
-comes from the exact cache. The peer is {engines.PEER.replace("==", " ")} with its default thresholds.
+comes from the exact cache. The peer is {engines.PEER.replace("==", " ")} with its default thresholds; the two
+cache-aware routers reuse about as much, and differ by less than one order does from another.
 Where every document fits in every pool, or answers are long, the gain is smaller.
 """
 TRACE_METHOD = f"""

@@ -1,9 +1,8 @@
 """Which replica takes a call. No I/O.
 
-The cache-aware policy follows SGLang's router (https://arxiv.org/abs/2312.07104) in sending a prompt where
-its longest prefix went before. Its limits on load are relative to the mean, as in consistent hashing with
-bounded loads (https://arxiv.org/abs/1608.01350), and count recent calls as well as those in flight. So a
-prefix that everyone shares spreads out in a small or idle deployment too.
+Like SGLang's router, the cache-aware policy sends a prompt where its longest prefix went before. Unlike it,
+its limits on load are relative to the mean, and count recent calls as well as those in flight. So a prefix
+that everyone shares spreads out in a small or idle deployment too.
 """
 
 from collections.abc import Sequence
