@@ -20,7 +20,7 @@ services:
     <<: *gateway
     ports: ["127.0.0.1:8485:8484"]
   valkey:
-    image: valkey/valkey:8
+    image: valkey/valkey:9
     restart: unless-stopped
     command:
       - valkey-server

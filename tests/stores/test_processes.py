@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from textwrap import dedent
@@ -144,3 +145,26 @@ def test_a_full_disk_is_a_warning_and_writing_resumes(tmp_path):
     """
     assert "degraded" in finish(start(script, tmp_path))[1]
     assert not list(tmp_path.glob("*damaged*"))
+
+
+@pytest.mark.parametrize("has_store", [False, True])
+def test_a_read_only_folder_is_a_warning_and_a_miss(opened, has_store):
+    script = """
+        open_store("memory").close()  # imports, while this process may still read them
+        import encodings.utf_8_sig, rehit.stores.sqlite.store
+        if os.geteuid() == 0:
+            os.setuid(65534)  # permissions do not stop root
+        store = open_store(sys.argv[1])
+        store.put(entry("k")); store.flush()
+        assert store.problem and store.get("other") is None and store.lease("job", "me", 1)
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        if has_store:
+            opened(folder).close()
+        before = set(Path(folder).iterdir())
+        for path in (*before, Path(folder)):
+            path.chmod(0o555)
+        warnings = finish(start(script, folder))[1]
+        assert set(Path(folder).iterdir()) == before
+    assert "degraded" in warnings
+    assert "Traceback" not in warnings

@@ -174,14 +174,14 @@ def test_the_files_stay_near_the_limit_and_shrink(opened, tmp_path):
         for number in range(1000):
             store.put(sized(f"k{number}", ttl=86_400, namespace=f"user{number}"))
         assert store.holdings()["answer"].bytes <= 100_000
-    assert (tmp_path / "cache.sqlite").stat().st_size < 400_000
+    assert (tmp_path / "cache.sqlite").stat().st_size < 500_000
     assert run_sql(tmp_path, "SELECT count(*) FROM scopes")[0][0] <= 100
 
     store = opened(tmp_path, clock=clock)
     store.put(sized("large", 5_000_000, ttl=60))
     store.flush()
     clock.skipped = 100_000
-    wait_for(lambda: run_sql(tmp_path, "PRAGMA page_count")[0][0] < 400)
+    wait_for(lambda: run_sql(tmp_path, "PRAGMA page_count")[0][0] < 200)
 
 
 @pytest.mark.parametrize(("eviction", "survivor"), [("lru", "recent"), ("lfu", "frequent"), ("gdsf", "dear")])

@@ -1,5 +1,6 @@
 """Keeps a Redis store within its size limit, shares and quotas, by dropping what was used longest ago."""
 
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from rehit.core.entry import Entry
+from rehit.stores import lifecycle
 from rehit.stores.base import Removed
 from rehit.stores.options import StoreOptions
 from rehit.stores.redis import scripts
@@ -33,7 +35,16 @@ class Limits:
         self._uses: deque[tuple[str, str, str, float]] = deque(maxlen=_MAX_UNSAVED_USES)
         self._latest = 0.0
         self._has_put = False
+        self._evicting = threading.Lock()
         self._bytes = options.max_bytes  # as last measured, plus what this process has added since
+        lifecycle.follow_forks(self)
+
+    def before_fork(self) -> None:
+        pass
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._evicting = threading.Lock()
 
     def use_time(self) -> float:
         self._latest = max(time.time(), self._latest + 1e-6)
@@ -94,6 +105,10 @@ class Limits:
             self.measure(None, now, removed)
 
     def _fit(self, tenant: str | None, limit: int, now: float, removed: list[Removed]) -> None:
+        with self._evicting:  # or two threads would each free the same excess
+            self._evict(tenant, limit, now, removed)
+
+    def _evict(self, tenant: str | None, limit: int, now: float, removed: list[Removed]) -> None:
         shards = self._shards
         while (usage := self.measure(tenant, now, removed)).bytes.total() > limit:
             self.save_uses()

@@ -13,12 +13,14 @@ from rehit.core.entry import Selector
 
 EVERYONE = ""  # in `usage`, the tenant whose rows are the sums of all
 
+# A typical answer with its request takes just over half of a 4 KB page, and would waste the rest.
 PRAGMAS = """
+PRAGMA page_size = 8192;
 PRAGMA synchronous = NORMAL;
 PRAGMA secure_delete = ON;
 PRAGMA temp_store = MEMORY;
 PRAGMA cache_size = -8192;
-PRAGMA journal_size_limit = 8388608;
+PRAGMA journal_size_limit = 10000000;
 """
 
 TABLES = """

@@ -11,7 +11,7 @@ from rehit.stores.sqlite.database import Database
 
 logger = logging.getLogger("rehit")
 
-_SPARE_PAGES = 256
+_SPARE_PAGES = 128
 _CHECKPOINT_ATTEMPTS = 5
 
 
@@ -24,7 +24,7 @@ def tidy(database: Database) -> None:
     ((free, total),) = database.read("SELECT * FROM pragma_freelist_count, pragma_page_count")
     if free > max(_SPARE_PAGES, total // 8):
         with database.writer() as connection:
-            connection.executescript("PRAGMA incremental_vacuum(4096)")
+            connection.executescript("PRAGMA incremental_vacuum(2048)")
 
 
 def scrub(database: Database, selector: Selector, removed_any: bool) -> None:
