@@ -81,7 +81,7 @@ def scaling() -> None:
         f"{CAPACITY} --no-semantic` runs every policy and Belady's rule on all of it, on one core."
     )
     write_section(
-        "replay scaling",
+        '"replay scaling"',
         "Replay's time and memory",
         f"{table(['Requests', 'File', 'Time', 'Peak memory'], rows)}\n\n{text}",
     )
@@ -101,6 +101,10 @@ def hits() -> None:
             for number in range(NUM_ENTRIES):
                 post(gateway.url, request_body(number))
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        polls = []
+        page.on(
+            "response", lambda response: response.url.endswith("/stats") and polls.append(response.status)
+        )
         for _ in range(ROUNDS):
             page.goto("about:blank")
             rates["lru"].append(wrk(lru.url, SECONDS, among=NUM_ENTRIES).per_second)
@@ -115,10 +119,10 @@ def hits() -> None:
     text = (
         f"The median ratio is {ratio:.2f}; the target is at least 0.9 ({verdict(ratio >= 0.9)}). Each gateway has one "
         f"core and a SQLite store. wrk asks for {NUM_ENTRIES:,} stored 1 KB requests over 32 connections, in "
-        f"{ROUNDS} alternating rounds of {SECONDS} s. Chromium shares wrk's core."
+        f"{ROUNDS} alternating rounds of {SECONDS} s. Chromium shares wrk's core, and read the stats {polls.count(200)} times."
     )
     write_section(
-        "replay hits",
+        '"replay hits"',
         "Hits with `auto` and the dashboard",
         f"{table(['Gateway', 'Hits a second', 'Range'], rows)}\n\n{text}",
     )
