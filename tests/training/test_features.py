@@ -145,6 +145,18 @@ def test_padding_is_ignored_and_a_model_output_keeps_its_type(width):
     torch.testing.assert_close(output[0], truth[0] * batch["attention_mask"][..., None])
 
 
+@pytest.mark.parametrize("lengths", [[4, 2], [4, 4]])
+def test_arguments_that_mark_tokens_are_padded_as_the_batch_pads_them(lengths):
+    class Scoring(nn.Module):
+        def forward(self, input_ids, attention_mask, is_answer, labels):
+            return is_answer.sum(1) + (labels != -100).sum(1)
+
+    batch = padded(lengths, 4)
+    batch["is_answer"] = batch["attention_mask"] == 1
+    batch["labels"] = batch["input_ids"].where(batch["is_answer"], -100)
+    assert FrozenFeatures(Scoring(), "memory", ignore_padding=True)(**batch).tolist() == [8, 2 * lengths[1]]
+
+
 def test_unfit_inputs_and_outputs_name_the_cause(inputs):
     class Calling(nn.Module):
         def forward(self, input_ids, attention_mask=None):

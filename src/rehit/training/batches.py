@@ -67,13 +67,21 @@ class Batch:
                 digest.update(b"%b %d:" % (label, len(used))).update(used.data)
         return [digest.digest() for digest in hashes]
 
-    def select(self, rows: Sequence[int], extra_padding: int = 0) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments for these examples alone."""
+    def select(self, rows: Sequence[int], is_lengthened: bool = False) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments for these examples alone, with one more position of padding if asked."""
         values = dict(self._values)
         for name, tensor in self._rows.items():
-            values[name] = tensor = tensor if len(rows) == self.size else tensor[list(rows)]
-            if extra_padding and name in self._per_token:
-                padding = tensor[:, -1:].repeat_interleave(extra_padding, 1)
-                values[name] = torch.cat([tensor, padding * 0 if name == "attention_mask" else padding], 1)
+            values[name] = tensor if len(rows) == self.size else tensor[list(rows)]
+            if is_lengthened and name in self._per_token:
+                padding = self._padding(name).expand_as(values[name][:, :1])
+                values[name] = torch.cat([values[name], padding], 1)
         args = [value for name, value in values.items() if isinstance(name, int)]
         return args, {name: value for name, value in values.items() if isinstance(name, str)}
+
+    def _padding(self, name: _Name) -> Tensor:
+        """What this batch pads the argument with or, if it has no padding, what is usual."""
+        tensor = self._rows[name]
+        for row, length in enumerate(self.lengths):
+            if length != self.padded_length:
+                return tensor[row, -1]
+        return torch.full_like(tensor[0, -1], -100 if "labels" in str(name) else 0)

@@ -90,8 +90,8 @@ class FeatureCache:
     def _compute(
         self, compute: Callable[..., Any], batch: Batch, weights: str, rows: list[int]
     ) -> list[bytes]:
-        def run(rows: list[int], extra_padding: int = 0) -> outputs.Flattened:
-            args, kwargs = batch.select(rows, extra_padding)
+        def run(rows: list[int], is_lengthened: bool = False) -> outputs.Flattened:
+            args, kwargs = batch.select(rows, is_lengthened)
             return outputs.flatten(compute(*args, **kwargs), len(rows))
 
         random_state = RandomState(devices_of(self._weights.tensors()))
@@ -101,7 +101,7 @@ class FeatureCache:
             if batch.padded_length is not None:
                 form = repr((weights, flat.outline))
                 if form not in self._per_token:
-                    self._per_token[form] = _per_token(flat, run(rows[:1], 1), batch.lengths[rows[0]])
+                    self._per_token[form] = _per_token(flat, run(rows[:1], True), batch.lengths[rows[0]])
                 per_token = self._per_token[form]
         if random_state.has_moved():
             raise ConfigError(
