@@ -60,8 +60,9 @@ def report() -> str:
         at_most("`memoize` hit from memory", ours["memoize memory"], *diskcache, 0.3),
         faster("LangChain hit", ours["langchain memory"], *sqlite, 2),
         faster("The same from disk", ours["langchain disk"], *sqlite, None),
-        faster("10,000 cached embeddings from disk, as an array", ours["embeddings array"], *files, 10),
-        faster("The same as LangChain's lists of floats", ours["embeddings lists"], *files, None),
+        faster("10,000 cached embeddings from disk, as an array", ours["embeddings disk"], *files, 10),
+        faster("The same from memory", ours["embeddings memory"], *files, None),
+        faster("From disk, as LangChain's lists of floats", ours["embeddings lists"], *files, None),
         at_most("`import rehit`", import_seconds(sys.executable, "import rehit"), *httpx, 2),
         at_most("The same, and opening a cache", opening, *httpx, None),
     ]

@@ -18,9 +18,11 @@ METHOD = """
 The corpus is 3,000 banking77 questions, and 10,000 queries are drawn from the other 3,000 at Zipf 0.8,
 embedded by all-MiniLM-L6-v2. The cache starts cold, on disk. The index is usearch on one thread: a search
 takes {exact} when exact and {graph} through its HNSW graph. A reranking cache fetches 40 documents
-and orders them for each query. Recall is against an exact search. **{repeats:.1%} of the queries are exact
+and orders them for each query. Times are medians of three runs, and recall is against an exact search.
+**{repeats:.1%} of the queries are exact
 repeats**, so the first row is what needs no approximation. The target is 77% fewer searches and 59% less
-time at a recall of 0.95.
+time at a recall of 0.95. With the defaults, the cache's own work adds {overhead} to the average query, so
+it meets the time target only in front of a search that takes {needed} or more.
 """
 
 SETTINGS = [
@@ -30,6 +32,10 @@ SETTINGS = [
     ("Flat, cosine 0.85, reranked", {"min_similarity": 0.85}, True),
     ("LSH, cosine 0.85, reranked", {"min_similarity": 0.85, "index": "lsh"}, True),
 ]
+
+
+def microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:.0f} µs"
 
 
 def drawn(count: int) -> np.ndarray:
@@ -59,6 +65,10 @@ def run(index, documents, queries, exact, options, reranks):
         return found, searched, time.perf_counter() - started
 
 
+def typical_run(*arguments):
+    return sorted((run(*arguments) for _ in range(3)), key=lambda outcome: outcome[2])[1]
+
+
 def report() -> str:
     vectors = questions.embedder()(questions.texts())
     documents, pool = vectors[:NUM_DOCUMENTS], vectors[NUM_DOCUMENTS:]
@@ -67,10 +77,10 @@ def report() -> str:
     is_first = np.isin(np.arange(len(picks)), np.unique(picks, return_index=True)[1])
     index = Index(ndim=documents.shape[1], metric="cos", dtype="f32")
     index.add(np.arange(len(documents)), documents, threads=1)
-    bare = {exact: run(index, documents, queries, exact, None, False)[2] for exact in (True, False)}
+    bare = {exact: typical_run(index, documents, queries, exact, None, False)[2] for exact in (True, False)}
     rows = []
     for name, options, reranks in SETTINGS:
-        runs = {exact: run(index, documents, queries, exact, options, reranks) for exact in bare}
+        runs = {exact: typical_run(index, documents, queries, exact, options, reranks) for exact in bare}
         found, searched, _ = runs[False]
         recalls, is_near = questions.recalls(found, truth), is_first & ~searched
         fewer, saved = 1 - searched.mean(), [1 - runs[exact][2] / bare[exact] for exact in bare]
@@ -78,6 +88,9 @@ def report() -> str:
         near = f"{is_near.sum() / is_first.sum():.1%}"
         near += f", at recall {statistics.mean(recalls[is_near]):.2f}" if is_near.any() else ""
         times = [f"{share:.0%}: {verdict(is_good and share >= 0.59)}" for share in saved]
+        if not options:
+            overhead = (runs[False][2] - (1 - fewer) * bare[False]) / NUM_QUERIES
+            costs = {"overhead": microseconds(overhead), "needed": microseconds(overhead / (fewer - 0.59))}
         rows.append([name, f"{fewer:.1%}", near, f"{recalls.mean():.3f}", *times])
     header = [
         "",
@@ -87,5 +100,9 @@ def report() -> str:
         "Less time, exact index",
         "Less time, HNSW",
     ]
-    exact, graph = (f"{seconds / NUM_QUERIES * 1e6:.0f} µs" for seconds in bare.values())
-    return table(header, rows) + "\n" + METHOD.format(exact=exact, graph=graph, repeats=1 - is_first.mean())
+    exact, graph = (microseconds(seconds / NUM_QUERIES) for seconds in bare.values())
+    return (
+        table(header, rows)
+        + "\n"
+        + METHOD.format(exact=exact, graph=graph, repeats=1 - is_first.mean(), **costs)
+    )

@@ -65,9 +65,8 @@ def ours(folder):
             time_each = partial(seconds_each, settle=cache._store.flush)
             seconds[f"memoize {tier}"] = time_each(cache.memoize(search), QUERIES * 3)
             seconds[f"langchain {tier}"] = time_each(invoke_with(RehitCache(cache)), QUERIES[:300])
+            seconds[f"embeddings {tier}"] = time_each(cache.embedder(random_array, model="array"), [TEXTS])
             if tier == "disk":
-                embed = cache.embedder(random_array, model="array")
-                seconds["embeddings array"] = time_each(embed, [TEXTS])
                 lists = RehitEmbeddings(RandomVectors(), cache, model="lists")
                 seconds["embeddings lists"] = time_each(lists.embed_documents, [TEXTS])
     return seconds
@@ -92,5 +91,5 @@ def peers(folder):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
+    warnings.showwarning = lambda *_, **__: None  # LangChain turns its own back on
     print(json.dumps({"ours": ours, "peers": peers}[sys.argv[1]](Path(sys.argv[2]))))

@@ -174,7 +174,7 @@ def _codec(schemas: tuple[type, ...]) -> ResultCodec:
 
 def _without_bookkeeping(prompt: str) -> str:
     """Messages less their ids, usage and timings, which never reach a model."""
-    if not prompt.startswith('[{"lc"') or not re.search(r'_metadata"|"id": "', prompt):
+    if not prompt.startswith('[{"lc"') or not ('_metadata"' in prompt or '"id": "' in prompt):
         return prompt
     try:
         messages = json.loads(prompt)

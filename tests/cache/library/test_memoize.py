@@ -37,6 +37,15 @@ def test_equal_calls_share_an_entry_however_they_are_spelt(cache):
     assert len(calls) == 4
 
 
+def test_positional_keyword_and_default_arguments_bind_as_python_does(cache):
+    add = cache.memoize(lambda a, b=10, c=100: a + b + c)
+    assert [add(1), add(1, 10), add(c=100, a=1), add(1, c=10), add(1, 100, 10)] == [111, 111, 111, 21, 111]
+    assert cache.stats()["hits"] == 2
+    for wrong in (add, partial(add, 1, a=1), partial(add, 1, d=1), partial(add, 1, 10, 100, 0)):
+        with pytest.raises(TypeError):
+            wrong()
+
+
 def test_none_is_a_result_and_an_exception_is_not(cache):
     outcomes = [None, KeyError("flaky")]
 

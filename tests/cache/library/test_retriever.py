@@ -99,11 +99,21 @@ def test_reranked_results_keep_their_recall(cache, corpus, index, most_searches)
 
 
 def test_the_index_evicts_the_least_recently_used():
-    proximity, units = Proximity(3, lsh=False), np.eye(5, dtype=np.float32)
+    proximity, units = Proximity(3, 0.9, lsh=False), np.eye(5, dtype=np.float32)
     for number in range(5):
         proximity.add(str(number), b"", units[number])
         proximity.touch("0")
-    assert [proximity.nearest(b"", unit, 0.9) for unit in units] == ["0", None, None, "3", "4"]
+    assert [proximity.nearest(b"", unit) for unit in units] == ["0", None, None, "3", "4"]
+
+
+def test_a_long_scan_finds_what_a_full_one_would():
+    vectors = np.random.default_rng(2).standard_normal((700, DIMENSIONS))
+    units = np.float32(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
+    proximity = Proximity(600, 0.95, lsh=False)
+    for number, unit in enumerate(units):
+        proximity.add(str(number), b"", unit)
+    for cosine, expected in ((0.951, [None] * 100 + list(map(str, range(100, 700)))), (0.949, [None] * 700)):
+        assert [proximity.nearest(b"", np.float32(near(unit, cosine))) for unit in units] == expected
 
 
 async def test_an_async_search(cache, corpus):

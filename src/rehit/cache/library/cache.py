@@ -119,7 +119,7 @@ class Cache:
     @overload
     def memoize(self, /, **options: Any) -> Decorator: ...
 
-    def memoize(
+    def memoize(  # type: ignore[misc]
         self,
         function: Callable[..., Any] | None = None,
         /,
@@ -164,7 +164,7 @@ class Cache:
         return decorate if function is None else decorate(function)
 
     @overload
-    def embedder(self, source: Callable[..., Awaitable[Any]], /, **options: Any) -> "AsyncEmbedder": ...  # type: ignore[overload-overlap]
+    def embedder(self, source: Callable[..., Awaitable[Any]], /, **options: Any) -> "AsyncEmbedder": ...
 
     @overload
     def embedder(self, source: object, /, **options: Any) -> "Embedder": ...

@@ -149,9 +149,8 @@ class Arguments:
         self._defaults = {name: item.default for name, item in parameters.items()}
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        names = self._simple_names
-        if names is not None and not kwargs and len(args) == len(names):
-            return dict(zip(names, args, strict=False))
+        if (named := self._bound_quickly(args, kwargs)) is not None:
+            return named
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -160,6 +159,19 @@ class Arguments:
         named = {name: value for name, value in bound.arguments.items() if name not in self._ignore}
         keywords = named.pop(self._keywords, {})
         return named | {f"**{name}": keywords[name] for name in sorted(keywords.keys() - self._ignore)}
+
+    def _bound_quickly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        """`Signature.bind` would take a third of a hit's time. None leaves the call to it."""
+        names = self._simple_names
+        if names is None or len(args) > len(names):
+            return None
+        named, num_used = dict(zip(names, args, strict=False)), 0
+        for name in names[len(args) :]:
+            num_used += name in kwargs
+            if (value := kwargs.get(name, self._defaults[name])) is inspect.Parameter.empty:
+                return None
+            named[name] = value
+        return named if num_used == len(kwargs) else None
 
     def digest(self, named: dict[str, Any]) -> str:
         hasher = ValueHasher(describe_argument)

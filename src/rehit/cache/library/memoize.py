@@ -66,6 +66,7 @@ class Memo:
         self.identity = FunctionIdentity(function, version, also=validate)
         self._arguments = Arguments(function, ignore)
         self._codec = ResultCodec(ResultTypes.returned_by(function))
+        self._key = shelf.keys_under("call")
         self._flights = flights
         self._validate = validate
         self._retries = retries
@@ -78,7 +79,7 @@ class Memo:
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         started = time.perf_counter()
         named = self._arguments.named(args, kwargs)
-        key = self.shelf.key(self.identity.digest(), self._arguments.digest(named))
+        key = self._key((self.identity.digest() + self._arguments.digest(named)).encode())
         return Call(args, kwargs, named, key, started)
 
     def served(self, call: Call, entry: Entry | None, match: str = "exact") -> Any:

@@ -2,9 +2,13 @@
 
 The flat form scans every query. The LSH form scans one small bucket, named by the signs of the query's
 products with random hyperplanes. Both evict the least recently used.
+
+One addition: a long scan first reads only each vector's head. Two vectors are at least as far apart as
+their heads, so this drops most rows and never the right one.
 """
 
 import functools
+import math
 from collections import OrderedDict
 
 import numpy as np
@@ -15,44 +19,65 @@ Vector = NDArray[np.float32]
 LSH_PLANES = 8
 LSH_BUCKET_SIZE = 20
 
+_LONG_SCAN = 256
+
 
 class _Bucket:
-    def __init__(self, name: tuple[object, ...], dimensions: int) -> None:
+    def __init__(self, name: tuple[object, ...], dimensions: int, min_similarity: float) -> None:
         self.name = name
+        self._min_similarity = min_similarity
+        self._head = math.ceil(dimensions * min(1, 4 * (1 - min_similarity)))
         self.keys: list[str] = []
         self.rows: OrderedDict[str, int] = OrderedDict()  # least recently used first
-        self.matrix = np.empty((4, dimensions), np.float32)
+        self._units = np.empty((4, dimensions), np.float32)
+        self._half_squares = np.empty(4, np.float32)  # of the heads
+
+    def nearest(self, unit: Vector) -> str | None:
+        units, rows = self._units[: len(self.keys)], None
+        if len(units) > _LONG_SCAN and self._head < len(unit) / 2:
+            head = unit[: self._head]
+            half_distances = self._half_squares[: len(units)] - units[:, : self._head] @ head
+            (rows,) = (half_distances <= 1.0001 - self._min_similarity - head @ head / 2).nonzero()
+            if not len(rows):
+                return None
+            units = units[rows]
+        similarities = units @ unit
+        best = similarities.argmax()
+        if similarities[best] < self._min_similarity:
+            return None
+        return self.keys[best if rows is None else int(rows[best])]
 
     def add(self, key: str, unit: Vector) -> None:
         row = self.rows[key] = len(self.keys)
-        if row == len(self.matrix):
-            self.matrix = np.concatenate([self.matrix, np.empty_like(self.matrix)])
-        self.matrix[row] = unit
+        if row == len(self._units):
+            self._units = np.concatenate([self._units, self._units])
+            self._half_squares = np.concatenate([self._half_squares, self._half_squares])
+        head = unit[: self._head]
+        self._units[row], self._half_squares[row] = unit, head @ head / 2
         self.keys.append(key)
 
     def remove(self, key: str) -> None:
         row, last = self.rows.pop(key), self.keys.pop()
         if last != key:
-            self.matrix[row], self.keys[row], self.rows[last] = self.matrix[len(self.keys)], last, row
+            self.keys[row], self.rows[last] = last, row
+            for array in (self._units, self._half_squares):
+                array[row] = array[len(self.keys)]
 
 
 class Proximity:
     """Unit vectors by key. Only those of one `group` are compared. Not thread-safe."""
 
-    def __init__(self, capacity: int, *, lsh: bool) -> None:
+    def __init__(self, capacity: int, min_similarity: float, *, lsh: bool) -> None:
+        self._min_similarity = min_similarity
         self._capacity = capacity
         self._lsh = lsh
         self._bucket_size = max(LSH_BUCKET_SIZE, capacity >> LSH_PLANES) if lsh else capacity
         self._buckets: dict[tuple[object, ...], _Bucket] = {}
         self.homes: OrderedDict[str, _Bucket] = OrderedDict()  # least recently used first
 
-    def nearest(self, group: bytes, unit: Vector, min_similarity: float) -> str | None:
+    def nearest(self, group: bytes, unit: Vector) -> str | None:
         bucket = self._buckets.get(self._bucket_name(group, unit))
-        if bucket is None:
-            return None
-        similarities = bucket.matrix[: len(bucket.keys)] @ unit
-        row = similarities.argmax()
-        return bucket.keys[row] if similarities[row] >= min_similarity else None
+        return None if bucket is None else bucket.nearest(unit)
 
     def touch(self, key: str) -> bool:
         if (bucket := self.homes.get(key)) is not None:
@@ -65,7 +90,7 @@ class Proximity:
             return
         name = self._bucket_name(group, unit)
         if (bucket := self._buckets.get(name)) is None:
-            bucket = self._buckets[name] = _Bucket(name, len(unit))
+            bucket = self._buckets[name] = _Bucket(name, len(unit), self._min_similarity)
         bucket.add(key, unit)
         self.homes[key] = bucket
         if len(bucket.keys) > self._bucket_size:

@@ -60,12 +60,13 @@ class BaseRetriever:
             raise ConfigError(f"capacity must be a whole number from 1, not {capacity!r}")
         self.version = version
         self._search = search
+        self._key = shelf.keys_under("query")
         self._shelf = shelf
         self._mirror = Mirror(shelf, shelf.layer)
         self._min_similarity = min_similarity
         self._rerank = rerank
         self._codec = ResultCodec(ResultTypes.returned_by(search))
-        self._proximity = Proximity(capacity, lsh=index == "lsh")
+        self._proximity = Proximity(capacity, min_similarity, lsh=index == "lsh")
         self._lock = threading.Lock()
         self._last_group: tuple[object, bytes] = (MISSING, b"")
         watch_forks(self)
@@ -81,7 +82,7 @@ class BaseRetriever:
     def _query(self, vector: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Query:
         started, began_at = time.perf_counter(), self._shelf.clock()
         vector, group = _as_vector(vector), self._group(args, kwargs)
-        return _Query(self._shelf.key(group, vector.tobytes()), group, vector, began_at, started)
+        return _Query(self._key(group + vector.tobytes()), group, vector, began_at, started)
 
     def _group(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         version = self.version() if callable(self.version) else self.version
@@ -111,7 +112,7 @@ class BaseRetriever:
         while True:
             with self._lock:
                 self._catch_up()
-                key = self._proximity.nearest(query.group, unit, self._min_similarity)
+                key = self._proximity.nearest(query.group, unit)
             if key is None:
                 return MISSING
             if (documents := self._served(query, self._shelf.get(key), "approximate")) is not MISSING:

@@ -1,14 +1,16 @@
 """The part of a store that one memoised function, embedder or retriever uses."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
+
+from blake3 import blake3
 
 from rehit.cache.controls import MAX_LABEL_CHARS, MAX_TAGS
 from rehit.core.entry import ANONYMOUS, INTERNAL_TAG, Entry, Layer
 from rehit.core.errors import ConfigError
-from rehit.core.keys import derive_key
+from rehit.core.keys import KEY_BYTES, derive_key
 from rehit.stores.tiered import TieredStore
 
 # Set during a refresh or a retry: results and answers from before this time are not wanted.
@@ -63,6 +65,11 @@ class Shelf:
     def key(self, *parts: bytes | str) -> str:
         return derive_key(self.layer, ANONYMOUS, self.namespace, *parts)
 
+    def keys_under(self, *parts: bytes | str) -> Callable[[bytes], str]:
+        """For many keys that differ in one last part: the others are hashed once."""
+        seed = blake3(self.key(*parts).encode()).digest()
+        return lambda last: blake3(last, key=seed).hexdigest(KEY_BYTES)
+
     def get(self, key: str) -> Entry | None:
         return self._used(self.store.peek(key) or self.store.get(key))
 
@@ -79,8 +86,7 @@ class Shelf:
         return found
 
     def entry(self, key: str, value: bytes, began_at: float, seconds: float, **fields: Any) -> Entry:
-        now = self.clock()
-        until = now + self.ttl
+        until = self.clock() + self.ttl
         return Entry(
             key=key,
             layer=fields.pop("layer", self.layer),
@@ -92,7 +98,6 @@ class Shelf:
             model=self.model,
             tags=self.tags,
             seconds=seconds,
-            meta={"at": now},
             **fields,
         )
 
@@ -118,7 +123,7 @@ class Shelf:
         if self._obeys_refresh and entry.created_at <= refreshing_since.get():
             return False
         # The entry may come from a run with a longer TTL than this one's.
-        return entry.pinned or (now < entry.fresh_until and now < entry.meta.get("at", now) + self.ttl)
+        return entry.pinned or (now < entry.fresh_until and now < entry.created_at + entry.seconds + self.ttl)
 
     def _lacks_tags(self, entry: Entry) -> bool:
         return any(tag not in entry.tags for tag in self.tags)

@@ -12,7 +12,7 @@ import numpy as np
 from rehit.cache.library.identity import describe_argument
 from rehit.cache.library.notices import warn
 from rehit.cache.library.shelf import Shelf
-from rehit.cache.library.vectors import Matrix, as_matrix, decode_rows, encode_rows, is_vector
+from rehit.cache.library.vectors import Matrix, Table, as_matrix, encode_rows, is_vector
 from rehit.core.fingerprint import UnstableValueError, value_digest
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Steps = Generator[list[Any], Any, T]
+
+_BLOCK_ROWS = 256  # read at a time, so that the bytes reach the array while the processor still has them
 
 
 class VectorCache:
@@ -31,11 +33,11 @@ class VectorCache:
         self._lookalikes = lookalikes
 
     def keys(self, items: Sequence[Any]) -> list[str]:
-        key, identity = self.shelf.key, self.identity
+        of_text, of_data = (self.shelf.keys_under(self.identity, kind) for kind in ("text", "data"))
         return [
-            key(identity, "text", item)
+            of_text(item.encode("utf-8", "surrogatepass"))
             if isinstance(item, str)
-            else key(identity, "data", _digest(item, index))
+            else of_data(_digest(item, index).encode())
             for index, item in enumerate(items)
         ]
 
@@ -45,45 +47,68 @@ class VectorCache:
         started = time.perf_counter()
         keys = self.keys(items)
         distinct = dict(zip(keys, items, strict=True))
-        found = [entry for entry in self.shelf.get_many(list(distinct)) if entry and is_vector(entry.value)]
-        values = {entry.key: entry.value for entry in found}
-        probes: dict[str, Probe | None] = {}
-        if self._lookalikes is not None:
-            for key in [key for key in distinct if key not in values]:
-                probes[key] = self._lookalikes.probe(self.identity, distinct[key])
-                if (entry := self._lookalikes.find(probes[key])) and is_vector(entry.value):
-                    values[key] = entry.value
-        missing = {key: item for key, item in distinct.items() if key not in values}
-        num_approximate = len(values) - len(found)
-        self._count_hits(started, "exact", len(keys) - len(missing) - num_approximate)
-        self._count_hits(started, "approximate", num_approximate)
-        self.shelf.meter.saved(sum(entry.seconds for entry in found))
+        table = Table(len(distinct))
+        missing = self._read(list(distinct), table)
+        self._count_hits(started, "exact", len(keys) - len(missing))
+        probes = self._borrow(missing, distinct, table)
         if missing:
-            values |= yield from self._compute(missing, probes)
-        matrix = decode_rows([values[key] for key in keys])
-        if matrix is None:
+            values = yield from self._compute({key: distinct[key] for key in missing}, probes)
+            table.fill(dict(zip(missing.values(), values, strict=True)))
+        if table.is_ragged:
             warn(
                 f"The stored vectors of {self.shelf.model} differ in length from its new ones, so the batch "
                 "was embedded again. Give each model a name of its own."
             )
-            values = yield from self._compute(distinct, probes)
-            matrix = decode_rows([values[key] for key in keys])
-        assert matrix is not None
-        return matrix
+            table = Table(len(distinct))
+            table.fill(dict(enumerate((yield from self._compute(distinct, probes)))))
+        if len(distinct) == len(keys):
+            return table.matrix
+        rows = {key: row for row, key in enumerate(distinct)}
+        return table.matrix[[rows[key] for key in keys]]
 
-    def _compute(self, items: dict[str, Any], probes: "dict[str, Probe | None]") -> Steps[dict[str, bytes]]:
+    def _read(self, keys: list[str], table: Table) -> dict[str, int]:
+        """Fills in the stored vectors, and returns the rows of the others by key."""
+        missing, seconds = {}, 0.0
+        for start in range(0, len(keys), _BLOCK_ROWS):
+            values = {}
+            for row, entry in enumerate(self.shelf.get_many(keys[start : start + _BLOCK_ROWS]), start):
+                if entry is not None and is_vector(entry.value):
+                    values[row] = entry.value
+                    seconds += entry.seconds
+                else:
+                    missing[keys[row]] = row
+            table.fill(values)
+        self.shelf.meter.saved(seconds)
+        return missing
+
+    def _borrow(
+        self, missing: dict[str, int], items: dict[str, Any], table: Table
+    ) -> "dict[str, Probe | None]":
+        """Fills in the vectors of look-alikes, and takes their items out of `missing`."""
+        if self._lookalikes is None:
+            return {}
+        started, values = time.perf_counter(), {}
+        probes = {key: self._lookalikes.probe(self.identity, items[key]) for key in missing}
+        for key, probe in probes.items():
+            if (entry := self._lookalikes.find(probe)) and is_vector(entry.value):
+                values[missing.pop(key)] = entry.value
+        table.fill(values)
+        self._count_hits(started, "approximate", len(values))
+        return probes
+
+    def _compute(self, items: dict[str, Any], probes: "dict[str, Probe | None]") -> Steps[list[bytes]]:
         shelf = self.shelf
         began_at, started = shelf.clock(), time.perf_counter()
         matrix = as_matrix((yield list(items.values())), len(items))
         seconds = time.perf_counter() - started
         shelf.meter.miss(seconds, count=len(items))
-        values = dict(zip(items, encode_rows(matrix), strict=True))
+        values = encode_rows(matrix)
         is_finite: Any = np.isfinite(matrix).all(axis=1).tolist()
         if not all(is_finite):
             warn(f"{shelf.model} returned vectors that hold NaN or infinity. They were not cached.")
         entries = [
             shelf.entry(key, value, began_at, seconds / len(items))
-            for (key, value), is_sound in zip(values.items(), is_finite, strict=True)
+            for key, value, is_sound in zip(items, values, is_finite, strict=True)
             if is_sound
         ]
         if (lookalikes := self._lookalikes) is not None:

@@ -1,6 +1,7 @@
 """Vectors as stored: a version byte, the stored and returned element types, a spare byte, the elements."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -60,15 +61,28 @@ def is_vector(value: bytes) -> bool:
     return size % _TYPES[value[1]].itemsize == 0
 
 
-def decode_rows(values: Sequence[bytes]) -> Matrix | None:
-    """One new array; None if the vectors differ in length."""
-    first = values[0]
-    if len(set(map(len, values))) == 1:
-        table = np.frombuffer(b"".join(values), np.uint8).reshape(len(values), -1)
-        if (table[:, :_HEADER_BYTES] == table[0, :_HEADER_BYTES]).all():
-            return table[:, _HEADER_BYTES:].view(_TYPES[first[1]]).astype(_TYPES[first[2]])
-    rows = [np.frombuffer(row, _TYPES[row[1]], offset=_HEADER_BYTES).astype(_TYPES[row[2]]) for row in values]
-    return np.stack(rows) if len(set(map(len, rows))) == 1 else None
+class Table:
+    """Gathers stored vectors into one new array. Its element type is wide enough for all of them."""
+
+    def __init__(self, num_rows: int) -> None:
+        self.matrix: Matrix = np.empty((num_rows, 0), bool)
+        self.is_ragged = False  # then `matrix` is incomplete
+
+    def fill(self, values: Mapping[int, bytes]) -> None:
+        """`values` are by row."""
+        alike: defaultdict[tuple[bytes, int], list[int]] = defaultdict(list)
+        for row, value in values.items():
+            alike[value[:_HEADER_BYTES], len(value)].append(row)
+        for (header, length), rows in alike.items():
+            joined = np.frombuffer(b"".join([values[row] for row in rows]), np.uint8).reshape(-1, length)
+            block, dtype = joined[:, _HEADER_BYTES:].view(_TYPES[header[1]]), _TYPES[header[2]]
+            if not self.matrix.size:
+                self.matrix = np.zeros((len(self.matrix), block.shape[1]), dtype)
+            if block.shape[1] != self.matrix.shape[1]:
+                self.is_ragged = True
+                continue
+            self.matrix = self.matrix.astype(np.result_type(self.matrix, dtype), copy=False)
+            self.matrix[rows] = block
 
 
 def unit_length(matrix: Matrix) -> Matrix:

@@ -26,7 +26,7 @@ _NUM_BANDS = 48
 _EDGES = np.geomspace(400, 3900, _NUM_BANDS + 2) - 300  # in hertz, 100 to 3,600
 _RANGE_DB, _FRAME_RANGE_DB, _STEPS_A_DB = 50, 20, 4
 _MAX_SHIFT, _MAX_EXTRA, _STRETCH = 10, 20, 12  # in hops: a codec's delay, its padding, a tenth of a second
-_MAX_GAP_DB = 3.0
+_MAX_GAP_DB = 2.0
 
 
 def sketches(value: Any) -> list[Sketch] | None:
