@@ -26,7 +26,8 @@ def list_entries(
     store: TieredStore, search: str, layer: str, only_pinned: bool, offset: int
 ) -> dict[str, Any]:
     """An entry matches if each word is in its text, key, model, tenant, namespace or tags."""
-    words, now, found = search.casefold().split(), store.clock(), []
+    words, now = search.casefold().split(), store.clock()
+    found: list[dict[str, Any]] = []
     deadline = None
     for position, entry in enumerate(islice(store.scan(Selector(layer=layer or None)), offset, None), offset):
         deadline = deadline or time.monotonic() + SEARCH_SECONDS

@@ -1,6 +1,7 @@
 """The places where two JSON values differ."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from rehit.protocols.json_text import dumps
@@ -51,9 +52,8 @@ def differences(one: Any, other: Any, path: tuple[str | int, ...] = ()) -> Itera
         if items != other_items and sorted(items) == sorted(other_items):
             yield Difference(path, one, other, is_order=True)
         elif items != other_items:
-            for at in range(max(len(one), len(other))):
-                pair = (values[at] if at < len(values) else ABSENT for values in (one, other))
-                yield from differences(*pair, path=(*path, at))
+            for at, pair in enumerate(zip_longest(one, other, fillvalue=ABSENT)):
+                yield from differences(*pair, (*path, at))
     elif type(one) is not type(other) or one != other:
         yield Difference(path, one, other)
 

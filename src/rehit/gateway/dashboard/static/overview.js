@@ -107,14 +107,9 @@ function semanticError(semantic, numHits) {
       element("div", { className: "point", style: { left: at(semantic.audited_error) } }),
       budget && element("div", { className: "budget", style: { left: at(budget) } }),
     ),
-    element(
-      "div",
-      { className: "axis" },
-      element("span", {}, "0%"),
-      budget && element("span", { className: "bad" }, `▌budget ${percent(budget)}`),
-      element("span", {}, `${whole(top * 100)}%`),
-    ),
+    element("div", { className: "axis" }, element("span", {}, "0%"), element("span", {}, `${whole(top * 100)}%`)),
     facts([
+      ["Budget", budget && element("span", { className: "bad" }, percent(budget))],
       ["Semantic hits", whole(numHits)],
       ["Audits", `${whole(semantic.audits_wrong)} wrong of ${whole(semantic.audits)}`],
       ["Cost of audits", `${compact(semantic.audit_tokens)} tokens`],
