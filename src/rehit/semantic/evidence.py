@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rehit.semantic.groups import Group, terms_of
-from rehit.semantic.guards.vetoes import veto
+from rehit.semantic.guards.vetoes import vetoes
 from rehit.semantic.records import Record
 from rehit.semantic.vectors import Vectors, Whitening
 
@@ -35,8 +35,13 @@ class Evidence(NamedTuple):
     features: list[float]
 
 
+class Screening(NamedTuple):
+    row: int | None  # of the neighbour whose answer may be served
+    objection: str = ""  # the kind of veto that stood, or that evidence outweighed
+
+
 def weigh(question: str, vector: Vectors, near: Neighbours, whiten: Whitening | None) -> Evidence:
-    """Three classifiers have a say: kernel ridge on the neighbours, group centres, and naive Bayes on words."""
+    """Three classifiers have a say: kernel ridge on the neighbours, group centres and naive Bayes."""
     rows: dict[Group, list[int]] = {}
     for row, group in enumerate(near.groups):
         rows.setdefault(group, []).append(row)
@@ -78,21 +83,24 @@ def weigh(question: str, vector: Vectors, near: Neighbours, whiten: Whitening | 
     return Evidence([group for *_, group in scored], cosine, features)
 
 
-def passing_member(question: str, near: Neighbours, group: Group, earlier: str, now: float) -> int | None:
-    """The row of the group's nearest question that the guards let this one match.
+def screen(asked: Record, near: Neighbours, group: Group) -> Screening:
+    """Runs the guards against the group's nearest questions.
 
-    A veto from a nearer question is outweighed only if the group's other questions use the words that caused it.
+    Evidence can outweigh a veto that is not firm: the upstream has overruled such vetoes for this group before,
+    or its other questions use the words in dispute and one of them passes.
     """
-    rows = [
-        row for row, other in enumerate(near.groups) if other is group and near.records[row].fresh_until > now
-    ]
+    if near.records[0].role == "complaint":
+        return Screening(None)
+    pairs = enumerate(zip(near.groups, near.records, strict=True))
+    rows = [row for row, (other, record) in pairs if other is group and record.fresh_until > asked.time]
     for row in rows[:_MEMBERS_TRIED]:
-        objection = veto(question, near.records[row].question, earlier)
-        if objection is None:
-            return row
-        if objection.is_firm or not all(word in group.terms() for word in objection.words):
-            return None
-    return None
+        objections = list(vetoes(asked.question, near.records[row].question, asked.earlier))
+        standing = [veto for veto in objections if veto.is_firm or not group.overrules(veto.kind)]
+        if not standing:
+            return Screening(row, objections[0].kind if objections else "")
+        if any(veto.is_firm or not veto.words <= group.terms().keys() for veto in standing):
+            return Screening(None, standing[0].kind)
+    return Screening(None, standing[0].kind if rows else "")
 
 
 def _word_fit(terms: frozenset[str], group: Group) -> float:

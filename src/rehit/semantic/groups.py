@@ -4,11 +4,14 @@ from collections import Counter
 from functools import lru_cache
 from itertools import islice, pairwise
 
+import numpy as np
+
 from rehit.semantic.guards.reading import read
 from rehit.semantic.index import Index
 from rehit.semantic.records import Record
 from rehit.semantic.vectors import Vectors, Whitening, unpacked
 
+_NEEDLESS_VETOES = 2
 _MAX_COUNTED = 500  # members whose words and answers describe a group
 
 
@@ -22,7 +25,7 @@ def terms_of(question: str) -> frozenset[str]:
 class Group:
     """Questions whose answers say the same thing. Its sums are made when first needed, then kept up."""
 
-    __slots__ = ("_answers", "_questions", "_terms", "facts", "members", "name")
+    __slots__ = ("_answers", "_questions", "_terms", "_vetoes", "facts", "members", "name")
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -31,6 +34,7 @@ class Group:
         self._questions: Vectors | None = None
         self._terms: Counter[str] | None = None
         self._answers: Vectors | None = None
+        self._vetoes: dict[str, int] | None = None  # by kind, how far the needless ones lead
 
     def __len__(self) -> int:
         return len(self.members)
@@ -54,13 +58,21 @@ class Group:
     def counted(self) -> int:
         return min(len(self.members), _MAX_COUNTED)
 
+    def note_veto(self, kind: str, was_right: bool) -> None:
+        self._vetoes = self._vetoes or {}
+        self._vetoes[kind] = min(self._vetoes.get(kind, 0) + (-1 if was_right else 1), 2 * _NEEDLESS_VETOES)
+
+    def overrules(self, kind: str) -> bool:
+        """Whether questions that differed in this way have kept getting this group's answer all the same."""
+        return self._vetoes is not None and self._vetoes.get(kind, 0) >= _NEEDLESS_VETOES
+
     def latest(self) -> list[Record]:
         return list(islice(reversed(self.members), 8))
 
     def centre(self) -> Vectors:
         if self._questions is None:
             self._questions = unpacked([member.vector for member in self._counted()]).sum(axis=0)
-        return self._questions / self.counted
+        return self._questions / np.float32(self.counted)
 
     def terms(self) -> Counter[str]:
         """In how many of the questions each term occurs."""

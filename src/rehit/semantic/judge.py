@@ -15,7 +15,7 @@ import numpy as np
 
 from rehit.semantic.embedders.base import Embedder
 from rehit.semantic.guards.reading import read
-from rehit.semantic.guards.vetoes import veto
+from rehit.semantic.guards.vetoes import veto, vetoes
 from rehit.semantic.records import name_of
 from rehit.semantic.vectors import Vectors, normalised, packed
 
@@ -23,10 +23,11 @@ _WORD_DIMENSIONS = 256
 _WORD_WEIGHT = 0.7
 _WINDOW_CHARACTERS = 500  # the sentence model reads the first and the last of an answer
 _MAX_CHARACTERS = 20_000
+_MAX_REMEMBERED = 4096
 _MAX_FACTS = 40
 _FEW_FACTS = 4
 _SAME_COSINE = 0.75
-_SHORT_ANSWER_WORDS = 30
+_SHORT_CHARACTERS = 200
 _YES_OR_NO = frozenset(("yes", "no", "true", "false"))
 
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_]+")
@@ -67,11 +68,18 @@ def facts_conflict(ours: Sequence[str], theirs: Sequence[str]) -> bool:
 class LocalJudge:
     def __init__(self, embedder: Embedder) -> None:
         self._embedder = embedder
-        self._meaning = lru_cache(maxsize=2048)(self._embed)
+        self._meaning = lru_cache(maxsize=256)(self._embed)
+        self._read: dict[str, Said] = {}  # by digest, since canned answers recur
 
     def read(self, answer: str) -> Said:
-        gist = np.concatenate([self._meaning(_ends(answer)), _WORD_WEIGHT * _bag_of_words(answer)])
-        return Said(digest_of(answer), packed(gist), facts_of(answer))
+        digest = digest_of(answer)
+        said = self._read.get(digest)
+        if said is None:
+            if len(self._read) >= _MAX_REMEMBERED:
+                self._read.clear()
+            gist = np.concatenate([self._meaning(_ends(answer)), _WORD_WEIGHT * _bag_of_words(answer)])
+            said = self._read[digest] = Said(digest, packed(gist), facts_of(answer))
+        return said
 
     def same(self, one: str, other: str) -> bool:
         if digest_of(one) == digest_of(other):
@@ -102,11 +110,11 @@ def _bag_of_words(answer: str) -> Vectors:
 
 def _is_an_edit(one: str, other: str) -> bool:
     """Short answers that are mostly the same words are held to the guards, as questions are."""
-    if max(len(one), len(other)) > _SHORT_ANSWER_WORDS * 10:
+    if max(len(one), len(other)) > _SHORT_CHARACTERS:
         return False
     ours, theirs = read(one), read(other)
     shared = len(ours.vocabulary & theirs.vocabulary)
     if ours.vocabulary <= theirs.vocabulary or theirs.vocabulary <= ours.vocabulary:
-        objection = veto(one, other)  # words were only added, such as a greeting
-        return ours.negations != theirs.negations or (objection is not None and objection.is_firm)
+        # Words were only added, such as a greeting.
+        return any(objection.kind in ("negation", "order") for objection in vetoes(one, other))
     return shared >= 0.5 * max(len(ours.vocabulary), len(theirs.vocabulary)) and veto(one, other) is not None

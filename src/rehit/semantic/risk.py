@@ -15,8 +15,8 @@ MAX_LABELS = 3000
 MIN_LABELS = 30
 
 _MAX_LOOK_UPS = 1000
-_REFIT_EVERY = 25
-_AIM = 0.6  # of the budget: the rest is room for chance and for the model's own error
+_REFIT_EVERY = 15  # labels, and a few more as they grow
+_ROOM = 0.035  # for chance, which matters more to a small budget: 74% of 1% is aimed at, and 86% of 5%
 _DOUBT = 0.4  # errors assumed beyond those seen, so a tighter budget takes more labels
 _WORST_HIT = 4  # no single hit may be riskier than this many budgets
 _RECENT_LABELS = 60
@@ -49,11 +49,11 @@ class RiskModel:
         self.labels[key] = label
         if len(self.labels) > MAX_LABELS:
             del self.labels[next(iter(self.labels))]
-        self._changes += _REFIT_EVERY if is_surprise else 1
+        self._changes += MAX_LABELS if is_surprise else 1
 
     def remove(self, key: str, is_purge: bool) -> None:
         if self.labels.pop(key, None) is not None:
-            self._changes += _REFIT_EVERY if is_purge else 1
+            self._changes += MAX_LABELS if is_purge else 1
 
     def risk(self, features: list[float]) -> float:
         if not self._weights:
@@ -65,12 +65,13 @@ class RiskModel:
 
     def cut_off(self, budget: float) -> float:
         """The highest risk that may be served; 0 while the labels cannot support this budget."""
-        if self._changes >= _REFIT_EVERY:
+        if self._changes >= _REFIT_EVERY + len(self.labels) // 80:
             self._refit()
         if budget not in self._cut_offs:
             if len(self._cut_offs) > 100:
                 self._cut_offs.clear()
-            fits = (self._errors <= _AIM * budget) & (self._risks <= _WORST_HIT * budget)
+            aim = budget * math.sqrt(budget) / (math.sqrt(budget) + _ROOM)
+            fits = (self._errors <= aim) & (self._risks <= _WORST_HIT * budget)
             self._cut_offs[budget] = float(self._risks[fits].max(initial=0.0))
         return self._cut_offs[budget]
 
@@ -98,7 +99,7 @@ def _unmodelled(predicted: Numbers, is_wrong: Numbers, cut_offs: Numbers) -> Num
     surplus = np.concatenate([[0], np.cumsum((is_wrong - predicted)[order])])[counts]
     excess = (np.maximum(surplus, 0) + _DOUBT) / np.maximum(counts, 1e-9)
     # A change in the traffic or the answers shows in the latest labels long before it moves the total.
-    for rows in np.array_split(np.arange(len(cut_offs)), min(20, len(cut_offs))):
+    for rows in np.array_split(np.arange(len(cut_offs)), min(10, len(cut_offs))):
         latest = np.flatnonzero(predicted <= cut_offs[rows[-1]])[-_RECENT_LABELS:]
         expected = predicted[latest].sum()
         surprise = is_wrong[latest].sum() - expected - 1 - np.sqrt(expected)

@@ -19,23 +19,26 @@ class Choice(NamedTuple):
     similarity: float
 
 
-def within_budget(
-    learner: Learner, asked: Record, vector: Vectors, near: Neighbours, budget: float
-) -> Choice | str:
+def within_budget(learner: Learner, asked: Record, vector: Vectors, budget: float) -> Choice | str:
     """Or the reason for a miss. Hold the tenant's lock."""
-    candidate = learner.candidate(asked.question, vector, near, asked.earlier, asked.time)
-    if candidate is None:
+    near, candidate = learner.assess(asked, vector)
+    if candidate is not None and candidate.is_servable:
+        learner.risk.note_look_up(candidate.evidence.features)
+    cut_off = learner.cut_off(budget)
+    if cut_off == 0 and budget > 0:
+        return "learning"
+    if near is None or candidate is None:
         return "dissimilar"
-    if candidate.row is None:
+    row, evidence, risk = candidate.screening.row, candidate.evidence, learner.risk
+    if row is None:
         return "guarded"
-    if not candidate.is_servable:
+    if (
+        not candidate.is_servable
+        or evidence.cosine < risk.least_cosine
+        or risk.risk(evidence.features) > cut_off
+    ):
         return "risky"
-    risk, evidence = learner.risk, candidate.evidence
-    risk.note_look_up(evidence.features)
-    cut_off = risk.cut_off(budget)
-    if risk.risk(evidence.features) > cut_off or evidence.cosine < risk.least_cosine:
-        return "risky"
-    return Choice(near.records[candidate.row], near.cosines[candidate.row])
+    return Choice(near.records[row], near.cosines[row])
 
 
 def above_threshold(embedder: Embedder, asked: Record, near: Neighbours, threshold: float) -> Choice | str:

@@ -39,7 +39,7 @@ class Tenant:
     def learner(self) -> Learner:
         if self._learner is None:
             records = self._begin_study()
-            self._learner = replay(records, self._scaled, *regroup(records, self._scaled))
+            self._learner = replay(records, self._scaled, regroup(records, self._scaled))
         return self._learner
 
     def add(self, record: Record) -> str:
@@ -79,13 +79,14 @@ class Tenant:
         try:
             with self.lock:
                 records, current = self._begin_study(), self.learner
-            wording, groups = regroup(records, self._scaled)
+            grouping = regroup(records, self._scaled)
+            wording = grouping.wording
             if wording is None:
                 return
             if wording.whiten is None and not (current.wording and current.wording.whiten):
                 current.wording = wording  # the groups stay as they are
                 return
-            learner = replay(records, self._scaled, wording, groups)
+            learner = replay(records, self._scaled, grouping)
             with self.lock:
                 for key in learner.records.keys() - self.records.keys():
                     learner.remove(key, is_purge=True)
@@ -122,7 +123,7 @@ class Tenants:
 
     def is_learning(self, tenant: Tenant) -> bool:
         budget = self._options.budget_of(tenant.name)
-        return self._options.similarity is None and tenant.learner.risk.cut_off(budget) == 0
+        return self._options.similarity is None and tenant.learner.cut_off(budget) == 0
 
     def publish(self, tenant: Tenant, is_forced: bool = False) -> None:
         """Leaves the tenant's standing where stats find it. Call it with the tenant's lock."""

@@ -28,7 +28,7 @@ def group_means(vectors: Vectors, groups: NDArray[Any]) -> Vectors:
     order = np.argsort(groups, kind="stable")
     sizes = np.bincount(groups)
     sums = np.add.reduceat(vectors[order], np.cumsum(sizes) - sizes)
-    return (sums / sizes[:, None]).astype(np.float32)  # type: ignore[no-any-return]
+    return (sums / sizes[:, None]).astype(np.float32)
 
 
 class Whitening:
@@ -40,6 +40,11 @@ class Whitening:
         scatter[np.diag_indices_from(scatter)] += shrinkage * mean_variance
         self._matrix = np.ascontiguousarray(np.linalg.inv(np.linalg.cholesky(scatter / mean_variance)).T)
         self._centre = centre
+
+    def keep_principal(self, vectors: Vectors, dimensions: int) -> None:
+        """Drops the directions in which these vectors, once whitened, vary least."""
+        whitened = (vectors - self._centre) @ self._matrix
+        self._matrix = self._matrix @ np.linalg.eigh(whitened.T @ whitened)[1][:, -dimensions:]
 
     def __call__(self, vectors: Vectors) -> Vectors:
         return normalised((vectors - self._centre) @ self._matrix)

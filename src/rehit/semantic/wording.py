@@ -2,36 +2,32 @@
 
 No labels are needed. Questions that are nearly identical ("twins") mostly share an answer, so the
 differences between their answers show what mere wording looks like, and whitening discounts it. Answers
-that are then closer than most twins' are linked. Two such clusters are wordings of one answer if the
-questions that got them cannot be told apart.
+that are then closer than most twins' are linked, and `clustering.py` checks the result against the questions.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from rehit.semantic.clustering import Numbers, anchors, linked, merge_mixed, renumbered, split_unmixed
 from rehit.semantic.guards.vetoes import veto
 from rehit.semantic.judge import facts_conflict
 from rehit.semantic.records import Record
 from rehit.semantic.vectors import Vectors, Whitening, group_means, unpacked
 
-TWIN_COSINE = 0.8
-ESTABLISHED = 3  # answers in a group whose centre can be trusted
-
+_TWIN_COSINE = 0.8
 _MIN_TWINS = 20
 _MAX_TWINS = 600
+_NEIGHBOURS = 3
 _CANNED_SHARE = 0.7  # of twins with the very same answer: then other words mean another answer
 _SHRINKAGE = 0.3
 _TIGHT_QUANTILE = 0.4
 _MIN_SCORE = 0.3
-_RIVAL_QUANTILE = 0.9
-_NEIGHBOURS = 3
-_MIXED = 0.65  # of the neighbours that chance would put in the other cluster
-
-Numbers = NDArray[Any]
+_SPREADS = 4  # how far below a typical member's score an answer may still join a group
+_INCIDENTAL_SHARE = 0.25  # of a cluster's twins whose figures differ: then its figures are mere wording
+_ONE_TOPIC_COSINE = 0.45
 
 
 class Wording(NamedTuple):
@@ -42,32 +38,36 @@ class Wording(NamedTuple):
     loose: float = 1.0  # the score that joins an established group
 
 
+class Cluster(NamedTuple):
+    members: list[Record]
+    ignores_facts: bool = False  # such as a reference number in each answer
+
+
 CANNED = Wording(None)
 
 
-def study_wording(records: Sequence[Record], twin_cosine: float) -> tuple[Wording | None, list[list[Record]]]:
-    """None until enough twins have been seen. The groups are empty unless the wording varies."""
+def study_wording(
+    records: Sequence[Record], scaled: Callable[[float], float]
+) -> tuple[Wording | None, list[Cluster]]:
+    """None until enough twins have been seen. There are no clusters unless the wording varies."""
     by_context = defaultdict(list)
     for row, record in enumerate(records):
         by_context[record.context].append(row)
     contexts = [np.array(rows) for rows in by_context.values() if len(rows) > 1]
     if not contexts:
         return None, []
-    neighbours, cosines = _nearest_questions(unpacked([record.vector for record in records]), contexts)
-    twins = _twins(records, neighbours[:, 0], cosines, twin_cosine)
+    questions = unpacked([record.vector for record in records])
+    neighbours, cosines = _nearest_questions(questions, contexts)
+    twins = _twins(records, neighbours[:, 0], cosines, scaled(_TWIN_COSINE))
     if len(twins) < _MIN_TWINS:
         return None, []
     if np.mean([records[one].digest == records[other].digest for one, other in twins]) >= _CANNED_SHARE:
         return CANNED, []
-    twins = [
-        (one, other) for one, other in twins if not facts_conflict(records[one].facts, records[other].facts)
-    ]
-    if len(twins) < _MIN_TWINS:
-        return None, []
-    wording, clusters = _cluster(
-        unpacked([record.gist for record in records]), np.array(twins), contexts, neighbours
-    )
-    return wording, _split_by_facts(records, clusters) if wording else []
+    wording, clusters = _cluster(unpacked([record.gist for record in records]), twins, contexts, neighbours)
+    if wording is None or wording is CANNED:
+        return wording, []
+    is_one_topic = (group_means(questions, clusters) ** 2).sum(axis=1) >= scaled(_ONE_TOPIC_COSINE)
+    return wording, list(_split_by_facts(records, clusters, twins, is_one_topic))
 
 
 def _nearest_questions(questions: Vectors, contexts: list[Numbers]) -> tuple[Numbers, Numbers]:
@@ -85,139 +85,107 @@ def _nearest_questions(questions: Vectors, contexts: list[Numbers]) -> tuple[Num
     return neighbours, best
 
 
-def _twins(
-    records: Sequence[Record], nearest: Numbers, cosines: Numbers, least: float
-) -> list[tuple[int, int]]:
+def _twins(records: Sequence[Record], nearest: Numbers, cosines: Numbers, least: float) -> Numbers:
     rows = [row for row in np.argsort(-cosines).tolist() if cosines[row] >= least]
     pairs = dict.fromkeys((min(row, int(nearest[row])), max(row, int(nearest[row]))) for row in rows)
-    return [
-        (one, other)
-        for one, other in list(pairs)[:_MAX_TWINS]
-        if veto(records[one].question, records[other].question) is None
-    ]
+    closest = list(pairs)[:_MAX_TWINS]
+    return np.array(
+        [pair for pair in closest if not veto(records[pair[0]].question, records[pair[1]].question)]
+    )
 
 
 def _cluster(
     gists: Vectors, twins: Numbers, contexts: list[Numbers], neighbours: Numbers
 ) -> tuple[Wording | None, Numbers]:
-    centre = gists.mean(axis=0)
+    centre, clusters = gists.mean(axis=0), np.arange(len(gists))
     scores = _held_out_scores(gists, centre, twins)
-    kept = twins[scores >= np.quantile(scores, 0.2)]
-    whitened = Whitening(centre, gists[kept[:, 0]] - gists[kept[:, 1]], _SHRINKAGE)(gists)
+    whitened = _whitening(gists, centre, twins[scores >= np.quantile(scores, 0.2)])(gists)
     tight = min(float(np.quantile(scores, _TIGHT_QUANTILE)), 0.999)
-    strangers = np.einsum("ij,ij->i", whitened, np.roll(whitened, len(gists) // 2, axis=0))
-    clusters = np.arange(len(gists))
-    if tight < max(_MIN_SCORE, np.median(strangers) + _MIN_SCORE):  # twins' answers are no closer than any
+    strangers = np.einsum("ij,ij->i", whitened, np.roll(whitened, 7, axis=0))
+    if tight < _MIN_SCORE + max(float(np.median(strangers)), 0):  # twins' answers are no closer than any two
         return None, clusters
     for rows in contexts:
-        clusters[rows] = len(gists) + clusters.max() + _linked(whitened[rows], tight)
-    clusters = _merge_wordings(whitened, _renumbered(clusters), neighbours)
+        clusters[rows] = clusters.max() + 1 + linked(whitened[rows], tight)
+    clusters = merge_mixed(whitened, renumbered(clusters), neighbours)
+    clusters = split_unmixed(whitened, clusters, neighbours)
 
     residuals = gists - group_means(gists, clusters)[clusters]
-    whiten = Whitening(centre, residuals, _SHRINKAGE) if residuals.any() else None
-    if whiten is None:
+    if np.abs(residuals).max() < 1e-4:
         return CANNED, clusters
+    whiten = Whitening(centre, residuals, _SHRINKAGE)
     whitened = whiten(gists)
-    clusters = _merge_wordings(whitened, clusters, neighbours)
-    loose = _above_rivals(whitened, clusters, neighbours, tight)
-    return Wording(whiten, max(tight, loose), loose), _absorb_strays(whitened, clusters, contexts, loose)
+    clusters = split_unmixed(whitened, merge_mixed(whitened, clusters, neighbours), neighbours)
+    is_anchor = anchors(clusters, neighbours)
+    loose = _loose_score(whitened, clusters, is_anchor, tight)
+    return Wording(whiten, max(tight, loose), loose), _absorb_strays(
+        whitened, clusters, is_anchor, contexts, loose
+    )
+
+
+def _whitening(gists: Vectors, centre: Vectors, twins: Numbers) -> Whitening:
+    return Whitening(centre, gists[twins[:, 0]] - gists[twins[:, 1]], _SHRINKAGE)
 
 
 def _held_out_scores(gists: Vectors, centre: Vectors, twins: Numbers) -> Numbers:
     """Each pair's cosine under a whitening that was fitted without it."""
     scores, folds = np.empty(len(twins)), np.arange(len(twins)) % 4
     for fold in range(4):
-        fitted, held = twins[folds != fold], twins[folds == fold]
-        whiten = Whitening(centre, gists[fitted[:, 0]] - gists[fitted[:, 1]], _SHRINKAGE)
+        whiten, held = _whitening(gists, centre, twins[folds != fold]), twins[folds == fold]
         scores[folds == fold] = np.einsum("ij,ij->i", whiten(gists[held[:, 0]]), whiten(gists[held[:, 1]]))
     return scores
 
 
-def _linked(vectors: Vectors, least: float) -> Numbers:
-    """Average linkage: clusters that are each other's nearest merge, until none are close enough."""
-    clusters = np.arange(len(vectors))
-    copies = (vectors @ vectors.T >= 0.9995).argmax(axis=1)  # or equal answers would merge one a round
-    clusters = _renumbered(np.minimum(clusters, copies))
-    while True:
-        means = group_means(vectors, clusters)
-        merged = _merge_mutual(means @ means.T, least)
-        if merged is None:
-            return clusters
-        clusters = merged[clusters]
-
-
-def _merge_mutual(scores: Numbers, least: float) -> Numbers | None:
-    """New numbers under which each mutually best pair is one; None if there is no such pair."""
-    np.fill_diagonal(scores, -2)
-    each, best = np.arange(len(scores)), scores.argmax(axis=1)
-    is_mutual = (best[best] == each) & (scores[each, best] >= least) & (best != each)
-    return _renumbered(np.where(is_mutual, np.minimum(each, best), each)) if is_mutual.any() else None
-
-
-def _merge_wordings(whitened: Vectors, clusters: Numbers, neighbours: Numbers) -> Numbers:
-    """Merges related clusters whose questions are as much each other's neighbours as their own."""
-    while True:
-        sizes = np.bincount(clusters)
-        large = np.flatnonzero(sizes >= ESTABLISHED)
-        if len(large) < 2:
-            return clusters
-        place = np.full(len(sizes), len(large))
-        place[large] = np.arange(len(large))
-        links = np.zeros((len(large) + 1, len(large) + 1))
-        np.add.at(links, (place[clusters][:, None], place[clusters[neighbours]]), 1)
-        links, size = links[:-1, :-1], sizes[large]
-        across, both = links + links.T, size[:, None] + size
-        chance = (
-            (across + links.diagonal()[:, None] + links.diagonal())
-            * 2
-            * np.outer(size, size)
-            / (both * (both - 1))
-        )
-        means = group_means(whitened, clusters)[large]
-        is_mixed = across >= _MIXED * chance + np.sqrt(chance) / 2 + 1
-        merged = _merge_mutual(np.where(is_mixed, means @ means.T, -2), _MIN_SCORE / 2)
-        if merged is None:
-            return clusters
-        renamed = np.arange(len(sizes))
-        renamed[large] = len(sizes) + merged
-        clusters = _renumbered(renamed[clusters])
-
-
-def _above_rivals(whitened: Vectors, clusters: Numbers, neighbours: Numbers, tight: float) -> float:
-    """A score that an answer seldom reaches with an established group other than its own."""
-    sizes = np.bincount(clusters)
-    large, is_member = np.flatnonzero(sizes >= ESTABLISHED), sizes[clusters] >= ESTABLISHED
-    if len(large) < 2:
+def _loose_score(whitened: Vectors, clusters: Numbers, is_anchor: Numbers, tight: float) -> float:
+    """A score that nearly all of a group's answers reach with it, and that its nearest rival's mostly do not."""
+    anchored, is_member = np.flatnonzero(is_anchor), is_anchor[clusters]
+    if len(anchored) < 2:
         return tight
-    scores = whitened[is_member] @ group_means(whitened, clusters)[large].T
-    scores[clusters[is_member, None] == large] = -2
-    scores[scores >= tight] = -2  # the same answer, in another context
-    return max(float(np.quantile(scores.max(axis=1), _RIVAL_QUANTILE)), _MIN_SCORE, tight / 2)
+    scores = whitened[is_member] @ group_means(whitened, clusters)[anchored].T
+    is_own = clusters[is_member, None] == anchored
+    typical, high = np.quantile(scores[is_own], [0.5, 0.84])
+    scores[is_own | (scores >= tight)] = -2  # the latter is the same answer, in another context
+    usual_rival, close_rival = np.quantile(scores.max(axis=1), [0.5, 0.9])
+    return float(max(min(typical - _SPREADS * (high - typical), close_rival), usual_rival, _MIN_SCORE))
 
 
-def _absorb_strays(whitened: Vectors, clusters: Numbers, contexts: list[Numbers], loose: float) -> Numbers:
-    sizes, means = np.bincount(clusters), group_means(whitened, clusters)
-    clusters = clusters.copy()
+def _absorb_strays(
+    whitened: Vectors, clusters: Numbers, is_anchor: Numbers, contexts: list[Numbers], loose: float
+) -> Numbers:
+    means, absorbed = group_means(whitened, clusters), clusters.copy()
     for rows in contexts:
-        is_stray = sizes[clusters[rows]] < ESTABLISHED
-        strays, large = rows[is_stray], np.unique(clusters[rows[~is_stray]])
-        if len(strays) and len(large):
-            scores = whitened[strays] @ means[large].T
-            clusters[strays] = np.where(
-                scores.max(axis=1) >= loose, large[scores.argmax(axis=1)], clusters[strays]
-            )
-    return clusters
+        is_stray = ~is_anchor[clusters[rows]]
+        strays, anchored = rows[is_stray], np.unique(clusters[rows[~is_stray]])
+        if len(strays) and len(anchored):
+            scores = whitened[strays] @ means[anchored].T
+            is_close = scores.max(axis=1) >= loose
+            absorbed[strays[is_close]] = anchored[scores.argmax(axis=1)[is_close]]
+    return renumbered(absorbed)
 
 
-def _split_by_facts(records: Sequence[Record], clusters: Numbers) -> list[list[Record]]:
-    parts: dict[int, dict[tuple[str, ...], list[Record]]] = defaultdict(dict)
-    for record, cluster in sorted(
-        zip(records, clusters.tolist(), strict=True), key=lambda pair: not pair[0].facts
-    ):
-        agreeing = (facts for facts in parts[cluster] if not facts_conflict(facts, record.facts))
-        parts[cluster].setdefault(next(agreeing, record.facts), []).append(record)
-    return [group for cluster in parts.values() for group in cluster.values()]
-
-
-def _renumbered(clusters: Numbers) -> Numbers:
-    return np.unique(clusters, return_inverse=True)[1]
+def _split_by_facts(
+    records: Sequence[Record], clusters: Numbers, twins: Numbers, is_one_topic: Numbers
+) -> Iterator[Cluster]:
+    members, conflicts = defaultdict(list), defaultdict(list)
+    for record, cluster in zip(records, clusters.tolist(), strict=True):
+        members[cluster].append(record)
+    for one, other in twins[clusters[twins[:, 0]] == clusters[twins[:, 1]]]:
+        conflicts[clusters[one]].append(facts_conflict(records[one].facts, records[other].facts))
+    everywhere = [conflict for own in conflicts.values() for conflict in own]
+    for cluster, clustered in members.items():
+        # The tenant's other twins count as one more, for a cluster that has few of its own.
+        share = (sum(conflicts[cluster]) + sum(everywhere) / max(len(everywhere), 1)) / (
+            len(conflicts[cluster]) + 1
+        )
+        if (
+            conflicts[cluster]
+            and is_one_topic[cluster]
+            and share >= _INCIDENTAL_SHARE
+            and sum(everywhere) > 5
+        ):
+            yield Cluster(clustered, ignores_facts=True)
+            continue
+        parts: dict[tuple[str, ...], list[Record]] = {}
+        for record in sorted(clustered, key=lambda record: not record.facts):
+            agreeing = (facts for facts in parts if not facts_conflict(facts, record.facts))
+            parts.setdefault(next(agreeing, record.facts), []).append(record)
+        yield from map(Cluster, parts.values())

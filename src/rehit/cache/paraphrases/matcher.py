@@ -70,7 +70,7 @@ class SemanticMatcher(PinnedMatcher):
         if self._judge is not None:
             return await super().same_answer(call, upstream, one, other)
         return await self._runner.run(
-            lambda cache: cache.same_answer(call.scope.tenant, one, other), call, upstream
+            lambda cache: cache.teacher.same_answer(call.scope.tenant, one, other), call, upstream
         )
 
     async def aclose(self) -> None:
@@ -109,7 +109,7 @@ class SemanticMatcher(PinnedMatcher):
             audited=_text_of(api, finding.entry) if finding.is_audit else None,
         )
         rivals = await self._runner.run(
-            lambda cache: cache.learn(question, finding, answered), match.call, match.upstream
+            lambda cache: cache.teacher.learn(question, finding, answered), match.call, match.upstream
         )
         if rivals and self._offline:
             await self._judge_among(match, answered, rivals)
@@ -130,13 +130,13 @@ class SemanticMatcher(PinnedMatcher):
             self._judge_problem = (
                 f"Caching exactly only, since the judge failed: {str(error) or type(error).__name__}"
             )
-            cache.judge_failed(question.scope.tenant)
+            cache.teacher.judge_failed(question.scope.tenant)
             return
         finally:
             self._num_judging -= 1
         self._judge_problem = None
         await self._runner.run(
-            lambda _: cache.settle(question, match.finding, answered.entry, same_as), call, upstream
+            lambda _: cache.teacher.settle(question, match.finding, answered.entry, same_as), call, upstream
         )
 
     async def _first_agreeing(self, match: "_Paraphrase", text: str, rivals: list[list[str]]) -> str:

@@ -65,7 +65,7 @@ class PinnedMatcher:
         if self._may_have_rows is False:
             return None
         conversation = conversation_of(call)
-        return conversation and await self._exact_row(call, conversation)
+        return await self._exact_row(call, conversation) if conversation else None
 
     async def same_answer(self, call: Call, upstream: Upstream, one: str, other: str) -> bool | None:
         if one.split() == other.split():
@@ -92,7 +92,7 @@ class PinnedMatcher:
         keys = [faq_key(audience, conversation.question) for audience in audiences_of(call, conversation)]
         rows = await self._store.aget_many(keys) if keys else ()
         entry = next((entry for entry in rows if faq_row(entry)), None)
-        return entry and Outcome("pinned", pinned_answer(call, entry), entry)
+        return Outcome("pinned", pinned_answer(call, entry), entry) if entry else None
 
     def _hear(self, change: Change) -> None:
         if isinstance(change, Written) and change.key.startswith(FAQ_PREFIX):

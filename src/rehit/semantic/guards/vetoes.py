@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Set
-from os.path import commonprefix
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
 from rehit.semantic.guards import lexicon
 from rehit.semantic.guards.order import is_reordered
 from rehit.semantic.guards.reading import FUNCTION_WORDS, KIND_WORDS, UNITS, Reading, read, stem, stems
 
+_LOOK_ALIKE = 0.4  # words that differ, for each that is shared
 _SMALL_EDIT = 0.2  # of the shared content words: so few changed words are an edit, not a rewording
 
 
@@ -49,32 +49,44 @@ _DOUBLED = re.compile(r"(.)\1")
 
 def veto(asked: str, stored: str, earlier: str = "") -> Veto | None:
     """`earlier` is the turn that both follow. One of them may repeat its words where the other says "it"."""
+    return next(vetoes(asked, stored, earlier), None)
+
+
+def vetoes(asked: str, stored: str, earlier: str = "") -> Iterator[Veto]:
     one, other = read(asked), read(stored)
     if earlier:
         one, other = _without_repeats(one, other, read(earlier))
     ours, theirs = one.vocabulary - other.vocabulary, other.vocabulary - one.vocabulary
+    look_alike = max(len(ours), len(theirs)) <= _LOOK_ALIKE * len(one.vocabulary & other.vocabulary)
     if _opposed(ours, theirs):
-        return Veto("opposite", is_firm=True)
+        yield Veto("opposite", ours.intersection(one.content), look_alike)
     if is_reordered(one, other):
-        return Veto("order", is_firm=True)
+        yield Veto("order", is_firm=look_alike)
     if _numbers_differ(one, other):
-        return Veto("number", ours.intersection(one.numbers + one.loose_numbers))
-    if any(text not in other.text for text in one.literals) or any(
-        text not in one.text for text in other.literals
-    ):
-        return Veto("identifier", {text.lower() for text in one.literals - other.literals})
+        yield Veto(
+            "number",
+            ours.intersection(one.numbers + one.loose_numbers),
+            look_alike and bool(one.numbers and other.numbers),
+        )
+    if _lacks_literals(one, other) or _lacks_literals(other, one):
+        yield Veto("identifier", {text.lower() for text in one.literals - other.literals})
     if one.negations != other.negations:
-        return Veto("negation", ours.intersection(lexicon.NEGATIONS))
+        yield Veto("negation", ours.intersection(lexicon.NEGATIONS), len(ours) + len(theirs) <= 2)
     for kind, marked in (("date", _DATES), ("language", _LANGUAGES_AND_FORMS)):
         if ours & marked or theirs & marked:
-            return Veto(kind, ours & marked)
+            yield Veto(kind, ours & marked)
     if ours & UNITS and theirs & UNITS:
-        return Veto("unit", ours & UNITS)
+        yield Veto("unit", ours & UNITS)
     if _unmatched_names(one, other) or _unmatched_names(other, one):
-        return Veto("name", ours & one.names)
+        yield Veto("name", ours & one.names)
     if _ask_for_different_things(one, other):
-        return Veto("kind", ours - set(one.content))
-    return _edited(one, other, ours, theirs)
+        yield Veto("kind", ours & _KINDS.keys())
+    if edit := _edited(one, other, ours, theirs):
+        yield edit
+
+
+def _lacks_literals(one: Reading, other: Reading) -> bool:
+    return any(text not in other.text for text in one.literals)
 
 
 def _without_repeats(one: Reading, other: Reading, earlier: Reading) -> tuple[Reading, Reading]:
@@ -100,7 +112,7 @@ def _numbers_differ(one: Reading, other: Reading) -> bool:
 
 
 def _with_units(reading: Reading) -> list[tuple[str, str]]:
-    following = zip(reading.words, [*reading.words[1:], ""], strict=True)
+    following = zip(reading.words, [*reading.words[1:], ""], strict=False)
     return [
         (word, after if after in reading.content else str(place))
         for place, (word, after) in enumerate(pair for pair in following if pair[0] in reading.numbers)
@@ -172,7 +184,7 @@ def _kinds(reading: Reading) -> set[str]:
     return kinds
 
 
-def _edited(one: Reading, other: Reading, ours: Set[str], theirs: Set[str]) -> Veto | None:
+def _edited(one: Reading, other: Reading, ours: frozenset[str], theirs: frozenset[str]) -> Veto | None:
     """Catches a sentence that is the other with a word or two replaced, added or left out."""
     explained = _abbreviated(one, other) | _joined(one, other) | _joined(other, one)
     added = _unexplained(ours.intersection(one.content) - explained, theirs)
@@ -218,10 +230,14 @@ def _frame(reading: Reading) -> list[str]:
 def _differ_in_one_place(ours: list[str], theirs: list[str]) -> bool:
     """Whether one is the other with a stretch put in, or with a short stretch replaced."""
     short, long = sorted((ours, theirs), key=len)
-    start = len(commonprefix([short, long]))
-    end = len(commonprefix([short[start:][::-1], long[start:][::-1]]))
+    start = _common_start(short, long)
+    end = _common_start(short[start:][::-1], long[start:][::-1])
     replaced = len(short) - start - end
     return start > 0 and (replaced == 0 or replaced <= 2 <= start + end - replaced)
+
+
+def _common_start(short: list[str], long: list[str]) -> int:
+    return next((place for place, word in enumerate(short) if word != long[place]), len(short))
 
 
 def _joined(one: Reading, other: Reading) -> set[str]:

@@ -1,0 +1,57 @@
+"""Decides which would-be hits are checked against the upstream."""
+
+import random
+from typing import NamedTuple
+
+from rehit.semantic.options import SemanticOptions
+from rehit.semantic.records import Record
+from rehit.semantic.vectors import unpacked
+
+RETRY_COSINE = 0.7
+
+_RETRY_SECONDS = 60
+_MAX_CONTEXTS = 10_000
+_RETRY_BURST = 10  # prompted audits in a row, after which there is one for so many hits:
+_HITS_A_RETRY = 20
+
+
+class LastHit(NamedTuple):
+    key: str
+    time: float
+    vector: bytes
+    digest: str  # of the answer that it got
+
+
+class Auditor:
+    def __init__(self, options: SemanticOptions, retry_cosine: float) -> None:
+        self._rate, self._retry_cosine = options.audit_rate, retry_cosine
+        self._chance = random.Random(options.seed)
+        self._last_hits: dict[str, LastHit] = {}
+        self._owed: dict[str, int] = {}  # hits by context; a run of one topic must not audit every other hit
+
+    def note_hit(self, asked: Record, matched: Record) -> None:
+        if len(self._last_hits) >= _MAX_CONTEXTS:
+            self._last_hits.clear()
+            self._owed.clear()
+        if self._owed.get(asked.context):
+            self._owed[asked.context] -= 1
+        self._last_hits[asked.context] = LastHit(asked.key, asked.time, asked.vector, matched.digest)
+
+    def take_last_hit(self, context: str) -> LastHit | None:
+        """Every look-up takes it, so only the very next question can be a retry, however busy the context."""
+        return self._last_hits.pop(context, None)
+
+    def draw(self, asked: Record, matched: Record, last: LastHit | None) -> None:
+        """Gives the record its role. The random draw comes first, so that those audits are a fair sample."""
+        if self._chance.random() < self._rate:
+            asked.role, asked.weight = "audit", round(1 / self._rate)
+        elif last is not None and self._is_retry(asked, matched, last):
+            owed = self._owed.get(asked.context, 0)
+            if owed < _RETRY_BURST * _HITS_A_RETRY:
+                asked.role, self._owed[asked.context] = "retry", owed + _HITS_A_RETRY
+
+    def _is_retry(self, asked: Record, matched: Record, last: LastHit) -> bool:
+        if asked.time - last.time > _RETRY_SECONDS or asked.key == last.key:
+            return False
+        one, other = unpacked([asked.vector, last.vector])
+        return matched.digest == last.digest or float(one @ other) >= self._retry_cosine
