@@ -11,7 +11,7 @@ from benchmarks.peers import peer_environment
 from benchmarks.report import table, verdict
 
 METHOD = """
-Each side runs in a process of its own, one after the other; a figure is the median of three passes.
+Each side runs in a process of its own, one after the other; a figure is the median of five passes.
 `memoize` cycles through 1,000 keys with a result of three small dicts, both caches evicting by LRU.
 A LangChain hit is a whole `invoke` of a stub chat model; with LangChain's own memory cache that takes {floor}.
 The embeddings have 384 dimensions. "From disk" has the memory tier off, and rehit's times include

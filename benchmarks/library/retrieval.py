@@ -16,13 +16,13 @@ NUM_DOCUMENTS, NUM_QUERIES, ZIPF, K, FETCHED = 3000, 10_000, 0.8, 5, 40
 
 METHOD = """
 The corpus is 3,000 banking77 questions, and 10,000 queries are drawn from the other 3,000 at Zipf 0.8,
-embedded by all-MiniLM-L6-v2. The cache starts cold, on disk. The index is usearch on one thread: a search
-takes {exact} when exact and {graph} through its HNSW graph. A reranking cache fetches 40 documents
-and orders them for each query. Times are medians of three runs, and recall is against an exact search.
-**{repeats:.1%} of the queries are exact
-repeats**, so the first row is what needs no approximation. The target is 77% fewer searches and 59% less
-time at a recall of 0.95. With the defaults, the cache's own work adds {overhead} to the average query, so
-it meets the time target only in front of a search that takes {needed} or more.
+embedded by all-MiniLM-L6-v2. The cache starts cold, on disk. The index is usearch on one thread: a
+search takes {exact} when exact and {graph} through its HNSW graph. A reranking cache fetches 40
+documents and orders them for each query. Times are medians of three runs, and recall is against an exact
+search. **{repeats:.1%} of the queries are exact repeats**, so the first row is what needs no
+approximation. The target is 77% fewer searches and 59% less time at a recall of 0.95. With the defaults,
+the cache's own work adds {overhead} to the average query, so it meets the time target only in front of a
+search that takes {needed} or more.
 """
 
 SETTINGS = [
@@ -65,8 +65,17 @@ def run(index, documents, queries, exact, options, reranks):
         return found, searched, time.perf_counter() - started
 
 
-def typical_run(*arguments):
-    return sorted((run(*arguments) for _ in range(3)), key=lambda outcome: outcome[2])[1]
+def measure(index, documents, queries, exact):
+    """A search's seconds and, for each setting, its outcome with its share of the uncached time.
+
+    Each round has an uncached run of its own, since a machine's speed drifts.
+    """
+    bare, shares, outcomes = [], [], []
+    for _ in range(3):
+        bare.append(run(index, documents, queries, exact, None, False)[2])
+        outcomes = [run(index, documents, queries, exact, *setting[1:]) for setting in SETTINGS]
+        shares.append([outcome[2] / bare[-1] for outcome in outcomes])
+    return statistics.median(bare) / NUM_QUERIES, outcomes, np.median(shares, axis=0)
 
 
 def report() -> str:
@@ -77,19 +86,19 @@ def report() -> str:
     is_first = np.isin(np.arange(len(picks)), np.unique(picks, return_index=True)[1])
     index = Index(ndim=documents.shape[1], metric="cos", dtype="f32")
     index.add(np.arange(len(documents)), documents, threads=1)
-    bare = {exact: typical_run(index, documents, queries, exact, None, False)[2] for exact in (True, False)}
+    exact_seconds, _, exact_shares = measure(index, documents, queries, True)
+    graph_seconds, outcomes, graph_shares = measure(index, documents, queries, False)
     rows = []
-    for name, options, reranks in SETTINGS:
-        runs = {exact: typical_run(index, documents, queries, exact, options, reranks) for exact in bare}
-        found, searched, _ = runs[False]
+    for number, (name, options, _) in enumerate(SETTINGS):
+        found, searched, _ = outcomes[number]
         recalls, is_near = questions.recalls(found, truth), is_first & ~searched
-        fewer, saved = 1 - searched.mean(), [1 - runs[exact][2] / bare[exact] for exact in bare]
+        fewer, saved = 1 - searched.mean(), [1 - exact_shares[number], 1 - graph_shares[number]]
         is_good = fewer >= 0.77 and recalls.mean() >= 0.95
         near = f"{is_near.sum() / is_first.sum():.1%}"
         near += f", at recall {statistics.mean(recalls[is_near]):.2f}" if is_near.any() else ""
         times = [f"{share:.0%}: {verdict(is_good and share >= 0.59)}" for share in saved]
         if not options:
-            overhead = (runs[False][2] - (1 - fewer) * bare[False]) / NUM_QUERIES
+            overhead = (fewer - saved[1]) * graph_seconds
             costs = {"overhead": microseconds(overhead), "needed": microseconds(overhead / (fewer - 0.59))}
         rows.append([name, f"{fewer:.1%}", near, f"{recalls.mean():.3f}", *times])
     header = [
@@ -100,7 +109,7 @@ def report() -> str:
         "Less time, exact index",
         "Less time, HNSW",
     ]
-    exact, graph = (microseconds(seconds / NUM_QUERIES) for seconds in bare.values())
+    exact, graph = microseconds(exact_seconds), microseconds(graph_seconds)
     return (
         table(header, rows)
         + "\n"

@@ -20,7 +20,7 @@ TEXTS = [
     f"Passage {number}. " + "Transfers abroad take up to three working days. " * 6 for number in range(10_000)
 ]
 ANSWER = "Open the app, choose the card and move the slider under Limits. " * 8
-ROUNDS = 3
+ROUNDS = 5
 
 
 def search(query: str, limit: int = 3) -> list[dict]:

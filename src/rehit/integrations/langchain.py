@@ -43,6 +43,7 @@ class RehitCache(BaseCache):
 
     def __init__(self, cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> None:
         self._shelf = cache._shelf(Layer.ANSWER, _MODEL, ttl, tags)
+        self._keys_under = lru_cache(maxsize=256)(self._shelf.keys_under)
         self._misses: OrderedDict[str, tuple[float, float]] = OrderedDict()  # when each began, by key
 
     def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
@@ -76,7 +77,8 @@ class RehitCache(BaseCache):
             warn(f"This model's calls are not cached: its setting {unnamed} has no stable key.")
             return "", _codec(())
         schemas = value_digest(classes) if classes else ""
-        return self._shelf.key(_MODEL, settings, schemas, _without_bookkeeping(prompt)), _codec(classes)
+        messages = _without_bookkeeping(prompt).encode("utf-8", "surrogatepass")
+        return self._keys_under(_MODEL, settings, schemas)(messages), _codec(classes)
 
     def _answer(self, key: str, codec: ResultCodec, entry: Entry | None, started: float) -> Any:
         generations = MISSING if entry is None else codec.decode(entry.value)
