@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from rehit.core.errors import ConfigError
 from rehit.training import TokenDataset
@@ -132,6 +132,7 @@ def test_wrong_arguments_name_the_cause(out):
     for settings, cause in [
         ({"seq_len": 0}, "seq_len must be"),
         ({"seq_len": 10**6}, "fewer than one seq_len"),
+        ({"shuffle": True, "seed": None}, "seed must be"),
         ({"packing": "tight"}, "packing must be"),
         ({"rank": 2, "world_size": 2}, "below world_size"),
     ]:
@@ -165,3 +166,18 @@ def test_the_trainer_gives_the_losses_of_uncached_data_and_resumes(out, expected
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
     assert len(TokenDataset(out, 16, shuffle=True)) == len(uncached) // 2
+
+
+def collate_and_change(items):
+    batch = default_collate(items)
+    batch["input_ids"][:, 0] = 2**40
+    return {**batch, "first": items[0]["labels"], "half": batch["labels"] / 2}
+
+
+@pytest.mark.parametrize("collate", [None, collate_and_change])
+def test_a_worker_gives_the_same_plain_tensors(out, collate):
+    data = TokenDataset(out, 32, packing="none", labels=True)
+    batches = list(DataLoader(data, 7, num_workers=1, collate_fn=collate))
+    torch.testing.assert_close(batches, list(DataLoader(data, 7, collate_fn=collate)), rtol=0, atol=0)
+    assert {type(tensor) for batch in batches for tensor in batch.values()} == {torch.Tensor}
+    assert not batches[0]["input_ids"].is_shared()  # shared memory is the slow way across

@@ -1,24 +1,19 @@
-"""A DataLoader that reads several batches in one call, and brings them from a worker in their stored width.
-
-PyTorch sends each tensor between processes as new shared memory, which takes far longer than reading it.
-"""
+"""A DataLoader that reads several batches in one call, and brings them from a worker together."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-Arrays = NDArray[Any] | dict[str, NDArray[Any]]
+from rehit.training.dataset.transport import Arrays, InTransit, as_tensors
 
 _TOKENS_A_READ = 1 << 18
 
 
 class Rows(NamedTuple):
     read: Callable[[Sequence[int]], Arrays]
-    count: Callable[[], int]  # it changes when an epoch is resumed
+    size: Callable[[], int]  # it changes when an epoch is resumed
     length: int
 
 
@@ -36,12 +31,6 @@ class BatchLoader(DataLoader):
             yield from split(group, lambda tensor: tensor.split(size))
 
 
-def as_tensors(arrays: Arrays) -> Any:
-    if isinstance(arrays, dict):
-        return {name: as_tensors(array) for name, array in arrays.items()}
-    return torch.from_numpy(arrays.astype(np.int64))
-
-
 def split(batch: Any, cut: Callable[[torch.Tensor], Sequence[torch.Tensor]]) -> list[Any]:
     """The parts of a tensor, or of a dict of tensors."""
     if not isinstance(batch, dict):
@@ -55,7 +44,7 @@ class _Groups(Dataset):
         self._size = batch_size * max(1, _TOKENS_A_READ // (batch_size * rows.length))
 
     def num_rows(self) -> int:
-        count = self._rows.count()
+        count = self._rows.size()
         return count - count % self.batch_size if self._drop_last else count
 
     def __len__(self) -> int:
@@ -65,15 +54,5 @@ class _Groups(Dataset):
         return self._rows.read(range(index * self._size, min((index + 1) * self._size, self.num_rows())))
 
 
-class _InTransit:
-    """Becomes tensors when the DataLoader's own queue delivers it."""
-
-    def __init__(self, arrays: Arrays) -> None:
-        self._arrays = arrays
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return as_tensors, (self._arrays,)
-
-
 def _delivered(arrays: Arrays) -> Any:
-    return _InTransit(arrays) if get_worker_info() else as_tensors(arrays)
+    return InTransit(arrays) if get_worker_info() else as_tensors(arrays)

@@ -11,8 +11,9 @@ import torch
 
 from rehit.core.errors import ConfigError
 from rehit.training.dataset.corpus import Corpus, whole_document_rows
-from rehit.training.dataset.loader import Arrays, BatchLoader, Rows, as_tensors, split
+from rehit.training.dataset.loader import BatchLoader, Rows, split
 from rehit.training.dataset.order import shuffled
+from rehit.training.dataset.transport import Arrays, as_tensors, sent_by_value
 
 _IGNORED = -100  # the label that PyTorch's losses leave out
 _PACKINGS = ("concat", "whole", "none")
@@ -46,19 +47,15 @@ class TokenDataset(torch.utils.data.Dataset):
             raise ConfigError(f"seq_len must be a whole number above 0, not {seq_len!r}")
         if packing not in _PACKINGS:
             raise ConfigError(f"packing must be one of {', '.join(_PACKINGS)}, not {packing!r}")
+        if not hasattr(seed, "__index__"):
+            raise ConfigError(f"seed must be a whole number, the same on every rank, not {seed!r}")
         if (rank, world_size) != (None, None) and (rank is None or not 0 <= rank < (world_size or 0)):
             raise ConfigError(f"rank must be 0 or more and below world_size, not {rank} of {world_size}")
         self._corpus = Corpus(path, verify)
-        self.seq_len, self.fingerprint, self.num_tokens = (
-            seq_len,
-            self._corpus.fingerprint,
-            self._corpus.num_tokens,
-        )
-        self._packing, self._labels, self._seed = (
-            packing if seq_len else "none",
-            labels,
-            seed if shuffle else None,
-        )
+        self.fingerprint, self.num_tokens = self._corpus.fingerprint, self._corpus.num_tokens
+        self.seq_len, self._labels = seq_len, labels
+        self._packing = packing if seq_len else "none"
+        self._seed = seed if shuffle else None
         self._given_share = None if rank is None or world_size is None else (rank, world_size)
         self._parents_share: tuple[int, int] | None = None  # for a spawned worker, which is in no group
         self._cursor = torch.zeros(2, dtype=torch.int64).share_memory_()  # persistent workers see it change
@@ -92,7 +89,10 @@ class TokenDataset(torch.utils.data.Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if self.seq_len is None and len(indices) != 1:
             return [self[index] for index in indices]
-        return split(as_tensors(self._batch(indices)), torch.unbind)
+        rows = split(as_tensors(self._batch(indices)), torch.unbind)
+        if len(rows) > 1 and torch.utils.data.get_worker_info():
+            rows[0] = sent_by_value(rows[0])
+        return rows
 
     def loader(self, batch_size: int, *, drop_last: bool = False, **options: Any) -> BatchLoader:
         """The batches of `DataLoader(self, batch_size, **options)`, read in bulk instead of row by row."""
@@ -115,10 +115,7 @@ class TokenDataset(torch.utils.data.Dataset):
             return self._parents_share
         accelerate = sys.modules.get("accelerate.state")
         if accelerate and accelerate.PartialState._shared_state:
-            return (
-                0,
-                1,
-            )  # the Trainer and Accelerate split what they are given; a second split would lose rows
+            return 0, 1  # the Trainer and Accelerate split what they get; a second split would lose rows
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
