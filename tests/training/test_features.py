@@ -2,7 +2,10 @@ import copy
 import pickle
 import threading
 import warnings
+from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -19,6 +22,11 @@ pytestmark = pytest.mark.filterwarnings("error::rehit.cache.library.notices.Cach
 
 def frozen(module):
     return module.requires_grad_(False).eval()
+
+
+@dataclass
+class Settings:
+    scale: float = 1.0
 
 
 class Encoder(nn.Module):
@@ -280,3 +288,80 @@ def test_a_cache_of_the_library_serves_as_the_store(tmp_path, inputs):
     with rehit.Cache(tmp_path) as cache:
         FrozenFeatures(frozen(Encoder()), cache, tags=["run"])(inputs)
         assert cache.purge(tag="run") == 6
+
+
+def test_a_change_inside_an_attribute_is_seen(inputs):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.settings, self.shift = Settings(), np.zeros(4, np.float32)
+
+        def forward(self, inputs):
+            return inputs * self.settings.scale + torch.from_numpy(self.shift)
+
+    cached = FrozenFeatures(Scaled(), "memory")
+    cached(inputs)
+    cached.module.settings.scale = 2.0
+    assert torch.equal(cached(inputs), inputs * 2)
+    cached.module.shift[1] = 1
+    assert torch.equal(cached(inputs), cached.module(inputs))
+
+
+def steer(_, __, output, by):
+    return output + by
+
+
+class Steering:
+    def __init__(self, by):
+        self.by, self.calls = by, 0
+
+    def __call__(self, _, __, output):
+        self.calls += 1
+        return output + self.by
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [lambda by: lambda _, __, output: output + by, lambda by: partial(steer, by=by), Steering],
+    ids=["closure", "partial", "object"],
+)
+def test_what_a_hook_adds_counts_in_the_key(tmp_path, inputs, hook):
+    misses = []
+    for by in (1.0, 2.0, torch.ones(3), torch.zeros(3), 2.0):
+        module = frozen(Encoder())
+        module.linear.register_forward_hook(hook(by))
+        cached = FrozenFeatures(module, tmp_path)
+        assert torch.equal(cached(inputs), module(inputs))
+        misses.append(cached.misses)
+    assert misses == [6, 6, 6, 6, 0]
+
+
+def test_time_steps_are_not_taken_for_examples():
+    def layer(batch_first):
+        return frozen(nn.TransformerEncoderLayer(4, 2, 8, batch_first=batch_first))
+
+    class Transposing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = layer(False)
+
+        def forward(self, inputs):
+            return self.layer(inputs.transpose(0, 1)).transpose(0, 1)
+
+    inputs = torch.randn((5, 3, 4), generator=torch.Generator().manual_seed(0))
+    with pytest.raises(ConfigError, match="batch_first=True"):
+        FrozenFeatures(layer(False), "memory")(inputs)
+    for module in (layer(True), Transposing()):
+        torch.testing.assert_close(FrozenFeatures(module, "memory")(inputs), module(inputs))
+
+
+@pytest.mark.parametrize("shifts", [[1.0, 2.0], {"by": torch.tensor([1.0, 2.0])}], ids=["list", "nested"])
+def test_an_argument_with_an_item_an_example_stays_with_its_examples(inputs, shifts):
+    class Shifted(nn.Module):
+        def forward(self, inputs, shifts):
+            return inputs + torch.as_tensor(shifts["by"] if isinstance(shifts, dict) else shifts)[:, None]
+
+    cached = FrozenFeatures(Shifted(), "memory")
+    for rows in ([0, 1], [1, 0], [2, 2], [0, 1]):
+        assert torch.equal(cached(inputs[rows], shifts), Shifted()(inputs[rows], shifts))
+    assert cached.hits == 2

@@ -31,12 +31,16 @@ class Batch:
             )
         self.size = next(iter(lengths - {1}), 1)
         self._rows = {name: each for name, each in tensors.items() if each.shape[:1] == (self.size,)}
+        # A list as long as the batch, or a tensor in a container, may hold something for each example.
+        self.is_indivisible = self.size > 1 and any(
+            _may_have_rows(value, self.size) for name, value in self._values.items() if name not in self._rows
+        )
         self.device = next(iter(self._rows.values())).device
         self.padded_length: int | None = None
         self.lengths: list[int | None] = [None] * self.size
         self._per_token: set[_Name] = set()
         mask = self._rows.get("attention_mask")
-        if ignores_padding and mask is not None and mask.ndim == 2:
+        if ignores_padding and not self.is_indivisible and mask is not None and mask.ndim == 2:
             self.padded_length = mask.shape[1]
             positions = torch.arange(1, mask.shape[1] + 1, device=mask.device)
             self.lengths = ((mask != 0) * positions).amax(1).tolist()
@@ -65,7 +69,11 @@ class Batch:
             for digest, row, length in zip(hashes, data, self.lengths, strict=True):
                 used = row[: len(row) // tensor.shape[1] * length] if is_cut else row
                 digest.update(b"%b %d:" % (label, len(used))).update(used.data)
-        return [digest.digest() for digest in hashes]
+        digests = [digest.digest() for digest in hashes]
+        if self.is_indivisible:
+            whole = blake3(b"".join(digests)).digest()
+            return [b"%b %d" % (whole, row) for row in range(self.size)]
+        return digests
 
     def select(self, rows: Sequence[int], is_lengthened: bool = False) -> tuple[list[Any], dict[str, Any]]:
         """The arguments for these examples alone, with one more position of padding if asked."""
@@ -85,3 +93,11 @@ class Batch:
             if length != self.padded_length:
                 return tensor[row, -1]
         return torch.full_like(tensor[0, -1], -100 if "labels" in str(name) else 0)
+
+
+def _may_have_rows(value: Any, size: int) -> bool:
+    if isinstance(value, Mapping):
+        return any(_may_have_rows(item, size) for item in value.values())
+    if isinstance(value, list | tuple):
+        return len(value) == size or any(_may_have_rows(item, size) for item in value)
+    return tuple(getattr(value, "shape", ()))[:1] == (size,)

@@ -65,6 +65,7 @@ class FeatureCache:
     def __init__(self, weights: Weights, storage: Storage, ignores_padding: bool) -> None:
         self.storage, self._weights, self._ignores_padding = storage, weights, ignores_padding
         self._per_token: dict[str, list[bool]] = {}
+        self._batch_first: set[str] = set()  # the weights that have been shown to keep rows apart
 
     def call(self, compute: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         batch = Batch(args, kwargs, self._ignores_padding)
@@ -78,6 +79,8 @@ class FeatureCache:
         records = self.storage.look_up(keys, lambda entry: outputs.unpack(entry.value))
         missing = {key: row for row, key in enumerate(keys) if key not in records}
         if missing:
+            if batch.is_indivisible:
+                missing = {key: row for row, key in enumerate(keys)}
             began_at, started = self.storage.now(), time.perf_counter()
             values = dict(
                 zip(missing, self._compute(compute, batch, weights, [*missing.values()]), strict=True)
@@ -97,6 +100,10 @@ class FeatureCache:
         random_state = RandomState(devices_of(self._weights.tensors()))
         with torch.no_grad():
             flat = run(rows)
+            if len(rows) > 1 and not batch.is_indivisible and weights not in self._batch_first:
+                if self._weights.may_be_time_major() and not random_state.has_moved():
+                    _check_apart(flat, run(rows[-1:]))
+                self._batch_first.add(weights)
             per_token = [False] * len(flat.tensors)
             if batch.padded_length is not None:
                 form = repr((weights, flat.outline))
@@ -114,6 +121,15 @@ class FeatureCache:
 
 def _members(module: nn.Module) -> Members:
     return list(module.named_modules())
+
+
+def _check_apart(batch: outputs.Flattened, last_alone: outputs.Flattened) -> None:
+    for together, alone in zip(batch.tensors, last_alone.tensors, strict=True):
+        if together.shape[1:] != alone.shape[1:] or not _is_close(together[-1], alone[0]):
+            raise ConfigError(
+                "The rows of the frozen module's input affect each other, so they are not examples. "
+                "Put the batch first: build its layers with batch_first=True"
+            )
 
 
 def _per_token(batch: outputs.Flattened, longer: outputs.Flattened, length: int | None) -> list[bool]:

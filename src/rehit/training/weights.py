@@ -5,18 +5,21 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rehit.cache.library.notices import warn
 from rehit.core.errors import ConfigError
 from rehit.core.fingerprint import FunctionFingerprint, UnstableValueError, origins, value_digest
+from rehit.training.hooks import hook_parts, is_installed
 from rehit.training.randomness import has_dropout_on, uses_batch_statistics
 
 Members = list[tuple[str, nn.Module]]  # each counts by itself, without its children
 
 _SAMPLES = 16
-_PLAIN = frozenset({str, int, float, bool, type(None)})
+_ARRAY_SAMPLES = 1024
+_PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _BARE = frozenset(vars(nn.Module()))
 _MACHINERY = _BARE - {"training"}
 # What transformers keeps about a model's origin, task and training, none of which changes a layer's output.
@@ -40,7 +43,7 @@ class Weights:
     def check(self) -> None:
         for name, module in self._members():
             where = f"{name or 'The module'} ({type(module).__name__})"
-            if any(each is not None and each.requires_grad for each in module._parameters.values()):
+            if any(each.requires_grad for each in module.parameters(recurse=False)):
                 raise ConfigError(
                     f"{where} is trainable, so its cached outputs would go stale. "
                     "Freeze it with .requires_grad_(False), or cache only the layers below it"
@@ -57,6 +60,9 @@ class Weights:
     def tensors(self) -> Iterator[Tensor]:
         for _, module in self._members():
             yield from _tensors(module).values()
+
+    def may_be_time_major(self) -> bool:
+        return any(vars(module).get("batch_first") is False for _, module in self._members())
 
     def digest(self) -> str:
         """Hashed anew only if a glance shows a change, since hashing reads every weight."""
@@ -78,6 +84,7 @@ class Weights:
         configs = {}
         for _, module in self._members():
             glance += (id(module), *module._forward_hooks, *module._forward_pre_hooks)
+            glance += map(_outline, hook_parts(module))
             for name, value in vars(module).items():
                 if name == "config":
                     configs[id(value)] = getattr(value, "__dict__", value)
@@ -99,8 +106,7 @@ class Weights:
             kind = type(module)
             if kind not in classes:
                 classes[kind] = _class_digest(kind, unstable)
-            hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-            parts += (name, classes[kind], [_hook_code(hook) for hook in hooks if not _is_installed(hook)])
+            parts += (name, classes[kind], value_digest([*hook_parts(module)], _describe))
             settings = {
                 key: value for key, value in vars(module).items() if key not in _MACHINERY | _INCIDENTAL
             }
@@ -119,7 +125,8 @@ class Weights:
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {name: each for name, each in (module._parameters | module._buffers).items() if each is not None}
+    named = (*module._parameters.items(), *module._buffers.items())
+    return {name: each for name, each in named if each is not None}
 
 
 def _outline(value: Any, depth: int = 2) -> Any:
@@ -127,17 +134,18 @@ def _outline(value: Any, depth: int = 2) -> Any:
         return value
     if isinstance(value, Tensor):
         return id(value), 0 if value.is_inference() else value._version
+    if isinstance(value, np.ndarray):
+        return id(value), value.flat[:: value.size // _ARRAY_SAMPLES | 1].tobytes()
+    is_record = not isinstance(value, dict | types.ModuleType) and not callable(value)  # such as a dataclass
+    if depth and is_record and getattr(value, "__dict__", None):
+        return id(value), _outline(vars(value), depth)
     if depth and isinstance(value, dict | list | tuple | set) and len(value) < 1000:
         return [_outline(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value)]
     return id(value)
 
 
-def _is_installed(code: Any) -> bool:
-    return origins.is_installed(origins.globals_of(getattr(code, "__module__", None) or "builtins"))
-
-
 def _class_digest(kind: type, unstable: list[str]) -> str:
-    if _is_installed(kind):
+    if is_installed(kind):
         return value_digest(kind)
     fingerprint = FunctionFingerprint(kind, _describe)
     digest = fingerprint.finish()
@@ -145,23 +153,15 @@ def _class_digest(kind: type, unstable: list[str]) -> str:
     return digest
 
 
-def _hook_code(hook: Any) -> Any:
-    """Its code alone: most hooks only record, into objects that differ from one call to the next."""
-    code = getattr(hook, "__code__", None)
-    if code is None:
-        return type(hook).__qualname__
-    return code.co_code, code.co_names, [each for each in code.co_consts if type(each) in _PLAIN]
-
-
 def _describe(value: Any) -> Any:
     if isinstance(value, nn.Parameter):
         return value.detach()
-    if isinstance(value, nn.Module) and _is_installed(type(value)) and vars(value).keys() <= _BARE:
+    if isinstance(value, nn.Module) and is_installed(type(value)) and vars(value).keys() <= _BARE:
         is_bare = not (value._modules or _tensors(value))  # as transformers wraps a plain function
         return (origins.qualified_name(value), origins.release_of(value.__module__)) if is_bare else None
     if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
         return "method", value.__func__
-    if isinstance(value, types.FunctionType) and _is_installed(value) and not value.__closure__:
+    if isinstance(value, types.FunctionType) and is_installed(value) and not value.__closure__:
         return origins.qualified_name(value), origins.release_of(value.__module__)
     if hasattr(value, "to_diff_dict") and not isinstance(value, type):  # a transformers configuration
         return sorted((name, item) for name, item in vars(value).items() if name not in _INCIDENTAL)
