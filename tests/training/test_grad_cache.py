@@ -88,3 +88,13 @@ def test_what_would_give_a_wrong_gradient_is_refused():
             grad_cache_backward(torch.sum, (tower(layer), inputs), chunk_size=3)
     with pytest.raises(InputError, match=r"lengths \[2, 6\]"):
         grad_cache_backward(torch.sum, (tower(), (inputs, inputs[:2])), chunk_size=3)
+
+
+def test_a_head_in_pool_learns_above_a_frozen_encoder():
+    encoder, head = tower().requires_grad_(False), nn.Linear(4, 4).double()
+    queries, passages = torch.randn(2, 7, 6).double()
+    contrastive(head(encoder(queries)), head(encoder(passages))).backward()
+    whole = taken_gradients(head)
+    sides = (encoder, queries), (encoder, passages)
+    grad_cache_backward(contrastive, *sides, chunk_size=3, pool=lambda output, _: head(output))
+    torch.testing.assert_close(taken_gradients(head), whole)

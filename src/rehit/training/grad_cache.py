@@ -37,7 +37,8 @@ def grad_cache_backward(
     """
     if not isinstance(chunk_size, int) or chunk_size < 1:
         raise ConfigError(f"chunk_size must be a whole number above 0, not {chunk_size!r}")
-    if not sides or not all(isinstance(side, tuple) and isinstance(side[0], nn.Module) for side in sides):
+    are_pairs = all(isinstance(side, tuple) and len(side) == 2 for side in sides)
+    if not sides or not are_pairs or not all(isinstance(encoder, nn.Module) for encoder, _ in sides):
         raise ConfigError("Pass each side of the loss as a pair: (encoder, batch)")
     for name, module in (pair for encoder, _ in sides for pair in encoder.named_modules()):
         if uses_batch_statistics(module):
@@ -60,32 +61,36 @@ def grad_cache_backward(
     loss.backward()
     state_after = RandomState(devices)
     try:
-        _second_pass(
-            [chunk for chunks in by_side for chunk in chunks if chunk.encoded.grad is not None], pool
-        )
+        _second_pass([chunks for chunks in by_side if chunks[0].encoded.grad is not None], pool)
     finally:
         state_after.restore()
     return loss.detach()
 
 
-def _second_pass(chunks: Sequence[_Chunk], pool: Callable[[Any, Any], Tensor] | None) -> None:
-    last_of = {chunk.encoder: chunk for chunk in chunks}
-    for chunk in chunks:
-        encoder = chunk.encoder
-        if not any(parameter.requires_grad for parameter in encoder.parameters()):
-            continue
-        # DistributedDataParallel need exchange gradients only once, after the last chunk.
-        is_early = hasattr(encoder, "no_sync") and chunk is not last_of[encoder]
-        with encoder.no_sync() if is_early else nullcontext():
-            chunk.state.restore()
-            encoded = _encode(encoder, chunk.inputs, pool)
-            tolerance = 0.05 if encoded.element_size() < 4 or _is_autocast(encoded) else 0.002
-            if (encoded - chunk.encoded).float().norm() > tolerance * chunk.encoded.float().norm():
-                raise ConfigError(
-                    "An encoder gave two results for one chunk, so its gradient would be wrong. It must keep "
-                    "no state between calls, and draw random numbers only from torch's default generators"
-                )
-            encoded.backward(chunk.encoded.grad)
+def _second_pass(by_side: Sequence[Sequence[_Chunk]], pool: Callable[[Any, Any], Tensor] | None) -> None:
+    last_of = {chunks[-1].encoder: chunks[-1] for chunks in by_side}
+    for chunks in by_side:
+        for chunk in chunks:
+            encoder = chunk.encoder
+            # DistributedDataParallel need exchange gradients only once, after the last chunk.
+            is_early = hasattr(encoder, "no_sync") and chunk is not last_of[encoder]
+            with encoder.no_sync() if is_early else nullcontext():
+                encoded = _encoded_again(chunk, pool)
+                if not encoded.requires_grad:  # only a graph tells, since `pool` may have weights too
+                    break
+                encoded.backward(chunk.encoded.grad)
+
+
+def _encoded_again(chunk: _Chunk, pool: Callable[[Any, Any], Tensor] | None) -> Tensor:
+    chunk.state.restore()
+    encoded = _encode(chunk.encoder, chunk.inputs, pool)
+    tolerance = 0.05 if encoded.element_size() < 4 or _is_autocast(encoded) else 0.002
+    if (encoded - chunk.encoded).float().norm() > tolerance * chunk.encoded.float().norm():
+        raise ConfigError(
+            "An encoder gave two results for one chunk, so its gradient would be wrong. It must keep "
+            "no state between calls, and draw random numbers only from torch's default generators"
+        )
+    return encoded
 
 
 def _is_autocast(tensor: Tensor) -> bool:
