@@ -80,3 +80,21 @@ def test_wrong_calls_name_the_cause():
         cached("a", step=0)
     with pytest.raises(InputError, match=r"zip\(scores, ids\)"):
         cached(["a", "b"], step=0)
+
+
+def test_queries_are_taken_by_position_even_from_a_shuffled_table():
+    class Column(dict):
+        """Indexed by label, as a pandas Series is."""
+
+        iloc, ndim = None, 1
+
+        def tolist(self):
+            return list(self.values())
+
+    cached = RetrievalCache(Search(), "memory", retriever="r", index="i")
+    assert cached(Column({1: "a", 0: "b"})) == [["a0"], ["b0"]]
+
+
+def test_a_dict_is_not_a_list_of_queries():
+    with pytest.raises(InputError, match="not one dict"):
+        RetrievalCache(Search(), "memory", retriever="r", index="i")({"input_ids": [[1], [2]]})

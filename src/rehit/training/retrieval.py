@@ -1,7 +1,7 @@
 """Retrieval results for fine-tuning: searched once a query, and never older than a stated limit."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from rehit.cache.library.notices import warn
@@ -52,7 +52,8 @@ class RetrievalCache:
 
     def __call__(self, queries: Any, *args: Any, step: int | None = None, **kwargs: Any) -> list[Any]:
         """`queries` is a list, or an array of one row a query. Other arguments count in the key."""
-        if isinstance(queries, str | bytes) or not hasattr(queries, "__len__"):
+        queries = _by_position(queries)
+        if isinstance(queries, str | bytes | Mapping | Set) or not hasattr(queries, "__len__"):
             raise InputError(f"A RetrievalCache takes a list of queries, not one {type(queries).__name__}")
         if step is None and self._max_stale_steps is not None:
             raise ConfigError("With max_stale_steps, pass the training step in each call: step=")
@@ -62,7 +63,7 @@ class RetrievalCache:
         if missing := {key: row for row, key in enumerate(keys) if key not in found}:
             began_at, started, rows = self._storage.now(), time.perf_counter(), list(missing.values())
             new = queries[rows] if hasattr(queries, "shape") else [queries[row] for row in rows]
-            results = self._search(new, *args, **kwargs)
+            results = _by_position(self._search(new, *args, **kwargs))
             if (
                 isinstance(results, tuple | dict)
                 or not hasattr(results, "__len__")
@@ -109,3 +110,10 @@ class RetrievalCache:
         except UnstorableError as error:
             warn(f"A result of the retriever {self.retriever} was not cached: {error}.")
             return None
+
+
+def _by_position(rows: Any) -> Any:
+    """pandas indexes by label, and iterates over a table's column names."""
+    if not hasattr(rows, "iloc"):
+        return rows
+    return rows.to_dict("records") if rows.ndim == 2 else rows.tolist()
