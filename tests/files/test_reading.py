@@ -211,3 +211,26 @@ def test_values_as_people_type_them(method, value, expected):
 def test_unclear_values_are_refused(method, value):
     with pytest.raises(BadRow, match="f, line 7: 'v'"):
         getattr(Row({"v": value}, "f", 7), method)("v")
+
+
+@pytest.mark.parametrize(
+    "table", ["body,kind\nHi,text\nBye,text\n", "id,body,kind\n1,Hi,image\n2,Bye,text\n"]
+)
+def test_a_value_that_spells_a_wanted_name_is_not_the_header(saved, table):
+    with pytest.raises(InputError, match=r"line 1: there is no field 'text'.*'body', 'kind'"):
+        list(read_rows(saved(table), {"text": ()}))
+    titled = saved("Export,May\nid,text\n1,Hi\n")
+    assert [row.fields for row in read_rows(titled, {"text": ()})] == [{"id": "1", "text": "Hi"}]
+
+
+@pytest.mark.parametrize("separator", "\t;|")
+def test_commas_in_prose_are_not_the_separator_when_no_name_is_wanted(saved, separator):
+    table = "title~body\nA~one, two, three\nB~red, green, blue\n".replace("~", separator)
+    assert [row.fields["body"] for row in read_rows(saved(table))] == ["one, two, three", "red, green, blue"]
+
+
+def test_a_parquet_value_beyond_python_is_named(tmp_path):
+    days = pyarrow.array([10**8], pyarrow.date32())
+    pyarrow.parquet.write_table(pyarrow.table({"day": days}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="cannot represent"):
+        list(read_rows(tmp_path / "a.parquet"))

@@ -22,6 +22,7 @@ class Header(NamedTuple):
     line: int
     cells: list[str]
     matched: int  # how many of the wanted columns it has
+    num_alike: int = 0  # rows from it on, among the first, that have as many cells
 
     @property
     def width(self) -> int:
@@ -79,12 +80,24 @@ class Columns:
         if not rows:
             return None
         best = max(rows, key=lambda row: row.matched)
-        if best.matched:
+        if best.matched and not self._is_data(best, rows):
             return best
         widths = Counter(row.width for row in rows)
         usual = max(widths, key=lambda width: (widths[width], width))
         # pandas leaves the name of its index column empty.
-        return next(row for row in rows if row.width + (row.width > 1 and not row.cells[0]) >= usual)
+        first = next(row for row in rows if row.width + (row.width > 1 and not row.cells[0]) >= usual)
+        alike = [row for row in rows if row.line >= first.line and len(row.cells) == len(first.cells)]
+        return first._replace(num_alike=len(alike))
+
+    def _is_data(self, row: Header, rows: Sequence[Header]) -> bool:
+        """Whether a row's one wanted name is only a value, as `text` is in a column of types."""
+        above = [other for other in rows if other.line < row.line]
+        if row.matched > 1 or row.width < 2 or not above or above[-1].width < row.width:
+            return False
+        column = next(at for at, name in enumerate(self._renamed(tuple(row.cells))) if name in self)
+        others = (other.cells for other in rows if other.cells != row.cells)
+        # Two cells above a header may be a title and its date, so there the value has to recur.
+        return row.width > 2 or any(cells[column : column + 1] == [row.cells[column]] for cells in others)
 
     def rows(
         self, header: Header, records: Iterable[Record], file: str, on_bad: OnBad, unit: str = "line"

@@ -32,9 +32,12 @@ def delimited_rows(lines: Lines, file: str, columns: Columns, on_bad: OnBad, max
     if not headers:
         return
 
-    def merit(separator: str) -> tuple[int, int, int]:
-        matched, line, width = headers[separator].matched, headers[separator].line, headers[separator].width
-        return matched, -line if matched else 0, width
+    def merit(separator: str) -> tuple[int, int, int, int]:
+        header = headers[separator]
+        if header.matched:
+            return header.matched, 0, -header.line, header.width
+        # Commas in prose may give more cells than the true separator, but not as many in each row.
+        return 0, header.num_alike * (header.width > 1), -header.line, header.width
 
     separator = max(headers, key=merit)
     header = headers[separator]
@@ -49,7 +52,8 @@ def delimited_rows(lines: Lines, file: str, columns: Columns, on_bad: OnBad, max
 
 
 def _sample(lines: Lines) -> list[tuple[int, str]]:
-    sample, size, filled = [], 0, 0
+    sample: list[tuple[int, str]] = []
+    size = filled = 0
     for number, line in lines:
         if line.strip() or sample:
             sample.append((number, line))

@@ -37,3 +37,7 @@ def parquet_rows(source: Source, columns: Columns, only_wanted: bool) -> Iterato
                     yield Row(fields, source.name, number, "row")
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise InputError(f"{source.name} is a damaged Parquet file: {error}") from error
+        except InputError:
+            raise
+        except (ValueError, OverflowError) as error:  # such as a date beyond the year 9999
+            raise InputError(f"{source.name} holds a value that Python cannot represent: {error}") from error

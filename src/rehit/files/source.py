@@ -33,7 +33,7 @@ _UNREADABLE = {
 
 class Source(NamedTuple):
     name: str  # what messages call it
-    stream: io.BufferedReader  # unpacked
+    stream: "io.BufferedReader[Any]"  # unpacked
     head: bytes  # the first bytes of `stream`, which are still to be read
     is_packed: bool
 
@@ -54,7 +54,9 @@ def open_source(path: StrPath, name: str | None = None, progress: Progress | Non
         with io.BufferedReader(_Metered(path, progress), _BUFFER_BYTES) as stored:
             magic = stored.peek()
             unpack = next((opener for start, opener in _UNPACKERS.items() if magic.startswith(start)), None)
-            stream = io.BufferedReader(unpack(stored), _BUFFER_BYTES) if unpack else stored
+            stream: io.BufferedReader[Any] = (
+                io.BufferedReader(unpack(stored), _BUFFER_BYTES) if unpack else stored
+            )
             head = stream.peek()[:4096]
             for start, complaint in _UNREADABLE.items():
                 if head.startswith(start):
