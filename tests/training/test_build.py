@@ -1,3 +1,4 @@
+import copy
 import csv
 import gzip
 import io
@@ -20,6 +21,8 @@ from rehit.cli.main import main
 from rehit.core.errors import ConfigError, InputError
 from rehit.core.loading import load_function
 from rehit.training import TokenDataset, build_dataset
+from rehit.training.dataset.folder import Folder
+from rehit.training.dataset.tokenizer import TokenizerSpec, resolve_tokenizer
 from tests.training.conftest import documents_in, sentences, write_jsonl
 
 TEXTS = [*sentences(12), "  spaces stay ", 'a "quote", a; b\tc', "<|end|> in text"]
@@ -324,3 +327,23 @@ def test_the_command_tokenises_as_transformers_does(tmp_path, capsys, monkeypatc
     with pytest.raises(SystemExit):
         main(command)
     assert "line 1: there is no field 'text'. Fields found: 'body'" in capsys.readouterr().err
+
+
+def test_a_named_field_is_read_from_json_lines_saved_as_txt(build, expected, tmp_path):
+    (tmp_path / "plain.txt").write_text("no fields here\n")
+    files = [write_jsonl(tmp_path / "rows.txt", TEXTS, "body"), tmp_path / "plain.txt"]
+    assert documents_in(build(files, field="body").out) == expected([*TEXTS, "no fields here"])
+
+
+def test_a_changed_template_for_tools_is_not_missed(tokenizer, tmp_path, monkeypatch):
+    def resolved(path, _):
+        return TokenizerSpec(
+            "{}", tool_template=(path / "additional_chat_templates/tool_use.jinja").read_text()
+        )
+
+    monkeypatch.setattr("rehit.training.dataset.tokenizer._resolve_in_child", resolved)
+    for template in ("first", "second"):
+        changed = copy.deepcopy(tokenizer)
+        changed.chat_template = {"default": "same", "tool_use": template}
+        changed.save_pretrained(tmp_path / "tokenizer")
+        assert resolve_tokenizer(tmp_path / "tokenizer", Folder(tmp_path))[0].tool_template == template

@@ -43,8 +43,11 @@ class DocumentReader:
     def _rows(self, path: Path, name: str, progress: Progress, on_bad: OnBad) -> Iterator[Row]:
         options, unit = self._options, self._options.format
         if unit == "auto":
-            unit = "rows" if options.field or options.chat or _holds_rows(path, name) else "lines"
-            unit = "lines" if suffix_of(name) in _TEXT_SUFFIXES and not options.chat else unit
+            if suffix_of(name) in _TEXT_SUFFIXES:
+                has_rows = bool(options.field) and _holds_rows(path, name)
+            else:
+                has_rows = bool(options.field) or _holds_rows(path, name)
+            unit = "rows" if has_rows or options.chat else "lines"
         if unit != "rows":
             return self._text_rows(path, name, unit, progress, on_bad)
         wanted: dict[str, tuple[()]] = {self._field: ()}

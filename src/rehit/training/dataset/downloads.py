@@ -70,6 +70,7 @@ class Downloads:
     def _input(self, system: Any, path: str, url: str) -> Input:
         kept = self._folder / f"{key_of(url)}.download"
         copy = read_checked(kept.with_suffix(".json"), _Copy)
+        version: str | None
         with _fetching(url):
             try:
                 info = system.info(path)

@@ -25,8 +25,8 @@ class Input(NamedTuple):
 def find_inputs(patterns: Iterable[str | os.PathLike[str]], options: BuildOptions) -> list[Input]:
     """In the order given. What a pattern matches is sorted by name."""
     inputs: list[Input] = []
-    for pattern in map(os.fspath, patterns):
-        pattern = pattern.removeprefix("file://")
+    for given in patterns:
+        pattern = os.fspath(given).removeprefix("file://")
         if _URL.match(pattern):
             from rehit.training.dataset.downloads import Downloads
 

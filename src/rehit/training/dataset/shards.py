@@ -96,7 +96,8 @@ def read_ids(pieces: Sequence[bytes | memoryview], width: int) -> NDArray[np.uns
     if width != 3:
         return np.frombuffer(b"".join(pieces), f"<u{width}")
     data = b"".join([*pieces, b"\0"])  # each is read as 4 overlapping bytes, of which the last is dropped
-    return np.ndarray((len(data) // 3,), "<u4", data, strides=(3,)) & np.uint32(0xFFFFFF)
+    overlapping: NDArray[np.uint32] = np.ndarray((len(data) // 3,), "<u4", data, strides=(3,))
+    return overlapping & np.uint32(0xFFFFFF)
 
 
 def _aligned(num_bytes: int) -> int:

@@ -20,6 +20,7 @@ from rehit.core.extras import needs_extra
 from rehit.training.dataset.folder import Folder, file_digest, key_of, read_checked, write_checked
 
 _FILES = ("*token*.json", "config.json", "vocab.*", "merges.txt", "tekken.json", "*.model", "*.jinja")
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"  # such as the one for conversations with tools
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, dict=True):
@@ -45,7 +46,9 @@ def resolve_tokenizer(tokenizer: Any, folder: Folder) -> tuple[TokenizerSpec, Pa
         return _from_file(path), None
     if not path.is_dir():
         path = _download(os.fspath(tokenizer))
-    files = sorted({file for pattern in _FILES for file in path.glob(pattern) if file.is_file()})
+    files = sorted(
+        {file for pattern in (*_FILES, _NAMED_TEMPLATES) for file in path.glob(pattern) if file.is_file()}
+    )
     if not files:
         raise ConfigError(f"{tokenizer} holds no tokenizer files")
     if [file.name for file in files] == ["tokenizer.json"]:
@@ -71,6 +74,7 @@ def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
+        snapshot_download(name, allow_patterns=_NAMED_TEMPLATES)
         return Path(snapshot_download(name, allow_patterns=list(_FILES), ignore_patterns="*/*"))
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
