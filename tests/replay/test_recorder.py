@@ -15,9 +15,11 @@ from tests.support.gateway import chat_request
 from tests.support.provider import Scripted, chat_reply
 
 
-def record_one(recorder, text="Hi"):
+def record_one(recorder, text="Hi", headers=()):
     request = Request("POST", "/v1/chat/completions", "", [], json.dumps(chat_request(text)).encode())
-    reply = Reply(200, [(b"content-type", b"application/json")], json.dumps(chat_reply("Hello")).encode())
+    reply = Reply(
+        200, [(b"content-type", b"application/json"), *headers], json.dumps(chat_reply("Hello")).encode()
+    )
     assert recorder.watch(request, reply, 0.0) is reply
 
 
@@ -57,6 +59,14 @@ def test_a_replay_of_the_log_finds_the_gateways_own_hits(run, start_gateway, pro
     assert layers["exact"]["hits"] == answers["hits"] == 6
     assert layers["exact"]["bypassed"] == {"no-store": 2, "rule": 3, "failed": 1}
     assert layers["embedding"]["hits"] == 2
+
+
+def test_a_borrowed_answer_is_not_logged_as_the_questions_own(tmp_path):
+    recorder = Recorder(tmp_path / "log", bytes(32), PipelineOptions())
+    for detail in (b"exact", b"semantic"):
+        record_one(recorder, headers=[(b"cache-status", b'rehit; hit; key="k"; detail=' + detail)])
+    recorder.close()
+    assert [logged.answer for logged in read_requests(tmp_path / "log")] == ["Hello", None]
 
 
 def test_workers_share_one_compressed_log(tmp_path):

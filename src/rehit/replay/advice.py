@@ -7,7 +7,7 @@ from rehit.core.units import parse_duration
 from rehit.replay.report import Advice, Curves, LayerReport, Run
 
 _ENOUGH = 0.95  # of the ceiling
-_CLEAR_LEAD = 1.03  # over auto, before a fixed policy is advised
+_CLEAR_LEAD = 1.05  # over auto, before a fixed policy is advised
 _WORTHWHILE = 0.02
 
 
@@ -50,7 +50,7 @@ def _eviction(curves: Curves | None) -> Iterator[Advice]:
     best = max(totals, key=totals.__getitem__)
     if totals[best] < _CLEAR_LEAD * totals.get("auto", 0):
         best = "auto"
-    reason = "No other policy is clearly ahead" if best == "auto" else "It saves the most"
+    reason = "No other policy is clearly ahead" if best == "auto" else "It is ahead of the others"
     if totals.get("lru") and best != "lru":
         reason += f"; over these sizes it saves {totals[best] / totals['lru']:.2f} × what LRU does"
     yield Advice("eviction", best, f"{reason}.")
@@ -72,7 +72,7 @@ def _size(layers: Mapping[str, LayerReport]) -> Iterator[Advice]:
         sizes = (step * 10**power for power in range(1, 12) for step in (1, 2, 5))
         megabytes = next(size for size in sizes if size >= math.ceil(num_bytes / 1e6))
         value = f"{megabytes}MB" if megabytes < 1000 else f"{megabytes // 1000}GB"
-        reason = f"{num_entries:,} entries get at least {_ENOUGH:.0%} of this file's possible hits."
+        reason = f"{num_entries:,} entries get {_ENOUGH:.0%} of this file's hits. More traffic needs more."
         yield Advice("max_size", value, reason)
 
 

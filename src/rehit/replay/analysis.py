@@ -38,7 +38,7 @@ class ReplayOptions(msgspec.Struct, frozen=True, kw_only=True):
     model: str = ""  # for the rows that name none
     encoding: str | None = None
     skip_bad_rows: bool = False
-    max_questions: int = 3000  # that the semantic layer is tried on
+    max_questions: int = 2000  # that the semantic layer is tried on
     semantic: SemanticOptions = SemanticOptions()
 
 

@@ -11,15 +11,16 @@ _COLOURS = ("#7a8699", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#3b5bdb", "#
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --dim: #7b8494; }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2rem auto; padding: 0 1rem; }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1180px; margin: 2rem auto; padding: 0 1rem; }
 h1 { font-size: 1.6rem; margin-bottom: 0; } h2 { font-size: 1.15rem; margin: 2.2rem 0 .4rem; }
 p, ul { color: var(--dim); margin: .4rem 0; overflow-wrap: anywhere; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 14px; width: 100%; }
 th, td { padding: .35rem .5rem; text-align: right; border-bottom: 1px solid var(--line); }
 th:first-child, td:first-child { text-align: left; }
 pre { background: #8881; padding: 1rem; border-radius: 8px; white-space: pre-wrap; }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 460px), 1fr)); gap: 1.5rem;
+.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 500px), 1fr)); gap: 1.5rem;
   align-items: center; }
+.pair :is(th, td) { padding: .35rem .25rem; font-size: 13px; }
 .wide { overflow-x: auto; } figure { margin: 0; } figcaption { text-align: center; font-size: 13px; }
 figcaption span { margin: 0 .4rem; white-space: nowrap; }
 svg { width: 100%; } svg text { fill: var(--dim); font-size: 12px; } svg .grid { stroke: var(--line); }

@@ -22,7 +22,6 @@ from rehit.stores.opening import open_store
 from rehit.stores.options import StoreOptions
 
 _BLIND_SIMILARITY = 0.9  # where the file has no answers to learn from
-_MIN_ANSWERED = 0.8  # of the questions, for the matcher to learn from the file
 
 
 class _Script:
@@ -50,9 +49,11 @@ def semantic_layer(
     progress: Callable[[int, int], None],
 ) -> LayerReport:
     """Raises RehitError if the matcher cannot run."""
-    questions = [logged for logged, _ in traffic.questions]
-    has_labels = sum(bool(logged.label) for logged in questions) >= _MIN_ANSWERED * len(questions)
-    has_answers = sum(bool(logged.answer) for logged in questions) >= _MIN_ANSWERED * len(questions)
+    labelled = [pair for pair in traffic.questions if pair[0].label]
+    answered = [pair for pair in traffic.questions if pair[0].answer]
+    has_labels, has_answers = (len(known) > len(traffic.questions) / 2 for known in (labelled, answered))
+    chosen = labelled if has_labels else answered if has_answers else traffic.questions
+    questions = [logged for logged, _ in chosen]
     changes: dict[str, object] = {"enabled": True}
     if str(semantic.embedder).startswith("upstream:"):
         raise RehitError("A replay calls no upstream, so it needs a local embedder.")
@@ -78,14 +79,13 @@ def semantic_layer(
     )
 
     answers = traffic.layers["answer"]
-    numbers = [traffic.questions[at][1] for at in rights]
+    numbers = [chosen[at][1] for at in rights]
     how = (
         f"a similarity of {semantic.similarity}"
         if semantic.similarity
         else f"a budget of {semantic.max_error:.1%} wrong hits, from a cold start"
     )
-    which = "the first" if len(questions) < answers.num_keys else "the"
-    note = f"Of {which} {len(questions):,} exact misses, with {how}."
+    note = f"Of {len(questions):,} of the {answers.num_keys:,} exact misses, with {how}."
     if not has_labels and not has_answers:
         note += " The file has no answers or labels, so wrong hits are not known."
     return LayerReport(

@@ -171,9 +171,11 @@ class Recorder:
         record.failed = answer is None
         if answer:
             record.usage, record.answer_bytes = answer.usage, len(answer.body)
-            text = api.answer_text(answer) if isinstance(api, TextApi) else None
+            served = header_value(reply.headers, status.NAME).rpartition("rehit; ")[2]
+            # A semantic hit's answer is another question's, and would make a replay find every match right.
+            text = api.answer_text(answer) if isinstance(api, TextApi) and "=semantic" not in served else None
             record.answer = text and text.encode(errors="replace").decode()
-            if "rehit; hit" not in header_value(reply.headers, status.NAME).rpartition(",")[2]:
+            if not served.startswith("hit"):
                 record.seconds = round(exchange.seconds, 4)
         return record
 

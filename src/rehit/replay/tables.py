@@ -75,6 +75,8 @@ def _remarks_on(layer: LayerReport) -> list[str]:
 
 
 def _money(amount: float) -> str:
+    if 0 < amount < 0.0001:
+        return "< 0.0001"
     return f"{amount:,.2f}" if amount >= 1 else f"{amount:.4f}"
 
 
