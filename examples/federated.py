@@ -36,9 +36,7 @@ def client(number, address, file, folder):
     pairs = read_pairs(file) if file else made_up_pairs(NEEDS[number])
     own = join(address, pairs, dimensions=min(128, len(pairs) // 2))
     own.save(folder / f"client-{number}.projection")
-    print(
-        f"Client {number}: {len(pairs)} pairs, {own.matrix.shape[1]} dimensions, threshold {own.threshold:.2f}"
-    )
+    print(f"Client {number}: {own.matrix.shape[1]} dimensions, threshold {own.threshold:.2f}")
 
 
 def main():
@@ -65,9 +63,7 @@ def main():
 
     path = args.out / "shared.projection"
     shared.save(path)
-    print(
-        f"A new user starts with: rehit serve --semantic --projection {path} --similarity {shared.threshold:.2f}"
-    )
+    print(f"New users: rehit serve --semantic --projection {path} --similarity {shared.threshold:.2f}")
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def orders():
     return [[tally for task, tally in zip(tasks, tallies, strict=True) if task[:2] == row] for row in ROWS]
 
 
-def gateway():
+def served():
     return _in_parallel(_served, ROWS[::-1])[::-1]
 
 
@@ -89,4 +89,4 @@ def judge():
         return judging.measure(embedder)
 
 
-PARTS = {part.__name__: part for part in (speed, judge, pairs, peers, gateway, orders)}
+PARTS = {part.__name__: part for part in (speed, judge, pairs, peers, served, orders)}

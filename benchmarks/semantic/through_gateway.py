@@ -44,9 +44,12 @@ class Client:
 
 @contextmanager
 def serving(*flags: object):
-    with tempfile.TemporaryDirectory() as folder, Provider() as provider:
-        with Gateway(folder, "--upstream", provider.url, "--semantic", *flags) as gateway:
-            yield Client(gateway, provider)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Provider() as provider,
+        Gateway(folder, "--upstream", provider.url, "--semantic", *flags) as gateway,
+    ):
+        yield Client(gateway, provider)
 
 
 def replay(stream: list[Asked], wording: Wording, budget: float) -> tuple[list[bool | None], dict]:

@@ -15,9 +15,16 @@ TOPICS = {
     "laundry": ("laundry service", "guest laundry", "laundry bags"),
     "shuttle": ("airport shuttle", "shuttle bus", "shuttle van"),
 }
-FRAMES = ("Tell me about the {}.", "I have a question about the {}.", "Can you give me details on your {}?",
-          "What should I know about the {}?", "Please describe the {}.", "Some information on the {} would help.",
-          "I am curious about your {}.", "Could you explain the {}?")  # fmt: skip
+FRAMES = (
+    "Tell me about the {}.",
+    "I have a question about the {}.",
+    "Can you give me details on your {}?",
+    "What should I know about the {}?",
+    "Please describe the {}.",
+    "Some information on the {} would help.",
+    "I am curious about your {}.",
+    "Could you explain the {}?",
+)
 OPENINGS = ("", "Hi! ", "Hello. ", "Hey, ", "Hello there. ", "Hi there! ")
 ANSWERS = {
     "parking": "Cars go in the underground garage, where a valet takes your keys.",
@@ -50,7 +57,8 @@ def canned(question):
 def varied(question):
     chance = random.Random(question)
     words = [word for word in canned(question).split() if chance.random() > 0.15]
-    return f"{chance.choice(['Sure.', 'Glad you asked!', 'Of course.'])} {' '.join(words)} {chance.choice(['Enjoy!', 'Bye now.'])}"
+    opening, closing = ("Sure.", "Glad you asked!", "Of course."), ("Enjoy!", "Bye now.")
+    return " ".join([chance.choice(opening), *words, chance.choice(closing)])
 
 
 _LIGHT = set(re.findall(r"\w+", " ".join(FRAMES + OPENINGS).lower()))

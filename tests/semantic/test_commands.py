@@ -14,7 +14,10 @@ from tests.semantic.support import questions
 from tests.support.gateway import cache_status, is_hit, rehit, text_of, wait_for
 
 FAQ = {"When do you open?": "At nine, every day.", "Do you ship to Norway?": 'Yes;\nsee "Shipping".'}
-CSV = 'Help page\r\n\r\nQuestion;ANSWER\r\nWhen do you open?;At nine, every day.\r\n;\r\nDo you ship to Norway?;"Yes;\r\nsee ""Shipping""."\r\n'
+CSV = (
+    "Help page\r\n\r\nQuestion;ANSWER\r\nWhen do you open?;At nine, every day.\r\n"
+    ';\r\nDo you ship to Norway?;"Yes;\r\nsee ""Shipping""."\r\n'
+)
 WITHOUT_NUMPY = (
     sys.executable,
     "-c",

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,7 @@ def test_a_client_sends_only_weights_and_sums():
     from rehit.semantic.federated.client import Client
 
     asked = questions(60)
-    pairs = [(a, b, one == other) for (a, one), (b, other) in zip(asked, asked[1:], strict=False)]
+    pairs = [(a, b, one == other) for (a, one), (b, other) in pairwise(asked)]
     client = Client(pairs, word_vectors)
     (matrix,), count, fitted = client.fit(client.get_parameters({}), {"epochs": 1})
     *_, evaluated = client.evaluate([matrix], {})

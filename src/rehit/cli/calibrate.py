@@ -95,9 +95,7 @@ def _print(calibration: "Calibration", projection: Path | str) -> None:
             )
     Console().print(table)
     if calibration.too_long:
-        print(
-            f"Left out {calibration.too_long:,} pairs that are longer than the embedder reads; they never match."
-        )
+        print(f"Left out {calibration.too_long:,} pairs that are too long for the embedder.")
     budget = f"{calibration.max_error * 100:g}%"
     if calibration.similarity is None:
         print(f"No threshold keeps the error within {budget} on these pairs.")

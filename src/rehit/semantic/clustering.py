@@ -83,7 +83,7 @@ def split_unmixed(vectors: Vectors, clusters: Numbers, neighbours: Numbers) -> N
 
 
 def anchors(clusters: Numbers, neighbours: Numbers) -> Numbers:
-    """Which clusters are answers in their own right. One whose questions lie scattered is a chance wording."""
+    """Which clusters are answers in their own right. One with scattered questions is a chance wording."""
     sizes = np.bincount(clusters)
     together = np.bincount(clusters, (clusters[neighbours] == clusters[:, None]).mean(axis=1)) / sizes
     return (sizes >= ESTABLISHED) & (together >= _TOGETHER)

@@ -47,7 +47,8 @@ def weigh(question: str, vector: Vectors, near: Neighbours, whiten: Whitening | 
         rows.setdefault(group, []).append(row)
     groups = list(rows)[: 2 * _CONTENDERS]
     count = len(near.records)
-    points = np.concatenate([near.vectors, [vector, *(group.centre() for group in groups)]])
+    centres = [group.centre() if len(group) > 1 else near.vectors[rows[group][0]] for group in groups]
+    points = np.concatenate([near.vectors, [vector, *centres]])
     points = whiten(points) if whiten else points
     cosines = points[: count + 1] @ points.T
     kernel = np.exp(_KERNEL_SHARPNESS * (cosines[:, :count] - 1))
@@ -86,7 +87,7 @@ def weigh(question: str, vector: Vectors, near: Neighbours, whiten: Whitening | 
 def screen(asked: Record, near: Neighbours, group: Group) -> Screening:
     """Runs the guards against the group's nearest questions.
 
-    Evidence can outweigh a veto that is not firm: the upstream has overruled such vetoes for this group before,
+    Evidence can outweigh a veto that is not firm: the upstream has overruled such vetoes for this group,
     or its other questions use the words in dispute and one of them passes.
     """
     if near.records[0].role == "complaint":

@@ -65,9 +65,7 @@ def pin_rows(
         count += sum(taken)
         if not all(taken):
             question = entries[taken.index(False)].meta["question"]
-            raise StoreError(
-                f"The store has no room to pin {question[:60]!r}; {count} entries were pinned. Raise --max-size"
-            )
+            raise StoreError(f"No room to pin {question[:60]!r}, after {count} entries. Raise --max-size")
         advance(len(batch))
     return count
 

@@ -32,7 +32,7 @@ class Follower:
     def __init__(
         self, store: TieredStore, replica: Replica, selector: Selector, prefix: str, later: Later | None
     ) -> None:
-        """Follows the entries whose keys start with `prefix`. Without `later`, only `catch_up` applies changes."""
+        """Follows the keys that start with `prefix`. Without `later`, only `catch_up` applies changes."""
         self._store, self._replica, self._selector, self._prefix = store, replica, selector, prefix
         self._later = later
         self._changes: deque[Change] = deque()

@@ -1,4 +1,4 @@
-"""Recent semantic hits, kept for the dashboard and so that feedback can tell which question was mismatched."""
+"""Recent semantic hits, for the dashboard, and so that feedback can tell which question was mismatched."""
 
 import itertools
 import os

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from rehit.semantic.vectors import Vectors
 
 EXACT_UP_TO = 4096
-_SHORTLIST = 192
-_SAMPLE_STEP = 16
+_LONG_LIST = 1500
+_SHORT_LIST = 80
+_SAMPLE_STEP = 32
 _SIGN_BITS = 384
+_ONES = np.ones(_SIGN_BITS // 64, dtype=np.float32)
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -41,7 +43,7 @@ class Index(Generic[Item]):
             self._items.append(item)
         self._vectors[row] = vector
         if self._signs is not None:
-            self._signs.words[:, row] = self._signs.of(vector)
+            self._signs.put(row, vector)
 
     def remove(self, item: Item) -> None:
         row, moved = self._rows.pop(item), self._items.pop()
@@ -50,11 +52,8 @@ class Index(Generic[Item]):
             self._items[row], self._rows[moved] = moved, row
             self._vectors[row] = self._vectors[last]
             if self._signs is not None:
-                self._signs.words[:, row] = self._signs.words[:, last]
+                self._signs.put(row, self._vectors[row])
         self._vectors[last] = 0
-
-    def vector(self, item: Item) -> Vectors:
-        return self._vectors[self._rows[item]]  # type: ignore[no-any-return]
 
     def nearest(self, vector: Vectors, count: int) -> tuple[list[Item], Vectors, Vectors]:
         """Up to `count` items, nearest first, with their cosines and their vectors."""
@@ -76,6 +75,8 @@ class Index(Generic[Item]):
 
 
 class _Signs:
+    """A third of each vector's signs are scanned, and pick the rows that are worth the rest."""
+
     def __init__(self, vectors: Vectors, capacity: int) -> None:
         dimensions = vectors.shape[1]
         self._planes = None
@@ -84,23 +85,26 @@ class _Signs:
                 (dimensions, _SIGN_BITS), dtype=np.float32
             )
         self._centre = vectors.mean(axis=0)  # some models put every vector in one narrow cone
-        self.words = np.empty((_SIGN_BITS // 64, capacity), dtype=np.uint64)
-        self.words[:, : len(vectors)] = self.of(vectors).T
+        self._scanned = np.empty((2, capacity), dtype=np.uint64)
+        self._words = np.empty((capacity, _SIGN_BITS // 64), dtype=np.uint64)
+        self.put(slice(len(vectors)), vectors)
 
-    def of(self, vectors: Vectors) -> NDArray[np.uint64]:
+    def put(self, rows: int | slice, vectors: Vectors) -> None:
+        self._words[rows] = self._of(vectors)
+        self._scanned[:, rows] = self._words[rows, :2].T
+
+    def closest(self, vector: Vectors, size: int) -> NDArray[Any]:
+        asked = self._of(vector)
+        differing = np.bitwise_count(self._scanned[0, :size] ^ asked[0])
+        differing += np.bitwise_count(self._scanned[1, :size] ^ asked[1])
+        below = np.bincount(differing[::_SAMPLE_STEP]).cumsum().searchsorted(_LONG_LIST / _SAMPLE_STEP)
+        rows = np.flatnonzero(differing <= int(below))
+        if len(rows) <= _SHORT_LIST:
+            return rows
+        totals = np.bitwise_count(self._words.take(rows, axis=0) ^ asked).astype(np.float32) @ _ONES
+        return rows[np.argpartition(totals, _SHORT_LIST)[:_SHORT_LIST]]
+
+    def _of(self, vectors: Vectors) -> NDArray[np.uint64]:
         if self._planes is None:
             return np.packbits(vectors > self._centre, axis=-1).view(np.uint64)
         return np.packbits((vectors - self._centre) @ self._planes > 0, axis=-1).view(np.uint64)
-
-    def closest(self, vector: Vectors, size: int) -> NDArray[Any]:
-        """The rows that differ in the fewest signs. Half of the signs pick who is worth the other half."""
-        asked, half = self.of(vector), len(self.words) // 2
-        differing = np.bitwise_count(self.words[0, :size] ^ asked[0])
-        for word in range(1, half):
-            differing += np.bitwise_count(self.words[word, :size] ^ asked[word])
-        sample = differing[::_SAMPLE_STEP].astype(np.uint16)
-        rank = 8 * _SHORTLIST // _SAMPLE_STEP
-        rows = np.flatnonzero(differing <= np.uint8(np.partition(sample, rank)[rank]))
-        rest = np.bitwise_count(self.words[half:].take(rows, axis=1) ^ asked[half:, None])
-        totals = rest.sum(axis=0, dtype=np.uint16) + differing[rows]
-        return rows[np.argpartition(totals, _SHORTLIST)[:_SHORTLIST]] if len(rows) > _SHORTLIST else rows

@@ -60,7 +60,7 @@ def above_threshold(embedder: Embedder, asked: Record, near: Neighbours, thresho
 
 
 def _in_context(embedder: Embedder, asked: Record, stored: Record, cosine: float, threshold: float) -> float:
-    """ "When was it built?" says little alone, so two follow-ups are also compared after the turn before them.
+    """A follow-up says little alone, so two of them are also compared after the turn before them.
 
     The shared turn raises any pair's cosine, which a higher bar and a least cosine of their own make up for.
     """

@@ -136,7 +136,7 @@ def _held_out_scores(gists: Vectors, centre: Vectors, twins: Numbers) -> Numbers
 
 
 def _loose_score(whitened: Vectors, clusters: Numbers, is_anchor: Numbers, tight: float) -> float:
-    """A score that nearly all of a group's answers reach with it, and that its nearest rival's mostly do not."""
+    """A score that nearly all of a group's answers reach with it, and few of its nearest rival's do."""
     anchored, is_member = np.flatnonzero(is_anchor), is_anchor[clusters]
     if len(anchored) < 2:
         return tight

@@ -1,4 +1,4 @@
-"""Calls that the semantic cache makes through the upstream, with the credentials of the request that needs them."""
+"""The semantic cache's own calls to the upstream, with the credentials of the request that needs them."""
 
 import asyncio
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ class Helpers:
         api = call.api
         assert isinstance(api, TextApi)
         turns = [{"role": "user", "content": prompt}]
-        # No temperature and, where it is optional, no limit: reasoning models refuse one and run out of the other.
+        # Reasoning models refuse a temperature, and would run out of a small limit on tokens.
         fields: dict[str, Any] = {"model": model, "messages": turns}
         if api.name == "responses":
             fields = {"model": model, "input": turns, "store": False}

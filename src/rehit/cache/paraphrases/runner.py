@@ -1,4 +1,4 @@
-"""Runs the semantic cache, which blocks, in threads beside the event loop, and keeps its failures from requests."""
+"""Runs the semantic cache in threads beside the event loop, and keeps its failures from requests."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""A client of federated training. It sends weights, a threshold and a count of pairs, and never a question."""
+"""A client of federated training. It sends weights, a threshold and counts, and never a question."""
 
 import socket
 import time

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from functools import lru_cache
+from itertools import groupby
 
 import msgspec
 
@@ -19,7 +20,11 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _QUOTED = re.compile(r'"([^"]+)"|`([^`]+)`|(?<!\w)\'([^\']+)\'(?!\w)')
-_PHRASE = re.compile(rf"\b(?:{'|'.join(sorted(lexicon.PHRASES, key=len, reverse=True))})\b", re.IGNORECASE)
+_BY_INITIAL = groupby(
+    sorted(lexicon.PHRASES, reverse=True), lambda phrase: phrase[0]
+)  # far fewer branches to try
+_BRANCHES = (f"{initial}(?:{'|'.join(phrase[1:] for phrase in phrases)})" for initial, phrases in _BY_INITIAL)
+_PHRASE = re.compile(rf"\b(?=\w)(?:{'|'.join(_BRANCHES)})\b", re.IGNORECASE)
 _CLITIC = re.compile(r"(?<=\w)(?:(n't)|'(?:s|m|re|ve|ll|d)|(-free))\b", re.IGNORECASE)
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _QUOTES = str.maketrans("‘’“”«»", '\'\'""""')
@@ -90,9 +95,10 @@ def read(text: str) -> Reading:
         _QUOTES
     )
     found = Reading([], [], frozenset(), [], [], [], 0, set(), set(), text)
-    found.literals.update("".join(parts).strip(" .,?!") for parts in _QUOTED.findall(text))
+    found.literals.update(["".join(parts).strip(" .,?!") for parts in _QUOTED.findall(text)])
     plain = _PHRASE.sub(lambda match: lexicon.PHRASES.get(match[0].lower(), match[0]), text)
-    plain = _CLITIC.sub(lambda match: " not" if match.lastindex else "", plain)
+    if "'" in plain or "-" in plain:
+        plain = _CLITIC.sub(lambda match: " not" if match.lastindex else "", plain)
     capitals_tell = not (text.isupper() or (text.istitle() and text.count(" ") > 2))
     opens_sentence, after_number = True, False
     for match in _TOKEN.finditer(plain):
