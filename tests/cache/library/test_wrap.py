@@ -348,8 +348,9 @@ def test_the_library_and_a_gateway_hit_each_others_entries(cache, provider, star
     gateway = start_gateway("--upstream", provider.url + path)
     client = cache.wrap(openai.OpenAI(base_url=provider.url + path, api_key="sk-one"))
     client.chat.completions.create(**asking("from the library"))
-    assert text_of(gateway.ask("from the library")) == "answer 1"
-    key = cache_status(gateway.ask("from the gateway"))["key"]
+    route = "/v1/chat/completions" if path.endswith("/v1") else "/chat/completions"
+    assert text_of(gateway.post(route, asking("from the library"))) == "answer 1"
+    key = cache_status(gateway.post(route, asking("from the gateway")))["key"]
     wait_for(lambda: cache._store.get(key))
     assert (
         client.chat.completions.create(**asking("from the gateway")).choices[0].message.content == "answer 2"
