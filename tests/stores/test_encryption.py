@@ -8,7 +8,7 @@ from rehit.core.entry import Layer, Selector
 from rehit.core.errors import ConfigError
 from rehit.stores.encryption import Keyring
 from rehit.stores.records import RecordCodec
-from tests.stores.helpers import NEW_KEY, OLD_KEY, entry, files_of, keys_in
+from tests.stores.helpers import NEW_KEY, OLD_KEY, Clock, entry, files_of, keys_in
 from tests.support.gateway import rehit
 
 CODECS = [
@@ -88,3 +88,25 @@ def test_a_malformed_key_is_named_and_not_repeated(opened, tmp_path, key):
     with pytest.raises(ConfigError, match="32 bytes") as caught:
         opened(tmp_path, encryption_key=key)
     assert key not in str(caught.value)
+
+
+def test_rekeying_leaves_no_expired_entry_in_the_clear(opened, tmp_path, monkeypatch):
+    monkeypatch.setattr("rehit.stores.sqlite.store._UPKEEP_SECONDS", 600)
+    with opened(tmp_path) as store:
+        store.put(entry("expired", b"hush", ttl=60))
+    clock = Clock()
+    clock.skipped = 61
+    assert opened(tmp_path, encryption_key=NEW_KEY, clock=clock).backing.rekey() == 0
+    assert b"hush" not in files_of(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+def test_a_change_of_key_does_not_vouch_for_a_plain_record(opened, place, kind):
+    location = place(kind)
+    keyless = opened(location).backing
+    opened(location, encryption_key=OLD_KEY).backing.put(entry("sealed"))
+    keyless.put(entry("plain"))
+    store = opened(location, encryption_key=f"{NEW_KEY},{OLD_KEY}").backing
+    assert store.rekey() == 1
+    assert keys_in(store.get_many(["sealed", "plain"])) == ["sealed"]
+    assert store.holdings()["answer"].entries == 1

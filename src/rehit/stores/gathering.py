@@ -28,7 +28,7 @@ class Gatherer:
             task = loop.create_task(_drain(read, waiting, lambda: self._end(loop, waiting)))
             task.add_done_callback(lambda _: self._end(loop, waiting))  # it may be cancelled before it starts
             self._rounds[loop] = (waiting, task)
-        future = loop.create_future()
+        future: asyncio.Future[list[Entry | None]] = loop.create_future()
         self._rounds[loop][0].append((keys, future))
         return await future
 

@@ -38,16 +38,23 @@ class PersistentStore(Store):
         return self.rewrite([key], lambda entry: msgspec.structs.replace(entry, pinned=pinned)) > 0
 
     def rekey(self) -> int:
-        """Encrypt under the first key every entry that is plain or under another. Returns how many."""
+        """Encrypt under the first key every entry that is plain or under another. Returns how many.
+
+        A change of key drops plain entries: the store was encrypted already, so they could be forgeries.
+        """
         if self.codec.keyring is None:
             raise ConfigError("Set REHIT_ENCRYPTION_KEY to the new key, or to NEW,OLD")
-        current = self.codec.keyring.ids[0]
+        current, *older = self.codec.keyring.ids
         count = 0
         self.codec.trusts_plain = True
         try:
-            stale = (entry.key for entry in self.scan(Selector()) if entry.cipher != current)
-            while keys := list(islice(stale, _REKEY_ENTRIES)):
-                count += self.rewrite(keys, lambda entry: entry)
+            stale = ((entry.key, entry.cipher) for entry in self.scan(Selector()) if entry.cipher != current)
+            while ciphers := dict(islice(stale, _REKEY_ENTRIES)):
+                count += self.rewrite(
+                    list(ciphers), lambda entry: entry if entry.cipher or not older else None
+                )
+                if older and (plain := [key for key, cipher in ciphers.items() if not cipher]):
+                    self.delete(plain)
         finally:
             self.codec.trusts_plain = False
         self.retire_old_keys()

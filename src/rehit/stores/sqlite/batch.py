@@ -129,8 +129,8 @@ class Batch:
 
     def _save_usage(self) -> None:
         rows = [
-            (_account(owner), layer, pinned, *amounts)
-            for (tenant, layer, pinned), amounts in self._usage.items()
+            (_account(owner), layer, pinned, count, size)
+            for (tenant, layer, pinned), (count, size) in self._usage.items()
             for owner in (tenant, None)
         ]
         insert_rows(

@@ -116,13 +116,13 @@ class SqliteStore(PersistentStore):
             query = f"SELECT slots.slot, id, {_BYTES}, cost, hits, used_at {_RECORDS} {IN_LIST}"
             rows = batch.connection.execute(query, (as_json(list(keys_by_slot)),)).fetchall()
             purged = []
-            for slot, row_id, head, body, *history in rows:
+            for slot, row_id, head, body, cost, hits, used_at in rows:
                 old = self.codec.decode(keys_by_slot[slot], head, body)
                 entry = change(old) if old and old.is_kept(self._clock()) else None
                 if entry and tombstones and at is not None and tombstones.pick(entry, at):
                     purged.append(row_id)
                 elif entry and (record := self.codec.encode(entry)):
-                    placed.append((slot, entry, record, *history))
+                    placed.append((slot, entry, record, cost, hits, used_at))
             batch.insert(placed)
             if purged:
                 batch.changes += batch.erase(f"id {IN_LIST}", (as_json(purged),))
@@ -220,6 +220,9 @@ class SqliteStore(PersistentStore):
             if self.codec.keyring:
                 retired = retired_marks(schema.read_marks(connection) or {}, self.codec.keyring)
                 connection.execute(f"DELETE FROM marks WHERE name {IN_LIST}", (as_json(retired),))
+        while self._expire():  # a scan passes over these, so they are as they were written
+            pass
+        upkeep.warn_of_damaged_files(self._database, "Encryption")
         upkeep.rebuild(self._database)
 
     def close(self) -> None:

@@ -34,14 +34,18 @@ def scrub(database: Database, selector: Selector, removed_any: bool) -> None:
             with suppress(StoreError):
                 _empty_log(database, attempts=1)
         return
-    for damaged in database.path.parent.glob(f"{database.path.name}.damaged-*"):
-        logger.warning("Erasure does not reach %s, which may hold the same data. Delete it.", damaged)
+    warn_of_damaged_files(database, "Erasure")
     try:
         rebuild(database)
     except StoreError as error:
         raise StoreError(
             f"The entries are purged, but traces may be left on disk: {error}. Purge again"
         ) from error
+
+
+def warn_of_damaged_files(database: Database, action: str) -> None:
+    for damaged in database.path.parent.glob(f"{database.path.name}.damaged-*"):
+        logger.warning("%s does not reach %s, which may hold the same data. Delete it.", action, damaged)
 
 
 def rebuild(database: Database) -> None:
