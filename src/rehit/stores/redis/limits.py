@@ -36,7 +36,8 @@ class Limits:
         self._latest = 0.0
         self._has_put = False
         self._evicting = threading.Lock()
-        self._bytes = options.max_bytes  # as last measured, plus what this process has added since
+        self._added_bytes = 0  # by this process, ever
+        self._full_at = 0  # the `_added_bytes` at which the store is full, by the last measurement
         lifecycle.follow_forks(self)
 
     def before_fork(self) -> None:
@@ -75,6 +76,7 @@ class Limits:
     def measure(self, tenant: str | None, now: float, removed: list[Removed]) -> Usage:
         """What a tenant, or everyone, holds. Expired entries go first, and are added to `removed`."""
         shards, owner = self._shards, self._shards.layout.owner(tenant)
+        added_before = self._added_bytes  # another thread's put may come too late to be measured
         replies = shards.nodes.run([shards.script(scripts.USAGE, shard, now, owner) for shard in SHARDS])
         removed += (gone for gone, _ in shards.unlink([row for rows, _ in replies for row in rows]))
         usage = Usage(Counter(), Counter(), Counter())
@@ -83,16 +85,16 @@ class Limits:
                 kind, _, layer = name.decode().partition(" ")
                 getattr(usage, kind)[unquote(layer)] += int(amount)
         if tenant is None:
-            self._bytes = usage.bytes.total()
+            self._full_at = added_before + self._options.max_bytes - usage.bytes.total()
         return usage
 
     def after_put(self, tenants: Collection[str], num_bytes: int, now: float, removed: list[Removed]) -> None:
-        self._bytes += num_bytes
+        self._added_bytes += num_bytes
         self._has_put = True
         for tenant in tenants:
             if quota := self._options.quota_of(tenant):
                 self._fit(tenant, quota, now, removed)
-        if self._bytes > self._options.max_bytes:
+        if self._added_bytes > self._full_at:
             self._fit(None, self._options.max_bytes, now, removed)
 
     def keep_up(self, now: float, removed: list[Removed]) -> None:

@@ -96,10 +96,8 @@ class Session:
                 return cursor, changes
         latest = self._nodes.run([(HOME, ("XREVRANGE", self._home + "feed", "+", "-", "COUNT", 1))], False)[0]
         self.join()  # after the new cursor is read, so that no purge falls between the two
-        return latest[0][0].decode() if latest else self.publish([]), [] if cursor is None else [
-            *changes,
-            Lost(),
-        ]
+        new_cursor = latest[0][0].decode() if latest else self.publish([])
+        return new_cursor, [] if cursor is None else [*changes, Lost()]
 
     def _learn(self, change: Change) -> Change:
         if not isinstance(change, Purged):

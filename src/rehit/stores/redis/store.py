@@ -76,15 +76,14 @@ class RedisStore(PersistentStore):
         replies = dict(zip(parents, self._write(list(parents.values())), strict=True))
         children = self._adopt({index: put for index, put in puts.items() if put.entry.parent})
         replies |= zip(children, self._write(list(children.values())), strict=True)
+        self._disown([put.entry for index, put in children.items() if replies[index] == _PURGED])
 
         written = [puts[index] for index, reply in replies.items() if reply == _WRITTEN]
         self._announce([Written(put.entry.key, put.entry.layer) for put in written])
         evicted: list[Removed] = []
+        tenants = {put.entry.tenant for put in written}
+        num_bytes = sum(put.record.size for put in written)
         with suppress(StoreError):  # a node is down; the next upkeep makes room
-            tenants, num_bytes = (
-                {put.entry.tenant for put in written},
-                sum(put.record.size for put in written),
-            )
             self._limits.after_put(tenants, num_bytes, self._session.now(), evicted)
         self._announce(evicted)
         return [replies.get(index) == _WRITTEN for index in range(len(entries))]
@@ -262,6 +261,12 @@ class RedisStore(PersistentStore):
             for (i, put), reply in zip(children.items(), replies, strict=True)
             if isinstance(reply, int)
         }
+
+    def _disown(self, refused: Sequence[Entry]) -> None:
+        """Undo `_adopt`, except for a child whose key an earlier put holds."""
+        checks = [(shard_of(child.key), ("EXISTS", self._layout.name_of(child.key))) for child in refused]
+        absent = [c for c, found in zip(refused, self._nodes.attempt(checks), strict=True) if found == 0]
+        self._nodes.attempt([self._shards.on_children("SREM", child.parent, child.key) for child in absent])
 
     def _write(self, puts: Sequence[_Put]) -> list[int | None]:
         """None for the puts of a node that is down. Raises if all are."""
