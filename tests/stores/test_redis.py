@@ -216,6 +216,43 @@ def test_a_full_server_refuses_puts_but_serves_and_purges(opened, own_redis):
     assert store.purge(Selector(key="large")) == {"answer": 1}
 
 
+def test_a_purge_picks_a_tag_that_a_full_server_could_not_take(opened, own_redis):
+    store = opened(f"{own_redis.url}?timeout=10s")
+    stored(store, sized("large", 2_000_000), entry("purged"), entry("kept"))
+    own_redis.client.config_set("maxmemory", own_redis.client.info()["used_memory"] - 1_000_000)
+    store.put(entry("refused"))
+    store.add_tags(["kept"], ["other"])
+    store.add_tags(["purged"], ["t"])
+    store.purge(Selector(tags=("t",)))
+    assert keys_in(store.get_many(["purged", "kept"])) == ["kept"]
+
+
+def test_a_refused_child_leaves_no_link(opened, own_redis):
+    store = opened(f"{own_redis.url}?timeout=10s").backing
+    late = entry("child", parent="parent", tags=("t",))
+    store.put(entry("parent"))
+    store.purge(Selector(tags=("t",)))
+    assert not store.put(late)
+    assert own_redis.client.keys("*:c:*") == []
+
+
+def test_a_put_during_a_measurement_counts_toward_the_limit(opened, place, monkeypatch):
+    store = opened(place("redis"), max_bytes=10_000)
+    store.close()  # so that nothing else measures
+    backing, unlink = store.backing, store.backing._shards.unlink
+    backing.holdings()
+
+    def overtaken(rows):
+        monkeypatch.undo()
+        backing.put_many(list(map(sized, KEYS[:8])))
+        return unlink(rows)
+
+    monkeypatch.setattr(backing._shards, "unlink", overtaken)
+    backing.holdings()
+    backing.put_many(list(map(sized, KEYS[8:16])))
+    assert backing.holdings()["answer"].bytes <= 10_000
+
+
 def test_a_purge_is_complete_when_the_server_has_evicted_the_bookkeeping(opened, own_redis):
     store = opened(f"{own_redis.url}?timeout=10s")
     stored(store, *(entry(key, tenant="t") for key in KEYS))

@@ -144,6 +144,7 @@ def test_an_entry_that_cannot_be_encoded_holds_up_no_other(opened, tmp_path):
     store = opened(tmp_path)
     odd = [entry("\ud800"), entry("tag", tags=("\ud800",)), entry("meta", meta={"x": object()})]
     store.put_many([*odd, entry("sound")])
+    store.flush()
     store.add_tags(["sound"], ["\ud800"])
     store.flush()
     assert keys_in(store.scan(Selector())) == ["sound"]
@@ -188,3 +189,26 @@ def test_a_store_that_its_owner_forgets_ends_its_threads(tmp_path):
     before = set(threading.enumerate())
     forgotten = weakref.ref(open_store(tmp_path))
     wait_for(lambda: gc.collect() >= 0 and forgotten() is None and set(threading.enumerate()) <= before)
+
+
+@pytest.mark.parametrize("memory_bytes", [0, 100_000])
+def test_tags_given_to_a_queued_entry_count_for_a_purge(opened, tmp_path, memory_bytes):
+    here, there = opened(tmp_path, memory_bytes=memory_bytes), opened(tmp_path)
+    heard = []
+    here.subscribe(heard.append)
+    with here._writer.lock:
+        here.put(entry("k"))
+        for tag in "ab":
+            here.add_tags(["k"], [tag])
+        there.purge(Selector(tags=("a",)))
+        wait_for(lambda: heard)
+        assert here.get("k") is None
+
+
+def test_a_memory_store_forgets_a_tenant_that_holds_nothing(opened):
+    store = opened("memory", max_bytes=10_000, tenant_max_bytes=5000).backing
+    for number in range(100):
+        store.put(sized(f"k{number}", tenant=f"t{number}"))
+    assert len(store._tenants) == store.holdings()["answer"].entries
+    store.purge(Selector())
+    assert not store._tenants

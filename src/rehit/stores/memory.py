@@ -235,6 +235,8 @@ class MemoryStore(Store):
                 self._layer_bytes[entry.layer] -= entry.size
                 for account in self._accounts(entry.tenant):
                     account.remove(entry, replaced)
+                    if account is not self._whole and not (account.bytes or replaced):
+                        del self._tenants[entry.tenant]
                 if entry.parent:
                     self._children[entry.parent].discard(key)
                     if not self._children[entry.parent]:

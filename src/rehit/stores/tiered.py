@@ -1,11 +1,9 @@
 """The store that every layer uses: a memory tier in front of another store, and writes batched behind."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from time import time as wall_clock
-from typing import TypeVar
 
 import msgspec
 
@@ -21,11 +19,8 @@ from rehit.stores.mirror import Mirror
 from rehit.stores.options import MAX_ENTRY_BYTES, StoreOptions
 from rehit.stores.records import RecordCodec
 from rehit.stores.tombstones import with_tags
-from rehit.stores.writer import Writer
+from rehit.stores.writer import PATIENCE_SECONDS, Writer, patiently
 
-Result = TypeVar("Result")
-
-_PATIENCE_SECONDS = 5.0  # with a locked store, for a flush
 _PURGE_PATIENCE_SECONDS = 20.0
 _MAX_BACKLOG_BYTES = 128_000_000  # past this, whoever puts waits for the store
 _MAX_STRANDED_BYTES = 32_000_000  # past this, puts are dropped while the store fails
@@ -155,12 +150,12 @@ class TieredStore(Store):
 
     def restore(self, entries: Sequence[Entry]) -> list[bool]:
         """Write entries now, as an import does: also those that an earlier purge picked. May raise."""
-        _patiently(self._writer.write)
-        taken = _patiently(lambda: self.backing.put_many(entries))
+        patiently(self._writer.write)
+        taken = patiently(lambda: self.backing.put_many(entries))
         now = self.clock()
         refused = [entry for entry, is_taken in zip(entries, taken, strict=True) if not is_taken]
         renewed = [msgspec.structs.replace(entry, created_at=now) for entry in refused]
-        second = iter(_patiently(lambda: self.backing.put_many(renewed)))
+        second = iter(patiently(lambda: self.backing.put_many(renewed)))
         self._sync()
         return [is_taken or next(second) for is_taken in taken]
 
@@ -174,6 +169,8 @@ class TieredStore(Store):
                 if entry and tagged is entry:
                     continue
                 changed.append(key)
+                if tagged and key in mirror.pending:
+                    mirror.pending[key] = tagged
                 if tagged and key in self._hot:
                     mirror.tier.add(tagged)
         if changed and tags:
@@ -181,8 +178,8 @@ class TieredStore(Store):
             self._queued()
 
     def set_pinned(self, key: str, pinned: bool) -> bool:
-        _patiently(self._writer.write)
-        found = _patiently(lambda: self.backing.set_pinned(key, pinned))
+        patiently(self._writer.write)
+        found = patiently(lambda: self.backing.set_pinned(key, pinned))
         self._mirror.forget([key])
         self._sync()
         return found
@@ -193,7 +190,7 @@ class TieredStore(Store):
                 for key in keys:
                     self._mirror.unqueue(key)
             try:
-                _patiently(lambda: self.backing.delete(keys))
+                patiently(lambda: self.backing.delete(keys))
             finally:
                 self._mirror.forget(keys)
 
@@ -204,13 +201,14 @@ class TieredStore(Store):
         except UnicodeEncodeError:
             raise InputError("a purge filter must be valid Unicode text") from None
         began = self.clock()
-        self._writer.try_write(
-            _PATIENCE_SECONDS
-        )  # so that queued entries are counted; a full disk may fail it
+        # So that queued entries are counted. A full store may refuse them, and still purge.
+        is_written = self._writer.try_write(PATIENCE_SECONDS)
         is_heard = False
         try:
-            counts = _patiently(lambda: self.backing.purge(selector), _PURGE_PATIENCE_SECONDS)
+            counts = patiently(lambda: self.backing.purge(selector), _PURGE_PATIENCE_SECONDS)
             is_heard = self._mirror.follow()
+            if not is_written:
+                self._writer.try_write()  # the purge may pick tags that are still queued
         finally:
             if not is_heard:
                 self._mirror.apply([Purged(selector, began)])
@@ -274,14 +272,14 @@ class TieredStore(Store):
 
     def flush(self) -> None:
         """Write what is queued, and hear of others' changes. Never raises."""
-        self._writer.try_write(_PATIENCE_SECONDS)
+        self._writer.try_write(PATIENCE_SECONDS)
         self._writer.save_counts()
         self._sync()
 
     def close(self) -> None:
         self._background.stop()
         self._writes_through = True
-        self._writer.try_write(_PATIENCE_SECONDS)
+        self._writer.try_write(PATIENCE_SECONDS)
         self._writer.save_counts()
         self._background.join()
         self.backing.close()
@@ -330,7 +328,7 @@ class TieredStore(Store):
 
     def _queued(self) -> None:
         if self._writes_through and not self._cannot_write():
-            self._writer.try_write(_PATIENCE_SECONDS)
+            self._writer.try_write(PATIENCE_SECONDS)
         self._background.wake()
 
     def _catch_up(self) -> bool:
@@ -341,14 +339,3 @@ class TieredStore(Store):
     def _sync(self) -> None:
         self._mirror.follow()
         self._background.deliver()
-
-
-def _patiently(action: Callable[[], Result], seconds: float = _PATIENCE_SECONDS) -> Result:
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return action()
-        except StoreBusyError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.005)

@@ -31,6 +31,10 @@ class Tombstones:
         """Whether a purge after `since` picks the entry."""
         return self.any_since(since) and any(purge.selector.matches(entry) for purge in self._since(since))
 
+    def name_any(self, tags: Iterable[str], since: float) -> bool:
+        """Whether a purge after `since` goes by one of the tags."""
+        return any(tag in purge.selector.tags for purge in self._since(since) for tag in tags)
+
     def _since(self, when: float) -> list[Purged]:
         purges = self._purges
         return purges[bisect_right(purges, when, key=_time_of) :]

@@ -3,7 +3,9 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 from rehit.core.counters import Counters
 from rehit.core.entry import Entry
@@ -11,6 +13,10 @@ from rehit.core.errors import StoreError
 from rehit.stores.base import Store, StoreBusyError
 from rehit.stores.health import Health
 from rehit.stores.mirror import Mirror
+
+Result = TypeVar("Result")
+
+PATIENCE_SECONDS = 5.0  # with a store that another process has locked
 
 _BATCH_ENTRIES = 2048
 _BATCH_BYTES = 8_000_000  # other processes wait while a batch is written
@@ -40,6 +46,9 @@ class Writer:
                 self._write_tags(num_retags)
             except Exception as error:
                 self._health.failed("write", error)
+                if not isinstance(error, StoreBusyError):
+                    with suppress(StoreError):
+                        self._write_purged_tags()
                 raise
             finally:
                 # After the puts, so that whoever takes a lease next finds what was made under it.
@@ -48,16 +57,11 @@ class Writer:
 
     def try_write(self, patience_seconds: float = 0) -> bool:
         """`patience_seconds` is how long to keep trying while other processes hold the store's lock."""
-        deadline = time.monotonic() + patience_seconds
-        while True:
-            try:
-                self.write()
-            except Exception as error:
-                if isinstance(error, StoreBusyError) and time.monotonic() < deadline:
-                    time.sleep(0.005)
-                    continue
-                return False
-            return True
+        try:
+            patiently(self.write, patience_seconds)
+        except Exception:
+            return False
+        return True
 
     def save_counts(self) -> None:
         with self.counting:
@@ -137,9 +141,31 @@ class Writer:
         for _ in range(count):
             self.retags.popleft()
 
+    def _write_purged_tags(self) -> None:
+        """A full store takes no tags, but it can erase what a purge by one of them has picked since."""
+        tombstones = self._mirror.tombstones
+        for retag in self.retags.copy():
+            keys, tags, at = retag
+            if tombstones.name_any(tags, at):
+                self._backing.add_tags(keys, tags, at)
+                self._mirror.forget(keys)
+                with suppress(ValueError):  # the queue may have overflowed meanwhile
+                    self.retags.remove(retag)
+
     def _release(self, count: int) -> None:
         if leases := [self.releases.popleft() for _ in range(count)]:
             try:
                 self._backing.release_many(leases)
             except Exception as error:  # they lapse by themselves
                 self._health.failed("lease", error)
+
+
+def patiently(action: Callable[[], Result], seconds: float = PATIENCE_SECONDS) -> Result:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return action()
+        except StoreBusyError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.005)
