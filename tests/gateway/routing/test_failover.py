@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -104,6 +105,22 @@ async def test_calls_that_wait_on_a_frozen_replica_move(make_fleet):
     fleet.replicas[0].is_frozen = True
     assert await fleet.ask("Be brief", "Hi") == 1
     assert (len(fleet.replicas[0].calls), fleet.column("in_flight")) == (1, [0, 0])
+
+
+async def test_a_note_that_waits_for_the_store_holds_up_no_other_call(make_fleet, monkeypatch):
+    fleet, threads = make_fleet(2, is_shared=True), []
+    put_many = fleet.store.put_many
+
+    def watched(entries):
+        threads.append(threading.current_thread())
+        return put_many(entries)
+
+    monkeypatch.setattr(fleet.store, "_writes_through", True)
+    monkeypatch.setattr(fleet.store, "put_many", watched)
+    await fleet.ask("Be brief", "Hi")
+    await make_fleet(2, is_shared=True).ask("Be brief", "Hi", "Hello", "Why?")
+    assert len(threads) == 3
+    assert threading.current_thread() not in threads
 
 
 def test_through_the_gateway(tmp_path):

@@ -104,7 +104,7 @@ class Purges:
     def _hear(self, change: Change) -> None:
         # A purge by key concerns one answer, not the prefix that its prompt shares with others.
         if isinstance(change, Purged) and change.selector.key is None:
-            self._last_at = change.at
+            self._last_at = max(self._last_at, change.at)
             self._waiting.append(change.selector)
         elif isinstance(change, Lost):
             self._waiting.append(Selector())

@@ -122,7 +122,7 @@ class Router:
         if segments and self._purges.may_remember(call):
             chosen.remember(prompt, owner, is_next_turn=home is not None)
             if self._trail:
-                self._trail.leave(call, segments, chosen.name)
+                await self._trail.leave(call, segments, chosen.name)
         return chosen
 
     def _by_policy(

@@ -20,22 +20,21 @@ class Trail:
     def __init__(self, store: TieredStore, service: str) -> None:
         self._store, self._service = store, service
 
-    def leave(self, call: Call, segments: Sequence[Segment], replica_name: str) -> None:
+    async def leave(self, call: Call, segments: Sequence[Segment], replica_name: str) -> None:
         scope, until = call.scope, call.began_at + _KEEP_SECONDS
-        self._store.put(
-            Entry(
-                key=self._key(call, segments),
-                layer=Layer.ROUTE,
-                value=replica_name.encode(),
-                created_at=call.began_at,
-                fresh_until=until,
-                keep_until=until,
-                tenant=scope.tenant,
-                namespace=scope.namespace,
-                model=Owner.of(call).model,
-                tags=scope.tags,
-            )
+        note = Entry(
+            key=self._key(call, segments),
+            layer=Layer.ROUTE,
+            value=replica_name.encode(),
+            created_at=call.began_at,
+            fresh_until=until,
+            keep_until=until,
+            tenant=scope.tenant,
+            namespace=scope.namespace,
+            model=Owner.of(call).model,
+            tags=scope.tags,
         )
+        await self._store.aput_many((note,))
 
     async def follow(self, call: Call, segments: Sequence[Segment]) -> str:
         """The name of the replica that took the previous turn, or nothing. A note is followed once."""
@@ -49,7 +48,7 @@ class Trail:
         (entry,) = await self._store.aget_many((self._key(call, segments[:end]),))
         if entry is None or not entry.value:
             return ""
-        self._store.put(msgspec.structs.replace(entry, value=b""))
+        await self._store.aput_many((msgspec.structs.replace(entry, value=b""),))
         return entry.value.decode(errors="replace")
 
     def _key(self, call: Call, segments: Sequence[Segment]) -> str:
