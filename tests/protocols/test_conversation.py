@@ -70,3 +70,13 @@ def test_calls_and_refusals_are_not_text():
     assert api.content(calling).calls == ("f({})",)
     assert api.answer_text(calling) is api.answer_text(read("chat", chat_reply(refusal="No"))) is None
     assert api.content(read("chat", chat_reply("length", content="So"))).truncated
+
+
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_histories_of_different_speakers_have_different_settings(position):
+    def settings(name, text="Who am I?"):
+        turns = [{"role": role, "content": text} for role in ("user", "assistant", "user")]
+        turns[position]["name"] = name
+        return api_named("chat").conversation(parse("chat", messages=turns)).settings
+
+    assert settings("first") == settings("first", "What is my name?") != settings("second")

@@ -37,7 +37,7 @@ class Conversation(msgspec.Struct, kw_only=True):
     has_media: bool
     num_choices: int
     context: bytes  # the identity of everything but the question's text
-    settings: bytes  # the identity of everything but the question and `turns`
+    settings: bytes  # the identity of everything but what the question and `turns` say
 
 
 class Content(msgspec.Struct, kw_only=True):
@@ -61,6 +61,9 @@ def describe(
     if turns and turns[-1].get("role") == "user" and _is_only_text(turns[-1].get("content")):
         earlier, question = turns[:-1], text_of(turns[-1]["content"])
         blanked = [*earlier, turns[-1] | {"content": None}]
+    settings: dict[str, Any] = {"fields": fields, "turns": system}
+    if any(speakers := [_speaker(turn) for turn in turns]):
+        settings["speakers"] = speakers
     num_choices = fields.get("n")
     return Conversation(
         system="\n\n".join(text_of(turn.get("content")) for turn in system),
@@ -76,7 +79,7 @@ def describe(
         has_media="media" in kinds or fields.get("audio") is not None,
         num_choices=num_choices if type(num_choices) is int else 1,
         context=identity_of(headers, {"fields": fields, "turns": blanked}),
-        settings=identity_of(headers, {"fields": fields, "turns": system}),
+        settings=identity_of(headers, settings),
     )
 
 
@@ -104,6 +107,13 @@ def _as_json(value: Any) -> str:
 
 def _role(turn: dict[str, Any]) -> str:
     return str(turn.get("role") or turn.get("type") or "")
+
+
+def _speaker(turn: dict[str, Any]) -> dict[str, Any]:
+    """What a turn says beside its content, such as a `name`. A model's own reasoning is no part of that."""
+    if turn.get("role") != "user":
+        return {"name": turn["name"]} if "name" in turn else {}
+    return {name: value for name, value in turn.items() if name not in _TURN_FIELDS}
 
 
 def _is_text(part: Any) -> bool:
