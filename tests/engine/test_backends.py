@@ -4,11 +4,15 @@ import os
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
+from numba import njit
 
 from rehit.core.errors import ConfigError
 from rehit.engine.backends.base import Segment
+from rehit.engine.backends.encodings import twelve_bits
+from rehit.engine.kernels.memory import load_two, store
 from tests.engine.models import Job, load_truth, mean_kl, run, run_all, save_model, tokens, true_logits
 
 LLAMA3_ROPE = {
@@ -24,6 +28,7 @@ SHAPES = {
     "multi-head, tied": {"num_key_value_heads": 4, "tie_word_embeddings": True},
     "multi-query, wide heads": {"num_key_value_heads": 1, "head_dim": 80},
     "large group": {"hidden_size": 80, "num_attention_heads": 40, "num_key_value_heads": 1, "head_dim": 4},
+    "whole tiles": {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32},
     "biases, shards": {"attention_bias": True, "mlp_bias": True, "shard": "30KB"},
     "llama3 rope": {"rope_parameters": LLAMA3_ROPE},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
@@ -115,6 +120,34 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | plain_cpu)
     truth = true_logits(load_truth(tmp_path), tokens(50), [0])
     assert mean_kl(truth, np.load(tmp_path / "logits.npy")) < 1e-4
+
+
+def test_twelve_bits_keep_every_weight():
+    random = np.random.default_rng(0)
+    weight = (
+        random.standard_normal((64, 32))
+        * 10.0 ** random.integers(-3, 1, (64, 32))
+        * np.logspace(-9, 9, 64)[:, None]
+    )
+    weight[3], weight[5, :9] = 0, 0
+    weight = weight.astype(ml_dtypes.bfloat16)
+    tiles, scale, strays = twelve_bits(weight)
+
+    @njit
+    def read(tiles, lines):
+        for tile in range(2):
+            for line in range(0, 32, 2):
+                even, odd = load_two(tiles, (tile, line, 0))
+                store(lines, (line, 32 * tile), even)
+                store(lines, (line + 1, 32 * tile), odd)
+
+    lines = np.zeros((32, 64), np.float32)
+    read(tiles, lines)
+    restored = lines.T * scale[:, None]
+    restored[tuple(strays[:, :2].astype(int).T)] += strays[:, 2].astype(np.float32)
+    assert tiles.nbytes == weight.nbytes * 3 / 4
+    assert 9 < len(strays) < 100
+    np.testing.assert_array_equal(restored, weight.astype(float))
 
 
 def test_a_missing_device_is_named(open_runtime):

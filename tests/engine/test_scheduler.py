@@ -19,9 +19,9 @@ PAGE_BYTES = 2 * 2 * 2 * 32 * 32 * 2  # of the tiny model
 def count_computed(runtime):
     steps, forward = [], runtime.backend.forward
 
-    def counting(segments):
+    def counting(segments, num_layers=None):
         steps.append([len(segment.token_ids) for segment in segments])
-        return forward(segments)
+        return forward(segments, num_layers)
 
     runtime.backend.forward = counting
     return steps
@@ -173,7 +173,6 @@ def test_pages_add_up_and_answers_hold_under_random_operations(mode, operations,
         pool_size=8 * PAGE_BYTES, prefill_chunk=48, max_batch=4, eviction=eviction, **settings
     )
     runtime, alone = Runtime(str(tiny), options, store), Runtime(str(tiny), EngineOptions(**settings), None)
-    runtime._worker.close()  # this test makes every call itself
     if mode == "pruned":
         runtime.scheduler._pruner = alone.scheduler._pruner = KeepEnds()
     jobs = []

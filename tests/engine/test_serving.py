@@ -121,6 +121,21 @@ def test_what_cannot_be_honoured_gets_400_by_name(fields, message, gateway):
     assert message in response.json()["error"]["message"]
 
 
+def test_blending_is_asked_for_by_name_and_keyed_apart(gateway):
+    def request(order, **fields):
+        parts = [{"type": "text", "text": letter * 50} for letter in order]
+        return chat("", messages=[{"role": "user", "content": parts}], **fields)
+
+    gateway.post(CHAT, request("abq", blend=True))
+    shuffled, exact = gateway.post(CHAT, request("baq", blend=0)), gateway.post(CHAT, request("baq"))
+    assert shuffled.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 6 + 2 * 51
+    assert not is_hit(exact)
+    assert exact.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 6 + 51
+    assert gateway.post(CHAT, request("baq", blend=1)).json()["choices"] == exact.json()["choices"]
+    for bad in (request("a", blend=True), request("ab", blend=2), request("ab", blend="yes")):
+        assert gateway.post(CHAT, bad).status_code == 400
+
+
 def test_fields_that_ask_for_nothing_are_accepted(gateway):
     idle = {"tools": [], "response_format": {"type": "text"}, "user": "u", "stop": None, "store": False}
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]

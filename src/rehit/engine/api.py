@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -11,14 +11,15 @@ from typing import Any, Self
 from rehit.core.entry import ANONYMOUS, Scope
 from rehit.core.errors import ConfigError, InputError, RehitError
 from rehit.core.extras import needs_extra
-from rehit.engine.options import DEFAULT_MODEL, EngineOptions
+from rehit.engine.options import DEFAULT_MODEL, EngineOptions, follow_if_launched
 from rehit.stores.opening import open_store
 from rehit.stores.tiered import TieredStore
 
 with needs_extra("engine", "The embedded engine"):
+    from rehit.engine.prompts import RECOMPUTE, Prompts
     from rehit.engine.runtime import Runtime
     from rehit.engine.sampling import Sampling
-    from rehit.engine.sequence import Piece
+    from rehit.engine.sequence import Piece, Prompt
 
 
 @dataclass
@@ -49,7 +50,8 @@ class Engine:
             raise ConfigError(f"Engine has no option {min(unknown)!r}; it has {known}")
         context = options.pop("context", None) or ()
         paths = [context] if isinstance(context, str | os.PathLike) else context
-        settings = EngineOptions(kv=kv, context=tuple(map(os.fspath, paths)), **options)
+        settings = EngineOptions(kv=kv, context=tuple(map(str, paths)), **options)
+        follow_if_launched(os.fspath(name), settings)
         with ExitStack() as stack:
             if isinstance(store, TieredStore):
                 stack.callback(store.flush)
@@ -65,9 +67,51 @@ class Engine:
         return self.generate_batch([prompt], max_tokens, **options)[0]
 
     def generate_batch(
+        self, prompts: Iterable[str | Sequence[int]], max_tokens: int = 64, **options: Any
+    ) -> list[Output]:
+        """The options are temperature, top_p, top_k, seed, stop, ignore_eos, tenant and namespace.
+
+        Prefixes are reused only within a tenant and namespace. With one bad prompt, none runs.
+        """
+        if isinstance(prompts, str):
+            raise InputError("generate_batch takes a list of prompts; for one, call generate")
+        return self._run(lambda maker: list(map(maker.plain, prompts)), max_tokens, **options)
+
+    def blend(
         self,
-        prompts: Iterable[str | Sequence[int]],
+        opening: str | Sequence[int],
+        chunks: Sequence[str | Sequence[int]],
+        question: str | Sequence[int],
         max_tokens: int = 64,
+        *,
+        recompute: float = RECOMPUTE,
+        **options: Any,
+    ) -> Output:
+        """Continue `opening + chunks + question`, reusing each chunk wherever it stood before (CacheBlend).
+
+        It is approximate. `recompute` is the share of the chunks' tokens that are computed again; 1 is exact.
+        """
+        if isinstance(chunks, str):
+            raise InputError("chunks must be a list")
+        return self._run(
+            lambda maker: [maker.blended([opening, *chunks, question], recompute)], max_tokens, **options
+        )[0]
+
+    def close(self) -> None:
+        """Save pages to the store, and free the model. It also happens when the process ends."""
+        self._runtime = None
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        make_prompts: Callable[[Prompts], list[Prompt]],
+        max_tokens: int,
         *,
         temperature: float = 0,
         top_p: float = 1,
@@ -78,11 +122,8 @@ class Engine:
         tenant: str | None = None,
         namespace: str = "",
     ) -> list[Output]:
-        """Prefixes are reused only within a tenant and namespace. With one bad prompt, none runs."""
         if (runtime := self._runtime) is None:
             raise RehitError("the engine is closed")
-        if isinstance(prompts, str):
-            raise InputError("generate_batch takes a list of prompts; for one, call generate")
         if not isinstance(tenant, str | None) or not isinstance(namespace, str):
             raise InputError("tenant and namespace must be strings")
         sampling = Sampling(
@@ -95,7 +136,7 @@ class Engine:
             ignore_eos=ignore_eos,
         )
         scope, now = Scope(ANONYMOUS if tenant is None else tenant, namespace), runtime.clock()
-        encoded = [runtime.prompts.plain(prompt) for prompt in prompts]
+        encoded = make_prompts(runtime.prompts)
         collectors = [_Collector() for _ in encoded]
         generations = [
             runtime.prepare(prompt, sampling, scope, now, collector.hear)
@@ -111,17 +152,6 @@ class Engine:
             output.cached_tokens = generation.cached_tokens or 0
             output.prompt_tokens = len(generation.prompt.token_ids)
         return outputs
-
-    def close(self) -> None:
-        """Save pages to the store, and free the model. It also happens when the process ends."""
-        self._runtime = None
-        self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class _Collector:

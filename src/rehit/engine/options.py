@@ -1,5 +1,7 @@
 """The engine's settings. This module imports nothing heavy."""
 
+import os
+
 import msgspec
 
 from rehit.core.errors import ConfigError
@@ -10,9 +12,17 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CHOICES = {
     "kv": ("auto", "int8", "int4"),
     "weights": ("auto", "int8"),
+    "offload": ("kv", "hybrid"),
     "backend": ("auto", "numba", "torch"),
 }
-_MINIMA = {"threads": 0, "max_batch": 1, "max_queue": 0, "prefill_chunk": 1}
+_MINIMA = {
+    "threads": 0,
+    "max_batch": 1,
+    "max_queue": 0,
+    "prefill_chunk": 1,
+    "tensor_parallel": 1,
+    "pipeline_parallel": 1,
+}
 
 
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -28,6 +38,9 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     prefill_chunk: int = 256  # prompt tokens in one step
     prune: str | None = None  # a compression method for each request's own pages
     keep: float = 0.3  # the share of a prompt that `prune` keeps
+    tensor_parallel: int = 1  # processes that divide each layer's heads
+    pipeline_parallel: int = 1  # stages that divide the layers
+    offload: str = "kv"  # hybrid stores some pages as layer inputs, where those are smaller
     eviction: str = "auto"
     ttl: str | float = "7d"  # of a page
 
@@ -40,3 +53,24 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
                 raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}")
         parse_size(self.pool_size, "pool_size")
         parse_duration(self.ttl, "ttl")
+        if self.prune and self.num_ranks > 1:
+            raise ConfigError("prune does not work with tensor_parallel or pipeline_parallel")
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+
+def launched_rank(options: EngineOptions) -> int | None:
+    """This process's rank, if the engine is sharded and torchrun started its processes."""
+    is_launched = options.num_ranks > 1 and {"RANK", "MASTER_ADDR", "LOCAL_WORLD_SIZE"} <= os.environ.keys()
+    return int(os.environ["RANK"]) if is_launched else None
+
+
+def follow_if_launched(name: str, options: EngineOptions) -> None:
+    """In every process that torchrun started but the first: serve the first until it stops, then exit."""
+    if rank := launched_rank(options):
+        from rehit.engine.backends.ranks import follow
+
+        follow(name, options, rank)
+        raise SystemExit(0)

@@ -2,14 +2,18 @@
 
 import operator
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, chain
 
 from rehit.core.errors import InputError, RehitError
 from rehit.engine.documents import Documents
 from rehit.engine.models.config import ModelConfig
+from rehit.engine.sampling import check_number
 from rehit.engine.sequence import Prompt
-from rehit.engine.vocabulary import Message, Vocabulary
+from rehit.engine.vocabulary import CUT, Message, Vocabulary
 from rehit.kv.index import common_length
+
+RECOMPUTE = 0.16  # of blended tokens, by default
 
 _INSTRUCTION = "Answer from these documents.\n\n"
 _BREAK = "\n\n"
@@ -30,8 +34,9 @@ class Prompts:
         pool_tokens: int,
         documents: Documents,
         pin: Callable[[list[int]], None],
+        cannot_blend: str,
     ) -> None:
-        """`pin` is told the documents' tokens whenever they change."""
+        """`pin` is told the documents' tokens whenever they change. `cannot_blend` is a reason, or empty."""
         self.max_tokens = min(config.max_tokens, pool_tokens)
         self._limit = (
             f"the model takes {config.max_tokens:,} with the answer"
@@ -41,26 +46,53 @@ class Prompts:
         self._vocabulary, self._vocab_size = vocabulary, config.vocab_size
         self._documents, self._pin = documents, pin
         self._context: tuple[str, list[int]] = ("", [])
+        self._cannot_blend = cannot_blend
         self._lock = threading.Lock()
 
     def plain(self, prompt: str | Iterable[int]) -> Prompt:
         _, prefix = self.context()
-        if isinstance(prompt, str):
-            self._check_size("the prompt", len(prompt))
-            token_ids = self._vocabulary.encode(prompt, as_start=not prefix)
-        else:
-            token_ids = _whole_numbers(prompt)
-        if not token_ids:
+        if not (token_ids := self._tokens(prompt, not prefix)):
             raise InputError("the prompt is empty")
-        if prefix:
-            token_ids = prefix + self._vocabulary.encode(_BREAK, as_start=False) + token_ids
-        return Prompt(self._checked("the prompt", token_ids), len(prefix))
+        return Prompt(self._checked("the prompt", self._lead(prefix) + token_ids), len(prefix))
 
     def chat(self, messages: list[Message]) -> Prompt:
         text, prefix = self.context()
         self._check_size("the prompt", sum(1 + len(message["content"]) for message in messages))
         token_ids = self._vocabulary.encode_chat(_after(text, messages))
         return Prompt(self._checked("the prompt", token_ids), common_length(prefix, token_ids), is_chat=True)
+
+    def blended(self, pieces: Sequence[str | Iterable[int]], recompute: float) -> Prompt:
+        """The pieces are an opening, which may be empty, then chunks, then a question."""
+        _, prefix = self.context()
+        encoded = [self._tokens(piece, not index and not prefix) for index, piece in enumerate(pieces)]
+        return self._blend([self._lead(prefix) + encoded[0], *encoded[1:]], prefix, recompute)
+
+    def blended_chat(self, messages: list[Message], parts: list[str], recompute: float) -> Prompt:
+        """`parts` are those of the last message: chunks, then a question."""
+        text, prefix = self.context()
+        self._check_size("the prompt", sum(1 + len(message["content"]) for message in messages))
+        last = messages[-1] | {"content": CUT + f"\n{CUT}".join(parts)}
+        pieces = self._vocabulary.encode_cut_chat(_after(text, [*messages[:-1], last]))
+        return self._blend(pieces, prefix, recompute)._replace(is_chat=True)
+
+    def _blend(self, pieces: list[list[int]], prefix: list[int], recompute: float) -> Prompt:
+        if self._cannot_blend:
+            raise InputError(f"blending does not work with {self._cannot_blend}")
+        check_number("the share to recompute", recompute, False, 0, 1)
+        cuts = tuple(dict.fromkeys(accumulate(map(len, pieces[:-1]))))  # an empty chunk is no chunk
+        if len(cuts) < 2 or not pieces[-1]:
+            raise InputError("blending needs at least one chunk, and a question after the last")
+        token_ids = self._checked("the prompt", list(chain(*pieces)))
+        return Prompt(token_ids, common_length(prefix, pieces[0]), cuts=cuts, recompute=recompute)
+
+    def _tokens(self, prompt: str | Iterable[int], as_start: bool) -> list[int]:
+        if not isinstance(prompt, str):
+            return _whole_numbers(prompt)
+        self._check_size("the prompt", len(prompt))
+        return self._vocabulary.encode(prompt, as_start=as_start)
+
+    def _lead(self, prefix: list[int]) -> list[int]:
+        return prefix and prefix + self._vocabulary.encode(_BREAK, as_start=False)
 
     def context(self) -> tuple[str, list[int]]:
         """The documents as they are now, and the tokens that every prompt starts with."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
+import msgspec
+
 from rehit.core.counters import Counters
 from rehit.core.entry import Layer, Scope
 from rehit.core.errors import ConfigError, InputError
@@ -10,8 +12,11 @@ from rehit.core.keys import derive_key
 from rehit.core.units import parse_duration
 from rehit.engine.backends.base import Segment
 from rehit.engine.backends.opening import open_backend
+from rehit.engine.blending import Blender
 from rehit.engine.documents import Documents
+from rehit.engine.hybrid import make_rebuilder
 from rehit.engine.models.checkpoint import Checkpoint
+from rehit.engine.models.config import ModelConfig
 from rehit.engine.options import EngineOptions
 from rehit.engine.prompts import ContextError, Prompts
 from rehit.engine.sampling import Sampling
@@ -20,6 +25,7 @@ from rehit.engine.sequence import Generation, Piece, Prompt, Sequence
 from rehit.engine.vocabulary import Vocabulary
 from rehit.engine.worker import Worker
 from rehit.kv.layout import LAYOUT_VERSION, PAGE_TOKENS
+from rehit.kv.offload import Offload
 from rehit.kv.paging import Pager
 from rehit.kv.prefixes import PrefixCache
 from rehit.kv.table import PUBLIC, Origin, PageTable
@@ -40,18 +46,21 @@ class Runtime:
         pruner = self._make_pruner(checkpoint)
 
         self.backend = open_backend(checkpoint, options)
-        self.backend.forward(
-            [Segment([0], 0, 0, [0], wants_logits=True)]
-        )  # compiles, or loads what it compiled
-        ttl_seconds = parse_duration(options.ttl, "ttl")
-        cache = PrefixCache(
-            self.backend.memory, store, model=name, eviction=options.eviction, ttl_seconds=ttl_seconds
+        # This compiles the kernels, or loads them.
+        self.backend.forward([Segment([0], 0, 0, [0], wants_logits=True)])
+        config, ttl_seconds = checkpoint.config, parse_duration(options.ttl, "ttl")
+        memory, rebuilder = self.backend.memory, make_rebuilder(self.backend, config, options, store)
+        offload = None if store is None else Offload(store, memory, rebuilder)
+        pager = Pager(
+            PrefixCache(memory, offload, model=name, eviction=options.eviction, ttl_seconds=ttl_seconds)
         )
-        self.clock = cache.clock
+        self.clock = pager.cache.clock
         meter = (Counters() if store is None else store.counters).meter(Layer.KV)
-        self.scheduler = Scheduler(self.backend, Pager(cache), options, meter, pruner)
+        blender = Blender(self.backend, pager, config, options.prefill_chunk)
+        self.scheduler = Scheduler(self.backend, pager, options, meter, blender, pruner)
+        obstacle = _obstacle_to_blending(config, options)
         self.prompts = Prompts(
-            self.vocabulary, checkpoint.config, cache.pool.max_tokens, self._documents, self._pin
+            self.vocabulary, config, pager.pool.max_tokens, self._documents, self._pin, obstacle
         )
 
         pages = (ENGINE_VERSION, LAYOUT_VERSION, checkpoint.weights_digest, options.kv, options.weights)
@@ -100,7 +109,10 @@ class Runtime:
         self._worker.submit([self.first_sequence(generation) for generation in generations])
 
     def first_sequence(self, generation: Generation) -> Sequence:
-        table = PageTable(generation.origin, self._root_key, list(generation.prompt.token_ids))
+        origin = generation.origin
+        if generation.prompt.cuts:  # blended pages are approximate, so they stay private
+            origin = Origin(msgspec.structs.replace(origin.scope, may_store=False), origin.began_at)
+        table = PageTable(origin, self._root_key, list(generation.prompt.token_ids))
         return Sequence(generation, table, self.vocabulary)
 
     def close(self) -> None:
@@ -125,3 +137,11 @@ class Runtime:
         from rehit.engine.pruning import make_pruner
 
         return make_pruner(self.options.prune, self.options.keep, self.vocabulary.decode)
+
+
+def _obstacle_to_blending(config: ModelConfig, options: EngineOptions) -> str:
+    if not config.frequencies:
+        return f"{config.architecture}, whose learned positions cannot be moved"
+    if options.kv != "auto":
+        return f"{options.kv} pages"
+    return "prune" if options.prune else ""

@@ -13,6 +13,7 @@ import numpy as np
 from rehit.core.counters import Meter
 from rehit.core.errors import InputError
 from rehit.engine.backends.base import Backend, Segment
+from rehit.engine.blending import Blender
 from rehit.engine.options import EngineOptions
 from rehit.engine.sequence import Sequence
 from rehit.kv.layout import PAGE_TOKENS, Array
@@ -37,6 +38,7 @@ class Scheduler:
         pager: Pager,
         options: EngineOptions,
         meter: Meter,
+        blender: Blender,
         pruner: Pruner | None = None,
     ) -> None:
         self.waiting: deque[Sequence] = deque()
@@ -44,6 +46,7 @@ class Scheduler:
         self.num_preemptions = 0
         self.pager = pager
         self._backend, self._options, self._meter, self._pruner = backend, options, meter, pruner
+        self._blender = blender
         self._pinned: PageTable | None = None
         self._is_crowded = False  # set by a preemption; nothing starts until something ends
         self._seconds_per_token = 0.0  # of prefill
@@ -54,6 +57,7 @@ class Scheduler:
 
     def step(self) -> None:
         self._drop_cancelled()
+        self._blend()
         plan = self._plan()
         if not plan:
             return
@@ -63,6 +67,8 @@ class Scheduler:
         if num_tokens >= len(plan) + PAGE_TOKENS // 2:
             self._seconds_per_token = (time.perf_counter() - started) / num_tokens
         for sequence, segment in plan:
+            if segment.inputs:
+                self.pager.keep_inputs(sequence.table, *segment.inputs)
             self.pager.advance(sequence.table, len(segment.token_ids))
         for sequence, segment in plan:
             self._conclude(sequence, next(logits) if segment.wants_logits else None)
@@ -79,6 +85,16 @@ class Scheduler:
         if any(sequence.generation.is_cancelled for sequence in self.waiting):
             self.waiting = deque(each for each in self.waiting if not each.generation.is_cancelled)
 
+    def _blend(self) -> None:
+        """One step of the oldest sequence that is still putting its chunks together."""
+        sequence = next((each for each in self.running if each.blending), None)
+        if sequence and sequence.blending:
+            has_room = next(sequence.blending, None)
+            if has_room is None:
+                sequence.blending = None
+            elif not has_room:
+                self._make_way(sequence)
+
     def _plan(self) -> list[tuple[Sequence, Segment]]:
         plan: list[tuple[Sequence, int]] = []
         budget, index = self._options.prefill_chunk, 0
@@ -89,7 +105,7 @@ class Scheduler:
             index += 1
             is_decoding = sequence.num_generated > 0 and sequence.num_pending == 1
             wanted = 1 if is_decoding else min(self._next_stop(sequence) - sequence.table.position, budget)
-            if wanted and (count := self._make_room(sequence, wanted)):
+            if wanted and not sequence.blending and (count := self._make_room(sequence, wanted)):
                 plan.append((sequence, count))
                 budget -= 0 if is_decoding else count
         # Only now are the slots settled: a preemption may have packed a page that another sequence shares.
@@ -105,6 +121,9 @@ class Scheduler:
         if generation.pins:
             self._unpin()
         self.running.append(self.waiting.popleft())
+        if generation.prompt.cuts:
+            sequence.blending = self._blender.fill(sequence)
+            return True
         # The last token must run, to give logits; a pruner needs the queries of several.
         num_fresh = PRUNING_WINDOW if self._will_prune(sequence) else 1
         self.pager.reuse(table, max(self._next_stop(sequence) - num_fresh, 0))
@@ -135,19 +154,23 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, wanted: int) -> int:
         """How many of the tokens fit, once newer sequences have made way. With 0, this one has had to."""
         while not (count := self.pager.reserve(sequence.table, wanted)):
-            if len(self.running) == 1:
-                self._finish(sequence)
-                sequence.generation.is_cancelled = True
-                sequence.generation.listener(InputError("the request does not fit the pool; raise pool_size"))
-                break
-            newest = self.running[-1]
-            self._preempt(newest)
-            if newest is sequence:
+            if not self._make_way(sequence):
                 break
         return count
 
+    def _make_way(self, sequence: Sequence) -> bool:
+        """Free the newest sequence's pages. False if that is this one."""
+        newest = self.running[-1]
+        if len(self.running) > 1:
+            self._preempt(newest)
+        else:
+            self._finish(sequence)
+            sequence.generation.is_cancelled = True
+            sequence.generation.listener(InputError("the request does not fit the pool; raise pool_size"))
+        return newest is not sequence
+
     def _segment(self, sequence: Sequence, count: int) -> Segment:
-        table = sequence.table
+        table, offload = sequence.table, self.pager.cache.offload
         end = table.position + count
         keeps_queries = end > sequence.num_prompt - PRUNING_WINDOW and self._will_prune(sequence)
         return Segment(
@@ -157,6 +180,7 @@ class Scheduler:
             slots=[page.slot for page in table.pages],
             wants_logits=end == len(sequence.token_ids),
             queries=sequence.queries if keeps_queries else None,
+            inputs=[] if offload and offload.wants_inputs else None,
         )
 
     def _conclude(self, sequence: Sequence, logits: Array | None) -> None:
@@ -193,7 +217,7 @@ class Scheduler:
         return others
 
     def _finish(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        self._stop(sequence)
         self._is_crowded = False
         if sequence.generation.pins and not sequence.generation.is_cancelled:
             self._unpin()
@@ -202,13 +226,19 @@ class Scheduler:
         else:
             self.pager.release(sequence.table)
 
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        if sequence.blending:
+            sequence.blending.close()
+            sequence.blending = None
+
     def _unpin(self) -> None:
         if self._pinned:
             self.pager.unpin(self._pinned)
             self._pinned = None
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        self._stop(sequence)
         self.pager.release(sequence.table)
         self.waiting.appendleft(sequence)
         self._is_crowded = True
@@ -227,9 +257,8 @@ class Scheduler:
         assert self._pruner is not None
         queries = np.concatenate(sequence.queries, axis=2)[:, :, -PRUNING_WINDOW:]
         sequence.queries.clear()
-        kept = self._pruner.prune(
-            sequence.token_ids[: sequence.num_prompt], *self.pager.read(sequence.table), queries
-        )
+        keys, values = (side.astype(np.float32) for side in self.pager.read(sequence.table))
+        kept = self._pruner.prune(sequence.token_ids[: sequence.num_prompt], keys, values, queries)
         return self.pager.rewrite(sequence.table, *kept)
 
     def _count(self, sequence: Sequence) -> None:

@@ -1,6 +1,6 @@
 """A request to the engine, and the sequences that answer it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     num_public: int = 0  # leading tokens that are the operator's documents
     is_chat: bool = False
+    cuts: tuple[int, ...] = ()  # for blending: where each chunk begins, and where the last ends
+    recompute: float = 0.0  # the share of the chunks' tokens to compute again
 
 
 class Piece(NamedTuple):
@@ -50,6 +52,7 @@ class Sequence:
     vocabulary: Vocabulary
     choice: int = 0
     queries: list[Array] = field(default_factory=list)  # of the prompt's last tokens, for pruning
+    blending: Generator[bool, None, None] | None = None  # the steps that come before its own
 
     def __post_init__(self) -> None:
         prompt, sampling = self.generation.prompt, self.generation.sampling

@@ -15,6 +15,9 @@ from rehit.engine.models.checkpoint import Checkpoint, read_json
 
 Message = dict[str, str]
 
+# Marks that pass through a template, and that no caller can guess.
+CUT, _DISGUISE = secrets.token_hex(16), secrets.token_hex(8)
+
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -62,19 +65,25 @@ class Vocabulary:
         return self._tokenizer.decode([token_id], skip_special_tokens=False) if self._tokenizer else ""
 
     def encode_chat(self, messages: list[Message]) -> list[int]:
-        """Only the template makes special tokens: in a message, their spelling is plain text."""
-        if not any(self._special.search(value) for message in messages for value in message.values()):
-            return self.encode(self._render(messages), as_start=False)
-        mark = secrets.token_hex(8)
+        (token_ids,) = self.encode_cut_chat(messages)
+        return token_ids
+
+    def encode_cut_chat(self, messages: list[Message]) -> list[list[int]]:
+        """The pieces between the CUTs. Only the template makes special tokens, never a message."""
 
         def disguise(value: str) -> str:
-            return self._special.sub(lambda match: mark.join(match[0]), value)
+            return self._special.sub(lambda match: _DISGUISE.join(match[0]), value)
 
         text = self._render([{name: disguise(value) for name, value in each.items()} for each in messages])
+        return list(map(self._encode_rendered, text.split(CUT)))
+
+    def _encode_rendered(self, text: str) -> list[int]:
+        if _DISGUISE not in text:
+            return self.encode(text, as_start=False)
         token_ids = []
         for index, piece in enumerate(self._special.split(text)):
             tokenizer = self._text_tokenizer() if index % 2 else self._literal_tokenizer
-            token_ids += _encode(tokenizer, piece.replace(mark, ""), False)
+            token_ids += _encode(tokenizer, piece.replace(_DISGUISE, ""), False)
         return token_ids
 
     def _render(self, messages: list[Message]) -> str:
@@ -122,8 +131,8 @@ def _compile(source: str) -> Template:
     def refuse(message: str) -> NoReturn:
         raise TemplateError(message)
 
-    def to_json(value: Any, **options: Any) -> str:
-        return json.dumps(value, **{"ensure_ascii": False} | options)
+    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]

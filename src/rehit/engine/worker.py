@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
@@ -23,7 +24,7 @@ class Worker:
         self._scheduler = scheduler
         self._cache = scheduler.pager.cache
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._lock = threading.Lock()  # nothing enters the inbox behind the order to stop
+        self._lock = threading.RLock()  # nothing enters the inbox behind the order to stop
         self._is_open = self._is_running = True
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="rehit-engine", daemon=True)
@@ -51,6 +52,10 @@ class Worker:
             self._inbox.put(self._stop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+        with suppress(RehitError):  # pages on a rank that has failed cannot be saved
+            self._scheduler.fail_all(RehitError("the engine is closed"))
+            if self._cache.offload:
+                self._cache.offload.save_due()
 
     def _post(self, task: Callable[[], None]) -> bool:
         with self._lock:
@@ -60,9 +65,6 @@ class Worker:
 
     def _stop(self) -> None:
         self._is_running = False
-        self._scheduler.fail_all(RehitError("the engine is closed"))
-        if self._cache.offload:
-            self._cache.offload.save_due()
 
     def _run(self) -> None:
         while self._is_running:
@@ -70,7 +72,11 @@ class Worker:
                 self._turn()
             except Exception as error:
                 _log.exception("The engine failed; the requests that it held are given up")
-                self._scheduler.fail_all(RehitError(f"the engine failed: {error!r}"))
+                named = (
+                    error if isinstance(error, RehitError) else RehitError(f"the engine failed: {error!r}")
+                )
+                with suppress(Exception):  # if freeing their pages fails too, the next turn goes on with it
+                    self._scheduler.fail_all(named)
 
     def _turn(self) -> None:
         scheduler, offload = self._scheduler, self._cache.offload

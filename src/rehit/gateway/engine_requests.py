@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from rehit.core.errors import InputError
+from rehit.engine.prompts import RECOMPUTE
 from rehit.engine.sampling import MAX_CHOICES, Sampling, check_number
 from rehit.engine.vocabulary import Message
 from rehit.protocols.text import OPENAI_HARMLESS
@@ -21,7 +22,7 @@ _COMMON = {
     "logit_bias",
     "logprobs",
 }
-_CHAT_FIELDS = _COMMON | {"messages", "max_completion_tokens", "top_logprobs"}
+_CHAT_FIELDS = _COMMON | {"messages", "max_completion_tokens", "top_logprobs", "blend"}
 _COMPLETION_FIELDS = _COMMON | {"prompt"}
 
 # Fields that are not implemented, with the values that ask for nothing. Clients and routers send these.
@@ -56,6 +57,8 @@ class Order(NamedTuple):
     sampling: Sampling
     stream: bool
     streams_usage: bool
+    parts: list[str]  # of the last message, if they are to be blended
+    recompute: float
 
     @property
     def num_choices(self) -> int:
@@ -70,12 +73,17 @@ def read_order(body: dict[str, Any], is_chat: bool) -> Order:
     stream_options = _typed(fields, "stream_options", dict, "an object") or {}
     for name in sorted(stream_options.keys() - {"include_usage", "include_obfuscation"}):
         raise InputError(f"the embedded engine does not support the stream option {name!r:.80}")
+    blend = _typed(fields, "blend", bool | int | float, "true, or the share of tokens to recompute")
     order = Order(
         messages=_messages(fields["messages"]) if is_chat else [],
         prompts=[] if is_chat else _prompts(fields["prompt"]),
         sampling=_sampling(fields, is_chat),
         stream=bool(_typed(fields, "stream", bool, "true or false")),
         streams_usage=bool(_typed(stream_options, "include_usage", bool, "true or false")),
+        parts=[]
+        if blend is None or blend is False
+        else _parts(fields["messages"][-1].get("content"), "messages[-1]"),
+        recompute=RECOMPUTE if blend is True else blend,
     )
     if order.num_choices > MAX_CHOICES:
         raise InputError(f"the prompts times n may be at most {MAX_CHOICES}, not {order.num_choices}")
@@ -143,14 +151,14 @@ def _message(message: Any, place: str) -> Message:
         if name not in ("role", "content", "name") and value not in (None, []):
             raise InputError(f"the embedded engine does not support {place}.{name:.80}")
     name = _typed(message, "name", str, f"a string in {place}")  # the template decides whether it shows
-    return {"role": _ROLES[role], "content": _text(message.get("content"), place)} | (
+    return {"role": _ROLES[role], "content": "\n".join(_parts(message.get("content"), place))} | (
         {"name": name} if name else {}
     )
 
 
-def _text(content: Any, place: str) -> str:
+def _parts(content: Any, place: str) -> list[str]:
     if isinstance(content, str):
-        return content
+        return [content]
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         raise InputError(f"{place}.content must be a string or a list of text parts")
     for part in content:
@@ -158,4 +166,4 @@ def _text(content: Any, place: str) -> str:
             raise InputError(
                 f"the embedded engine reads only text; {place} has a part of type {part.get('type')!r:.80}"
             )
-    return "\n".join(part["text"] for part in content)
+    return [part["text"] for part in content]

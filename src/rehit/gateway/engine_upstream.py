@@ -114,6 +114,8 @@ class EngineUpstream:
 
     def _encode(self, order: Order) -> list[Prompt]:
         prompts = self._runtime.prompts
+        if order.parts:
+            return [prompts.blended_chat(order.messages, order.parts, order.recompute)]
         return [prompts.chat(order.messages)] if order.messages else list(map(prompts.plain, order.prompts))
 
     def _give_place_back(self) -> None:

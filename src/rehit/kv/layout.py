@@ -54,6 +54,12 @@ class PageLayout:
     def packed_bytes(self) -> int:
         return math.prod(self.packed_shape)
 
+    def view(self, data: Array) -> Array:
+        """The exact or packed page that these bytes are."""
+        if len(data) == self.exact_bytes:
+            return data.view(np.float16).reshape(self.exact_shape)
+        return data.reshape(self.packed_shape)
+
     def pack(self, page: Array) -> Array:
         """Quantise a full exact page."""
         levels = 2**self.bits - 1
@@ -70,9 +76,9 @@ class PageLayout:
         return np.concatenate([codes.reshape(*page.shape[:4], -1), *ranges], axis=-1)
 
     def unpack(self, page: Array) -> Array:
-        """The tiles of an exact or a packed page, as 32-bit floats."""
+        """The tiles of a page, as floats."""
         if page.dtype == np.float16:
-            return page.astype(np.float32)
+            return page
         codes = page[..., : self.code_bytes].reshape(*page.shape[:4], PAGE_TOKENS, -1)
         if self.bits == 4:
             codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
@@ -81,8 +87,8 @@ class PageLayout:
         return tiles
 
     def to_tokens(self, page: Array) -> tuple[Array, Array]:
-        """A page's keys and values, each [layer, KV head, token, channel]."""
-        tiles, shape = self.unpack(page), (self.num_layers, self.num_heads, PAGE_TOKENS, -1)
+        """The keys and values of a page or of some of its layers, each [layer, KV head, token, channel]."""
+        tiles, shape = self.unpack(page), (*page.shape[:2], PAGE_TOKENS, -1)
         keys = tiles[:, :, 0].transpose(0, 1, 4, 2, 3).reshape(shape)
         values = tiles[:, :, 1].transpose(0, 1, 3, 2, 4).reshape(shape)
         return keys[..., : self.head_size], values[..., : self.head_size]

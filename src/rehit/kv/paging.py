@@ -46,6 +46,16 @@ class Pager:
             table.pages.append(page)
         return min(count, len(table.pages) * PAGE_TOKENS - table.length)
 
+    def keep_inputs(self, table: PageTable, inputs: Array) -> None:
+        """Those of the tokens that have just been written, [layer, token, channel]. Call before `advance`."""
+        for token in range(inputs.shape[1]):
+            index, place = divmod(table.length + token, PAGE_TOKENS)
+            page = table.pages[index]
+            if not place:
+                page.inputs = np.zeros((len(inputs), PAGE_TOKENS, inputs.shape[2]), inputs.dtype)
+            if page.inputs is not None:  # a copy of a saved page has none, and is saved as keys and values
+                page.inputs[:, place] = inputs[:, token]
+
     def advance(self, table: PageTable, count: int) -> None:
         """That many more tokens have been written."""
         table.length += count
@@ -81,10 +91,10 @@ class Pager:
         self.cache.pinned.difference_update(table.pages)
         self.release(table)
 
-    def read(self, table: PageTable) -> tuple[Array, Array]:
+    def read(self, table: PageTable, layers: slice = slice(None)) -> tuple[Array, Array]:
         """The stored keys and values, each [layer, KV head, token, channel]."""
         memory = self.pool.memory
-        pages = [memory.layout.to_tokens(memory.read(page.slot)) for page in table.pages]
+        pages = [memory.layout.to_tokens(memory.read(page.slot)[layers]) for page in table.pages]
         keys, values = (
             np.concatenate(side, axis=2)[:, :, : table.length] for side in zip(*pages, strict=True)
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rehit.core.entry import Entry
 from rehit.core.errors import ConfigError
 from rehit.core.units import format_size
-from rehit.kv.layout import PAGE_TOKENS, PageLayout
+from rehit.kv.layout import PAGE_TOKENS, Array, PageLayout
 from rehit.kv.memory import PageMemory
 
 # Quantised sequences keep these full pages exact, as they do the first: attention favours both ends.
@@ -22,6 +22,7 @@ class Page:
     slot: int
     refs: int = 1
     label: Entry | None = None  # set while others may find the page, which is then never written
+    inputs: Array | None = None  # its tokens' inputs to each layer, until a hybrid offload has saved it
 
     @property
     def is_packed(self) -> bool:
@@ -97,6 +98,7 @@ class PagePool:
         copy = self.allocate()
         if copy is not None:
             self.memory.write(copy.slot, self.memory.read(page.slot))
+            copy.inputs = None if page.inputs is None else page.inputs.copy()
         return copy
 
     def pack(self, page: Page) -> None:

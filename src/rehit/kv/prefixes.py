@@ -15,7 +15,6 @@ from rehit.kv.memory import PageMemory
 from rehit.kv.offload import Offload
 from rehit.kv.pool import Page, PagePool
 from rehit.kv.table import PageTable, page_key
-from rehit.stores.tiered import TieredStore
 
 _MAX_TAGS = 256  # a page that would gather more is dropped, so that a purge by any of them still holds
 _REMEMBERED_PURGES = 256
@@ -25,11 +24,11 @@ class PrefixCache:
     """Not safe across threads: the engine's own thread makes every call."""
 
     def __init__(
-        self, memory: PageMemory, store: TieredStore | None, *, model: str, eviction: str, ttl_seconds: float
+        self, memory: PageMemory, offload: Offload | None, *, model: str, eviction: str, ttl_seconds: float
     ) -> None:
         self.pool = PagePool(memory, self._evict)
-        self.offload = None if store is None else Offload(store, memory)
-        self.clock = time.time if store is None else store.clock
+        self.offload = offload
+        self.clock = time.time if offload is None else offload.store.clock
         self.pinned: set[Page] = set()  # their owner holds them; they neither expire nor fall to a purge
         self._model, self._ttl_seconds = model, ttl_seconds
         self._index = index = PrefixIndex()
@@ -134,7 +133,7 @@ class PrefixCache:
         start = stop = len(table.pages)
         while stop < count and table.key(stop) not in self._index.pages:
             stop += 1
-        for label, content in self.offload.load([table.key(index) for index in range(start, stop)]):
+        for label, content in self.offload.load([table.key(index) for index in range(start, stop)], start):
             if (page := self.pool.allocate(packed=content.dtype == np.uint8)) is None:
                 break
             self.pool.memory.write(page.slot, content)

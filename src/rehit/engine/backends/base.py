@@ -16,20 +16,29 @@ class Segment:
 
     token_ids: list[int]
     position: int  # of the first token, among all that the sequence has seen
-    num_stored: int  # tokens in its pages before this step; below `position` once some are pruned
+    num_stored: int  # tokens in its pages before that one; below `position` once some are pruned
     slots: list[int]  # its pages, with room for these tokens in exact pages of its own
     wants_logits: bool
     queries: list[Array] | None = None  # if given, gains the rotated queries, [layer, head, token, channel]
+    inputs: list[Array] | None = (
+        None  # if given, gains attention's inputs, [layer, token, channel]; torch only
+    )
+    offsets: list[int] | None = None  # of each token from the first, rising, where they are not consecutive
+
+    def counted_from(self, start: int) -> Sequence[int]:
+        if self.offsets is None:
+            return range(start, start + len(self.token_ids))
+        return [start + offset for offset in self.offsets]
 
 
 class Backend(Protocol):
     @property
     def memory(self) -> PageMemory: ...
 
-    def forward(self, segments: Sequence[Segment]) -> Array:
-        """Store the tokens' keys and values. Returns the logits after each segment that wants them.
+    def forward(self, segments: Sequence[Segment], num_layers: int | None = None) -> Array:
+        """Store the tokens' keys and values, in every layer or in the first few.
 
-        They are good until the next call.
+        Returns the logits after each segment that wants them. They are good until the next call.
         """
 
     def close(self) -> None: ...
@@ -44,19 +53,19 @@ class Batch:
         places: list[int] = []
         self.spans: list[tuple[Segment, slice]] = []
         for segment in segments:
-            count = len(segment.token_ids)
-            self.spans.append((segment, slice(len(token_ids), len(token_ids) + count)))
+            self.spans.append((segment, slice(len(token_ids), len(token_ids) + len(segment.token_ids))))
             token_ids += segment.token_ids
-            positions += range(segment.position, segment.position + count)
-            places += range(segment.num_stored, segment.num_stored + count)
+            positions += segment.counted_from(segment.position)
+            places += segment.counted_from(segment.num_stored)
         self.token_ids, self.positions, self.places = np.array([token_ids, positions, places], np.int64)
-        self.scored = np.array(
-            [span.stop - 1 for segment, span in self.spans if segment.wants_logits], np.int64
-        )
+        self.scored = np.array([span.stop - 1 for each, span in self.spans if each.wants_logits], np.int64)
         self.wants_queries = any(segment.queries is not None for segment in segments)
+        self.wants_inputs = any(segment.inputs is not None for segment in segments)
 
-    def hand_out(self, queries: Array) -> None:
-        """`queries` is [layer, token, head, channel]."""
+    def hand_out(self, queries: Array, inputs: Array | None = None) -> None:
+        """Both are [layer, token, …]."""
         for segment, span in self.spans:
             if segment.queries is not None:
                 segment.queries.append(queries[:, span].swapaxes(1, 2))
+            if segment.inputs is not None and inputs is not None:
+                segment.inputs.append(inputs[:, span])

@@ -18,7 +18,7 @@ class Table(NamedTuple):
     slots: Any  # [page]
     places: Any  # [new token]: its index among the sequence's stored tokens
     packed_pages: Any  # which of the pages are packed
-    length: int  # stored tokens, with the new ones
+    length: int  # stored tokens, up to the last new one
 
 
 class DeviceMemory:
@@ -29,6 +29,10 @@ class DeviceMemory:
         self._exact = torch.empty((num_exact, *layout.exact_shape), dtype=torch.float16, device=device)
         self._packed = torch.empty((num_packed, *layout.packed_shape), dtype=torch.uint8, device=device)
 
+    @property
+    def nbytes(self) -> int:
+        return int(self._exact.nbytes + self._packed.nbytes)
+
     def read(self, slot: int) -> Array:
         page: Array = self._page(slot).cpu().numpy()
         return page
@@ -37,13 +41,13 @@ class DeviceMemory:
         self._page(slot).copy_(torch.from_numpy(np.require(page, requirements="W")))
 
     def table(self, segment: Segment) -> Table:
-        length = segment.num_stored + len(segment.token_ids)
+        own = segment.counted_from(segment.num_stored)
         packed = [index for index, slot in enumerate(segment.slots) if slot < 0]
-        indices = (segment.slots, range(segment.num_stored, length), packed)
+        indices = (segment.slots, own, packed)
         slots, places, pages = (
             torch.tensor(part, dtype=torch.int64, device=self._device) for part in indices
         )
-        return Table(slots, places, pages, length)
+        return Table(slots, places, pages, own[-1] + 1)
 
     def append(self, table: Table, layer: int, keys: Any, values: Any) -> None:
         """`keys` and `values` are [new token, KV head, channel]."""

@@ -1,15 +1,14 @@
 """Rearranges a checkpoint's weights into the tiles that the kernels read. Odd sizes are padded with zeros."""
 
 from collections.abc import Callable
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from rehit.engine.backends.encodings import Encoding, choose_encoding
 from rehit.engine.kernels.dense import Matrix
 from rehit.engine.kernels.step import Model
 from rehit.engine.kernels.vector import LANES
-from rehit.engine.models.weights import Affine, Layer, Weights, quantise
+from rehit.engine.models.weights import Affine, Layer, Weights
 from rehit.kv.layout import Array
 from rehit.kv.memory import aligned_zeros
 
@@ -20,8 +19,8 @@ def padded(size: int) -> int:
 
 def pack_model(weights: Weights, as_int8: bool) -> Model:
     config = weights.config
-    dtype = np.int8 if as_int8 else weights.dtype
-    qkv, out, gate_up, down = (_Stack(config.num_layers, dtype) for _ in range(4))
+    encode = choose_encoding(weights, as_int8)
+    qkv, out, gate_up, down = (_Stack(config.num_layers, encode) for _ in range(4))
     norms, head_norms = [], []
     for index in range(config.num_layers):
         layer = weights.layer(index)
@@ -34,7 +33,7 @@ def pack_model(weights: Weights, as_int8: bool) -> Model:
         norms.append([_pad(layer.attention_norm.weight, 0), _pad(layer.mlp_norm.weight, 0)])
         if layer.query_norm and layer.key_norm:
             head_norms.append([layer.query_norm.weight, layer.key_norm.weight])
-    head = _Stack(1, dtype)
+    head = _Stack(1, encode)
     head.append(weights.head())
     return Model(
         norms=np.array(norms, np.float32),
@@ -54,30 +53,34 @@ def pack_model(weights: Weights, as_int8: bool) -> Model:
 class _Stack:
     """Collects one projection from every layer."""
 
-    def __init__(self, num_layers: int, dtype: Any) -> None:
-        self._num_layers, self._dtype = num_layers, dtype
+    def __init__(self, num_layers: int, encode: Encoding) -> None:
+        self._num_layers, self._encode = num_layers, encode
         self._scales: list[Array] = []
         self._biases: list[Array] = []
+        self._strays: list[Array] = []
+        self._stray_counts: list[Array] = []
 
     def append(self, projection: Affine) -> None:
         weight = _pad(_pad(projection.weight, 0), 1)
-        num_outputs, num_inputs = weight.shape
+        tiles, scale, strays = self._encode(weight)
         if not self._scales:
-            self._tiles = aligned_zeros(
-                (self._num_layers, num_outputs // LANES, num_inputs, LANES), self._dtype
-            )
-        weight, scale = quantise(weight) if self._dtype == np.int8 else (weight, np.ones(num_outputs))
-        lines = weight.reshape(-1, LANES, num_inputs)
-        if self._dtype == ml_dtypes.bfloat16:
-            lines = lines[:, np.arange(LANES).reshape(2, -1).T.ravel()]  # outputs i and i + 16 share a word
-        self._tiles[len(self._scales)] = lines.swapaxes(1, 2)
-        self._scales.append(scale)
-        self._biases.append(np.zeros(num_outputs) if projection.bias is None else _pad(projection.bias, 0))
+            self._tiles = aligned_zeros((self._num_layers, *tiles.shape), tiles.dtype.type)
+        self._tiles[len(self._scales)] = tiles
+        self._scales.append(np.broadcast_to(scale, len(weight)))
+        self._biases.append(np.zeros(len(weight)) if projection.bias is None else _pad(projection.bias, 0))
+        self._strays.append(strays)
+        self._stray_counts.append(np.bincount(strays[:, 0].astype(int) // LANES, minlength=len(tiles)))
 
     def matrix(self) -> Matrix:
-        as_loaded = {ml_dtypes.bfloat16: np.int32, np.float16: np.uint16}.get(self._dtype, self._dtype)
-        tiles = self._tiles.reshape(-1, *self._tiles.shape[2:]).view(as_loaded)
-        return Matrix(tiles, np.array(self._scales, np.float32), np.array(self._biases, np.float32))
+        scale, bias = aligned_zeros((2, self._num_layers, len(self._scales[0])), np.float32)
+        scale[:], bias[:] = self._scales, self._biases
+        return Matrix(
+            tiles=self._tiles.reshape(-1, *self._tiles.shape[2:]),
+            scale=scale,
+            bias=bias,
+            strays=np.concatenate(self._strays).astype(np.float32, order="C"),
+            first_strays=np.concatenate([[0], *self._stray_counts]).cumsum(),
+        )
 
 
 def _pad(array: Array, axis: int) -> Array:

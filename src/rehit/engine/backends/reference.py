@@ -1,4 +1,7 @@
-"""The torch back end: plain tensor code in 32-bit floats, for any device. It is the reference."""
+"""The torch back end: plain tensor code in 32-bit floats, for any device. It is the reference.
+
+It holds the whole model, or one rank's layers and heads of it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,27 +12,40 @@ from torch.nn import functional
 
 from rehit.core.errors import ConfigError
 from rehit.engine.backends.base import Batch, Segment
-from rehit.engine.backends.device_memory import DeviceMemory
+from rehit.engine.backends.device_memory import DeviceMemory, Table
+from rehit.engine.backends.links import Links
+from rehit.engine.backends.split import Part
 from rehit.engine.models.weights import Affine, Weights, quantise
 from rehit.kv.layout import Array, PageLayout
 
+# Ranks divide the first kind of projection by outputs, and the second by inputs, adding up its results.
+_WIDENING, _NARROWING = ("query", "key", "value", "gate", "up"), ("out", "down")
+
 
 class _Affine:
-    """A projection's or a norm's parameters, on the device."""
+    """One rank's share of a projection or a norm, on the device."""
 
-    def __init__(self, parameters: Affine, device: Any, as_int8: bool) -> None:
+    def __init__(self, name: str, parameters: Affine, device: str, as_int8: bool, part: Part) -> None:
         weight, bias = parameters
-        self.scale = None
-        if as_int8 and weight.ndim == 2:
-            codes, scale = quantise(weight)
-            self.weight, self.scale = torch.tensor(codes, device=device), _floats(scale, device)
-        else:
-            self.weight = _floats(weight, device)
-        self.bias = None if bias is None else _floats(bias, device)
+        weight, scale = quantise(weight) if as_int8 and weight.ndim == 2 else (weight, None)
+        outputs = part.of_heads(len(weight)) if name in _WIDENING else slice(None)
+        if name in _NARROWING:
+            weight, bias = weight[:, part.of_heads(weight.shape[1])], None if part.member else bias
+        self.weight = (
+            _floats(weight[outputs], device)
+            if scale is None
+            else torch.tensor(weight[outputs], device=device)
+        )
+        self.scale, self.bias = (
+            None if each is None else _floats(each[outputs], device) for each in (scale, bias)
+        )
 
     def __call__(self, x: Any) -> Any:
         weight = self.weight if self.scale is None else self.weight * self.scale[:, None]
         return functional.linear(x, weight, self.bias)
+
+
+_Layer = dict[str, _Affine]
 
 
 class TorchBackend:
@@ -40,91 +56,136 @@ class TorchBackend:
         slots: tuple[int, int],
         as_int8: bool,
         device: str,
-        threads: int,
+        part: Part,
     ) -> None:
         try:
-            self.memory = DeviceMemory(layout, *slots, torch.device(device))
-        except (
-            RuntimeError,
-            AssertionError,
-            ImportError,
-        ) as error:  # torch's ways to say that it is not there
+            self.memory = DeviceMemory(part.of_layout(layout), *slots, torch.device(device))
+        except (RuntimeError, AssertionError, ImportError) as error:  # torch's ways to say that it is absent
             reason = str(error).partition("\n")[0]
             raise ConfigError(f"cannot put the pool on the device {device!r}: {reason}") from error
-        if threads:
-            torch.set_num_threads(threads)
-        self._config, self._device = weights.config, device
-        self._embeddings, self._positions = weights.embeddings(), weights.positions()
+        self.part, self._config, self._device = part, weights.config, device
+        self._links: Links | None = None
+
+        def place(name: str, parameters: Affine) -> _Affine:
+            return _Affine(name, parameters, device, as_int8, part)
+
+        self._indices = range(layout.num_layers)[part.of_layers(layout.num_layers)]
         self._layers = [
-            {name: _Affine(part, device, as_int8) for name, part in layer._asdict().items() if part}
-            for layer in map(weights.layer, range(self._config.num_layers))
+            {name: place(name, parameters) for name, parameters in layer._asdict().items() if parameters}
+            for layer in map(weights.layer, self._indices)
         ]
-        self._final_norm = _Affine(weights.final_norm(), device, as_int8)
-        self._head = _Affine(weights.head(), device, as_int8)
+        if part.stage == 0:
+            self._embeddings, self._positions = weights.embeddings(), weights.positions()
+        if part.rank == 0:
+            self._final_norm, self._head = place("norm", weights.final_norm()), place("head", weights.head())
 
-    def forward(self, segments: Sequence[Segment]) -> Array:
+    def connect(self, store: Any, is_local: bool) -> Links:
+        """Every rank calls this at the same time."""
+        self._links = Links(store, self.part, self._device, is_local)
+        return self._links
+
+    def forward(self, segments: Sequence[Segment], num_layers: int | None = None) -> Array:
         batch = Batch(segments)
-        x = _floats(self._embeddings[batch.token_ids], self._device)
-        rotation = None
-        if self._positions is None:
-            rotation = [
-                _floats(part, self._device)[:, None] for part in self._config.rotation(batch.positions)
-            ]
-        else:
-            x = x + _floats(self._positions[batch.positions], self._device)
+        x, rotation = self._enter(batch), self._rotation(batch.positions)
         tables = [self.memory.table(segment) for segment in segments]
-
-        kept_queries = []
-        for index, layer in enumerate(self._layers):
-            queries, keys, values = self._heads(layer, self._norm(layer["attention_norm"], x), rotation)
+        kept_queries, kept_inputs = [], []
+        for place, (index, layer) in enumerate(zip(self._indices, self._layers, strict=True)):
+            if num_layers is not None and index >= num_layers:
+                break
+            inputs = self._norm(layer["attention_norm"], x)
+            queries = self._heads(layer, "query", inputs, rotation)
             if batch.wants_queries:
                 kept_queries.append(queries.cpu().numpy())
+            if (
+                batch.wants_inputs
+            ):  # rounded first, so that the keys and values are those that a rebuild gives
+                kept_inputs.append(inputs.half().cpu().numpy())
+                inputs = inputs.half().float()
+            keys, values = (
+                self._heads(layer, "key", inputs, rotation),
+                self._heads(layer, "value", inputs, None),
+            )
             attended = []
             for table, (_, span) in zip(tables, batch.spans, strict=True):
-                self.memory.append(table, index, keys[span], values[span])
-                attended.append(self._attend(queries[span], table, index))
-            x = x + layer["out"](torch.cat(attended))
-            x = x + self._mlp(layer, self._norm(layer["mlp_norm"], x))
-        batch.hand_out(np.array(kept_queries))
-        logits: Array = self._head(self._norm(self._final_norm, x[batch.scored.tolist()])).cpu().numpy()
-        return logits
+                self.memory.append(table, place, keys[span], values[span])
+                attended.append(self._attend(queries[span], table, place, self._config.windows[index]))
+            x = x + self._add_up(layer["out"](torch.cat(attended)))
+            x = x + self._add_up(self._mlp(layer, self._norm(layer["mlp_norm"], x)))
+        batch.hand_out(np.array(kept_queries), np.array(kept_inputs))
+        return self._leave(x, batch.scored.tolist())
+
+    def rebuild(self, inputs: Array, position: int) -> Array:
+        """The page of the tokens from `position` on, from their inputs to each layer's attention."""
+        rotation = self._rotation(position + np.arange(inputs.shape[1]))
+        rows = torch.tensor(inputs, device=self._device).float()
+        both = [
+            torch.stack([self._heads(layer, "key", x, rotation), self._heads(layer, "value", x, None)])
+            for layer, x in zip(self._layers, rows, strict=True)
+        ]
+        return self.memory.layout.from_tokens(*torch.stack(both, 1).transpose(2, 3).half().cpu().numpy())
 
     def close(self) -> None:
         """It has no threads of its own."""
+
+    def _enter(self, batch: Batch) -> Any:
+        if self._links and self.part.stage:
+            shape = (len(batch.token_ids), self._config.hidden_size)
+            return self._links.receive(shape, self.part.rank - self.part.tensor_parallel)
+        x = _floats(self._embeddings[batch.token_ids], self._device)
+        return x if self._positions is None else x + _floats(self._positions[batch.positions], self._device)
+
+    def _leave(self, x: Any, scored: list[int]) -> Array:
+        """Pass the hidden states to the next stage, and from the last back to the first rank, for logits."""
+        part, links = self.part, self._links
+        last_stage = part.num_ranks - part.tensor_parallel
+        if links and part.rank < last_stage:
+            links.send(x, part.rank + part.tensor_parallel)
+        x = x[scored]
+        if links and scored and last_stage:
+            if part.rank == last_stage:
+                links.send(x, 0)
+            elif part.rank == 0:
+                x = links.receive(x.shape, last_stage)
+        return np.empty(0) if part.rank else self._head(self._norm(self._final_norm, x)).cpu().numpy()
+
+    def _add_up(self, x: Any) -> Any:
+        return self._links.add_up(x) if self._links else x
+
+    def _rotation(self, positions: Array) -> Any:
+        halves = self._config.rotation(positions) if self._config.frequencies else ()
+        return [_floats(half, self._device)[:, None] for half in halves]
 
     def _norm(self, norm: _Affine, x: Any) -> Any:
         if self._config.architecture == "gpt2":
             return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, self._config.epsilon)
         return functional.rms_norm(x, x.shape[-1:], norm.weight, self._config.epsilon)
 
-    def _heads(self, layer: dict[str, _Affine], x: Any, rotation: Any) -> tuple[Any, Any, Any]:
-        """Queries, keys and values, each [token, head, channel]."""
-        shape = (len(x), -1, self._config.head_size)
-        queries, keys, values = (layer[name](x).view(shape) for name in ("query", "key", "value"))
-        if "query_norm" in layer:
-            queries, keys = self._norm(layer["query_norm"], queries), self._norm(layer["key_norm"], keys)
-        if rotation:
-            queries, keys = _rotate(queries, *rotation), _rotate(keys, *rotation)
-        return queries, keys, values
+    def _heads(self, layer: _Layer, name: str, x: Any, rotation: Any) -> Any:
+        """Queries, keys or values, as [token, head, channel]."""
+        heads = layer[name](x).view(len(x), -1, self._config.head_size)
+        if norm := layer.get(f"{name}_norm"):
+            heads = self._norm(norm, heads)
+        if not rotation:
+            return heads
+        (first, second), (cos, sin) = heads.chunk(2, dim=-1), rotation
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
-    def _attend(self, queries: Any, table: Any, layer: int) -> Any:
+    def _attend(self, queries: Any, table: Table, layer: int, window: int) -> Any:
         keys, values = self.memory.gather(table, layer)
         age = table.places[:, None] - torch.arange(keys.shape[1], device=self._device)
-        is_seen = (age >= 0) & (age < self._config.windows[layer])
         attended = functional.scaled_dot_product_attention(
-            queries.transpose(0, 1)[None], keys[None], values[None], is_seen, enable_gqa=True
+            queries.transpose(0, 1)[None],
+            keys[None],
+            values[None],
+            (age >= 0) & (age < window),
+            enable_gqa=True,
         )
         return attended[0].transpose(0, 1).flatten(1)
 
-    def _mlp(self, layer: dict[str, _Affine], x: Any) -> Any:
+    def _mlp(self, layer: _Layer, x: Any) -> Any:
         if "gate" in layer:
             return layer["down"](functional.silu(layer["gate"](x)) * layer["up"](x))
         return layer["down"](functional.gelu(layer["up"](x), approximate="tanh"))
-
-
-def _rotate(heads: Any, cos: Any, sin: Any) -> Any:
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def _floats(array: Array, device: Any) -> Any:

@@ -31,7 +31,7 @@ class NumbaBackend:
         self._activations = self._make_activations(1)
         self._logits = _rows(1, padded(self._config.vocab_size))
 
-    def forward(self, segments: Sequence[Segment]) -> Array:
+    def forward(self, segments: Sequence[Segment], num_layers: int | None = None) -> Array:
         config, batch = self._config, Batch(segments)
         count, num_scored = len(batch.token_ids), len(batch.scored)
         if count > len(self._activations.hidden):
@@ -47,7 +47,8 @@ class NumbaBackend:
         )
         work, bands = self._attention.plan(batch)
         num_phases = config.num_layers * PHASES_PER_LAYER + PHASES_AFTER_LAYERS
-        self._threads.run(step, num_phases, self._model, self._activations, tokens, work, bands, self._pages)
+        model = self._model._replace(windows=self._model.windows[:num_layers]) if num_layers else self._model
+        self._threads.run(step, num_phases, model, self._activations, tokens, work, bands, self._pages)
         batch.hand_out(queries)
         return self._logits[:num_scored, : config.vocab_size]
 

@@ -33,7 +33,7 @@ class Pages(NamedTuple):
 
 class Bands(NamedTuple):
     tokens: Any  # [band, (its sequence, first token, end)]; tokens count through the whole batch
-    places: Any  # [token]: its index among what its sequence has stored
+    places: Any  # [token]: its index among what its sequence has stored; they rise within a band
     tables: Any  # [sequence, page]: slots
     num_parts: int
 
@@ -81,7 +81,7 @@ def attend(team: Team, work: Work, bands: Bands, pages: Pages, layer: int, windo
             slots = bands.tables[sequence, page:stop]
             _multiply(0, num_rows, scores, queries, pages, slots, keys, KEYS, ranges)
             for row in range(num_rows):
-                end = first_place + row // group + 1 - page * LANES
+                end = bands.places[first_token + row // group] + 1 - page * LANES
                 _weigh(scores, sums, weights, row, min(len(slots), SPAN), end - window, end)
             _multiply(0, num_rows, sums, scores, pages, slots, keys, VALUES, ranges)
 

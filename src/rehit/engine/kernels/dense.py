@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from rehit.engine.kernels.memory import address, load, load_rows, store
+from rehit.engine.kernels.memory import address, load, load_rows, prefetch, store
 from rehit.engine.kernels.target import inlined, kernel
 from rehit.engine.kernels.team import Team, shared
 from rehit.engine.kernels.tiles import add_product, over_rows
@@ -13,17 +13,19 @@ LOG2_E = math.log2(math.e)
 
 _BAND = 96  # rows that meet every tile before the next rows do; they stay in the second-level cache
 _NORM_BAND = 8
-_PREFETCH_BYTES = 6144
+_PREFETCH_BYTES = 8192
 _ROUNDER = 1.5 * 2**23  # adding this leaves a float no room for a fraction
 _TAYLOR = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
 
 
 class Matrix(NamedTuple):
-    """The same projection of every layer: `x @ tiles * scale + bias`."""
+    """The same projection of every layer: `x @ (tiles * scale + strays) + bias`."""
 
     tiles: Any  # [layer × tile, input, 32 outputs]
     scale: Any  # [layer, output]
     bias: Any  # [layer, output]
+    strays: Any  # (output, input, weight): what the tiles' format cannot hold
+    first_strays: Any  # [layer × tile]: where a tile's strays begin
 
 
 @inlined
@@ -75,11 +77,30 @@ def project_gated(team: Team, out: Any, both: Any, x: Any, num_rows: int, matrix
             store(out, (row, pair * LANES), gate * up / (1.0 + exp2(gate * -LOG2_E)))
 
 
+@kernel
+def _multiply(
+    start: int, stop: int, out: Any, x: Any, matrix: Matrix, layer: int, tile: int, add: bool
+) -> None:
+    """One tile of outputs, for the rows from `start` to before `stop`."""
+    index = layer * (matrix.bias.shape[1] // LANES) + tile
+    first, last = matrix.first_strays[index], matrix.first_strays[index + 1]
+    for offset in (0, LANES // 2):  # these are wanted last, and would be waited for
+        prefetch(address(matrix.scale, (layer, tile * LANES + offset)))
+        prefetch(address(matrix.bias, (layer, tile * LANES + offset)))
+        prefetch(address(matrix.strays, (first, offset)))
+    _multiply_rows(start, stop, out, x, matrix, layer, index, tile * LANES, add)
+    for stray in range(first, last):
+        output, input_ = int(matrix.strays[stray, 0]), int(matrix.strays[stray, 1])
+        for row in range(start, stop):
+            out[row, output] += x[row, input_] * matrix.strays[stray, 2]
+
+
 @over_rows
 @kernel
-def _multiply(sums: Any, row: int, out: Any, x: Any, matrix: Matrix, layer: int, tile: int, add: bool) -> Any:
-    tiles, column = matrix.tiles, tile * LANES
-    tile += layer * (matrix.bias.shape[1] // LANES)
+def _multiply_rows(
+    sums: Any, row: int, out: Any, x: Any, matrix: Matrix, layer: int, tile: int, column: int, add: bool
+) -> Any:
+    tiles = matrix.tiles
     upcoming = (address(tiles, (tile, 0, 0)) + _PREFETCH_BYTES, tiles.strides[1])
     sums = add_product(sums, x, (row, 0), tiles, tile, None, upcoming)
     sums = sums * load(matrix.scale, (layer, column)) + load(matrix.bias, (layer, column))

@@ -8,6 +8,10 @@ An array's last axis is contiguous, and its dtype says how 32 numbers are writte
     int8     signed codes
     uint8    unsigned codes
     uint32   4-bit codes, two to a byte: code i in the low half, code i + 16 in the high half
+
+An int16 array holds bfloat16 in twelve bits, without the top four of the exponent, and is read two lines at
+a time. The first line lies as in int32, with the second's last four bits in its gaps. The second's first
+eight bits follow, a byte each.
 """
 
 from typing import Any
@@ -17,7 +21,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from rehit.engine.kernels.target import HAS_HALF
+from rehit.engine.kernels.target import HAS_HALF, STREAMS_WELL
 from rehit.engine.kernels.vector import (
     FLOATS,
     INTEGERS,
@@ -36,6 +40,7 @@ _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
 _PAIRS = ir.VectorType(ir.IntType(32), LANES // 2)
 _BYTE_PAIRS = ir.VectorType(ir.IntType(8), LANES // 2)
+_TWELVE_BIT_LINES = ir.LiteralStructType([_SHORTS, _BYTES], packed=True)
 _LARGEST_HALF = 65504.0
 
 
@@ -61,6 +66,20 @@ def _to_half(builder: Any, floats: Any) -> Any:
 def _from_bfloat(builder: Any, pairs: Any) -> Any:
     low, high = builder.shl(pairs, _PAIRS(16)), builder.and_(pairs, _PAIRS(0xFFFF0000))
     return builder.bitcast(shuffle(builder, low, high, range(LANES)), FLOATS)
+
+
+def _from_twelve_bits(builder: Any, lines: Any) -> list[Any]:
+    first, tops = split(builder, lines)
+    ends = builder.and_(builder.lshr(first, _SHORTS(11)), _SHORTS(15))
+    second = builder.or_(builder.shl(builder.sext(tops, _SHORTS), _SHORTS(4)), ends)
+
+    def mended(line: Any) -> Any:
+        bits = builder.bitcast(_from_bfloat(builder, builder.bitcast(line, _PAIRS)), INTEGERS)
+        return builder.bitcast(
+            builder.or_(builder.and_(bits, INTEGERS(0x87FF0000)), INTEGERS(0x38000000)), FLOATS
+        )
+
+    return [mended(first), mended(second)]
 
 
 def _from_nibbles(builder: Any, packed: Any) -> Any:
@@ -104,9 +123,26 @@ def load(typing: Any, array: Any, index: Any) -> Any:
     """The 32 numbers from `array[index]` on."""
 
     def lower(context: Any, builder: Any, *call: Any) -> Any:
-        return join(builder, [_read(builder, *pointers(context, builder, *call), array.dtype)])
+        return join(builder, [_read(builder, pointers(context, builder, *call)[0], array.dtype)])
 
     return VECTOR(array, index), lower
+
+
+@intrinsic
+def load_two(typing: Any, array: Any, index: Any) -> Any:
+    """As `load`, and the same from the next row."""
+    result = types.UniTuple(VECTOR, 2)
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        rows = pointers(context, builder, signature, arguments, 2)
+        if array.dtype == types.int16:
+            lines = builder.load(builder.bitcast(rows[0], _TWELVE_BIT_LINES.as_pointer()), align=1)
+            floats = _from_twelve_bits(builder, lines)
+        else:
+            floats = [_read(builder, row, array.dtype) for row in rows]
+        return context.make_tuple(builder, result, [join(builder, [each]) for each in floats])
+
+    return result(array, index), lower
 
 
 @intrinsic
@@ -166,16 +202,25 @@ def address(typing: Any, array: Any, index: Any) -> Any:
     return types.intp(array, index), lower
 
 
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    """Start to bring an address into the cache. Any address is harmless."""
+def _prefetcher(locality: int) -> Any:
+    @intrinsic
+    def fetch(typing: Any, address: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            word = ir.IntType(32)
+            kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            pointer, for_reading, as_data = (
+                builder.inttoptr(arguments[0], cgutils.voidptr_t),
+                word(0),
+                word(1),
+            )
+            builder.call(function, [pointer, for_reading, word(locality), as_data])
 
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for_reading, nearest_cache, data = word(0), word(3), word(1)
-        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        builder.call(function, [pointer, for_reading, nearest_cache, data])
+        return types.none(types.intp), lower
 
-    return types.none(types.intp), lower
+    return fetch
+
+
+# These start to bring an address into the cache, to stay or to be read once. Any address is harmless.
+prefetch = _prefetcher(3)
+prefetch_once = _prefetcher(0 if STREAMS_WELL else 2)

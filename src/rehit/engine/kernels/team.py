@@ -54,7 +54,7 @@ def begin(team: Team) -> None:
 
 @kernel
 def linger(team: Team) -> None:
-    """Keeps a helper here a moment, in case another step follows. It then neither sleeps nor waits for the GIL."""
+    """Holds a helper until the next step begins, if that is soon, so that it need not be woken for it."""
     for _ in range(_SPINS_BEFORE_SLEEPING):
         if team.thread == 0 or _acquire(team.num_begun, (0,)) > team.step + 1:
             break

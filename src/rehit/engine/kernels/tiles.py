@@ -5,7 +5,7 @@ A tile is a matrix 32 numbers wide. Each of its lines is read once for all the r
 
 from typing import Any
 
-from rehit.engine.kernels.memory import load, load_column, prefetch
+from rehit.engine.kernels.memory import load_column, load_two, prefetch, prefetch_once
 from rehit.engine.kernels.target import BLOCK_ROWS, HAS_AVX512, Kernel, inlined
 from rehit.engine.kernels.vector import height, zeros
 
@@ -25,10 +25,11 @@ def add_product(sums: Any, x: Any, corner: Any, tiles: Any, tile: int, ranges: A
     ahead, line_bytes = upcoming
     odd_sums = zeros(sums)
     for line in range(0, tiles.shape[1], 2):
-        prefetch(ahead + line * line_bytes)
-        sums += load_column(x, (row, column + line), sums) * _line(tiles, tile, line, ranges)
-        prefetch(ahead + (line + 1) * line_bytes)
-        odd = load_column(x, (row, column + line + 1), sums) * _line(tiles, tile, line + 1, ranges)
+        _fetch(ahead + line * line_bytes, sums)
+        _fetch(ahead + (line + 1) * line_bytes, sums)
+        even_line, odd_line = load_two(tiles, (tile, line, 0))
+        sums += load_column(x, (row, column + line), sums) * _restored(even_line, line, ranges)
+        odd = load_column(x, (row, column + line + 1), sums) * _restored(odd_line, line + 1, ranges)
         if height(sums) <= _SHORT_BLOCK:
             odd_sums += odd
         else:
@@ -37,8 +38,15 @@ def add_product(sums: Any, x: Any, corner: Any, tiles: Any, tile: int, ranges: A
 
 
 @inlined
-def _line(tiles: Any, tile: int, line: int, ranges: Any) -> Any:
-    numbers = load(tiles, (tile, line, 0))
+def _fetch(address: int, sums: Any) -> None:
+    if height(sums) == 1:  # a lone row has no others to read the tile after it
+        prefetch_once(address)
+    else:
+        prefetch(address)
+
+
+@inlined
+def _restored(numbers: Any, line: int, ranges: Any) -> Any:
     if ranges is None:
         return numbers
     return numbers * load_column(ranges, (0, line), numbers) + load_column(ranges, (1, line), numbers)

@@ -1,0 +1,139 @@
+"""Starts the processes of a sharded engine, and is what all but the first of them run.
+
+Under torchrun the processes exist already. Otherwise the first starts the others on this machine.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import distributed
+
+from rehit.core.errors import ConfigError
+from rehit.engine.backends.base import Segment
+from rehit.engine.backends.links import Links
+from rehit.engine.backends.opening import count_threads, page_plan
+from rehit.engine.backends.reference import TorchBackend
+from rehit.engine.backends.split import Part, check_split
+from rehit.engine.models.checkpoint import Checkpoint
+from rehit.engine.models.weights import Weights
+from rehit.engine.options import EngineOptions, launched_rank
+
+_LOADING_SECONDS = 1800
+
+
+class Forward(msgspec.Struct, tag=True):
+    segments: list[dict[str, Any]]
+    num_layers: int | None
+
+
+class Read(msgspec.Struct, tag=True):
+    slot: int
+
+
+class Write(msgspec.Struct, tag=True):
+    slot: int
+    content: bytes
+
+
+class Stop(msgspec.Struct, tag=True):
+    pass
+
+
+Order = Forward | Read | Write | Stop
+
+
+def start_others(
+    checkpoint: Checkpoint, options: EngineOptions, stack: ExitStack
+) -> tuple[TorchBackend, Links]:
+    """The first rank's own part, once every other is ready. Closing the stack ends those that it started."""
+    processes = []
+    if launched_rank(options) is None:
+        path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="rehit-")), "meeting")
+        store = distributed.FileStore(path, -1)
+        settings = msgspec.json.encode(options).decode()
+        for rank in range(1, options.num_ranks):
+            command = [sys.executable, "-m", __name__, str(checkpoint.folder), settings, str(rank), path]
+            # In a session of its own, Ctrl-C does not end it before its pages are saved.
+            processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
+            stack.callback(_end, processes[-1])
+    else:
+        store = _launcher_store(options)
+    backend = _load_part(checkpoint, options, 0)
+    deadline = time.monotonic() + _LOADING_SECONDS
+    while not store.check([f"ready{rank}" for rank in range(1, options.num_ranks)]):
+        for rank, process in enumerate(processes, start=1):
+            if process.poll() is not None:
+                raise ConfigError(
+                    f"rank {rank} ended with status {process.returncode} while it loaded the model"
+                )
+        if time.monotonic() > deadline:
+            raise ConfigError(f"the other ranks did not load the model within {_LOADING_SECONDS} seconds")
+        time.sleep(0.02)
+    store.set("start", "")
+    return backend, backend.connect(store, is_local=bool(processes))
+
+
+def follow(name: str, options: EngineOptions, rank: int, path: str | None = None) -> None:
+    """Hold one part of the model, and do as the first rank says until it stops."""
+    store = _launcher_store(options) if path is None else distributed.FileStore(path, -1)
+    parent = os.getppid()
+    backend = _load_part(Checkpoint(name), options, rank)
+    store.set(f"ready{rank}", "")
+    while not store.check(["start"]):
+        if os.getppid() != parent:
+            return
+        time.sleep(0.02)
+    links, memory = backend.connect(store, is_local=path is not None), backend.memory
+    while True:
+        match msgspec.msgpack.decode(links.receive_bytes(0, is_idle=True).data, type=Order):
+            case Forward(segments, num_layers):
+                backend.forward([Segment(**fields) for fields in segments], num_layers)
+            case Read(slot):
+                links.send_bytes(memory.read(slot).tobytes(), 0)
+            case Write(slot, content):
+                memory.write(slot, memory.layout.view(np.frombuffer(content, np.uint8)))
+            case _:
+                return
+
+
+def _load_part(checkpoint: Checkpoint, options: EngineOptions, rank: int) -> TorchBackend:
+    part = Part(rank, options.tensor_parallel, options.pipeline_parallel)
+    check_split(checkpoint.config, part)
+    is_launched = launched_rank(options) is not None
+    device, num_here = options.device, int(os.environ["LOCAL_WORLD_SIZE"]) if is_launched else part.num_ranks
+    if device == "cuda":
+        device = f"cuda:{os.environ['LOCAL_RANK'] if is_launched else rank}"
+    # The stages of a pipeline take turns, so each may use every core.
+    torch.set_num_threads(max(count_threads(options) // min(part.tensor_parallel, num_here), 1))
+    return TorchBackend(
+        Weights(checkpoint), *page_plan(checkpoint.config, options), options.weights == "int8", device, part
+    )
+
+
+def _launcher_store(options: EngineOptions) -> Any:
+    store, _, size = next(distributed.rendezvous("env://"))
+    if size != options.num_ranks:
+        raise ConfigError(f"torchrun started {size} processes, but the layout needs {options.num_ranks}")
+    # Every rank counts its own engines, so that a later one does not find an earlier one's keys.
+    return distributed.PrefixStore(f"rehit{store.add(f'rehit/engines{launched_rank(options)}', 1)}", store)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()  # it holds nothing that the first rank has not taken
+    process.wait()
+
+
+if __name__ == "__main__":
+    _folder, _settings, _rank, _path = sys.argv[1:]
+    try:
+        follow(_folder, msgspec.json.decode(_settings, type=EngineOptions), int(_rank), _path)
+    except (ConfigError, RuntimeError) as error:
+        sys.exit(f"rehit: rank {_rank} stops: {str(error).splitlines()[0]}")
