@@ -347,3 +347,8 @@ def test_a_changed_template_for_tools_is_not_missed(tokenizer, tmp_path, monkeyp
         changed.chat_template = {"default": "same", "tool_use": template}
         changed.save_pretrained(tmp_path / "tokenizer")
         assert resolve_tokenizer(tmp_path / "tokenizer", Folder(tmp_path))[0].tool_template == template
+
+
+def test_an_empty_chat_template_does_not_stand_for_the_tokenizers_own(build, tmp_path):
+    with pytest.raises(ConfigError, match="chat template is empty"):
+        build(write_jsonl(tmp_path / "a.jsonl", TEXTS), chat_template="")

@@ -365,3 +365,19 @@ def test_an_argument_with_an_item_an_example_stays_with_its_examples(inputs, shi
     for rows in ([0, 1], [1, 0], [2, 2], [0, 1]):
         assert torch.equal(cached(inputs[rows], shifts), Shifted()(inputs[rows], shifts))
     assert cached.hits == 2
+
+
+def test_recurrent_and_compiled_modules_share_their_features_between_runs(tmp_path, inputs):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.lstm = nn.LSTM(4, 3, batch_first=True)
+
+        def forward(self, inputs):
+            return self.lstm(inputs[:, None])[0]
+
+    for make in (lambda: frozen(Recurrent()), lambda: torch.compile(frozen(nn.Tanh()), backend="eager")):
+        first, second = FrozenFeatures(make(), tmp_path), FrozenFeatures(make(), tmp_path)
+        assert torch.equal(first(inputs), second(inputs))
+        assert (first.misses, second.misses) == (6, 0)

@@ -120,7 +120,8 @@ class FeatureCache:
 
 
 def _members(module: nn.Module) -> Members:
-    return list(module.named_modules())
+    """Without the wrappers that torch.compile adds, which hold the compiler's state."""
+    return [pair for pair in module.named_modules() if "_orig_mod" not in pair[1]._modules]
 
 
 def _check_apart(batch: outputs.Flattened, last_alone: outputs.Flattened) -> None:

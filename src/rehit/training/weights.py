@@ -22,12 +22,13 @@ _ARRAY_SAMPLES = 1024
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _BARE = frozenset(vars(nn.Module()))
 _MACHINERY = _BARE - {"training"}
-# What transformers keeps about a model's origin, task and training, none of which changes a layer's output.
+# What torch and transformers keep about a model's origin, task and training. None of it changes an output.
 _INCIDENTAL = frozenset(
     {"name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "architectures", "id2label"}
     | {"label2id", "problem_type", "finetuning_task", "use_cache", "generation_config", "warnings_issued"}
     | {"gradient_checkpointing", "_gradient_checkpointing_func", "_is_hf_initialized", "_weight_conversions"}
     | {"_require_grads_hook", "_require_grads_hooks", "_output_capturing_hooks_installed", "_loss_function"}
+    | {"_flat_weight_refs", "_compiled_call_impl"}
 )
 
 

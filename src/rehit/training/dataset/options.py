@@ -32,6 +32,8 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             raise ConfigError(f"format must be one of {', '.join(FORMATS)}, not {self.format!r}")
         if self.workers is not None and self.workers < 1:
             raise ConfigError(f"workers must be 1 or more, not {self.workers}")
+        if self.chat_template is not None and not self.chat_template.strip():
+            raise ConfigError("The chat template is empty")
         if self.map_version is not None and self.map is None:
             raise ConfigError("map_version names the version of a map function, but there is none")
         parse_size(self.max_download_size, "max_download_size")

@@ -21,6 +21,7 @@ from rehit.training.dataset.folder import Folder, file_digest, key_of, read_chec
 
 _FILES = ("*token*.json", "config.json", "vocab.*", "merges.txt", "tekken.json", "*.model", "*.jinja")
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"  # such as the one for conversations with tools
+_OTHER_FOLDERS = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*"]  # the Hub's patterns have no "all but"
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, dict=True):
@@ -74,8 +75,7 @@ def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        snapshot_download(name, allow_patterns=_NAMED_TEMPLATES)
-        return Path(snapshot_download(name, allow_patterns=list(_FILES), ignore_patterns="*/*"))
+        return Path(snapshot_download(name, allow_patterns=list(_FILES), ignore_patterns=_OTHER_FOLDERS))
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise ConfigError(

@@ -84,7 +84,7 @@ class TokenDataset(torch.utils.data.Dataset):
         return (self._num_rows - int(self._cursor[1])) // self._share()[1]
 
     def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([index])[0]
+        return self.__getitems__([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if self.seq_len is None and len(indices) != 1:
