@@ -40,7 +40,7 @@ def sent_by_value(row: Any) -> Any:
 class _Ids(torch.Tensor):
     """An ordinary tensor to a user's `collate_fn`, and a plain one once it has crossed."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __deepcopy__(self, _: Any) -> torch.Tensor:
         return self.clone()
