@@ -8,6 +8,7 @@ from benchmarks.report import ROOT
 NAMES = (
     "gateway",
     "engine",
+    "beyond",
     "semantic",
     "federated",
     "library",

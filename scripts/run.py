@@ -32,9 +32,10 @@ def main() -> None:
 
 
 def extras_for(settings: Settings) -> Iterator[str]:
+    is_sharded = settings.tensor_parallel * settings.pipeline_parallel > 1
     uses = {
         "engine": settings.model or not settings.all_services(),
-        "torch": settings.backend == "torch" or settings.device != "cpu" or settings.prune,
+        "torch": settings.backend == "torch" or settings.device != "cpu" or settings.prune or is_sharded,
         "semantic": settings.semantic,
         "redis": settings.store.lower().startswith("redis"),
         "encryption": os.environ.get("REHIT_ENCRYPTION_KEY"),

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from benchmarks import load
 from benchmarks.gateway import rivals
-from benchmarks.gateway.large_store import MAX_BYTES, SERVICE, large_store
+from benchmarks.gateway.large_store import MAX_BYTES, SERVICE, large_store, read_into_page_cache
 from benchmarks.load import Load, Server
 from benchmarks.report import table, verdict, write_section
 
@@ -80,6 +80,7 @@ def main() -> None:
                 meter.hits(name, "hit", server)
                 meter.hits(name, "large hit", server, LARGE)
             for size, server in on_disk.items():
+                read_into_page_cache(folders[size])
                 meter.hits("rehit", str(size), server, among=size)
             for name, server in servers.items():
                 meter.misses(name, "miss", server)

@@ -35,11 +35,16 @@ def large_store(num_entries: int) -> Path:
         print(f"Filling a store with {num_entries:,} answers", flush=True)
         shutil.rmtree(folder)
         asyncio.run(_ask(folder, range(num_entries), b""))
-    for path in folder.iterdir():  # into the page cache, as on a server that has run for a while
-        with path.open("rb") as file:
-            while file.read(1 << 24):
-                pass
     return folder
+
+
+def read_into_page_cache(folder: Path) -> None:
+    """Just before each run, since a virtual machine may give idle pages back within a minute."""
+    buffer = bytearray(1 << 20)
+    for path in folder.iterdir():
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 async def _ask(folder: Path, numbers: list[int] | range, cache_control: bytes) -> bool:

@@ -73,6 +73,8 @@ def test_a_wrong_setting_is_named(load, flags, given, message):
         (("--upstream", "openai", "--upstream", "anthropic"), "different providers"),
         (("--upstream", "localhost:8000"), "http://"),
         (("--upstream", "http://ann:canary@127.0.0.1"), "no password"),
+        (("--upstream", "ann:canary@127.0.0.1:8000"), "no password"),
+        (("--upstream", "openai", "--client-keys", ""), "empty"),
         (("--upstream", "openai", "--kv", "int4"), "--kv goes with --model"),
         (("--upstream", "openai", "--store", "memory", "--workers", "2"), "cannot share"),
     ],

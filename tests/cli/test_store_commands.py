@@ -48,7 +48,8 @@ def test_a_store_in_memory_is_reached_with_the_generated_token(start_gateway, pr
 
 def test_a_mistyped_store_is_not_created(tmp_path):
     assert "no store at nowhere" in rehit(tmp_path, "purge", "--all", "--store", "nowhere").stderr
-    assert not (tmp_path / "nowhere").exists()
+    assert "no store at ." in rehit(tmp_path, "purge", "--all", "--store", ".").stderr
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +79,7 @@ def test_an_export_saved_on_windows_hits_in_another_store(exported, start_gatewa
     ("damage", "named"),
     [
         (lambda lines: lines[:-1], "cut short"),
+        (lambda lines: [lines[0], *lines[2:]], "last line says 2"),
         (lambda lines: lines[1:], "not a rehit export"),
         (lambda lines: [lines[0].replace('"version":1', '"version":2'), *lines[1:]], "version"),
         (lambda lines: [*lines[:2], '{"key": 7}', *lines[2:]], "line 3"),

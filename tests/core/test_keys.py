@@ -33,4 +33,4 @@ def test_the_key_of_a_request_stays_as_released():
     api = find_api(request.method, request.path)
     context = Contexts(bytes(32), PipelineOptions()).of(request, api)
     key = context.key(context.scope.tenant, api, "https://api.openai.com", api.parse(body, {}).identity)
-    assert key == "9b8c374b9378dd741b99701e03abc506f6a82d31"
+    assert key == "932f7ae8b69b7058b93614d2abcff4205c26cbf1"

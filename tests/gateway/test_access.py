@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from tests.support.gateway import Gateway, chat_request, is_hit, rehit
+from tests.support.gateway import Gateway, cache_status, chat_request, is_hit, rehit
 from tests.support.provider import Provider
 
 
@@ -79,3 +79,10 @@ def test_a_foreign_host_or_origin_is_refused(paying, headers, status):
 def test_beyond_loopback_client_keys_are_required(tmp_path, flags):
     result = rehit(tmp_path, "serve", "--host", "0.0.0.0", *flags)
     assert (result.returncode, "--client-keys" in result.stderr) == (2, True)
+
+
+def test_a_refused_credential_cannot_give_feedback_on_a_pool(start_gateway, provider):
+    gateway = start_gateway("--upstream", provider.url, config="[[groups]]\nname = 'all'\nmembers = ['*']")
+    feedback = {"key": cache_status(gateway.ask("A"))["key"], "correct": False}
+    assert gateway.post("/rehit/api/feedback", feedback, key="made-up").status_code == 401
+    assert gateway.post("/rehit/api/feedback", feedback).json()["purged"] == 1

@@ -106,3 +106,13 @@ def test_only_the_misses_of_a_batch_count_as_spend(gateway, upstream):
     after = gateway.stats()
     assert [after[name] - before[name] for name in ("tokens_spent", "tokens_saved")] == [6, 3]
     assert after["money_spent"] - before["money_spent"] == pytest.approx(6 * 500 / 1e6)
+
+
+def test_a_reply_of_another_shape_is_relayed(gateway, upstream):
+    upstream.script.append(Scripted({"embeddings": [[1.0]]}))
+    assert embed(gateway, "A").json() == {"embeddings": [[1.0]]}
+
+
+def test_a_batch_that_would_repeat_a_long_field_for_each_input_bypasses(gateway, upstream):
+    reply = embed(gateway, list(map(str, range(200))), instruction="x" * 100_000)
+    assert (cache_status(reply)["detail"], len(vectors(reply))) == ("too-large", 200)

@@ -167,3 +167,17 @@ def test_paths_and_models_can_go_to_different_services(start_gateway, provider):
         assert (len(other.calls), len(provider.calls)) == (2, 1)
         alone = start_gateway(config=config).ask("A")
         assert (alone.status_code, "'m'" in alone.text) == (404, True)
+
+
+def test_paths_that_differ_upstream_share_no_entry(gateway, upstream):
+    for path in ("/v1/completions", "/completions"):
+        assert not is_hit(gateway.post(path, {"model": "m", "prompt": "A"}))
+
+
+def test_a_service_can_take_every_request_of_anthropics_clients(start_gateway, provider):
+    with Provider() as other:
+        config = f"[[services]]\nupstream = '{other.url}'\nclient = 'anthropic'"
+        gateway = start_gateway("--upstream", provider.url, config=config)
+        gateway.client.get("/v1/models", headers={"anthropic-version": "2023-06-01"})
+        gateway.client.get("/v1/files")
+        assert ([call.path for call in other.calls], len(provider.calls)) == (["/v1/models"], 1)

@@ -94,9 +94,7 @@ class Contexts:
         placement = self._groups.place(account, credentials)
         marks = dict.fromkeys(credential_tag(self._secret, value) for _, value in credentials)
         query_string, _ = split_query(request.query_string, self._credential_headers)
-        # A base URL may hold the /v1 or leave it to the path.
-        path = request.path[3:] if request.path.startswith("/v1/") else request.path
-        lines = [f"{path}?{query_string}" if query_string else path]
+        lines = [f"{request.path}?{query_string}" if query_string else request.path]
         lines += (f"{name}: {headers[name]!a}" for name in self._vary_headers if name in headers)
         return Context(
             digest=digest,

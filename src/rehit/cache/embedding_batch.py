@@ -12,8 +12,11 @@ from rehit.cache.shelf import Shelf
 from rehit.core.entry import Entry
 from rehit.core.prices import Usage
 from rehit.protocols import json_text
-from rehit.protocols.base import Unfit
+from rehit.protocols.base import Query, Unfit
 from rehit.protocols.embeddings import EmbeddingsApi, Rows
+
+MAX_INPUTS = 16_384
+_MAX_REPEATED_BYTES = 16_000_000
 
 
 class Outcome(msgspec.Struct):
@@ -21,13 +24,14 @@ class Outcome(msgspec.Struct):
 
     keys: list[str]
     reply: Reply
+    asked: bytes = b""  # the body of the request that made the call
     rows: dict[str, Entry] = {}
 
 
 class Batch:
     """A key stands for each distinct input."""
 
-    def __init__(self, job: Job, api: EmbeddingsApi, shelf: Shelf) -> None:
+    def __init__(self, job: Job, api: EmbeddingsApi, shelf: Shelf, replaces: bool = False) -> None:
         self.job, self.api, self._shelf = job, api, shelf
         identities = api.identities(job.query)
         self.keys = [job.key_in(job.call.scope.tenant, identity) for identity in identities]
@@ -36,14 +40,12 @@ class Batch:
         self.rows: dict[str, Entry] = {}
         self.own_reply: Reply | None = None
         self.stored = False
+        self._replaces = replaces
         self._fresh: Rows | None = None
         self._paid_for: set[str] = set()
 
     def missing(self) -> list[str]:
         return [key for key in self._positions if key not in self.rows]
-
-    def has_all(self, keys: Iterable[str]) -> bool:
-        return all(key in self._positions for key in keys)
 
     async def look_up(self, grace: float = 0.0) -> None:
         job, shelf = self.job, self._shelf
@@ -54,11 +56,19 @@ class Batch:
             for key, entry in zip(wanted, await shelf.store.aget_many(keys), strict=True):
                 if entry and self.api.is_vector(entry.value) and not await shelf.objection(job, entry, grace):
                     self.rows[key] = entry
+                elif entry:
+                    self._replaces = True
         self.drop_old_versions()
 
-    def drop_old_versions(self) -> None:
+    def drop_old_versions(self) -> bool:
         """Vectors of two versions of a model cannot be compared, so one reply never mixes them."""
-        self.rows = {key: entry for key, entry in self.rows.items() if self._shelf.is_current(entry)}
+        if len({row.meta.get("version") for row in self.rows.values()}) < 2:
+            return False
+        fresh, newest = self._fresh, max(self.rows.values(), key=lambda row: row.created_at)
+        version = fresh.version if fresh else newest.meta.get("version")
+        self.rows = {key: row for key, row in self.rows.items() if row.meta.get("version") == version}
+        self._replaces = True
+        return True
 
     def take(self, outcome: Outcome) -> None:
         self.rows.update((key, row) for key, row in outcome.rows.items() if key in self._positions)
@@ -75,20 +85,24 @@ class Batch:
         self.own_reply = reply
         shelf.standing.note(job.context, job.service, reply.status, job.call.began_at)
         if reply.status != 200:
-            return Outcome(keys, reply)
+            return Outcome(keys, reply, job.call.request.body)
         fresh = api.read_rows(job.query, len(keys), body)
         if isinstance(fresh, Unfit):
             message = f"The upstream did not return one vector for each of {len(keys)} inputs."
-            return Outcome(keys, reply if fresh.reason == "error" else replies.refusal(api, 502, message))
+            # An unknown shape may be just what the caller expects, if it answers the whole request.
+            is_relayed = fresh.reason == "error" or (fresh.reason == "malformed" and keys == self.keys)
+            return Outcome(
+                keys, reply if is_relayed else replies.refusal(api, 502, message), job.call.request.body
+            )
         self._fresh = fresh
         self._paid_for.update(keys)
         shelf.ledger.spent(api.layer, job.query.model, fresh.version, fresh.usage)
-        return Outcome(keys, reply, self._entries(keys, fresh, (perf_counter() - began) / len(keys)))
+        return Outcome(keys, reply, rows=self._entries(keys, fresh, (perf_counter() - began) / len(keys)))
 
     async def keep(self, rows: Iterable[Entry]) -> None:
         if self.job.call.scope.may_store and (entries := list(rows)):
             identities = [self._identities[entry.key] for entry in entries]
-            self.stored = await self._shelf.put(self.job, entries, identities)
+            self.stored = await self._shelf.put(self.job, entries, identities, self._replaces)
 
     def body(self) -> bytes:
         """Also credits the rows that this request did not pay for."""
@@ -125,6 +139,13 @@ class Batch:
             cost = shelf.ledger.cost(job.query.model, fresh.version, Usage(input=tokens))
             entries[key] = shelf.entry_for(job, key, vector, meta, request, cost, seconds_each)
         return entries
+
+
+def is_too_large(api: EmbeddingsApi, query: Query) -> bool:
+    """Each input's key and entry repeat the request's other fields."""
+    num_inputs = len(api.inputs(query))
+    repeated = num_inputs * len(json_text.dumps({**query.body, "input": None}))
+    return num_inputs > MAX_INPUTS or repeated > _MAX_REPEATED_BYTES
 
 
 def tokens_in(rows: Iterable[Entry]) -> int:

@@ -53,11 +53,12 @@ class Embeddings:
     async def _fill(self, batch: Batch) -> Reply | None:
         """Gets the missing rows, from calls in flight or by its own. Returns a reply that failed.
 
-        A second round fetches what another's failed call left, and rows of a version that has just retired.
+        A second round fetches what another's failed call left, and rows of an older version of the model.
+        If versions still differ, a third asks for every input in one call.
         """
-        controls = batch.job.context.controls
-        for is_first_round in (True, False):
-            may_join = is_first_round and not (controls.no_store or controls.no_cache)
+        controls, asked = batch.job.context.controls, batch.job.call.request.body
+        for round_number in range(3):
+            may_join = round_number == 0 and not (controls.no_store or controls.no_cache)
             joined = {
                 name[0]: self._calls[name]
                 for name in self._names(batch, batch.missing())
@@ -68,11 +69,11 @@ class Embeddings:
                 calls.add(self._start(batch, own))
             for call in calls:
                 outcome = await asyncio.shield(call)
-                if not outcome.rows and batch.has_all(outcome.keys):
+                if not outcome.rows and outcome.asked == asked:
                     return outcome.reply
                 batch.take(outcome)
-            if is_first_round:
-                batch.drop_old_versions()
+            if round_number < 2 and batch.drop_old_versions() and round_number == 1:
+                batch.rows.clear()
         return None
 
     def _start(self, batch: Batch, keys: list[str]) -> "asyncio.Task[Outcome]":
@@ -109,11 +110,12 @@ class Embeddings:
                 ):
                     return None
                 rows[entry.key] = entry
-            return Outcome(keys, Reply(200, [], b""), rows)
+            return Outcome(keys, Reply(200, [], b""), rows=rows)
 
-        if not shelf.options.leases or controls.no_store or controls.no_cache:
+        if not shelf.options.leases or controls.no_store or controls.no_cache or batch.own_reply:
             return await fetch_and_keep()
-        async with turn(shelf.store, blake3("".join(keys).encode()).hexdigest(20), stored_meanwhile) as found:
+        name = blake3("".join(keys).encode()).hexdigest(20)
+        async with turn(shelf.store, name, stored_meanwhile, lambda: batch.stored) as found:
             return found or await fetch_and_keep()
 
     def _revalidate(self, batch: Batch) -> None:
@@ -124,7 +126,7 @@ class Embeddings:
         stale = [key for key, row in batch.rows.items() if not controls.accepts(row, now)]
         if keys := [name[0] for name in self._names(batch, stale) if name not in self._calls]:
             self._shelf.store.counters.add("background_calls", purpose="revalidate")
-            self._start(Batch(job, batch.api, self._shelf), keys)
+            self._start(Batch(job, batch.api, self._shelf, replaces=True), keys)
 
     def _hit(self, batch: Batch) -> Reply:
         body, now, rows = batch.body(), self._shelf.store.clock(), batch.rows.values()

@@ -78,8 +78,8 @@ class Directory(ABC):
     """Several services, of which a request's path and model pick one."""
 
     @abstractmethod
-    def choose(self, path: str, model: str) -> Upstream:
-        """The same arguments always give the same upstream. Raises BadRequest if none serves them."""
+    def choose(self, request: Request, model: str) -> Upstream:
+        """Requests that would share a key get the same upstream. Raises BadRequest if none serves it."""
 
 
 def header_value(headers: Headers, name: bytes) -> str:
@@ -87,6 +87,11 @@ def header_value(headers: Headers, name: bytes) -> str:
         if candidate == name:
             return value.decode("latin-1")
     return ""
+
+
+async def discard(reply: Reply) -> None:
+    if not isinstance(reply.body, bytes):
+        await reply.body.aclose()
 
 
 async def whole_body(reply: Reply) -> bytes:

@@ -9,12 +9,12 @@ from time import perf_counter
 import msgspec
 
 from rehit.cache.answers import answer_headers, answer_meta, stored_answer
-from rehit.cache.exchange import Chunks, Reply, UpstreamError, header_value
+from rehit.cache.exchange import Chunks, Reply, UpstreamError, discard, header_value
 from rehit.cache.flight import Flight
 from rehit.cache.job import Job
 from rehit.cache.leases import turn
 from rehit.cache.screening import all_text
-from rehit.cache.shelf import MAX_ENTRY_TAGS, Shelf
+from rehit.cache.shelf import Shelf
 from rehit.core.entry import Entry
 from rehit.protocols.base import Answer, Unfit
 
@@ -55,9 +55,9 @@ class Fetch(Flight):
     async def _run(self) -> None:
         job = self.job
         try:
-            options = self._shelf.options
+            options, store = self._shelf.options, self._shelf.store
             if options.leases and job.store_as and not (job.context.controls.no_cache or options.shadow):
-                async with turn(self._shelf.store, job.store_as, self._stored_meanwhile) as reply:
+                async with turn(store, job.store_as, self._stored_meanwhile, lambda: self.stored) as reply:
                     await (self._call() if reply is None else self._relay(reply))
             else:
                 await self._call()
@@ -79,7 +79,7 @@ class Fetch(Flight):
         rendered = answer and job.api.render(job.query, answer)
         if not rendered or await shelf.objection(job, entry):
             return None
-        shelf.store.add_tags((entry.key,), tuple(self.tags))
+        shelf.store.add_tags((entry.key,), tuple(self.tags), job.call.began_at)
         self.answer, self.seconds, self.collapsed = answer, entry.seconds, True
         return Reply(200, answer_headers(job.api, *rendered), rendered[1])
 
@@ -90,14 +90,17 @@ class Fetch(Flight):
         try:
             await self._relay(reply, began)
         finally:
-            if not isinstance(reply.body, bytes):
-                await reply.body.aclose()
+            await discard(reply)
 
     async def _relay(self, reply: Reply, began: float = 0.0) -> None:
         content_type = header_value(reply.headers, b"content-type")
         if reply.status == 200 and content_type[:17].lower() == "text/event-stream":
             self.begin(reply.status, reply.headers)
-            last = reply.body if isinstance(reply.body, bytes) else await self._feed_until_ending(reply.body)
+            last = (
+                reply.body
+                if isinstance(reply.body, bytes)
+                else await self._feed_until_ending(content_type, reply.body)
+            )
             whole = await self._settle(content_type, None if self.overflowed else self.held() + last, began)
             if last:
                 await self.feed(last)
@@ -112,12 +115,14 @@ class Fetch(Flight):
         else:
             self.complete(reply.status, reply.headers, body)
 
-    async def _feed_until_ending(self, body: Chunks) -> bytes:
+    async def _feed_until_ending(self, content_type: str, body: Chunks) -> bytes:
         """Returns the chunks from the final event on, unsent: the entry must be there when they arrive."""
-        tail, chunks = b"", aiter(body)
+        job, tail, chunks = self.job, b"", aiter(body)
         async for chunk in chunks:
             tail = tail[-_TAIL_BYTES:] + chunk
-            if self.job.api.is_ending(tail):
+            # `is_ending` is only a quick guess, which an answer's own text can mislead.
+            may_end = not self.overflowed and job.api.is_ending(tail)
+            if may_end and isinstance(job.api.read(job.query, content_type, self.held() + chunk), Answer):
                 return chunk + await _trailer(chunks)
             await self.feed(chunk)
         return b""
@@ -163,19 +168,15 @@ class Fetch(Flight):
             self.unstored_because = "rule"
             return
         entry = self._entry(outcome)
-        self.stored = entry is not None and await shelf.put(job, (entry,), (job.query.identity,))
+        if entry is not None:
+            self.stored = await shelf.put(job, (entry,), (job.query.identity,), job.previous is not None)
         if job.match is not None:
             await job.match.learn(outcome, entry if self.stored else None)
 
     def _entry(self, answer: Answer) -> Entry | None:
-        job, previous = self.job, self.job.previous
+        job = self.job
         if len(answer.body) > self._max_bytes or job.upstream.service != job.service:
             return None
-        if previous is not None:
-            if previous.pinned:
-                return None
-            if len(previous.tags) < MAX_ENTRY_TAGS:
-                self.tags.update(dict.fromkeys(previous.tags))
         cost = self._shelf.ledger.cost(job.query.model, answer.version, answer.usage)
         meta = answer_meta(job.api, answer)
         entry = self._shelf.entry_for(

@@ -80,7 +80,13 @@ class Finder:
         match = job.match = await self._matcher.look_up(
             job.call, job.source, job.key, max_error, job.upstream
         )
-        if match is None or reason in ("no-cache", "credential"):
+        if match is None:
+            return reason
+        if match.detail == "pinned" and not (
+            match.entry and controls.accepts(match.entry, job.call.began_at)
+        ):
+            job.store_as = ""  # or one refresh would hide the pinned answer for a whole life
+        if reason in ("no-cache", "credential"):
             return reason
         if match.answer is None or match.entry is None:
             return (match.detail or reason) if reason == "absent" else reason

@@ -6,7 +6,7 @@ from time import perf_counter
 import msgspec
 
 from rehit.cache import replies, status
-from rehit.cache.exchange import Reply, UpstreamError
+from rehit.cache.exchange import Reply, UpstreamError, discard
 from rehit.cache.fetch import Fetch
 from rehit.cache.flight import Listener
 from rehit.cache.job import Job
@@ -25,6 +25,11 @@ class Forwarder:
     async def miss(self, job: Job, reason: str) -> Reply:
         fetch, joined = self._fetch_for(job)
         reply = await self._reply(job, fetch)
+        if joined and 400 <= reply.status < 500 and fetch.job.call.request.body != job.call.request.body:
+            # The refusal may be for a field that is not in the key.
+            await discard(reply)
+            fetch, joined = self._fetch_for(job, may_join=False)
+            reply = await self._reply(job, fetch)
         collapsed = joined or fetch.collapsed
         detail = fetch.unstored_because or reason
         member = status.forwarded(
@@ -62,9 +67,9 @@ class Forwarder:
     def is_fetching(self, job: Job) -> bool:
         return self._joinable(job) is not None
 
-    def _fetch_for(self, job: Job) -> tuple[Fetch, bool]:
+    def _fetch_for(self, job: Job, may_join: bool = True) -> tuple[Fetch, bool]:
         controls = job.context.controls
-        if job.store_as and not controls.no_cache and (fetch := self._joinable(job)):
+        if may_join and job.store_as and not controls.no_cache and (fetch := self._joinable(job)):
             fetch.tags.update(dict.fromkeys(job.call.scope.tags))
             return fetch, True
         if controls.sample > 1:

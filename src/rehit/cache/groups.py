@@ -36,7 +36,7 @@ class Callers:
         return (
             tenant in self._names
             or (bool(credentials) and "*" in self._names)
-            or any(_digest(value) in self._names for _, value in credentials)
+            or any(_digest(value) in self._names for _, value in credentials if bare(value))
         )
 
 

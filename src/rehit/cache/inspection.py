@@ -9,6 +9,8 @@ from rehit.stores.tiered import TieredStore
 
 def find_entry(store: TieredStore, key: str) -> Entry | None:
     """Unlike `get`, this does not count as a use, and a failing store raises."""
+    if not key.isascii():
+        return None
     return next((entry for entry in store.scan(Selector(key=key)) if entry.key == key), None)
 
 

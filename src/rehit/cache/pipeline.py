@@ -10,8 +10,9 @@ from blake3 import blake3
 from rehit.cache import replies, status
 from rehit.cache.answers import answer_headers, stored_answer
 from rehit.cache.context import Context, Contexts
+from rehit.cache.embedding_batch import is_too_large
 from rehit.cache.embeddings import Embeddings
-from rehit.cache.exchange import Call, Directory, Reply, Request, Upstream, UpstreamError
+from rehit.cache.exchange import Call, Directory, Reply, Request, Upstream, UpstreamError, discard
 from rehit.cache.finder import Finder, Found, exact_detail
 from rehit.cache.forwarder import SERVER_FAILURES, Forwarder
 from rehit.cache.job import Job
@@ -20,7 +21,7 @@ from rehit.cache.options import PipelineOptions
 from rehit.cache.refresh import Refresher
 from rehit.cache.shadow import Shadow
 from rehit.cache.shelf import Shelf
-from rehit.core.entry import Layer
+from rehit.core.entry import Entry, Layer
 from rehit.protocols.base import Api, BadRequest
 from rehit.protocols.embeddings import EmbeddingsApi
 from rehit.protocols.registry import find_api, model_in
@@ -51,7 +52,7 @@ class Pipeline:
         self._options = options
         self._matcher = matcher
         self._shortcuts: dict[bytes, _Shortcut] = {}
-        self._shelf = Shelf(store, options, on_retire=self._shortcuts.clear)
+        self._shelf = Shelf(store, options)
         self._finder = Finder(self._shelf, matcher)
         self._forwarder = Forwarder(self._shelf)
         self._embeddings = Embeddings(self._shelf)
@@ -73,9 +74,7 @@ class Pipeline:
             if query is None:
                 return await self._pass_through(request, context, upstream)
             query.model = query.model or model_in(request.path)
-            chosen = (
-                upstream.choose(request.path, query.model) if isinstance(upstream, Directory) else upstream
-            )
+            chosen = upstream.choose(request, query.model) if isinstance(upstream, Directory) else upstream
         except BadRequest as error:
             return replies.refusal(api, error.status, str(error))
         call = Call(_outgoing(request), context.scope, api, query, self._store.clock())
@@ -99,6 +98,10 @@ class Pipeline:
         except BadRequest:
             return None
         return self._by_shortcut(_digest(request, context), api, context, upstream, started)
+
+    def may_change(self, request: Request, entry: Entry) -> bool:
+        """Whether the request's credentials are those of a tenant in good standing that owns the entry."""
+        return self._shelf.standing.may_change(self.contexts.of(request, None), entry, self._store.clock())
 
     async def aclose(self) -> None:
         await self._shelf.background.drain(_DRAIN_SECONDS)
@@ -126,6 +129,7 @@ class Pipeline:
             or not context.controls.accepts(entry, now)
             or (entry.tags != context.scope.tags and not set(entry.tags).issuperset(context.scope.tags))
             or self._refresher.is_watching(entry, now)
+            or not shelf.is_current(entry)
             or not shelf.standing.is_good(context, shortcut.service, entry, now)
         ):
             return None
@@ -138,6 +142,8 @@ class Pipeline:
     async def _answer(self, job: Job) -> Reply:
         controls = job.context.controls
         reason = job.query.bypass
+        if not reason and isinstance(job.api, EmbeddingsApi) and is_too_large(job.api, job.query):
+            reason = "too-large"
         if self._shelf.rules and self._shelf.excludes(job):
             reason = "rule"
             job.call.scope = msgspec.structs.replace(job.call.scope, may_store=False)
@@ -178,8 +184,7 @@ class Pipeline:
             return reply
         if purges != self._shelf.purges and await self._store.aget_many((fallback.entry.key,)) == [None]:
             return reply
-        if not isinstance(reply.body, bytes):
-            await reply.body.aclose()
+        await discard(reply)
         fallback.detail = "stale"
         return self._hit(job, fallback)
 
@@ -219,7 +224,7 @@ class Pipeline:
     async def _pass_through(
         self, request: Request, context: Context, upstream: Upstream | Directory
     ) -> Reply:
-        chosen = upstream.choose(request.path, "") if isinstance(upstream, Directory) else upstream
+        chosen = upstream.choose(request, "") if isinstance(upstream, Directory) else upstream
         self._store.counters.meter(Layer.ANSWER).bypass("route")
         try:
             reply = await chosen.send(Call(_outgoing(request), context.scope, began_at=self._store.clock()))

@@ -12,6 +12,7 @@ from rehit.core.entry import ANONYMOUS, Entry
 
 _PROBE_SECONDS = 2.0
 _RETRY_SECONDS = 30.0
+_ACCEPTED, _REFUSED = (200, 400, 422), (401, 403)
 _MAX_REMEMBERED = 100_000
 
 _Caller = tuple[str, str]  # account and service
@@ -51,6 +52,15 @@ class Standing:
         # Only a working credential could have stored its own entry.
         return now < entry.created_at + self._interval or now < self._unclear_until.get(caller, 0)
 
+    def may_change(self, context: Context, entry: Entry, now: float) -> bool:
+        """Whether a caller may act on an entry outside a request, when no upstream is at hand to ask."""
+        account = context.account
+        if entry.tenant not in context.placement.writes or any(name == account for name, _ in self._refused):
+            return False
+        if account in (entry.tenant, ANONYMOUS) or self._interval == math.inf:
+            return True
+        return any(name == account and now < until for (name, _), until in self._good_until.items())
+
     async def check(self, context: Context, call: Call, upstream: Upstream, entry: Entry) -> bool:
         """For a caller that `is_good` does not vouch for."""
         caller, now = (context.account, upstream.service), call.began_at
@@ -73,10 +83,10 @@ class Standing:
             pass
         finally:
             del self._probes[caller]
-        if status >= 500 or status in (408, 429):
-            self._unclear_until[caller] = call.began_at + min(_RETRY_SECONDS, self._interval)
+        if status in (*_ACCEPTED, *_REFUSED):
+            self._settle(caller, status in _ACCEPTED, call.began_at)
         else:
-            self._settle(caller, status not in (401, 403), call.began_at)
+            self._unclear_until[caller] = call.began_at + min(_RETRY_SECONDS, self._interval)
 
     def _settle(self, caller: _Caller, works: bool, now: float) -> None:
         for remembered in (self._good_until, self._unclear_until, self._refused):

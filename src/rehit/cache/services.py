@@ -16,7 +16,7 @@ def service_root(upstream: str) -> str:
         host, port = url.hostname, url.port
     except ValueError as error:
         raise ConfigError(f"the upstream is not a valid URL: {error}") from None
-    if "@" in text.partition("//")[2].partition("/")[0] or url.query or url.fragment:
+    if "@" in text.split("//", 1)[-1].partition("/")[0] or url.query or url.fragment:
         raise ConfigError("an upstream URL takes no password, query or fragment; clients send their own")
     if url.scheme not in _DEFAULT_PORTS or not host:
         raise ConfigError(f"the upstream is an http:// or https:// URL, openai or anthropic, not {text!r}")

@@ -17,7 +17,7 @@ from rehit.core.settings import Duration, Flag, Size, build
 from rehit.core.units import parse_size
 from rehit.protocols.ignore import IgnoreRule
 from rehit.semantic.options import SemanticOptions
-from rehit.stores.opening import open_store
+from rehit.stores.opening import default_folder, open_store
 from rehit.stores.options import StoreOptions
 from rehit.stores.tiered import TieredStore
 
@@ -29,7 +29,8 @@ GATEWAY_KEYS = frozenset(
         "upstream service services upstream_key upstream_key_header upstream_timeout client_keys "
         "allowed_hosts recheck_credentials host port workers max_body verbose tracing routing "
         "prompt_caching prompt_cache health_check shadow record model kv weights context backend device "
-        "threads pool_size max_batch max_queue prune keep"
+        "threads pool_size max_batch max_queue prune keep "
+        "prefill_chunk tensor_parallel pipeline_parallel offload"
     ).split()
 )
 
@@ -96,6 +97,13 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
             raise ConfigError("--similarity goes with --semantic")
         shared = set(SemanticOptions.__struct_fields__) & set(self.__struct_fields__)
         return SemanticOptions(enabled=self.semantic, **{name: getattr(self, name) for name in shared})
+
+
+def folder_of(store: str) -> Path | None:
+    """None for a store that is not a folder."""
+    if store == "memory" or "://" in store:
+        return None
+    return Path(store).expanduser() if store else default_folder()
 
 
 def read_config(path: str | Path) -> dict[str, Any]:

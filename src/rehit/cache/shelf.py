@@ -1,7 +1,7 @@
 """The store as the pipeline uses it: who may be served an entry, and what is put in."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -22,14 +22,14 @@ MAX_ENTRY_TAGS = 1000
 
 
 class Shelf:
-    def __init__(self, store: TieredStore, options: PipelineOptions, on_retire: Callable[[], None]) -> None:
+    def __init__(self, store: TieredStore, options: PipelineOptions) -> None:
         self.store = store
         self.options = options
         self.background = Background()
         self.ledger = Ledger(store.counters, options.prices)
         self.rules = Rules(options.exclude)
         self.standing = Standing(options.recheck_credentials, self.background)
-        self._versions = Versions(store, self.background, on_retire) if options.retire_versions else None
+        self._versions = Versions(store, self.background) if options.retire_versions else None
         self.purges = 0  # a call that began before a purge is not joined after it
         store.subscribe(self._on_change)
 
@@ -81,7 +81,7 @@ class Shelf:
             if entry.tenant in writes and not tags.issubset(entry.tags) and len(entry.tags) < MAX_ENTRY_TAGS
         ]
         if keys:
-            self.store.add_tags(keys, scope.tags)
+            self.store.add_tags(keys, scope.tags, job.call.began_at)
 
     def entry_for(
         self,
@@ -115,22 +115,46 @@ class Shelf:
             meta=meta,
         )
 
-    async def put(self, job: Job, entries: Sequence[Entry], identities: Sequence[bytes]) -> bool:
-        """Whether all were stored. A contributor's entries also go to its group's pool."""
-        if entries:
-            self.is_current(entries[0])
-        stored = all(await self.store.aput_many(entries))
+    async def put(
+        self, job: Job, entries: Sequence[Entry], identities: Sequence[bytes], replaces: bool
+    ) -> bool:
+        """Whether all were stored. `replaces` says that the look-up met entries under these keys.
+
+        A contributor's entries also go to its group's pool.
+        """
+        if not self.is_current(entries[0]):
+            return False
+        stored = await self._put_over(entries, replaces)
         for pool in job.context.placement.writes[1:]:
-            await self.store.aput_many(
+            await self._put_over(
                 [
                     msgspec.structs.replace(
                         entry, tenant=pool, key=job.key_in(pool, identity), parent=entry.key
                     )
                     for entry, identity in zip(entries, identities, strict=True)
                     if not entry.parent
-                ]
+                ],
+                replaces=True,
             )
         return stored
+
+    async def _put_over(self, entries: Sequence[Entry], replaces: bool) -> bool:
+        """What is there now may have been tagged, pinned or refreshed while the upstream was answering."""
+        keys = [entry.key for entry in entries]
+        if replaces or not self.store.options.memory_bytes:
+            present = await self.store.aget_many(keys)
+        else:
+            present = list(map(self.store.peek, keys))
+        new = []
+        for entry, old in zip(entries, present, strict=True):
+            if old is None:
+                new.append(entry)
+            elif old.pinned or old.created_at > entry.created_at:
+                self.store.add_tags((old.key,), entry.tags)
+            else:
+                inherited = old.tags if len(old.tags) < MAX_ENTRY_TAGS else ()
+                new.append(msgspec.structs.replace(entry, tags=tuple(dict.fromkeys(entry.tags + inherited))))
+        return sum(await self.store.aput_many(new)) == len(entries)
 
     def _on_change(self, change: Change) -> None:
         if isinstance(change, Purged | Lost):

@@ -107,13 +107,16 @@ def _rows(path: Path) -> Iterator[Row]:
 
 
 def _entries(store: TieredStore, path: Path) -> Iterator[Entry]:
-    is_complete = False
+    stated, count = None, 0
     for row in islice(_rows(path), 1, None):
-        is_complete = row.fields.keys() == {"entries"}
-        if not is_complete:
+        stated = row.fields["entries"] if row.fields.keys() == {"entries"} else None
+        if stated is None:
+            count += 1
             yield _entry(store, row)
-    if not is_complete:
+    if stated is None:
         raise InputError(f"{path} is cut short: its last line, with the number of entries, is missing")
+    if stated != count:
+        raise InputError(f"{path} holds {count} entries, but its last line says {stated}")
 
 
 def _entry(store: TieredStore, row: Row) -> Entry:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -26,10 +25,9 @@ class _Alias(Struct):
 class Versions:
     """Learns from every entry that passes, so it needs no state in the store: the newest one decides."""
 
-    def __init__(self, store: TieredStore, background: Background, on_retire: Callable[[], None]) -> None:
+    def __init__(self, store: TieredStore, background: Background) -> None:
         self._store = store
         self._background = background
-        self._on_retire = on_retire
         self._aliases: dict[tuple[str, str, str], _Alias] = {}
 
     def is_current(self, entry: Entry) -> bool:
@@ -59,7 +57,6 @@ class Versions:
             return
         alias.retired[version] = alias.seen_at
         log.info("%r now answers as %r; its entries from %r retire.", example.model, alias.version, version)
-        self._on_retire()
         self._background.start(asyncio.to_thread(self._delete, example, version, alias.seen_at))
 
     def _delete(self, example: Entry, version: str, before: float) -> None:

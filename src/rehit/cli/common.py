@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rehit.cache.settings import read_config
+from rehit.cache.settings import folder_of, read_config
 from rehit.core.errors import ConfigError, StoreError
 from rehit.core.settings import build, fields_of, suggestion
 from rehit.gateway.settings import Settings
@@ -74,17 +74,23 @@ def opened_store(
     place = settings.store
     if must_last and place == "memory":
         raise ConfigError("a store in memory belongs to one process; give a folder or a Redis URL as --store")
-    if (
-        must_exist
-        and place not in ("", "memory")
-        and "://" not in place
-        and not Path(place).expanduser().exists()
-    ):
+    folder = folder_of(place)
+    if must_exist and place and folder and not any(folder.glob("*.sqlite")):
         raise ConfigError(f"there is no store at {place}")
     with settings.open_store() as store:
         if store.problem:
             raise StoreError(store.problem)
         yield store
+
+
+def store_name(place: str) -> str:
+    """For people to read, so without a URL's password."""
+    scheme, is_url, address = place.partition("://")
+    return (
+        f"{scheme}://{address.rpartition('@')[2].partition('?')[0]}"
+        if is_url
+        else str(folder_of(place) or place)
+    )
 
 
 def print_json(value: object) -> None:

@@ -4,12 +4,12 @@ import argparse
 import os
 from pathlib import Path
 
+from rehit.cache.settings import folder_of
 from rehit.cache.transfer import check_origin, import_store
 from rehit.cli import faq
 from rehit.cli.common import add_store_arguments, opened_store, print_json, settings_from
 from rehit.core.errors import ConfigError
 from rehit.stores.identity import secret_from
-from rehit.stores.opening import default_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +45,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _check_before_creating(args: argparse.Namespace) -> None:
     """Opening a new store ties it to a secret, and a wrong one would then refuse the right one."""
-    place = settings_from(args).store
+    folder = folder_of(settings_from(args).store)
     if text := os.environ.get("REHIT_SECRET", "").strip():
         check_origin(args.file, secret_from(text))
-    elif (
-        "://" not in place
-        and not ((Path(place).expanduser() if place else default_folder()) / "secret").exists()
-    ):
+    elif folder and not (folder / "secret").exists():
         check_origin(args.file, None)

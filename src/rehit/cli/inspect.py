@@ -21,12 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     key = args.key.strip().strip('"')
     if url := gateway_url(args):
-        entry = ask(args, url, f"inspect?key={quote(key)}")
+        entry = ask(args, url, f"inspect?key={quote(key, errors='replace')}")
     else:
         with opened_store(args, must_exist=True) as store:
             entry = inspect(store, key)
     if entry is None:
-        raise InputError(f"there is no entry with the key {key}; it may have expired or been purged")
+        raise InputError(f"there is no entry with the key {key!a}; it may have expired or been purged")
     if args.json:
         print_json(entry)
         return

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from rehit.cache.purging import FILTERS, purge, purge_report
-from rehit.cli.common import opened_store, print_json
+from rehit.cli.common import opened_store, print_json, settings_from, store_name
 from rehit.cli.remote import add_target_arguments, ask, gateway_url
 
 _HELP = {
@@ -53,4 +53,8 @@ def run(args: argparse.Namespace) -> None:
         print_json(report)
         return
     layers = ", ".join(f"{count:,} {layer}" for layer, count in report["layers"].items())
-    print(f"Purged {report['purged']:,}" + (f" ({layers})" if layers else ""))
+    print(
+        f"Purged {report['purged']:,}"
+        + (f" ({layers})" if layers else "")
+        + f" from {url or store_name(settings_from(args).store)}"
+    )

@@ -31,8 +31,9 @@ def ask(args: argparse.Namespace, url: str, route: str, body: object = None) -> 
         f"{url}/rehit/api/{route}", None if body is None else json.dumps(body).encode()
     )
     request.add_unredirected_header("Authorization", f"Bearer {admin_token(settings_from(args).store)}")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # no proxy sees the token
     try:
-        with urllib.request.urlopen(request, timeout=120) as response:
+        with opener.open(request, timeout=120) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         if error.code == 401:

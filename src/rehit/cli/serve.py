@@ -7,12 +7,18 @@ import sys
 import msgspec
 
 from rehit.cache.services import service_root
-from rehit.cli.common import add_setting_arguments, config_file, settings_from, warn_of_mistyped_variables
+from rehit.cli.common import (
+    add_setting_arguments,
+    config_file,
+    settings_from,
+    store_name,
+    warn_of_mistyped_variables,
+)
+from rehit.engine.options import follow_if_launched
 from rehit.gateway import token
 from rehit.gateway.directory import replica_urls
 from rehit.gateway.server import serve
 from rehit.gateway.settings import Settings
-from rehit.stores.opening import default_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,19 +38,18 @@ def run(args: argparse.Namespace) -> None:
             print(_banner(settings, url, config_file(args)), flush=True)
 
     if settings.model:
+        follow_if_launched(settings.model, settings.engine_options())
         print(f"Loading {settings.model} (the first start also compiles for this CPU)", file=sys.stderr)
     serve(settings, announce)
 
 
 def _banner(settings: Settings, url: str, config: str | None) -> str:
-    scheme, is_url, address = settings.store.partition("://")
-    store = f"{scheme}://{address.rpartition('@')[2].partition('?')[0]}" if is_url else settings.store
     kept_in = f"${token.VARIABLE}" if os.environ.get(token.VARIABLE) else token.token_file(settings.store)
     upstreams = [service_root(url) for service in settings.all_services() for url in replica_urls(service)]
     rows = {
         "upstream": ", ".join(upstreams),
         "model": settings.model,
-        "store": store or default_folder(),
+        "store": store_name(settings.store),
         "settings": config,
         "base URL": f"{url}/v1 for OpenAI clients" + (f", {url} for Anthropic's" if upstreams else ""),
         "dashboard": f"{url}/rehit/ (its token is in {kept_in})",

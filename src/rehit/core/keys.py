@@ -19,7 +19,7 @@ def fingerprint(secret: bytes, purpose: str, *parts: bytes | str) -> str:
 
 
 def _framed(*parts: bytes | str) -> bytes:
-    pieces = []
+    pieces: list[bytes] = []
     for part in parts:
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
         pieces += (len(data).to_bytes(8, "little"), data)

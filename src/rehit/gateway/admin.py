@@ -16,9 +16,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rehit import __version__
 from rehit.cache import exchange
-from rehit.cache.context import Contexts
 from rehit.cache.inspection import find_entry, inspect
 from rehit.cache.matcher import Matcher
+from rehit.cache.pipeline import Pipeline
 from rehit.cache.purging import purge, purge_report
 from rehit.core.errors import InputError, StoreError
 from rehit.gateway import metrics
@@ -51,13 +51,13 @@ class Admin:
         self,
         store: TieredStore,
         token: str,
-        contexts: Contexts,
+        pipeline: Pipeline,
         matcher: Matcher,
         stats: Callable[[], dict[str, Any]],
     ) -> None:
         self._store = store
         self._token = token
-        self._contexts = contexts
+        self._pipeline = pipeline
         self._matcher = matcher
         self._read_stats = stats
 
@@ -123,7 +123,7 @@ class Admin:
         entry = await asyncio.to_thread(find_entry, self._store, feedback.key)
         if not self._is_admin(request):
             caller = exchange.Request("POST", _FEEDBACK, request.url.query, request.scope["headers"], b"")
-            if entry is None or entry.tenant not in self._contexts.of(caller, None).placement.writes:
+            if entry is None or not self._pipeline.may_change(caller, entry):
                 # The same answer whether or not it exists, so that no one learns of another's entries.
                 return _unauthorised()
             if entry.pinned and not feedback.correct:

@@ -1,6 +1,6 @@
 """Puts a gateway together from its settings."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from time import perf_counter
@@ -44,13 +44,15 @@ def check(settings: Settings) -> None:
         if getattr(settings, name) and not settings.upstream:
             raise ConfigError(f"--{name.replace('_', '-')} goes with --upstream")
     defaults = Settings()
-    for name in ("context", "kv", "weights", "prune"):
+    for name in ("context", "kv", "weights", "prune", "tensor_parallel", "pipeline_parallel", "offload"):
         if getattr(settings, name) != getattr(defaults, name) and not settings.model:
-            raise ConfigError(f"--{name} goes with --model")
+            raise ConfigError(f"--{name.replace('_', '-')} goes with --model")
     if settings.workers > 1 and settings.store == "memory":
         raise ConfigError("workers cannot share --store memory; give a folder or Redis")
     if settings.workers > 1 and settings.model:
         raise ConfigError("--model runs in one worker, which already uses every core")
+    if not all(key.strip() for key in settings.client_keys):
+        raise ConfigError("one of --client-keys is empty")
     pays = settings.model or any(service.key for service in services)
     if pays and not is_loopback(settings.host) and not settings.client_keys:
         raise ConfigError(
@@ -80,7 +82,11 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
         await matcher.start()
 
         upstream = services.simplest()
-        bare = partial(pipeline.handle, upstream=upstream)
+
+        def bare(request: Request) -> Awaitable[Reply]:
+            request.path = services.full_path(request.path)
+            return pipeline.handle(request, upstream)
+
         handler: Handler = bare
         if settings.record:
             from rehit.replay.recorder import Recorder
@@ -96,7 +102,7 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
         def stats() -> dict[str, Any]:
             return {**read_stats(store, semantic), "replicas": services.replicas()}
 
-        admin = Admin(store, admin_token(settings.store), pipeline.contexts, matcher, stats)
+        admin = Admin(store, admin_token(settings.store), pipeline, matcher, stats)
         app: App = Gateway(handler, admin.app(), settings.max_body)
         if settings.tracing:
             from rehit.gateway.tracing import Traced

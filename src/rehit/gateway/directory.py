@@ -1,10 +1,11 @@
 """Builds the services that the settings name, and picks one for each request."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from rehit.cache.exchange import Directory, Upstream
+from rehit.cache.exchange import Directory, Request, Upstream, header_value
 from rehit.cache.services import service_root
 from rehit.core.errors import ConfigError
 from rehit.gateway.access import CachedRoutesOnly, secret_value
@@ -20,12 +21,14 @@ _PROVIDER_DOMAINS = (
     "amazonaws.com together.xyz together.ai fireworks.ai x.ai cohere.com cohere.ai perplexity.ai "
     "cerebras.ai"
 ).split()
+_UNVERSIONED = re.compile(r"/(chat/completions|completions|responses|embeddings|messages|models|audio)(/|$)")
 
 
 class _Route(NamedTuple):
     paths: tuple[str, ...]
     models: tuple[str, ...]
     upstream: Upstream
+    client: str = "any"
 
 
 class Services(Directory):
@@ -33,9 +36,11 @@ class Services(Directory):
         self._settings, self._store = settings, store
         self._routers: list[Router] = []
         self._routes = [
-            _Route(service.paths, service.models, self._remote(service))
+            _Route(service.paths, service.models, self._remote(service), _client_of(service, settings))
             for service in settings.all_services()
         ]
+        urls = [url for service in settings.all_services() for url in replica_urls(service)]
+        self._are_versioned = all(url.rstrip("/").endswith("/v1") or "://" not in url for url in urls)
         if settings.model:
             from rehit.gateway.engine_upstream import EngineUpstream
 
@@ -48,14 +53,20 @@ class Services(Directory):
         """One service needs no choosing."""
         last = self._routes[-1]
         alone = all(route.upstream is last.upstream for route in self._routes)
-        return last.upstream if alone and last.paths == last.models == ("*",) else self
+        return last.upstream if alone and last == _Route(("*",), ("*",), last.upstream) else self
 
-    def choose(self, path: str, model: str) -> Upstream:
+    def choose(self, request: Request, model: str) -> Upstream:
+        path = request.path
+        client = "anthropic" if header_value(request.headers, b"anthropic-version") else "openai"
         for route in self._routes:
-            if _fits(path, route.paths) and _fits(model, route.models):
+            if route.client in ("any", client) and _fits(path, route.paths) and _fits(model, route.models):
                 return route.upstream
         asked = f"the model {model!r} at {path}" if model else path
         raise BadRequest(f"No service of this gateway is configured for {asked}.", 404)
+
+    def full_path(self, path: str) -> str:
+        """Adds the /v1 that every upstream was given with, where the client's base URL lacks it."""
+        return "/v1" + path if self._are_versioned and _UNVERSIONED.match(path) else path
 
     def replicas(self) -> list[dict[str, Any]]:
         return [replica for router in self._routers for replica in router.status()]
@@ -104,6 +115,12 @@ def replica_urls(service: Service) -> tuple[str, ...]:
             "To use both, give each a [[services]] table in rehit.toml."
         )
     return urls
+
+
+def _client_of(service: Service, settings: Settings) -> str:
+    """Beside other services, OpenAI never gets what falls through from an Anthropic client, key and all."""
+    is_openai = _provider(service_root(replica_urls(service)[0])) == "openai.com"
+    return "openai" if is_openai and settings.services else service.client
 
 
 def _provider(root: str) -> str | None:

@@ -49,10 +49,9 @@ def _bound(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-    except OSError as error:
-        raise ConfigError(
-            f"cannot listen on {host}:{port} ({error.strerror}); see --host and --port"
-        ) from None
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", "it is no host name")
+        raise ConfigError(f"cannot listen on {host}:{port} ({cause}); see --host and --port") from None
     return listener
 
 

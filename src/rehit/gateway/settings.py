@@ -21,6 +21,7 @@ class Service(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str = ""
     paths: tuple[str, ...] = ("*",)
     models: tuple[str, ...] = ("*",)
+    client: Literal["any", "openai", "anthropic"] = "any"  # Anthropic's clients send `anthropic-version`
     key: str = ""
     key_header: str = "authorization"
 
@@ -79,6 +80,14 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
         _ENGINE.max_batch
     )
     max_queue: Annotated[int, Flag("N", f"requests that may wait ({_ENGINE.max_queue})")] = _ENGINE.max_queue
+    prefill_chunk: Annotated[int, Flag("N", f"prompt tokens in one step ({_ENGINE.prefill_chunk})")] = (
+        _ENGINE.prefill_chunk
+    )
+    tensor_parallel: Annotated[int, Flag("N", "processes that divide each layer's heads (1)")] = 1
+    pipeline_parallel: Annotated[int, Flag("N", "processes that divide the layers (1)")] = 1
+    offload: Annotated[str, Flag("FORM", "of stored pages: kv, or hybrid for some as layer inputs (kv)")] = (
+        _ENGINE.offload
+    )
     prune: Annotated[str | None, Flag("METHOD", "drop part of each request's own KV pages; lossy")] = None
     keep: Annotated[float, Flag("SHARE", f"how much of a prompt --prune keeps ({_ENGINE.keep})")] = (
         _ENGINE.keep

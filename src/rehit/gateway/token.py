@@ -5,6 +5,7 @@ import os
 import secrets
 from pathlib import Path
 
+from rehit.cache.settings import folder_of
 from rehit.stores.identity import private_token
 from rehit.stores.opening import default_folder
 
@@ -15,8 +16,7 @@ VARIABLE = "REHIT_ADMIN_TOKEN"
 
 def token_file(store: str) -> Path:
     """In the store's folder; for a store without one, in the user's cache folder."""
-    has_folder = store not in ("", "memory") and "://" not in store
-    return (Path(store).expanduser() if has_folder else default_folder()) / "admin-token"
+    return (folder_of(store) or default_folder()) / "admin-token"
 
 
 def admin_token(store: str) -> str:

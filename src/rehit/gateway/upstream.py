@@ -1,6 +1,5 @@
 """An upstream at a URL."""
 
-import re
 import urllib.request
 from collections.abc import Collection
 from typing import Self
@@ -18,7 +17,6 @@ _HOP_BY_HOP = frozenset(
 )
 _NOT_SENT = _HOP_BY_HOP | {b"host", b"content-length", b"accept-encoding", b"expect"}
 _NOT_RELAYED = _HOP_BY_HOP | {b"content-length", b"content-encoding"}
-_UNVERSIONED = re.compile(r"/(chat/completions|completions|responses|embeddings|messages|models|audio)(/|$)")
 _CONNECT_SECONDS = 10
 
 
@@ -37,7 +35,6 @@ class HttpUpstream:
     ) -> None:
         self.root = service_root(url)
         self.service = service or self.root
-        self._has_version = url.rstrip("/").endswith("/v1") or "://" not in url
         self._timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=read_seconds)
         self._own_key = key and (
             key_header,
@@ -88,8 +85,6 @@ class HttpUpstream:
 
     def _url(self, request: Request) -> URL:
         path, query_string = request.path, request.query_string
-        if self._has_version and _UNVERSIONED.match(path):
-            path = "/v1" + path  # the client's base URL lacks the /v1 that ours has
         if self._own_key:
             query_string, _ = split_query(query_string, self._credential_headers)
         return URL(f"{self.root}{path}?{query_string}" if query_string else self.root + path, encoded=True)
