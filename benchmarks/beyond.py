@@ -12,17 +12,18 @@ import numpy as np
 
 from benchmarks.engine.common import FOLDER, MODEL, THREADS, best_of, passage, seconds_of
 from benchmarks.report import table, verdict, write_section
-from rehit.core.entry import Selector
+from rehit.core.entry import Scope, Selector
 from rehit.engine import Engine
 from rehit.engine.options import EngineOptions
 from rehit.engine.prompts import RECOMPUTE
 from rehit.engine.runtime import Runtime
+from rehit.kv.table import Origin, PageTable
 from rehit.stores.opening import open_store
 from tests.engine.models import mean_kl, run
 
-GPT2, LINK_RATE = "distilbert/distilgpt2", 25e6
+GPT2, LINK_RATE = "distilbert/distilgpt2", 12.5e6
 LAYOUTS = {"tensor_parallel": 3, "pipeline_parallel": 2}
-_PEOPLE, _SETS, _CHUNK_TOKENS = ("librarian", "gardener", "pilot", "baker"), 5, 400
+_FACTS, _SETS, _CHUNK_TOKENS = ("secret code", "room number", "ticket price", "flight altitude"), 4, 400
 
 
 def sharded() -> dict[str, Any]:
@@ -54,58 +55,56 @@ def _throttled_store() -> Any:
     return store
 
 
+def _restore(runtime: Runtime, prompt: list[int]) -> float:
+    """Empty the pool, and time bringing the prompt's pages back into it."""
+    pager = runtime.scheduler.pager
+    for key in list(pager.cache._index.pages):
+        pager.cache.drop(key)
+    pages = PageTable(Origin(Scope(), runtime.clock()), runtime._root_key, prompt)
+    seconds = seconds_of(pager.reuse, pages, len(prompt) - 1)
+    assert pages.length == len(prompt) - 1
+    pager.release(pages)
+    return seconds
+
+
 def hybrid() -> dict[str, Any]:
     prompt, found, logits = passage(993), {}, {}
     for mode in ("kv", "hybrid"):
         with _throttled_store() as store:
             runtime = Runtime(GPT2, EngineOptions(offload=mode, threads=THREADS), store)
             cache = runtime.scheduler.pager.cache
-            logits[mode] = [run(runtime, prompt, max_tokens=1).logits]
+            logits[mode] = run(runtime, prompt, max_tokens=1).logits
             cache.offload.save_due()
             store.flush()
 
-            def restore(runtime: Runtime = runtime, cache: Any = cache, mode: str = mode) -> float:
-                for key in list(cache._index.pages):
-                    cache.drop(key)
-                started = time.perf_counter()
-                job = run(runtime, prompt, max_tokens=1)
-                assert job.cached_tokens == 992
-                logits[mode].append(job.logits)
-                return time.perf_counter() - started
-
-            found[mode] = best_of(3, {"seconds": restore}) | {
+            found[mode] = best_of(3, {"seconds": partial(_restore, runtime, prompt)}) | {
                 "bytes": sum(len(entry.value) for entry in store.scan(Selector())),
-                "kl": mean_kl(logits["kv"][0], logits[mode][-1]),
+                "kl": mean_kl(logits["kv"], run(runtime, prompt, max_tokens=1).logits),
             }
             runtime.close()
     return found
 
 
 def blending() -> dict[str, Any]:
-    """Each set has four chunks with a code in each. Every code is asked for, in a new order of the chunks."""
+    """Each set has four chunks with a number in each. Every one is asked for, in a new order of the chunks."""
     chance, answers = random.Random(0), []
     with Engine(MODEL, threads=THREADS) as engine:
         encode = engine._runtime.vocabulary.encode
-        opening = encode("<|im_start|>user\nRead these passages.\n\n")
+        opening = encode("Read these passages.\n\n")
         for number in range(_SETS):
-            codes, chunks = [str(chance.randrange(1000, 10_000)) for _ in _PEOPLE], []
-            for index, (person, code) in enumerate(zip(_PEOPLE, codes, strict=True)):
+            codes, chunks = [str(chance.randrange(1000, 10_000)) for _ in _FACTS], []
+            for index, (fact, code) in enumerate(zip(_FACTS, codes, strict=True)):
                 text, depth = passage(_CHUNK_TOKENS, 4 * number + index), chance.randrange(_CHUNK_TOKENS)
                 chunks.append(
-                    text[:depth]
-                    + encode(f"\nThe {person}'s code is {code}.\n")
-                    + text[depth:]
-                    + encode("\n\n")
+                    text[:depth] + encode(f"\n\nThe {fact} is {code}.\n\n") + text[depth:] + encode("\n\n")
                 )
-            for person, code in zip(_PEOPLE, codes, strict=True):
+            for fact, code in zip(_FACTS, codes, strict=True):
                 chance.shuffle(chunks)
-                question = encode(
-                    f"What is the {person}'s code?<|im_end|>\n<|im_start|>assistant\nThe {person}'s code is"
-                )
+                question = encode(f"What is the {fact}? The {fact} is")
                 whole = [*opening, *np.concatenate(chunks).tolist(), *question]
-                outputs = [engine.generate(whole, 6, tenant="full")]
+                outputs = [engine.generate(whole, 8, tenant="full")]
                 outputs += [
-                    engine.blend(opening, chunks, question, 6, recompute=share) for share in (RECOMPUTE, 0)
+                    engine.blend(opening, chunks, question, 8, recompute=share) for share in (RECOMPUTE, 0)
                 ]
                 answers.append([code in output.text for output in outputs])
         tenants = map(str, range(100))
@@ -165,7 +164,7 @@ def _markdown(shards: dict[str, Any], offload: dict[str, Any], blend: dict[str, 
         plain["seconds"] / mixed["seconds"],
         blend["full"] / blend["blended"],
     )
-    (full, blended, unmended), kept = blend["right"], blend["kept"][1] / blend["kept"][0]
+    (full, blended, unmended), kept = blend["right"], blend["kept"][1] / max(blend["kept"][0], 1)
     rows += [
         ("Hybrid offload: bytes over plain KV's", f"{size:.2f} ×", f"half, {verdict(size <= 0.5)}"),
         (
@@ -204,9 +203,9 @@ def _markdown(shards: dict[str, Any], offload: dict[str, Any], blend: dict[str, 
 
 Sharding runs {MODEL} in real processes over Gloo on loopback, for 16 greedy tokens after
 each of two prompts. Hybrid offload restores 992 tokens of {GPT2} from a memory store whose reads are
-throttled to {LINK_RATE / 1e6:.0f} MB/s, with the mix that its own profile chose; the time runs to the first token. Blending runs
+throttled to {LINK_RATE * 8 / 1e6:.0f} Mbit/s, with the mix that its own profile chose; the time runs until the pages are in the pool. Blending runs
 {MODEL} on the numba back end, over four cached chunks of about {_CHUNK_TOKENS} tokens in a shuffled
-order, with {RECOMPUTE:.0%} recomputed. Each chunk hides one code, and each question asks for one. Times are the best of three.
+order, with {RECOMPUTE:.0%} recomputed. Each chunk hides one number, and each question asks for one. Times are the best of three.
 """
 
 

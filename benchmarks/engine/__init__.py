@@ -88,8 +88,8 @@ def _markdown(found: dict[str, Any]) -> str:
     shrink, wasted = sizes["auto"] / sizes["int4"], sizes.get("wasted")
     facts = [
         (
-            "Bytes a token at 8,000 tokens: 16-bit, int8, int4",
-            ", ".join(f"{sizes[kv]:,.0f}" for kv in ("auto", "int8", "int4")),
+            "Bytes a token at 8,000 tokens: 16-bit / int8 / int4",
+            " / ".join(f"{sizes[kv]:,.0f}" for kv in ("auto", "int8", "int4")),
             "",
         ),
         ("int4 is smaller than 16 bits by", f"{shrink:.2f} ×", f"3 ×, {verdict(shrink >= 3)}"),

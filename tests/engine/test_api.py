@@ -3,6 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -186,3 +187,36 @@ def test_documents_that_do_not_fit_are_refused_at_the_start(open_engine, tmp_pat
     (tmp_path / "a.txt").write_text(DOCUMENT * 10, "utf-8")
     with pytest.raises(ConfigError, match="the context is too long"):
         open_engine(context=tmp_path / "a.txt")
+
+
+def test_emptied_documents_let_go_of_their_pages(open_engine, tmp_path):
+    (tmp_path / "a.txt").write_text(DOCUMENT, "utf-8")
+    engine = open_engine(context=tmp_path / "a.txt")
+    (tmp_path / "a.txt").write_text("")
+    assert engine.generate("When?", 1).prompt_tokens == 5
+    cache = engine._runtime.scheduler.pager.cache
+    engine.close()
+    assert (cache.pool.census().used, cache.pinned) == (0, set())
+
+
+@pytest.mark.parametrize("mishap", ["purge", "failure"])
+def test_documents_are_pinned_despite_a_mishap_while_they_are_read(mishap, open_engine, tmp_path):
+    (tmp_path / "a.txt").write_text("")
+    engine = open_engine(context=tmp_path / "a.txt", prefill_chunk=64)
+    runtime, steps = engine._runtime, []
+    forward, cache = runtime.backend.forward, runtime.scheduler.pager.cache
+
+    def disturbed(segments):
+        steps.append(segments)
+        if len(steps) == 2:
+            assert mishap == "purge"
+            cache.purge(Selector(), runtime.clock())
+        return forward(segments)
+
+    runtime.backend.forward = disturbed
+    (tmp_path / "a.txt").write_text(DOCUMENT, "utf-8")
+    with suppress(RehitError):
+        engine.generate("When?", 1)
+    assert engine.generate("When?", 1, tenant="other").cached_tokens == 192
+    engine.close()
+    assert cache.pool.census().used == len([cache.peek(key) for key in cache.pinned if cache.peek(key)]) == 6

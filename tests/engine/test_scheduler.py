@@ -99,6 +99,16 @@ def test_a_prompt_that_fills_the_pool_runs_twice(open_runtime):
     assert len(first.token_ids()) == 4
 
 
+def test_a_request_that_cannot_fit_fails_alone(open_runtime):
+    runtime, heard = open_runtime(pool_size=3 * PAGE_BYTES), []
+    large, small = Job(runtime, tokens(80)), Job(runtime, tokens(40, 1))
+    large.generation.listener = heard.append
+    runtime.scheduler.pager.pool.allocate()  # as pinned documents would
+    run_all(runtime)
+    assert "does not fit the pool" in str(heard[0])
+    assert len(small.token_ids()) == 8
+
+
 def test_cancelling_frees_pages_and_keeps_the_prefix(open_runtime):
     runtime = open_runtime(max_batch=1)
     running, waiting = Job(runtime, tokens(50), max_tokens=500), Job(runtime, tokens(50, 1))

@@ -16,7 +16,8 @@ _MAX_FILE_BYTES = 8_000_000  # far more than any model's context
 
 class Reading(NamedTuple):
     text: str
-    digest: str
+    complaint: str  # why the files cannot be read, or empty
+    digest: str = "unreadable"
 
 
 class Documents:
@@ -25,22 +26,26 @@ class Documents:
         self._last: tuple[object, Reading] = (None, Reading("", ""))
 
     def read(self) -> Reading:
-        """What the files hold now. It costs one `stat` a file unless they have changed. Raises InputError."""
+        """What the files hold now. It costs one `stat` a file unless they have changed."""
         try:
             stats = [os.stat(path) for path in self._paths]
         except OSError as error:
-            raise InputError(f"cannot read the context file {error.filename}: {error.strerror}") from error
+            return Reading("", f"cannot read the context file {error.filename}: {error.strerror}")
         signature = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         known, reading = self._last
         if signature != known:
             now = time.time()
-            is_settled = all(_is_settled(stat, now) for stat in stats)
-            text = "\n\n".join(
-                filter(None, (read_text(path, max_bytes=_MAX_FILE_BYTES).strip() for path in self._paths))
-            )
-            reading = Reading(text, blake3(text.encode(errors="replace")).hexdigest(16))
-            self._last = (signature if is_settled else None, reading)
+            reading = self._read_files()
+            self._last = (signature if all(_is_settled(stat, now) for stat in stats) else None, reading)
         return reading
+
+    def _read_files(self) -> Reading:
+        try:
+            texts = [read_text(path, max_bytes=_MAX_FILE_BYTES).strip() for path in self._paths]
+        except InputError as error:
+            return Reading("", str(error))
+        text = "\n\n".join(filter(None, texts))
+        return Reading(text, "", blake3(text.encode(errors="replace")).hexdigest(16))
 
 
 def _is_settled(stat: os.stat_result, now: float) -> bool:

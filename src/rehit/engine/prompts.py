@@ -45,7 +45,9 @@ class Prompts:
         )
         self._vocabulary, self._vocab_size = vocabulary, config.vocab_size
         self._documents, self._pin = documents, pin
-        self._context: tuple[str, list[int]] = ("", [])
+        self.needs_pin = False  # set it if a pin fails, and the next prompt tries again
+        self._text = self._complaint = ""
+        self._token_ids: list[int] = []
         self._cannot_blend = cannot_blend
         self._lock = threading.Lock()
 
@@ -96,16 +98,20 @@ class Prompts:
 
     def context(self) -> tuple[str, list[int]]:
         """The documents as they are now, and the tokens that every prompt starts with."""
-        try:
-            with self._lock:
-                text = self._documents.read().text
-                if text != self._context[0]:
-                    self._context = (text, self._prefix(text) if text else [])
-                    if text:
-                        self._pin(self._context[1])
-                return self._context
-        except InputError as error:
-            raise ContextError(str(error)) from error
+        with self._lock:
+            text, complaint, _ = self._documents.read()
+            if not complaint and text != self._text:
+                self._text, self._token_ids, self._complaint, self.needs_pin = text, [], "", True
+                try:
+                    self._token_ids = self._prefix(text) if text else []
+                except InputError as error:
+                    self._complaint = str(error)
+            if self.needs_pin:
+                self.needs_pin = False
+                self._pin(self._token_ids)
+            if complaint or self._complaint:
+                raise ContextError(complaint or self._complaint)
+            return text, self._token_ids
 
     def _prefix(self, text: str) -> list[int]:
         self._check_size("the context", len(text))

@@ -6,7 +6,7 @@ import msgspec
 
 from rehit.core.counters import Counters
 from rehit.core.entry import Layer, Scope
-from rehit.core.errors import ConfigError, InputError
+from rehit.core.errors import ConfigError
 from rehit.core.eviction.registry import policy_class
 from rehit.core.keys import derive_key
 from rehit.core.units import parse_duration
@@ -40,7 +40,8 @@ class Runtime:
         self.name, self.options = name, options
         policy_class(options.eviction)
         self._documents = Documents(options.context)
-        self._documents.read()  # a wrong path is reported before a model is downloaded
+        if complaint := self._documents.read().complaint:  # before a model is downloaded
+            raise ConfigError(complaint)
         checkpoint = Checkpoint(name)
         self.vocabulary = Vocabulary(checkpoint)
         pruner = self._make_pruner(checkpoint)
@@ -86,10 +87,7 @@ class Runtime:
         """Changes whenever the answers would, as when a document is edited. Cheap to read."""
         if not self.options.context:
             return self._answers_key
-        try:
-            return f"{self._answers_key}:{self._documents.read().digest}"
-        except InputError:
-            return f"{self._answers_key}:unreadable"
+        return f"{self._answers_key}:{self._documents.read().digest}"
 
     def prepare(
         self,
@@ -123,11 +121,16 @@ class Runtime:
 
     def _pin(self, token_ids: list[int]) -> None:
         """Requests queue behind this, so they find the documents' pages."""
-        if whole_pages := token_ids[: len(token_ids) // PAGE_TOKENS * PAGE_TOKENS]:
-            prompt = Prompt(whole_pages, len(whole_pages))
-            generation = self.prepare(prompt, Sampling(max_tokens=0), PUBLIC, self.clock(), lambda _: None)
-            generation.pins = True
-            self.start([generation])
+        pinned = token_ids[: len(token_ids) // PAGE_TOKENS * PAGE_TOKENS]
+        # With less than a page to pin, any token will do to take the last documents' place.
+        prompt, sampling = Prompt(pinned or [0], len(pinned)), Sampling(max_tokens=0)
+        generation = self.prepare(prompt, sampling, PUBLIC, self.clock(), self._hear_of_pin)
+        generation.pins = True
+        self.start([generation])
+
+    def _hear_of_pin(self, outcome: Piece | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self.prompts.needs_pin = True
 
     def _make_pruner(self, checkpoint: Checkpoint) -> Pruner | None:
         if self.options.prune is None:

@@ -108,6 +108,7 @@ class Scheduler:
             if wanted and not sequence.blending and (count := self._make_room(sequence, wanted)):
                 plan.append((sequence, count))
                 budget -= 0 if is_decoding else count
+            index = min(index, len(self.running))  # this one may have left
         # Only now are the slots settled: a preemption may have packed a page that another sequence shares.
         return [(sequence, self._segment(sequence, count)) for sequence, count in plan]
 
@@ -120,6 +121,7 @@ class Scheduler:
             return False
         if generation.pins:
             self._unpin()
+            self.pager.protect(table)
         self.running.append(self.waiting.popleft())
         if generation.prompt.cuts:
             sequence.blending = self._blender.fill(sequence)
@@ -219,9 +221,10 @@ class Scheduler:
     def _finish(self, sequence: Sequence) -> None:
         self._stop(sequence)
         self._is_crowded = False
-        if sequence.generation.pins and not sequence.generation.is_cancelled:
+        if sequence.generation.pins:
             self._unpin()
-            self.pager.pin(sequence.table)
+        if sequence.generation.pins and not sequence.num_pending and sequence.table.length >= PAGE_TOKENS:
+            self.pager.settle(sequence.table)
             self._pinned = sequence.table
         else:
             self.pager.release(sequence.table)
@@ -234,7 +237,7 @@ class Scheduler:
 
     def _unpin(self) -> None:
         if self._pinned:
-            self.pager.unpin(self._pinned)
+            self.pager.release(self._pinned)
             self._pinned = None
 
     def _preempt(self, sequence: Sequence) -> None:

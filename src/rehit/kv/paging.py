@@ -81,15 +81,14 @@ class Pager:
             self.pool.release(page)
         table.pages, table.length, table.num_pruned, table.num_offered = [], 0, 0, 0
 
-    def pin(self, table: PageTable) -> None:
-        """Keep the table's pages until `unpin`."""
-        self._pack(table, table.length // PAGE_TOKENS)
-        self.cache.pinned.update(table.pages)
-        self.cache.save_later(table)
+    def protect(self, table: PageTable) -> None:
+        """Exempt the table's full pages from expiry and purges, before they are computed. No others are."""
+        self.cache.pinned = {table.key(index) for index in range(len(table.token_ids) // PAGE_TOKENS)}
 
-    def unpin(self, table: PageTable) -> None:
-        self.cache.pinned.difference_update(table.pages)
-        self.release(table)
+    def settle(self, table: PageTable) -> None:
+        """Pack and save the pages of a table that will be held, and will not grow."""
+        self._pack(table, table.length // PAGE_TOKENS)
+        self.cache.save_later(table)
 
     def read(self, table: PageTable, layers: slice = slice(None)) -> tuple[Array, Array]:
         """The stored keys and values, each [layer, KV head, token, channel]."""

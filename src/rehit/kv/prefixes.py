@@ -3,11 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 from msgspec.structs import replace
 
 from rehit.core.entry import Entry, Layer, Selector
+from rehit.core.errors import StoreError
 from rehit.core.eviction.prefix import PrefixPolicy
 from rehit.kv.index import PrefixIndex
 from rehit.kv.layout import PAGE_TOKENS
@@ -29,7 +31,7 @@ class PrefixCache:
         self.pool = PagePool(memory, self._evict)
         self.offload = offload
         self.clock = time.time if offload is None else offload.store.clock
-        self.pinned: set[Page] = set()  # their owner holds them; they neither expire nor fall to a purge
+        self.pinned: set[str] = set()  # keys whose pages neither expire nor fall to a purge
         self._model, self._ttl_seconds = model, ttl_seconds
         self._index = index = PrefixIndex()
         self._policy = PrefixPolicy[str](eviction, self.pool.num_slots, lambda key: index.pages[key].refs > 0)
@@ -37,7 +39,7 @@ class PrefixCache:
 
     def peek(self, key: str) -> Page | None:
         page = self._index.pages.get(key)
-        if page and page.label and not page.label.is_fresh(self.clock()) and page not in self.pinned:
+        if page and page.label and not page.label.is_fresh(self.clock()) and key not in self.pinned:
             self.drop(key)
             return None
         return page
@@ -74,7 +76,8 @@ class PrefixCache:
             self._tag([twin], scope.tags)
             return
         label = self._label(key, table, index)
-        if any(when > label.created_at and selector.matches(label) for when, selector in self._purges):
+        is_purged = any(when > label.created_at and purge.matches(label) for when, purge in self._purges)
+        if is_purged and key not in self.pinned:
             return
         count, closest = self._index.closest(fork, token_ids)
         if count and count == self._index.num_tokens(closest):
@@ -108,7 +111,7 @@ class PrefixCache:
             self._purges.popleft()
             self._purges[0] = (self._purges[0][0], Selector())  # the oldest now stands for all before it
         for key, page in list(self._index.pages.items()):
-            if page.label and selector.matches(page.label) and page not in self.pinned:
+            if page.label and selector.matches(page.label) and key not in self.pinned:
                 self.drop(key)
                 if not page.refs:
                     self.pool.memory.write(page.slot, np.zeros_like(self.pool.memory.read(page.slot)))
@@ -168,7 +171,8 @@ class PrefixCache:
                     overfull.append(page.label.key)
         if self.offload:
             self.offload.add_tags(tagged, tags)
-            if overfull:
-                self.offload.store.delete(overfull)
         for key in overfull:
             self.drop(key)
+        if self.offload and overfull:
+            with suppress(StoreError):  # the stored page then stays, with every tag
+                self.offload.store.delete(overfull)
