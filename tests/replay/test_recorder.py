@@ -7,6 +7,7 @@ import pytest
 
 from rehit.cache.exchange import Reply, Request
 from rehit.cache.options import PipelineOptions
+from rehit.cache.rules import Exclusion
 from rehit.core.errors import ConfigError
 from rehit.replay import recorder as recording
 from rehit.replay.formats import read_requests
@@ -104,3 +105,55 @@ def test_a_full_disk_is_a_warning(caplog):
 def test_a_path_that_cannot_be_opened_stops_the_start(tmp_path):
     with pytest.raises(ConfigError, match="cannot record to"):
         Recorder(tmp_path / "absent" / "log", bytes(32), PipelineOptions())
+
+
+def recorded(tmp_path, body, path="/v1/chat/completions", headers=(), **options):
+    recorder = Recorder(tmp_path / "log", bytes(32), PipelineOptions(**options))
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    recorder.watch(Request("POST", path, "", list(headers), data), Reply(500, [], b""), 0.0)
+    recorder.close()
+    return json.loads((tmp_path / "log").read_text())
+
+
+def test_a_rule_covers_the_model_that_a_path_names(tmp_path):
+    body, path = {"messages": chat_request("Hi")["messages"]}, "/openai/deployments/hr/chat/completions"
+    record = recorded(tmp_path, body, path, exclude=(Exclusion(model="hr"),))
+    assert record["bypass"] == "rule" and "body" not in record
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"aws_secret_access_key": "sk-1"},
+        {"vertex_credentials": {"pem": "sk-1"}},
+        {"api_keys": ["sk-1"]},
+        {"fallbacks": ["m2", {"api_key": "sk-1"}]},
+        {"source": {"parameters": {"authentication": {"key": "sk-1"}}}},
+    ],
+)
+def test_a_credential_is_masked_in_any_shape_of_field(tmp_path, fields):
+    body = recorded(tmp_path, chat_request("Hi", **fields))["body"]
+    assert body.keys() >= fields.keys() and "sk-1" not in json.dumps(body)
+
+
+def test_what_only_looks_like_a_credential_stays(tmp_path):
+    function = {"name": "f", "parameters": {"properties": {"password": {"type": "string"}}}}
+    tools = [{"type": "function", "function": function}]
+    body = chat_request("Hi", tools=tools, prompt_cache_key="a", eos_token="</s>")
+    assert recorded(tmp_path, body)["body"] == body
+
+
+def test_a_form_with_a_credential_is_left_out(tmp_path):
+    parts = {'"model"': "w", '"api_key"': "sk-1", '"file"; filename="a.wav"': "sound"}
+    form = "".join(
+        f"--b\r\nContent-Disposition: form-data; name={name}\r\n\r\n{value}\r\n"
+        for name, value in parts.items()
+    )
+    headers = [(b"content-type", b"multipart/form-data; boundary=b")]
+    record = recorded(tmp_path, f"{form}--b--\r\n".encode(), "/v1/audio/transcriptions", headers)
+    assert record["bypass"] == "credential" and "body_base64" not in record
+
+
+def test_tags_and_ttl_are_kept_for_warming(tmp_path):
+    record = recorded(tmp_path, chat_request("Hi"), headers=[(b"rehit-tags", b"a"), (b"rehit-ttl", b"60")])
+    assert record["headers"] == {"rehit-tags": "a", "rehit-ttl": "60"}

@@ -3,7 +3,6 @@
 import gzip
 import logging
 import os
-import re
 import threading
 import time
 from base64 import b64encode
@@ -22,13 +21,13 @@ from rehit.cache.options import PipelineOptions
 from rehit.cache.rules import Rules
 from rehit.cache.screening import all_text
 from rehit.core.errors import ConfigError
-from rehit.core.keys import fingerprint
 from rehit.files.json_rows import parse_json
 from rehit.protocols.base import Answer, Api, BadRequest
 from rehit.protocols.json_text import dumps
-from rehit.protocols.registry import find_api
+from rehit.protocols.registry import find_api, model_in
 from rehit.protocols.text import TextApi
-from rehit.replay.log import LOG_VERSION, MASKED, LogRecord
+from rehit.replay.log import LOG_VERSION, LogRecord
+from rehit.replay.masking import masked
 
 log = logging.getLogger("rehit")
 
@@ -36,10 +35,10 @@ MAX_WAITING_BYTES = 64_000_000
 
 _FLUSH_SECONDS = 0.2
 _BYTES_PER_EXCHANGE = 1000  # besides its bodies
-_STEERING = ("cache-control", "rehit-namespace", "rehit-sample", "rehit-match", "rehit-max-error")
-_SECRET_FIELD = re.compile(r"(api.?key|secret|password|authorization|token|credentials?)$", re.IGNORECASE)
-_PROMPT_FIELDS = frozenset({"messages", "input", "prompt", "system", "instructions"})
-_SCHEMA_FIELDS = frozenset({"parameters", "input_schema", "schema"})
+_STEERING = (
+    "cache-control",
+    *(f"rehit-{name}" for name in "namespace sample match max-error tags ttl".split()),
+)
 
 
 class _Exchange(NamedTuple):
@@ -147,7 +146,7 @@ class Recorder:
         if reply.status == 200:
             outcome = api.read(query, header_value(reply.headers, b"content-type"), exchange.body)
         answer = outcome if isinstance(outcome, Answer) else None
-        subject = query.body, query.model, request.path, context.scope.namespace
+        subject = query.body, query.model or model_in(request.path), request.path, context.scope.namespace
         if query.bypass or not context.scope.may_store:
             record.bypass = query.bypass or "no-store"
         elif self._rules and (
@@ -156,12 +155,15 @@ class Recorder:
             record.bypass = "rule"
         if record.bypass:
             return record
+        body = masked(query.body, self._secret)
+        is_json = (
+            request.body.lstrip()[:1] == b"{" and "inference-header-content-length" not in context.headers
+        )
+        if not is_json and body != query.body:  # a form or a binary body is logged whole or not at all
+            record.bypass = "credential"
+            return record
         self._add_request(record, request, context)
-        if request.body.lstrip()[:1] == b"{" and "inference-header-content-length" not in context.headers:
-            body = {
-                name: value if name in _PROMPT_FIELDS else self._masked(name, value)
-                for name, value in query.body.items()
-            }
+        if is_json:
             if _reads_back(body):
                 record.body = body
             else:
@@ -190,16 +192,6 @@ class Recorder:
             ]
             if values and not names_credential(name, secret_names):
                 record.headers[name] = ",".join(values)
-
-    def _masked(self, name: str, value: Any) -> Any:
-        """Some APIs take credentials in the body. A fingerprint keeps them apart, as the key does."""
-        if name.lower().endswith("headers") or (isinstance(value, str) and _SECRET_FIELD.search(name)):
-            return f"{MASKED}{fingerprint(self._secret, 'record', dumps(value))}"
-        if isinstance(value, dict) and name not in _SCHEMA_FIELDS:
-            return {inner: self._masked(inner, item) for inner, item in value.items()}
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            return [self._masked(name, item) for item in value]
-        return value
 
 
 def _reads_back(body: dict[str, Any]) -> bool:
