@@ -1,5 +1,6 @@
 """Requests from a file, in whichever shape its rows have. Each row is told by its fields."""
 
+import re
 from base64 import b64decode
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from rehit.files.source import Progress, StrPath, suffix_of
 from rehit.files.text import read_lines
 from rehit.protocols.json_text import dumps
 from rehit.protocols.usage import anthropic_usage, openai_usage
+from rehit.replay.dialogues import Messages, messages_in, question_in
 from rehit.replay.fields import amount_of, holds_object, moment_of, token_count, unpacked
 from rehit.replay.log import LOG_VERSION, LogRecord
 
@@ -34,6 +36,8 @@ _QUESTIONS = (
     "body",
 )
 _SAMPLING = ("temperature", "top_p", "max_tokens", "seed")
+_JSON_CELLS = {"tools": list, "response_format": dict}
+_DIALOGUES = ("turns", "history", "conversations", "conversation")
 # What a log says about a request, under the names that logs use.
 _NOTES = {
     "time": ("timestamp", "created_at", "date", "datetime", "ts"),
@@ -51,9 +55,11 @@ _NOTES = {
 _COLUMNS = {
     **_NOTES,
     **dict.fromkeys((*_QUESTIONS, *_SAMPLING, "model", "messages", "request", "hash_ids"), ()),
+    **dict.fromkeys((*_JSON_CELLS, *_DIALOGUES, "context"), ()),
     "question": ("questions", "user_query", "user_message", "user_prompt", "utterance"),
     "system": ("system_prompt",),
 }
+_HEADINGS = {*_QUESTIONS, *_COLUMNS["question"], "messages", "request"}
 
 
 class Logged(msgspec.Struct, gc=False):
@@ -109,7 +115,8 @@ def _rows(
 ) -> Iterator[Row]:
     if suffix == ".txt":
         first = next((line.strip() for _, line in read_lines(path, encoding=encoding) if line.strip()), "")
-        if not first.startswith(("{", "[")) and "\t" not in first:
+        is_header = any(cell.strip(' "').lower() in _HEADINGS for cell in re.split("[,;|]", first))
+        if not (first.startswith(("{", "[")) or "\t" in first or is_header):
             lines = read_lines(path, encoding=encoding)
             return (Row({"question": line}, str(path), number) for number, line in lines if line.strip())
     return read_rows(path, optional=_COLUMNS, encoding=encoding, progress=progress, on_bad=on_bad)
@@ -124,20 +131,27 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
     for name in ("request", "params", "body"):
         if holds_object(fields.get(name)):
             return [_addressed(row, _noted(row, unpacked(row, name, dict)))]
-    is_typed = is_json or not all(isinstance(value, str) for value in fields.values())
+    # A workbook's numbers and dates are typed too, yet its row is a table's and not a request's body.
+    is_typed = is_json or any(
+        isinstance(value, dict | list) if row.unit == "row" else not isinstance(value, str)
+        for value in fields.values()
+    )
     if "messages" in fields or (is_typed and "model" in fields and ("prompt" in fields or "input" in fields)):
         if is_typed:
             body = {name: value for name, value in fields.items() if name not in _NOTES}
         else:
-            body = _settings(row, model)
-        if "messages" in fields:
+            body = _chat(row, model, unpacked(row, "messages", list))
+        if is_typed and "messages" in fields:
             body["messages"] = unpacked(row, "messages", list)
         body.setdefault("model", model or UNNAMED_MODEL)
         return [_addressed(row, _noted(row, body))]
     for name in _QUESTIONS:
         if name in fields:
-            return [_noted(row, _chat(row, model, [{"role": "user", "content": row.text(name)}]))]
-    for name in ("turns", "history", "conversations", "conversation"):
+            body = _chat(row, model, question_in(row, name))
+            if "embed" in body["model"].lower():
+                body = {"model": body["model"], "input": row.text(name)}
+            return [_noted(row, body)]
+    for name in _DIALOGUES:
         if name in fields:
             return _dialogue(row, model, unpacked(row, name, list))
     if "custom_id" in fields and ("answer" in fields or "result" in fields):
@@ -196,36 +210,32 @@ def _settings(row: Row, model: str) -> dict[str, Any]:
     for name in _SAMPLING:
         if name in row.fields and row.has(name):
             body[name] = row.integer(name) if name in ("max_tokens", "seed") else row.number(name)
+    for name, kind in _JSON_CELLS.items():
+        cell = row.fields.get(name)
+        if isinstance(cell, kind) or (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
+            body[name] = unpacked(row, name, kind)
     return body
 
 
-def _chat(row: Row, model: str, messages: list[dict[str, str]]) -> dict[str, Any]:
+def _chat(row: Row, model: str, messages: Messages) -> dict[str, Any]:
     system = [{"role": "system", "content": row.text("system")}] if row.has("system") else []
     return _settings(row, model) | {"messages": [*system, *messages]}
 
 
 def _dialogue(row: Row, model: str, turns: list[Any]) -> list[Logged]:
-    """A request for each of the user's turns. Where the file has no answers, a stand-in keeps the place."""
-    messages: list[dict[str, str]] = []
-    for turn in turns:
-        match turn:
-            case str():
-                said = [("user", turn), ("assistant", "")]
-            case {"user": str(question), "bot": str(answer)} | {
-                "user": str(question),
-                "assistant": str(answer),
-            }:
-                said = [("user", question), ("assistant", answer)]
-            case {"role": str(role), "content": str(text)} | {"from": str(role), "value": str(text)}:
-                said = [({"human": "user", "gpt": "assistant"}.get(role, role), text)]
-            case _:
-                raise row.error(f"a turn must be text, or have a role and content, not {excerpt(turn)}")
-        messages += ({"role": role, "content": text} for role, text in said)
+    """A request for each of the user's turns."""
+    messages = messages_in(row, turns)
     requests = []
     for at, message in enumerate(messages):
         if message["role"] == "user":
             requests.append(_noted(row, _chat(row, model, messages[: at + 1])))
             requests[-1].answer = (messages[at + 1]["content"] or None) if at + 1 < len(messages) else None
+    if not requests:
+        raise row.error("the dialogue has no turn by the user")
+    if len(requests) > 1:  # the row's figures and label are the whole dialogue's
+        for logged in requests:
+            logged.cost, logged.seconds = logged.cost / len(requests), logged.seconds / len(requests)
+            logged.usage, logged.label = None, ""
     return requests
 
 
@@ -247,7 +257,10 @@ def _addressed(row: Row, logged: Logged) -> Logged:
 
 def _noted(row: Row, body: dict[str, Any]) -> Logged:
     fields = row.fields
-    logged = Logged(guess_path(body), dumps(body), row=row)
+    try:
+        logged = Logged(guess_path(body), dumps(body), row=row)
+    except (TypeError, ValueError) as error:  # Parquet has types that JSON lacks
+        raise row.error(f"the request cannot be written as JSON: {error}") from None
     if _NOTES.keys().isdisjoint(fields):
         return logged
     try:

@@ -6,8 +6,9 @@ from rehit.cache.context import Context, Contexts
 from rehit.cache.exchange import Request
 from rehit.cache.options import PipelineOptions
 from rehit.cache.rules import Rules
+from rehit.files.rows import excerpt
 from rehit.protocols.base import Api, BadRequest, Query
-from rehit.protocols.registry import find_api
+from rehit.protocols.registry import find_api, model_in
 from rehit.replay.formats import Logged
 
 _SERVICE = "replay"
@@ -36,6 +37,8 @@ class Keyer:
         api = find_api("POST", request.path)
         if api is None:
             return None
+        if not request.path.startswith("/"):  # appended to a gateway's URL, it would change the host
+            raise logged.error(f"a path must start with a slash, unlike {excerpt(request.path)}")
         try:
             context = self._contexts.of(request, api)
             query = api.parse(logged.body, context.headers, self._ignore)
@@ -43,6 +46,7 @@ class Keyer:
             raise logged.error(str(error).rstrip(".")) from None
         if query is None:
             raise logged.error(f"the body is not a request to {request.path}")
+        query.model = query.model or model_in(request.path)
         bypass = query.bypass or ("" if context.scope.may_store else "no-store")
         if self._rules and self._rules.exclude(
             query.body, query.model, request.path, context.scope.namespace

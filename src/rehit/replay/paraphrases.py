@@ -72,7 +72,7 @@ def semantic_layer(
         _match(
             questions,
             texts,
-            PipelineOptions(ignore=pipeline.ignore, store_requests=False),
+            PipelineOptions(ignore=pipeline.ignore, vary_headers=pipeline.vary_headers, store_requests=False),
             semantic,
             progress,
         )
