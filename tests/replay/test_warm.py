@@ -5,7 +5,7 @@ import pytest
 from rehit.core.errors import ConfigError
 from rehit.replay.off_peak import Window
 from tests.support.gateway import Gateway, chat_request, is_hit, text_of
-from tests.support.provider import Provider, Scripted
+from tests.support.provider import Provider, Scripted, chat_reply
 
 
 @pytest.fixture(scope="module")
@@ -140,3 +140,43 @@ def test_a_window_may_span_midnight():
     for text in ("night", "25:00-01:00", "02:00-02:00", "24:30-01:00"):
         with pytest.raises(ConfigError):
             Window.parse(text)
+
+
+def test_a_path_cannot_change_the_address(warm, write):
+    row = {"rehit_log": 1, "time": 1, "path": "0/v1/chat/completions", "body": chat_request("A")}
+    assert "line 1: a path must start with a slash" in warm(write("q.jsonl", row), "--dry-run").err
+
+
+def test_a_credential_that_the_configuration_names_is_not_sent(warm, write, provider, tmp_path):
+    (tmp_path / "rehit.toml").write_text("credential_headers = ['sig']\nvary_headers = ['sig']")
+    row = {"url": "/v1/chat/completions?sig=s", "headers": {"sig": "s"}, "body": chat_request("A")}
+    assert warm(write("q.jsonl", row)).json["fetched"] == 1
+    assert "sig" not in provider.calls[0].path and "sig" not in provider.calls[0].headers
+
+
+def test_the_money_limit_holds_where_replies_give_no_usage(warm, write, provider, tmp_path):
+    (tmp_path / "rehit.toml").write_text("[prices]\nm = {input = 1000}")
+    provider.script.append(Scripted(chat_reply("a") | {"usage": None}))
+    result = warm(write("q.jsonl", *map(chat_request, "ABC")), "--concurrency", 1, "--max-money", 0.001)
+    assert (len(provider.calls), result.json["stopped_by"]) == (1, "--max-money")
+
+
+def test_an_answer_that_is_not_stored_counts_against_the_limit(warm, write, provider):
+    provider.script.append(Scripted(chat_reply("a") | {"choices": []}))
+    result = warm(write("q.jsonl", *map(chat_request, "ABC")), "--concurrency", 1, "--max-requests", 2)
+    assert (len(provider.calls), result.json["failed"]) == (2, 1)
+
+
+def test_what_the_gateway_excludes_is_not_called_fetched(run, write, provider, start_gateway):
+    strict = start_gateway("--upstream", provider.url, config="[[exclude]]\npattern = 'pin'")
+    write("none.toml")
+    result = run(
+        "warm", write("q.jsonl", chat_request("pin")), "--gateway", strict.url, "--config", "none.toml"
+    )
+    assert "0 fetched" in result.out and "did not cache it (rule)" in result.err
+
+
+def test_a_tenant_chosen_for_the_log_leaves_plain_questions_in(warm, write):
+    write("log.jsonl", *({"turns": ["A", "B"], "tenant": name} for name in "aab"))
+    result = warm(write("q.jsonl", chat_request("A")), "--follow-ups", "log.jsonl", "--tenant", "a")
+    assert (result.json["fetched"], result.json["follow_ups"]) == (2, 1)

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = _options(args)
-    requests = plan_requests(args.file, options)
+    requests = plan_requests(args.file, options, takes_unowned=bool(args.follow_ups))
     follow_ups = learn_follow_ups(args.follow_ups, options) if args.follow_ups else None
     result = Warmed(planned=len(requests))
     if not args.dry_run:

@@ -13,10 +13,13 @@ import msgspec
 from rehit.cache.credentials import names_credential, split_query
 from rehit.cache.ledger import Ledger
 from rehit.cache.options import PipelineOptions
+from rehit.cache.screening import all_text
 from rehit.core.counters import Counters
+from rehit.core.entry import ANONYMOUS
 from rehit.core.errors import InputError, RehitError
+from rehit.core.prices import Usage
 from rehit.files.source import StrPath
-from rehit.protocols.base import Answer
+from rehit.protocols.base import Answer, Unfit
 from rehit.protocols.json_text import dumps
 from rehit.protocols.text import TextApi
 from rehit.replay.follow_ups import FollowUps
@@ -24,6 +27,7 @@ from rehit.replay.formats import UNNAMED_MODEL, Logged, read_requests
 from rehit.replay.keying import Keyed, Keyer
 from rehit.replay.log import MASKED
 from rehit.replay.off_peak import Window
+from rehit.replay.traffic import CHARS_PER_TOKEN
 
 _MAX_HELD_BYTES = 1_000_000_000
 _MAX_FAILURES_IN_A_ROW = 5
@@ -61,12 +65,15 @@ class Warmed(msgspec.Struct):
     last_error: str = ""
 
 
-def plan_requests(path: StrPath, options: WarmOptions) -> list[Logged]:
-    """The distinct requests that can be cached, the most frequent first."""
+def plan_requests(path: StrPath, options: WarmOptions, takes_unowned: bool = False) -> list[Logged]:
+    """The distinct requests that can be cached, the most frequent first.
+
+    `takes_unowned` keeps rows that name no tenant, for when the tenant was chosen for another file's sake.
+    """
     counts: Counter[str] = Counter()
     requests: dict[str, Logged] = {}
     num_bytes = 0
-    for logged, keyed in _cacheable(path, options):
+    for logged, keyed in _cacheable(path, options, takes_unowned):
         if keyed.query.model == UNNAMED_MODEL:
             raise logged.error("the request names no model. Give one with --model")
         key = keyed._replace(tenant="").key()
@@ -90,7 +97,9 @@ def learn_follow_ups(path: StrPath, options: WarmOptions) -> FollowUps:
     return follow_ups
 
 
-def _cacheable(path: StrPath, options: WarmOptions) -> Iterator[tuple[Logged, Keyed]]:
+def _cacheable(
+    path: StrPath, options: WarmOptions, takes_unowned: bool = False
+) -> Iterator[tuple[Logged, Keyed]]:
     keyer, first_tenant = Keyer(options.pipeline), ""
     for logged in read_requests(path, options.model, encoding=options.encoding):
         if not isinstance(logged, Logged):
@@ -105,7 +114,8 @@ def _cacheable(path: StrPath, options: WarmOptions) -> Iterator[tuple[Logged, Ke
                 f"the file holds several tenants' requests ({first_tenant}, {keyed.tenant}), and all "
                 "would be sent under one credential. Choose with --tenant NAME, or --tenant all"
             )
-        if options.tenant in ("", "all", keyed.tenant):
+        is_unowned = not logged.tenant and keyed.tenant == ANONYMOUS
+        if options.tenant in ("", "all", keyed.tenant) or (takes_unowned and is_unowned):
             yield logged, keyed
 
 
@@ -116,8 +126,9 @@ class Warmer:
         self._options, self._follow_ups, self._progress = options, follow_ups, progress
         self._keyer = Keyer(options.pipeline)
         self._ledger = Ledger(Counters(), options.pipeline.prices)
+        self._secret_names = {name.lower() for name in options.pipeline.credential_headers}
         self._next_at = 0.0
-        self._num_in_flight = self._failures_in_a_row = 0
+        self._num_paid_for = self._num_in_flight = self._failures_in_a_row = 0
         self.result = Warmed()
 
     async def run(self, requests: Sequence[Logged]) -> Warmed:
@@ -144,7 +155,7 @@ class Warmer:
 
         async def work() -> None:
             # A request in flight may be a miss, so it holds a place under the limit.
-            while pending and self.result.fetched + self._num_in_flight < self._options.max_requests:
+            while pending and self._num_paid_for + self._num_in_flight < self._options.max_requests:
                 if self._must_stop():
                     return
                 logged = pending.pop()
@@ -183,7 +194,11 @@ class Warmer:
 
     async def _send(self, session: aiohttp.ClientSession, logged: Logged, keyed: Keyed) -> Answer | None:
         path, _, query_string = logged.path.partition("?")
-        url = f"{self._options.gateway}{path}?{split_query(query_string)[0]}".removesuffix("?")
+        url = (
+            f"{self._options.gateway}{path}?{split_query(query_string, self._secret_names)[0]}".removesuffix(
+                "?"
+            )
+        )
         headers = self._headers(logged, keyed)
         for attempt in range(_ATTEMPTS):
             await self._wait_for_turn()
@@ -218,7 +233,7 @@ class Warmer:
         headers = {"content-type": "application/json"} | {
             name: value
             for name, value in logged.headers.items()
-            if (name in kept or name.startswith("rehit-")) and not names_credential(name)
+            if (name in kept or name.startswith("rehit-")) and not names_credential(name, self._secret_names)
         }
         if keyed.api.name == "messages":
             headers.setdefault("anthropic-version", _ANTHROPIC_VERSION)
@@ -239,12 +254,16 @@ class Warmer:
         answer = keyed.api.read(keyed.query, reply.headers.get("content-type", ""), body)
         result = self.result
         if not outcome[2].startswith("hit"):
-            usage = answer.usage
-            result.tokens += usage.total if usage else (len(keyed.query.identity) + len(body)) // 4
+            self._num_paid_for += 1
+            usage = answer.usage or _estimated_usage(keyed, answer, body)
+            result.tokens += usage.total
             if (money := self._ledger.cost(keyed.query.model, "", usage)) is not None:
                 result.money = (result.money or 0) + money
         if not isinstance(answer, Answer):
             self._fail(f"the answer was not one to store ({answer.reason})")
+            return None
+        if outcome[2].startswith("fwd=bypass") and "detail=shadow" not in outcome[2]:
+            self._fail(f"the gateway did not cache it ({outcome[2].rpartition('detail=')[2]})")
             return None
         self._failures_in_a_row = 0
         if outcome[2].startswith("hit"):
@@ -258,6 +277,13 @@ class Warmer:
         self._failures_in_a_row += 1
         key = self._options.api_key
         self.result.last_error = " ".join((cause.replace(key, "…") if key else cause).split())
+
+
+def _estimated_usage(keyed: Keyed, answer: Answer | Unfit, body: bytes) -> Usage:
+    """A stream often reports none, and the limits must hold all the same."""
+    output = len(all_text(answer)) if isinstance(answer, Answer) else len(body)
+    sizes = len(keyed.query.identity), output if isinstance(keyed.api, TextApi) else 0
+    return Usage(*(math.ceil(size / CHARS_PER_TOKEN) for size in sizes))
 
 
 def _next_turns(
