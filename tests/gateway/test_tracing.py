@@ -1,7 +1,7 @@
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tests.support.gateway import cache_status
-from tests.support.provider import Provider, Scripted
+from tests.support.gateway import cache_status, text_of
+from tests.support.provider import Provider, Scripted, chat_reply
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
@@ -36,3 +36,12 @@ def test_spans_reach_a_collector_and_hold_no_secrets(start_gateway, provider):
     assert not any(
         secret in b"".join(bodies) for secret in (b"my secret", b"sk-one", b"sk-query", b"answer 1")
     )
+
+
+def test_an_upstreams_own_similarity_header_fails_no_request(start_gateway, provider):
+    with Provider() as collector:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
+        gateway = start_gateway("--upstream", provider.url, "--tracing", env=env)
+        provider.script.append(Scripted(chat_reply("a"), headers={"rehit-similarity": "high"}))
+        assert text_of(gateway.ask("Hi")) == "a"
+        gateway.stop()

@@ -91,7 +91,8 @@ def _note_reply(span: trace.Span, start: Message) -> None:
         parameters = dict(_PARAMETER.findall(member))
         span.set_attribute("rehit.outcome", parameters.pop("fwd", "hit"))
         span.set_attributes({f"rehit.{name}": value for name, value in parameters.items()})
-        if similarity := header_value(start["headers"], b"rehit-similarity"):
+        # On a miss, that header is the upstream's own and may hold anything.
+        if member.startswith("hit") and (similarity := header_value(start["headers"], b"rehit-similarity")):
             span.set_attribute("rehit.similarity", float(similarity))
 
 
