@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rehit.kv.compression.attention import attend, visibility
+from rehit.kv.compression.attention import attend, attend_and_tally, visibility
 from rehit.kv.compression.layer import LayerCache
 from rehit.kv.methods.integer import Integer
 
@@ -50,6 +50,9 @@ def test_attention_over_ragged_heads_equals_attention_head_by_head():
     valid = torch.rand(1, 2, 20) < 0.5
     valid[..., -3:] = True
     output = attend(queries, keys, values, visibility(queries, keys, valid), 0.5)
+    same, received = attend_and_tally(queries, keys, values, visibility(queries, keys, valid), None, 0.5)
+    torch.testing.assert_close(same, output)
+    torch.testing.assert_close((received * valid).sum(-1), torch.full((1, 2), 9.0))
     for head in range(6):
         for query in range(3):
             own = valid[0, head // 3] & (torch.arange(20) <= 17 + query)

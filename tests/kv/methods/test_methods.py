@@ -33,11 +33,17 @@ def kept_by(method, keep, layers, prompt=None):
     )
 
 
-def test_h2o_scores_are_the_column_sums_of_causal_attention():
+def test_h2o_scores_are_the_column_means_of_causal_attention():
     layer = random_layer()
     logits = layer.queries @ layer.keys.repeat_interleave(2, dim=0).mT * layer.scaling
     weights = logits.masked_fill(torch.ones(LENGTH, LENGTH).triu(1).bool(), -torch.inf).softmax(-1)
-    torch.testing.assert_close(H2O().score(prompt_of(), layer), weights.view(2, -1, LENGTH).sum(1))
+    expected = weights.view(2, -1, LENGTH).sum(1) / (weights[0] > 0).sum(0)
+    torch.testing.assert_close(H2O().score(prompt_of(), layer), expected)
+
+
+def test_a_token_that_later_queries_attend_to_overtakes_an_early_favourite():
+    scores = H2O().rescore(torch.tensor([0.5, 0.01]), torch.tensor([0.0, 200.0]), torch.tensor(400))
+    assert scores[0] < scores[1] < 0.5
 
 
 def test_snapkv_keeps_what_the_question_looks_at_with_its_neighbours_head_by_head():

@@ -7,14 +7,16 @@ from rehit.cli.common import print_json
 from rehit.cli.kv.shared import (
     PATHS,
     add_model_arguments,
+    add_training_arguments,
     at_least,
     fitting_length,
     open_decoder,
     print_table,
-    rate,
     require_torch,
     track,
 )
+
+_TOKENS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-heads", type=at_least(1), required=True, metavar="N", help="how many to leave; 1 is MQA")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder for the model")
     add("--text", **PATHS, help="to train on: files, or folders of *.txt (Python's reference and library)")
-    add("--steps", type=at_least(0), default=100, metavar="N", help="each on one sample (100)")
-    add("--tokens", type=at_least(32), metavar="N", help="the length of a sample (256)")
-    add("--learning-rate", type=rate, default=5e-4, metavar="RATE", help="the peak (0.0005)")
+    add_training_arguments(parser, steps=100, tokens=_TOKENS, learning_rate=5e-4)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     check_new_folder(args.out)
     decoder = open_decoder(args)
     model = conversion.pool_heads(decoder, args.kv_heads)
-    length = fitting_length(args.tokens, decoder.max_positions, default=256)
+    length = fitting_length(args.tokens, decoder.max_positions, default=_TOKENS)
     documents = corpus.read_documents(args.text, "*.txt") if args.text else None
     training, held_out = conversion.split_samples(decoder, length, args.steps, documents)
     perplexity = {"before": conversion.perplexity(decoder.model, held_out)}

@@ -8,13 +8,15 @@ from rehit.cli.common import print_json
 from rehit.cli.kv.shared import (
     PATHS,
     add_model_arguments,
+    add_training_arguments,
     at_least,
     fitting_length,
     open_decoder,
-    rate,
     require_torch,
     track,
 )
+
+_TOKENS = 512
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="FILE", help="where to save the adapter")
     add("--code", **PATHS, help="files, or folders of *.py (Python's standard library)")
-    add("--steps", type=at_least(1), default=64, metavar="N", help="each on one sample (64)")
-    add("--tokens", type=at_least(32), metavar="N", help="the length of a sample (512)")
     add("--rank", type=at_least(1), default=32, metavar="N", help="of LoRA (32)")
     add("--window", type=at_least(0), default=64, metavar="N", help="latest tokens that stay (64)")
     add("--whole-layers", type=at_least(0), metavar="N", help="layers left uncompressed (one in seven)")
-    add("--learning-rate", type=rate, default=1e-3, metavar="RATE", help="the peak (0.001)")
+    add_training_arguments(parser, steps=64, tokens=_TOKENS, learning_rate=1e-3)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
     check_writable(args.out)
     decoder = open_decoder(args)
-    length = fitting_length(args.tokens, decoder.max_positions, default=512)
+    length = fitting_length(args.tokens, decoder.max_positions, default=_TOKENS)
     source = corpus.read_documents(args.code, "*.py") if args.code else None
     samples = finetuning.training_samples(decoder, length, args.steps, source)
     adapter = finetuning.new_adapter(decoder, samples, args.rank, args.window, args.whole_layers)

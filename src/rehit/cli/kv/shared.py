@@ -74,7 +74,22 @@ def at_least(least: int) -> Callable[[str], int]:
     return whole_number
 
 
-def rate(text: str) -> float:
+def add_training_arguments(
+    parser: argparse.ArgumentParser, steps: int, tokens: int, learning_rate: float
+) -> None:
+    add = parser.add_argument
+    add("--steps", type=at_least(1), default=steps, metavar="N", help=f"each on one sample ({steps})")
+    add("--tokens", type=at_least(32), metavar="N", help=f"the length of a sample ({tokens}, if that fits)")
+    add(
+        "--learning-rate",
+        type=_rate,
+        default=learning_rate,
+        metavar="RATE",
+        help=f"the peak ({learning_rate})",
+    )
+
+
+def _rate(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be above 0, not {text!r}")
     return float(text)

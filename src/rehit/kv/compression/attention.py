@@ -45,20 +45,22 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None
     return scaled_dot_product_attention(folded, keys, values, visible, scale=scaling).reshape(queries.shape)
 
 
-def attention_received(
-    queries: Tensor, keys: Tensor, visible: Tensor | None, real: Tensor | None, scaling: float
-) -> Tensor:
-    """The weights that each key gets [B, G, S], summed over the `real` [B, Q] queries of its group."""
-    received = torch.zeros(keys.shape[:3], device=keys.device)
-    grouped = queries.unflatten(1, (keys.shape[1], -1))
+def attend_and_tally(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, real: Tensor | None, scaling: float
+) -> tuple[Tensor, Tensor]:
+    """As `attend`, with the weights [B, G, S] that each key gets from its `real` [B, Q] queries."""
+    outputs, received = [], []
     for start in range(0, queries.shape[2], QUERY_BLOCK):
         span = slice(start, start + QUERY_BLOCK)
-        block = grouped[:, :, :, span]
-        logits = (block.flatten(2, 3) @ keys.mT).unflatten(2, block.shape[2:4]).float() * scaling
+        block = queries[:, :, span]
+        logits = (block * scaling).reshape(*keys.shape[:2], -1, keys.shape[3]).float() @ keys.float().mT
+        by_query = logits.unflatten(2, (-1, block.shape[2]))
         if visible is not None:
-            logits.masked_fill_(~visible[:, :, None, span], -torch.inf)
-        weights = logits.softmax(-1)
+            by_query = by_query.masked_fill(~visible[:, :, None, span], -torch.inf)
+        weights = by_query.softmax(-1)
         if real is not None:
-            weights.masked_fill_(~real[:, None, None, span, None], 0)
-        received += weights.sum((2, 3))
-    return received
+            weights = weights.masked_fill(~real[:, None, None, span, None], 0)
+        weights = weights.flatten(2, 3)
+        outputs.append((weights @ values.float()).view(block.shape))
+        received.append(weights.detach().sum(2))
+    return torch.cat(outputs, dim=2).to(queries.dtype), sum(received[1:], received[0])

@@ -1,13 +1,13 @@
 """Forward passes over a compressed history: the first takes in the prompt, later ones add to it."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rehit.core.errors import ConfigError
-from rehit.kv.compression.attention import attend, attention_received, visibility
+from rehit.kv.compression.attention import attend, attend_and_tally, visibility
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History
 from rehit.kv.compression.intake import Intake
@@ -84,7 +84,8 @@ class Compressor:
             return attend(queries, keys, values, visibility(queries, keys, valid), scaling)
 
         watches = self.selection is not None and self.selection.budget.needs_similarity
-        with self.decoder.watch_similarity() if watches else nullcontext([]) as cosines:
+        with ExitStack() as stack:
+            cosines = stack.enter_context(self.decoder.watch_similarity()) if watches else []
             output = self.decoder.run(take_in, positions, **inputs)
         for row, prompt in enumerate(prompts):
             prompt.attention_similarity = [float(cosine[row][real[row]].mean()) for cosine in cosines]
@@ -95,17 +96,20 @@ class Compressor:
     def _extend(self, history: History, real: Tensor, positions: Tensor, inputs: dict[str, Any]) -> Any:
         padding = None if real.all() else real
         tallies = self._roller is not None and self._roller.tallies
+        new_notes, num_real = positions * (not tallies), real.sum(1)[:, None, None]
 
         def extend(index: int, queries: Tensor, keys: Tensor, values: Tensor, scaling: float) -> Tensor:
             cache = history.layers[index]
             cache.append(keys, values, padding)
-            notes = None if cache.notes is None else cache.append_notes(positions * (not tallies))
+            notes = None if cache.notes is None else cache.append_notes(new_notes)
             keys, values, valid = cache.read(self.quantiser)
             visible = visibility(queries, keys, valid)
-            if tallies:
-                notes += attention_received(queries.detach(), keys, visible, padding, scaling)
-                cache.notes = notes.flatten() if valid is None else notes[valid]
-            return attend(queries, keys, values, visible, scaling)
+            if self._roller is None or not tallies or notes is None:
+                return attend(queries, keys, values, visible, scaling)
+            output, received = attend_and_tally(queries, keys, values, visible, padding, scaling)
+            notes = self._roller.rescore(notes, received, num_real)
+            cache.notes = notes.flatten() if valid is None else notes[valid]
+            return output
 
         history.num_untidy += real.shape[1]
         return self.decoder.run(extend, positions, **inputs)

@@ -28,8 +28,10 @@ class Context:
         history.num_columns, history.follows_context = 0, True
         if batch != num_contexts:
             history.select_sequences(owners)
+        if input_ids is None:
+            return history, real
         real = real.clone()
-        for row, owner in enumerate(owners.tolist() if input_ids is not None else ()):
+        for row, owner in enumerate(owners.tolist()):
             columns = real[row].nonzero()[:, 0]
             real[row, columns[: _echo_length(self.token_ids[owner], input_ids[row, columns])]] = False
         return history, real

@@ -61,7 +61,7 @@ def take_samples(
     samples: list[list[int]] = []
     short: list[int] = []
     for document in documents:
-        ids = decoder.encode(document)
+        ids = decoder.encode(document[: max(1_000_000, 20 * length * count)])  # The rest is never needed.
         if len(ids) < length:
             short += ids
             if len(short) < length:

@@ -77,7 +77,7 @@ class LayerCache:
                 positions = positions[self.head.num_slots :][: body.entries.num_slots]
             restored = quantiser.decode(self.index, body.codes(), positions).to(self.head.rows.dtype)
             entries = torch.cat([self.head.dense(), restored, *([self.tail.dense()] if self.tail else [])])
-            valid = self.mask() if any(part.valid is not None for part in self._parts()) else None
+            valid = self.mask() if self._has_gaps() else None
         else:
             whole = Packed.join(self._parts())
             entries, valid = whole.dense(), None if whole.valid is None else whole.valid.permute(1, 2, 0)
@@ -94,10 +94,14 @@ class LayerCache:
 
     def append_notes(self, new: Tensor) -> Tensor:
         """Give notes [B, Q] to the tokens just appended. Returns all notes, spread."""
-        valid = self.mask()
-        older = self.spread_notes(valid[..., : -new.shape[1]])
-        notes = torch.cat([older, new[:, None].expand(*valid.shape[:2], -1).to(older.dtype)], dim=-1)
-        self.notes = notes[valid]
+        assert self.notes is not None
+        heads = self.head.rows.shape[1:3] if self.head.valid is None else self.head.valid.shape[1:]
+        valid = self.mask() if self._has_gaps() else None
+        older = (
+            self.notes.view(*heads, -1) if valid is None else self.spread_notes(valid[..., : -new.shape[1]])
+        )
+        notes = torch.cat([older, new[:, None].expand(*heads, -1).to(older.dtype)], dim=-1)
+        self.notes = notes.flatten() if valid is None else notes[valid]
         return notes
 
     def evict(self, kept: Tensor) -> None:
@@ -152,6 +156,9 @@ class LayerCache:
         parts = [*self._parts(), *(piece.groups for piece in self.body if piece.groups is not None)]
         held = [self.notes, *(tensor for part in parts for tensor in part)]
         return (tensor for tensor in held if tensor is not None)
+
+    def _has_gaps(self) -> bool:
+        return any(part.valid is not None for part in self._parts())
 
     def _parts(self) -> list[Packed]:
         return [self.head, *(piece.entries for piece in self.body), *([self.tail] if self.tail else [])]

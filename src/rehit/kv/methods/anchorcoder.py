@@ -136,11 +136,11 @@ class AnchoredCompressor(Compressor):
 
         horizon = self._horizon(columns.ordinal, columns.line_start)
         visible = valid[:, :, None] & (notes[:, :, None] >= horizon[:, None, :, None])
-        output = attend(
-            queries, keys, values, visible & causal_mask(*visible.shape[2:], keys.device), scaling
-        )
+        visible &= causal_mask(queries.shape[2], keys.shape[2], keys.device)
+        output = attend(queries, keys, values, visible, scaling)
         if early and index >= self.decoder.num_layers // 2:
-            output = output + self.adapter.gates[index].to(output) * attend(queries, *early, scaling)
+            from_early = attend(queries, early[0], early[1], early[2], scaling)
+            output = output + self.adapter.gates[index].to(output) * from_early
         return output
 
     def _anchor_shifts(self, columns: _Columns) -> Tensor:

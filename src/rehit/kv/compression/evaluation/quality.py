@@ -60,10 +60,11 @@ def _runs_model(compressor: Compressor) -> bool:
 
 
 def _compress(compressor: Compressor, recording: Recording) -> History:
-    if not isinstance(compressor, AnchoredCompressor):
-        return recording.compressed(compressor)
-    history = History("", [Progress()])  # An adapter changes the prefill itself.
-    compressor.feed(history, recording.prompt.token_ids)
+    if isinstance(compressor, AnchoredCompressor):  # An adapter changes the prefill itself.
+        history = History("", [Progress()])
+        compressor.feed(history, recording.prompt.token_ids)
+    else:
+        history = recording.compressed(compressor)
     return history
 
 

@@ -57,7 +57,8 @@ def make_trials(
 def time_trial(trial: Trial, token_ids: list[int]) -> Speed:
     """The full cache is timed as transformers runs it, outside any block."""
     with nullcontext() if trial.method == FULL else Compression(trial.compressor, trial.method):
-        return time_generation(trial.compressor.decoder.model, token_ids)
+        speed: Speed = time_generation(trial.compressor.decoder.model, token_ids)
+    return speed
 
 
 def evaluate(
