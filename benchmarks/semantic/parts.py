@@ -11,6 +11,7 @@ from benchmarks.semantic.traffic import banking, fixed, framed, one_offs, reword
 from rehit.semantic.options import SemanticOptions
 
 ROWS = (("fixed", 0.01), ("fixed", 0.02), ("fixed", 0.05), ("reworded", 0.02), ("framed", 0.02))
+SERVED_ROWS = ROWS[:4]
 ORDERS = {"fixed": 20, "reworded": 3, "framed": 3}
 DRIFT_ROW, ONE_OFFS = ("fixed", 0.05), 2000
 
@@ -55,7 +56,7 @@ def orders():
 
 
 def served():
-    return _in_parallel(_served, ROWS[::-1])[::-1]
+    return _in_parallel(_served, SERVED_ROWS[::-1])[::-1]
 
 
 def pairs():

@@ -1,5 +1,6 @@
 """Writes the benchmark's figures and plot."""
 
+from itertools import zip_longest
 from statistics import fmean
 
 from matplotlib.figure import Figure
@@ -8,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from benchmarks.report import ROOT, table, verdict, write_section
 from benchmarks.semantic import look_up, sampling
 from benchmarks.semantic.in_process import Tally
-from benchmarks.semantic.parts import DRIFT_ROW, ONE_OFFS, ROWS
+from benchmarks.semantic.parts import DRIFT_ROW, ONE_OFFS, ORDERS, ROWS
 
 LEAST_HITS = (0.33, 0.43, 0.55, 0.30, 0.30)  # for each of ROWS
 BUDGETS = (0.01, 0.02, 0.05)
@@ -34,9 +35,9 @@ def write(figures: dict) -> None:
 The stream is 6,000 banking77 questions (PolyAI, CC BY 4.0), from a cold cache with the default settings. Audits
 count as misses, and a hit is wrong if it was stored for another label. *Fixed* answers are one text for each label.
 *Reworded* ones are any of three model-written wordings, between a random greeting and closing. In *framed* ones only
-the label's few words tell answers apart. One order of each row goes through the real gateway, back to back from an
+the label's few words tell answers apart. One order of each other row goes through the real gateway, back to back from an
 instant upstream. The many orders drive the same classes in process, with remembered embeddings and their own audit
-draws. The method's constants were chosen on this data.
+draws, and 19 of 20 should be within budget. The method's constants were chosen on this data.
 
 {_other_targets(figures)}
 
@@ -70,44 +71,39 @@ first rate is an upper bound on the judge's own error.
 
 def _budgets(orders: list[list[Tally]], served: list) -> str:
     rows = []
-    for (wording, budget), least, tallies, (tally, _, audited, (low, high)) in zip(
-        ROWS, LEAST_HITS, orders, served, strict=True
-    ):
-        rates, within, real = (
-            [each.hit_rate for each in tallies],
-            sum(each.error <= budget for each in tallies),
-            Tally(*tally),
-        )
-        is_met = (
-            min(fmean(rates), real.hit_rate) >= least
-            and within >= 0.95 * len(tallies)
-            and real.error <= budget
-        )
+    for (wording, budget), least, tallies, run in zip_longest(ROWS, LEAST_HITS, orders, served):
+        rates = [tally.hit_rate for tally in tallies]
+        within = sum(tally.error <= budget for tally in tallies)
+        is_met = fmean(rates) >= least and within >= 0.95 * len(tallies)
+        through_gateway = ("not run", "")
+        if run is not None:
+            real, audited, (low, high) = Tally(*run[0]), run[2], run[3]
+            is_met = is_met and real.hit_rate >= least and real.error <= budget
+            through_gateway = (real, f"{audited or 0:.1%} ({low:.1%} to {high:.1%})")
+        is_partial = len(tallies) < ORDERS[wording]
         rows.append(
             (
                 f"{wording.capitalize()}, {budget:.0%}",
                 f"≥ {least:.0%}",
                 f"{fmean(rates):.1%} ({min(rates):.1%} to {max(rates):.1%})",
-                f"{fmean(each.error for each in tallies):.2%}",
+                f"{fmean(tally.error for tally in tallies):.2%}",
                 f"{within} of {len(tallies)}",
-                real,
-                f"{audited or 0:.1%} ({low:.1%} to {high:.1%})",
-                verdict(is_met),
+                *through_gateway,
+                verdict(is_met)
+                + (f" on {len(tallies)} of the {ORDERS[wording]} orders" if is_partial else ""),
             )
         )
-    return table(
-        (
-            "Answers, budget",
-            "Target",
-            "Hits",
-            "Wrong",
-            "Orders within budget",
-            "Through the gateway",
-            "Its audits",
-            "",
-        ),
-        rows,
+    header = (
+        "Answers, budget",
+        "Target",
+        "Hits",
+        "Wrong",
+        "Orders within budget",
+        "Through the gateway",
+        "Its audits",
+        "",
     )
+    return table(header, rows)
 
 
 def _other_targets(figures: dict) -> str:

@@ -72,7 +72,7 @@ class SemanticCache:
         if isinstance(found, str):
             return Finding(detail=found, asked=asked)
         (matched, similarity), entry = found
-        if question.may_audit and question.scope.may_store:
+        if question.may_audit and question.scope.may_store and matched.key != asked.key:
             self._auditor.draw(asked, matched, last_hit)
         return Finding(
             detail="audit" if asked.role != "miss" and self._options.similarity is None else "semantic",
@@ -105,7 +105,7 @@ class SemanticCache:
                     others = tenant.learner.histories.near(history.settings, vector, least)
         for other in others:
             if other.history and is_same_chain(
-                history, other.history, self._embedder, least, self._judge.same
+                history, other.history, self._embedder, least, self._judge.interchangeable
             ):
                 return other.context, msgspec.structs.replace(history, replied=())
         return question.context, msgspec.structs.replace(history, vector=packed(vector))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from rehit.core.entry import Entry, Selector
+from rehit.core.errors import StoreError
 from rehit.stores.base import Change, Lost, Purged, Removed, Written
 from rehit.stores.tiered import TieredStore
 
@@ -89,12 +90,21 @@ class Follower:
             return
         if any(isinstance(change, Purged) for change in changes):
             self._purged_at = time.monotonic()
+            # A purge also takes puts that were still queued, and the feed never hears of those.
+            queued = list(self._own)
+            gone = [
+                key for key, entry in zip(queued, self._store.get_many(queued), strict=True) if entry is None
+            ]
+            self._own.difference_update(gone)
+            self._replica.drop(gone, is_purge=True)
         # A purge's removals follow it in the feed, perhaps in the next batch.
         is_purge = time.monotonic() - self._purged_at < _RETRY_SECONDS
         keys = list(dict.fromkeys(change.key for change in changes if isinstance(change, Written | Removed)))
         for start in range(0, len(keys), _BATCH):
             batch = keys[start : start + _BATCH]
             found = self._store.get_many(batch)  # what is there now, whatever happened in between
+            if None in found and self._store.problem:
+                raise StoreError(self._store.problem)
             self._replica.drop(
                 [key for key, entry in zip(batch, found, strict=True) if entry is None], is_purge
             )

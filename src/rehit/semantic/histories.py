@@ -1,6 +1,6 @@
 """MeanCache's context chains: a follow-up may match under a history that rewords the one it was stored under.
 
-The chain must be as long, each earlier question a paraphrase, and each earlier answer say the same thing.
+The chain must be as long, each earlier question a paraphrase, and each earlier answer all but equal.
 (MeanCache compares the questions only, but "double it" depends on what was answered.)
 """
 

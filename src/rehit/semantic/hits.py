@@ -31,16 +31,14 @@ class HitLog:
         self._store = store
         self._turns = itertools.count(os.getpid())  # workers start at different slots
 
-    def note(self, hit: Hit, asked: Record | None, scope: Scope, served: Entry) -> None:
-        if not scope.may_store:
-            return
+    async def note(self, hit: Hit, asked: Record | None, scope: Scope, served: Entry) -> None:
         values: dict[str, msgspec.Struct] = {f"hit-{next(self._turns) % _RECENT}": hit}
         if asked is not None:
             values[f"asked-{int(name_of(asked.key), 16) % _PER_ANSWER}-{hit.key}"] = asked
         until = (
             hit.time + _KEEP_SECONDS if served.pinned else min(hit.time + _KEEP_SECONDS, served.keep_until)
         )
-        self._store.put_many(
+        await self._store.aput_many(
             [
                 entry_of(key, value, scope, model=hit.model, parent=hit.key, since=hit.time, until=until)
                 for key, value in values.items()

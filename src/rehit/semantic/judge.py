@@ -27,6 +27,7 @@ _MAX_REMEMBERED = 4096
 _MAX_FACTS = 40
 _FEW_FACTS = 4
 _SAME_COSINE = 0.75
+_NEAR_COPY_COSINE = 0.85
 _SHORT_CHARACTERS = 200
 _YES_OR_NO = frozenset(("yes", "no", "true", "false"))
 
@@ -88,6 +89,16 @@ class LocalJudge:
             return False
         cosine = float(self._meaning(_ends(one)) @ self._meaning(_ends(other)))
         return cosine >= self._embedder.scaled(_SAME_COSINE)
+
+    def interchangeable(self, one: str, other: str) -> bool:
+        """Stricter than `same`, for earlier replies: a follow-up such as "translate it" needs the text."""
+        if digest_of(one) == digest_of(other):
+            return True
+        if max(len(one), len(other)) > _SHORT_CHARACTERS or veto(one, other) or not self.same(one, other):
+            return False
+        return float(self._meaning((one,)) @ self._meaning((other,))) >= self._embedder.scaled(
+            _NEAR_COPY_COSINE
+        )
 
     def _embed(self, windows: tuple[str, ...]) -> Vectors:
         return normalised(self._embedder.embed(windows).sum(axis=0))

@@ -12,6 +12,7 @@ from rehit.semantic.options import SemanticOptions
 from rehit.semantic.records import RECORD_PREFIX, Record, record_key, value_of
 from rehit.semantic.stats import Standing, publish_standing
 from rehit.semantic.study import regroup, replay
+from rehit.semantic.wording import CANNED
 from rehit.stores.tiered import TieredStore
 
 _FIRST_STUDY = 60
@@ -34,6 +35,7 @@ class Tenant:
         self._learner: Learner | None = None
         self._until_study = _FIRST_STUDY
         self._is_studying = False
+        self._was_purged = False  # since the last study
 
     @property
     def learner(self) -> Learner:
@@ -57,6 +59,7 @@ class Tenant:
             if self._learner:
                 self._learner.remove(key, is_purge)
             self._until_study -= _PURGE_WEIGHT * is_purge
+            self._was_purged |= is_purge
 
     def count(self, record: Record, step: int) -> None:
         if record.role == "audit" and record.was_wrong is not None:
@@ -79,11 +82,12 @@ class Tenant:
         try:
             with self.lock:
                 records, current = self._begin_study(), self.learner
+                must_forget, self._was_purged = self._was_purged, False
             grouping = regroup(records, self._scaled)
             wording = grouping.wording
-            if wording is None:
+            if wording is None and not must_forget:
                 return
-            if wording.whiten is None and not (current.wording and current.wording.whiten):
+            if wording is CANNED and not must_forget and current.wording in (None, CANNED):
                 current.wording = wording  # the groups stay as they are
                 return
             learner = replay(records, self._scaled, grouping)

@@ -1,5 +1,6 @@
 """The real pipeline and matcher in this process, in front of the mock provider."""
 
+import asyncio
 import json
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Worker:
         raw = [(name.encode(), value.encode()) for name, value in named.items()]
         request = Request("POST", "/v1/chat/completions", "", raw, json.dumps(body).encode())
         reply = await self.pipeline.handle(request, self.desk.upstream)
+        await asyncio.sleep(0)  # a hit is logged behind its reply
         assert reply.status == 200
         said = json.loads(await whole_body(reply))["choices"][0]["message"]["content"]
         got = dict(reply.headers)

@@ -100,6 +100,22 @@ async def test_a_follow_up_matches_along_a_context_chain(worker):
         assert not (await worker.ask(question, history=history)).is_hit, (question, history)
 
 
+async def test_a_follow_up_on_a_long_reply_needs_that_very_reply(worker):
+    poem = "The sea is wide, the sea is deep, and in its arms the sailors sleep. " * 5
+    await worker.ask("Translate it into French", history=exchange("Write a poem", poem + "Gulls cry."))
+    assert not (await worker.ask("Translate it into French", history=exchange("Write a poem", poem))).is_hit
+
+
+async def test_an_answer_replaced_behind_the_matchers_back_is_not_served(worker, desk, provider):
+    await worker.ask(STORED)
+    provider.script.append(Scripted(chat_reply(None, finish_reason="tool_calls", tool_calls=[CALL])))
+    exact_only = await desk.start(enabled=False)
+    await exact_only.ask(STORED, {"cache-control": "no-cache"})
+    exact_only.store.flush()
+    worker.store.flush()
+    assert not (await worker.ask(PARAPHRASE)).is_hit
+
+
 async def test_no_store_leaves_nothing(worker):
     await worker.ask(STORED, {"cache-control": "no-store"})
     assert not list(worker.store.scan(Selector()))

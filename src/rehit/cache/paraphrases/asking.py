@@ -15,6 +15,7 @@ def question_of(
 ) -> Question:
     assert call.api is not None and call.query is not None
     where = (call.scope.tenant, call.scope.namespace, service, call.api.name)
+    directives = header_value(call.request.headers, b"cache-control").lower()
     return Question(
         text=conversation.question,
         key=key,
@@ -25,7 +26,7 @@ def question_of(
         history=_chain(conversation, where),
         audiences=audiences_of(call, conversation),
         max_error=max_error,
-        may_audit="only-if-cached" not in header_value(call.request.headers, b"cache-control").lower(),
+        may_audit="only-if-cached" not in directives and "no-cache" not in directives,
     )
 
 

@@ -15,7 +15,7 @@ from rehit.semantic.options import LOCAL_JUDGE, upstream_model
 Judge = Callable[[Call, Upstream, str, str, str], Awaitable[bool]]  # …the question, a stored and a new answer
 
 _FUNCTION_SECONDS = 60
-_MAX_CHARACTERS = 8000
+_MAX_CHARACTERS = 24_000
 _VERDICT = re.compile(r"\W*(yes|no)\b", re.IGNORECASE)
 _PROMPT = """Two answers to a question follow. Would the person who asked be told the same thing by each? \
 Wording, length and courtesies do not count; a differing fact, figure, name or instruction does. \
@@ -39,7 +39,7 @@ def open_judge(setting: Any, helpers: Helpers) -> Judge | None:
 
 def _model_judge(model: str, helpers: Helpers) -> Judge:
     async def judge(call: Call, upstream: Upstream, question: str, stored: str, new: str) -> bool:
-        texts = (text[:_MAX_CHARACTERS].replace("</", "<\\/") for text in (question, stored, new))
+        texts = (_shortened(text).replace("</", "<\\/") for text in (question, stored, new))
         reply = await helpers.ask(call, upstream, model, _PROMPT.format(*texts))
         verdict = _VERDICT.match(reply.rpartition("</think>")[2])
         if verdict is None:
@@ -47,6 +47,11 @@ def _model_judge(model: str, helpers: Helpers) -> Judge:
         return verdict[1].lower() == "yes"
 
     return judge
+
+
+def _shortened(text: str) -> str:
+    half = _MAX_CHARACTERS // 2
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"
 
 
 def _function_judge(function: Callable[..., Any]) -> Judge:

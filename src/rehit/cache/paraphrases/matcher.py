@@ -18,6 +18,7 @@ from rehit.core.prices import Price
 from rehit.protocols.base import Answer
 from rehit.protocols.text import TextApi
 from rehit.semantic.hits import Hit, HitLog
+from rehit.semantic.judge import digest_of
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.questions import Answered, Finding, Question
 from rehit.stores.tiered import TieredStore
@@ -92,7 +93,8 @@ class SemanticMatcher(PinnedMatcher):
             finding.similarity or 0.0,
             finding.detail,
         )
-        self._hits.note(hit, finding.asked, scope, entry)
+        if scope.may_store:
+            self._background.start(self._hits.note(hit, finding.asked, scope, entry))
 
     async def learn(self, match: "_Paraphrase", answer: Answer, entry: Entry | None) -> None:
         question, finding, api = match.question, match.finding, match.call.api
@@ -174,8 +176,14 @@ class _Paraphrase:
             self.answer = (
                 pinned_answer(call, self.entry) if self.detail == "pinned" else stored_answer(self.entry)
             )
-            self.detail = self.detail if self.answer else "unreadable"
-        self.audit_behind = finding.is_hit and finding.is_audit
+        if self.entry is not None and finding.matched is not None:
+            assert isinstance(call.api, TextApi)
+            text = call.api.answer_text(self.answer) if self.answer else None
+            # A refresh may have replaced the answer since its record was made.
+            if text is None or digest_of(text) != finding.matched.digest:
+                finding.matched.fresh_until = 0.0
+                self.answer, self.entry, self.detail = None, None, "absent"
+        self.audit_behind = self.answer is not None and finding.is_audit
 
     def served(self) -> None:
         self._matcher.note_hit(self.question, self.finding)

@@ -13,8 +13,8 @@ from rehit.cache.exchange import Call, Upstream
 from rehit.cache.paraphrases.helpers import Helpers
 from rehit.core.errors import InputError, MissingExtraError
 from rehit.semantic.cache import SemanticCache
-from rehit.semantic.embedders.base import FunctionEmbedder
-from rehit.semantic.embedders.opening import open_models
+from rehit.semantic.embedders.base import Embedder, FunctionEmbedder
+from rehit.semantic.embedders.opening import open_embedder, open_models
 from rehit.semantic.options import SemanticOptions, upstream_model
 from rehit.stores.tiered import TieredStore
 
@@ -38,7 +38,8 @@ class Runner:
         self._current = threading.local()  # on whose behalf a thread reaches the upstream
         self._cache: SemanticCache | None = None
         self._opening = threading.Lock()
-        self._paused_until = 0.0
+        self._reader: Embedder | None = None  # kept while an embedder behind the upstream keeps failing
+        self._paused_until: dict[str, float] = {}  # by tenant for such an embedder, else under ""
         self._logged_at = -float(_LOG_SECONDS)
 
     async def start(self) -> None:
@@ -55,7 +56,8 @@ class Runner:
         self, work: Callable[[SemanticCache], Result], call: Call, upstream: Upstream
     ) -> Result | None:
         """None if it failed or took too long."""
-        if time.monotonic() < self._paused_until:
+        caller = call.scope.tenant if self._remote_model else ""
+        if time.monotonic() < self._paused_until.get(caller, 0):
             return None
         loop = asyncio.get_running_loop()
 
@@ -70,7 +72,7 @@ class Runner:
             async with asyncio.timeout(None if self._offline else _PATIENCE_SECONDS):
                 result = await loop.run_in_executor(self._threads, in_thread)
         except Exception as error:
-            self._failed(error)
+            self._failed(error, caller)
             return None
         self.problem = None
         return result
@@ -93,7 +95,9 @@ class Runner:
                     if self._remote_model
                     else None
                 )
-                models = open_models(self._options, remote)
+                if remote is not None and self._reader is None:
+                    self._reader = open_embedder()
+                models = open_models(self._options, remote, self._reader)
                 soon, later = (
                     (None, None) if self._offline else map(_logging, (self._following, self._studying))
                 )
@@ -105,13 +109,13 @@ class Runner:
         vectors = self._helpers.embed(call, upstream, self._remote_model, texts)
         return asyncio.run_coroutine_threadsafe(vectors, loop).result(_PATIENCE_SECONDS)
 
-    def _failed(self, error: Exception) -> None:
+    def _failed(self, error: Exception, caller: str = "") -> None:
         self._store.counters.add("semantic_failures", part="embedder")
         cause, now = str(error) or type(error).__name__, time.monotonic()
         self.problem = f"Caching exactly only, since the embedder failed: {cause}"
-        # One caller's credentials may be all that an embedder behind the upstream objects to.
         if isinstance(error, TimeoutError) or (self._cache is None and not self._remote_model):
-            self._paused_until = now + _PAUSE_SECONDS
+            self._paused_until = {name: until for name, until in self._paused_until.items() if until > now}
+            self._paused_until[caller] = now + _PAUSE_SECONDS
         if now - self._logged_at >= _LOG_SECONDS:
             self._logged_at = now
             log.warning("%s", self.problem, exc_info=log.isEnabledFor(logging.DEBUG))

@@ -16,9 +16,11 @@ class Models(NamedTuple):
     reader: Embedder  # a local one, for answers and pinned rows
 
 
-def open_models(options: SemanticOptions, remote: Embedder | None = None) -> Models:
+def open_models(
+    options: SemanticOptions, remote: Embedder | None = None, reader: Embedder | None = None
+) -> Models:
     """The two are one model, unless questions go to a `remote` one or through a projection."""
-    reader = open_embedder("" if upstream_model(options.embedder) else options.embedder)
+    reader = reader or open_embedder("" if upstream_model(options.embedder) else options.embedder)
     embedder = remote or reader
     if options.projection:
         embedder = ProjectedEmbedder(embedder, Projection.load(options.projection))
