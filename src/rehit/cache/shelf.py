@@ -54,7 +54,7 @@ class Shelf:
         query, scope = job.query, job.call.scope
         if not self.rules.exclude(query.body, query.model, job.call.request.path, scope.namespace, answer):
             return False
-        if answer is not None and self.options.upstream_keeps_pages:
+        if answer is not None and job.is_for_engine:  # its pages hold the answer too
             pages = Selector(layer=Layer.KV, tenant=scope.tenant, namespace=scope.namespace)
             self.background.start(asyncio.to_thread(self.store.purge, pages))
         return True
@@ -107,7 +107,8 @@ class Shelf:
             keep_until=fresh_until + grace,
             tenant=call.scope.tenant,
             namespace=call.scope.namespace,
-            model=job.query.model,
+            # Whatever the client called it, so that one purge by model finds answers and pages.
+            model=(job.is_for_engine and options.engine_model) or job.query.model,
             tags=call.scope.tags,
             cost=cost or 0.0,
             seconds=seconds,

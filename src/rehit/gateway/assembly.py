@@ -73,7 +73,7 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
         options = msgspec.structs.replace(
             settings.pipeline_options(),
             leases=settings.workers > 1 or store.is_remote,
-            upstream_keeps_pages=bool(settings.model),
+            engine_model=settings.model,
             refresh=settings.refresh.shared_by(settings.workers),
         )
         matcher = open_matcher(store, semantic, settings.prices)
