@@ -222,3 +222,94 @@ def test_a_captured_object_without_a_hash_is_named():
     assert fingerprint.unstable == ["connection (an object of type object)"]
     with pytest.raises(UnstableValueError, match="connection"):
         function_digest(work)
+
+
+def test_state_outside_the_declared_fields_counts():
+    @dataclasses.dataclass
+    class Options:
+        scale: dataclasses.InitVar[int] = 1
+
+        def __post_init__(self, scale):
+            self.scale = scale
+
+        @functools.cached_property
+        def double(self):
+            return 2 * self.scale
+
+    @dataclasses.dataclass(init=False)
+    class Row(dict):
+        pass
+
+    class Text(str):
+        __slots__ = ("language",)
+
+    class Patch(pydantic.BaseModel):
+        name: str | None = None
+
+    english, german = Text("Gift"), Text("Gift")
+    english.language, german.language = "en", "de"
+    values = [Options(1), Options(2), Row(a=1), Row(a=2), english, german, Patch(), Patch(name=None)]
+    values += [collections.deque([1], 1), collections.deque([1], 2)]
+    assert len(set(map(value_digest, values))) == len(values)
+    assert values[0].double == 2
+    assert value_digest(values[0]) == value_digest(Options(1))
+
+
+def test_a_pydantic_dataclass_counts_by_its_fields():
+    @pydantic.dataclasses.dataclass
+    class Query:
+        text: str
+
+    assert value_digest(Query("a")) == value_digest(Query("a")) != value_digest(Query("b"))
+
+
+def test_a_slotted_class_counts_by_its_defaults():
+    def options(default):
+        @dataclasses.dataclass(slots=True)
+        class Options:
+            limit: int = default
+
+        return Options
+
+    assert value_digest(options(1)) == value_digest(options(1)) != value_digest(options(2))
+
+
+def test_a_tool_counts_by_its_description_and_parameter_types():
+    def tool(description, kind):
+        def look_up(key):
+            return key
+
+        look_up.__doc__, look_up.__annotations__ = description, {"key": kind}
+        return value_digest(look_up)
+
+    assert len({tool("a", int), tool("a", int), tool("b", int), tool("a", str)}) == 3
+
+
+def test_an_installed_decorator_counts_by_its_plain_arguments():
+    package = {"__name__": "prompts", "__file__": "/site-packages/prompts.py", "wraps": functools.wraps}
+    exec("def using(model, function): return wraps(function)(lambda: function(model))", package)
+    assert len({function_digest(package["using"](model, str.upper)) for model in "aab"}) == 2
+
+
+def test_a_compiled_module_is_named_as_unstable_and_its_class_has_a_digest():
+    import torch
+
+    class Proxy:
+        __doc__ = property(lambda self: "another's")
+
+    assert value_digest(Proxy) != value_digest(Point)
+    compiled = torch.compile(torch.nn.Linear(1, 1), backend="eager")
+    assert value_digest(type(compiled)) != value_digest(torch.nn.Linear)
+    for digest in (value_digest, function_digest):
+        with pytest.raises(UnstableValueError, match="an object of type OptimizedModule"):
+            digest(compiled)
+
+
+def test_a_schema_built_inside_a_package_counts_by_its_fields():
+    def digests():
+        for kind in (int, str):
+            yield value_digest(dataclasses.make_dataclass("Arguments", [("key", kind)]))
+            yield value_digest(pydantic.create_model("Arguments", __module__="pydantic", key=(kind, ...)))
+
+    assert len(set(digests())) == 4
+    assert list(digests()) == list(digests())

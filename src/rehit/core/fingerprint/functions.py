@@ -4,12 +4,14 @@ File paths and line numbers are left out. A program's own code is followed throu
 an installed package counts by name and version.
 """
 
+import dataclasses
 import dis
 import enum
 import functools
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import types
 import weakref
@@ -139,12 +141,16 @@ class FunctionFingerprint(Walker):
             self.add((module, code.co_qualname, origins.release_of(module)))
             if hasattr(function, "__wrapped__"):
                 self._capture(function.__name__, function.__wrapped__)
+                # A decorator's plain arguments count. The rest of its closure is its own machinery.
+                captured = map(_contents, function.__closure__ or ())
+                self.add([item for item in captured if type(item) in (str, int, float, bool)])
             else:
                 self._read_closure(function, set())
             return
         blocks = list(_blocks(code))
         names = {name for block in blocks for name in block.co_names}
         self.add([_bytecode(block) for block in blocks])
+        self.add((_description(function), _printed_annotations(function)))
         self._capture(f"a default of {function.__name__}", (function.__defaults__, function.__kwdefaults__))
         self._capture(f"an attribute of {function.__name__}", vars(function))
         self._read_closure(function, names)
@@ -214,7 +220,10 @@ class FunctionFingerprint(Walker):
 
     def _read_class(self, kind: type) -> None:
         self.add(origins.qualified_name(kind))
-        if not self._is_read(origins.globals_of(kind.__module__)):
+        namespace = origins.globals_of(kind.__module__)
+        # A schema that a package built at run time, as `make_dataclass` does, is more than its name.
+        is_built = field_names(kind) is not None and kind.__qualname__.partition(".")[0] not in namespace
+        if not is_built and not self._is_read(namespace):
             self.add(origins.release_of(kind.__module__))
             return
         self.add(kind.__bases__)
@@ -255,14 +264,31 @@ def _bytecode(code: types.CodeType) -> tuple[Any, ...]:
     return sys.implementation.cache_tag, code.co_code, code.co_exceptiontable, constants, arguments, names
 
 
+def _description(code: Any) -> str:
+    """A docstring reaches a model as the description of a schema or a tool. A proxy's may be a property."""
+    return without_addresses(code.__doc__) if isinstance(code.__doc__, str) else ""
+
+
+def _printed_annotations(function: types.FunctionType) -> str:
+    """They reach a model as a tool's parameters. A script's module goes by several names, so by none here."""
+    try:
+        printed = without_addresses(repr(function.__annotations__))
+    except NameError:  # from Python 3.14 they are evaluated here
+        return ""
+    return re.sub(rf"\b{re.escape(str(function.__module__))}\.", "", printed)
+
+
 def _members(kind: type) -> Iterator[tuple[str, Any]]:
     """What the class's author wrote, without what dataclasses, Pydantic and the like have added."""
-    yield "__doc__", without_addresses(kind.__doc__ or "")  # it reaches a model as a schema's description
+    yield "__doc__", _description(kind)
     yield "__annotations__", inspect.get_annotations(kind)
     for name, field in getattr(kind, "__pydantic_fields__", {}).items():
         yield name, (field.annotation, without_addresses(repr(field)))
     for name, field in getattr(kind, "__dataclass_fields__", {}).items():
-        yield name, field.default_factory if callable(field.default_factory) else None
+        defaults = field.default, field.default_factory
+        yield name, [default for default in defaults if default is not dataclasses.MISSING]
+    for field in getattr(kind, "__attrs_attrs__", ()):
+        yield field.name, getattr(field.default, "factory", field.default)
     yield "defaults", getattr(kind, "__struct_defaults__", None) or getattr(kind, "_field_defaults", None)
     is_enum = issubclass(kind, enum.Enum)
     for name, member in vars(kind).items():

@@ -39,12 +39,13 @@ _BUILTIN_BASES: tuple[tuple[type, Callable[[Any], Any]], ...] = (
     (int, int.__int__),
     (float, float.__float__),
     (bytes, bytes),
+    (collections.defaultdict, lambda value: (dict(value.items()), value.default_factory)),
     (dict, lambda value: dict(value.items())),
     (list, list),
     (tuple, tuple),
     (set, set),
     (frozenset, frozenset),
-    (collections.deque, list),
+    (collections.deque, lambda value: (list(value), value.maxlen)),
 )
 
 
@@ -132,10 +133,33 @@ def _state(value: Any) -> Any:
     for find in (describe_foreign, _record_state, _standard_state):
         if (state := find(value)) is not None:
             return state
+    if (content := _builtin_content(value)) is not None:
+        return content, attributes_of(value)
+    raise UnstableValueError(f"an object of type {kind.__qualname__}")
+
+
+def _builtin_content(value: Any) -> Any:
     for base, plain in _BUILTIN_BASES:
         if isinstance(value, base):
-            return plain(value), getattr(value, "__dict__", None), getattr(value, "default_factory", None)
-    raise UnstableValueError(f"an object of type {kind.__qualname__}")
+            return plain(value)
+    return None
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """What is set on an object, in its dict or its slots, less what cached properties have worked out."""
+    kind, found = type(value), dict(getattr(value, "__dict__", ()))
+    for base in kind.__mro__:
+        # Pydantic and attrs use slots for bookkeeping and for cached properties.
+        is_generated = base.__module__.startswith("pydantic.") or "__attrs_attrs__" in vars(base)
+        if "__slots__" in vars(base) and not is_generated:
+            slots = (name for name, item in vars(base).items() if type(item) is types.MemberDescriptorType)
+            found |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return {
+        name: item
+        for name, item in found.items()
+        if name not in ("__orig_class__", "_attrs_cached_hash")
+        and not isinstance(getattr(kind, name, None), functools.cached_property)
+    }
 
 
 def _record_state(value: Any) -> Any:
@@ -144,11 +168,18 @@ def _record_state(value: Any) -> Any:
     if names is None:
         return None
     fields = {name: getattr(value, name, ...) for name in names}
-    if hasattr(kind, "__pydantic_fields__"):
-        return fields, value.__pydantic_extra__, value.__pydantic_private__
-    # What `__post_init__` set is state too; what a cached property has worked out is not.
-    attributes = getattr(value, "__dict__", {}).items()
-    return fields, {name: item for name, item in attributes if name not in fields and not hasattr(kind, name)}
+    if is_pydantic_model(kind):
+        # A field that was left out is not sent by an SDK, and not applied by a patch.
+        given = sorted(value.__pydantic_fields_set__)
+        return fields, given, value.__pydantic_extra__, value.__pydantic_private__
+    # What `__post_init__` set is state too.
+    others = {name: item for name, item in attributes_of(value).items() if name not in fields}
+    return fields, others, _builtin_content(value)
+
+
+def is_pydantic_model(kind: type) -> bool:
+    """Pydantic's dataclasses have its fields too, but hold their state as any dataclass does."""
+    return hasattr(kind, "__pydantic_fields__") and not dataclasses.is_dataclass(kind)
 
 
 def field_names(kind: type) -> list[str] | None:
