@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, wraps
 
 import numpy as np
 import pytest
@@ -355,3 +355,68 @@ def test_namespaces_share_nothing(tmp_path):
 def test_a_wrong_setting_is_named(cache, attempt, complaint):
     with pytest.raises(rehit.RehitError, match=complaint):
         attempt(cache)
+
+
+def test_one_version_keeps_apart_what_is_bound_to_a_callable(cache):
+    def ask(text, **options):
+        return text, options
+
+    @dataclasses.dataclass
+    class Times:
+        factor: int
+
+        def __call__(self, x):
+            return x * self.factor
+
+        def __len__(self):
+            return 0
+
+    for model in "ab":
+        assert cache.memoize(partial(ask, model=model), version=1)("hi") == ("hi", {"model": model})
+    for version in (1, None):
+        assert [cache.memoize(Times(factor), version=version)(1) for factor in (2, 3)] == [2, 3]
+
+
+def test_a_decorator_beneath_may_fill_or_add_arguments(cache):
+    def search(index, limit=5):
+        return index, limit
+
+    @wraps(search)
+    def with_default(*args, **kwargs):
+        return search(*args, **{"limit": 10} | kwargs)
+
+    @wraps(search)
+    def with_index(*args, loud=False, **kwargs):
+        return search("DOCS" if loud else "docs", *args, **kwargs)
+
+    @wraps(search)
+    def with_own_default(index, limit=20):
+        return search(index, limit)
+
+    filled, added, own = map(cache.memoize, (with_default, with_index, with_own_default))
+    for _ in range(2):
+        assert (filled("a"), filled("a", limit=5)) == (("a", 10), ("a", 5))
+        assert (added(), added(loud=True)) == (("docs", 5), ("DOCS", 5))
+        assert (own("a"), own("a", 5)) == (("a", 20), ("a", 5))
+    assert cache.stats()["hits"] == 6
+
+
+def test_a_call_left_on_a_stopped_event_loop_holds_up_nobody(cache):
+    begun = asyncio.Event()
+
+    @cache.memoize(version=1)
+    async def fetch():
+        if not begun.is_set():
+            begun.set()
+            await asyncio.Event().wait()
+        return "done"
+
+    loop = asyncio.new_event_loop()
+    left = loop.create_task(fetch())
+    loop.run_until_complete(begun.wait())
+    try:
+        assert asyncio.run(asyncio.wait_for(fetch(), 60)) == "done"
+    finally:
+        left.cancel()
+        loop.run_until_complete(asyncio.wait([left]))
+        loop.close()

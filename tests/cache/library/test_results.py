@@ -149,3 +149,53 @@ def test_what_cannot_come_back_is_refused_with_the_reason():
     for value, reason in [*cases, (np.array([None]), "dtype object"), (Mood.CALM, "Mood")]:
         with pytest.raises(UnstorableError, match=reason):
             codec().encode(value)
+
+
+def copied(value):
+    return round_trip(value, type(value))
+
+
+def test_a_struct_is_not_changed_by_its_hook_twice():
+    class Price(msgspec.Struct):
+        cents: int
+
+        def __post_init__(self):
+            self.cents *= 100
+
+    assert copied(Price(2)).cents == 200
+
+
+def test_state_outside_the_declared_fields_comes_back():
+    class Scored(Pair):
+        pass
+
+    class Timed(Step):
+        __slots__ = ("seconds",)
+
+    scored, timed = Scored(1, None), Timed("search")
+    scored.score = 0.5
+    object.__setattr__(timed, "seconds", 2)
+    assert (copied(scored).score, copied(timed).seconds) == (0.5, 2)
+    eastern = datetime.timezone(datetime.timedelta(hours=-5), "EST")
+    assert copied(datetime.datetime(2026, 1, 1, tzinfo=eastern)).tzname() == "EST"
+
+
+def test_a_pydantic_dataclass_comes_back():
+    @pydantic.dataclasses.dataclass
+    class Query:
+        text: str
+
+    assert copied(Query("a")) == Query("a")
+
+
+def test_a_result_that_cannot_be_read_or_rebuilt_is_unstorable(tmp_path):
+    @dataclasses.dataclass
+    class Row(dict):
+        pass
+
+    Image.effect_noise((64, 64), 50).save(path := tmp_path / "cut.png")
+    path.write_bytes(path.read_bytes()[:200])
+    with Image.open(path) as picture:
+        for value in (picture, Row()):
+            with pytest.raises(UnstorableError):
+                copied(value)

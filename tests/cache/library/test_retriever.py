@@ -134,3 +134,36 @@ def test_odd_vectors_never_match_and_wrong_ones_are_named(cache):
             retrieve(wrong)
     with pytest.raises(rehit.ConfigError, match="min_similarity"):
         cache.retriever(len, name="docs", min_similarity=95)
+
+
+def test_a_batch_of_one_and_a_plain_vector_share_nothing(cache):
+    retrieve = cache.retriever(lambda vector: np.argmax(vector, axis=-1).tolist(), name="docs")
+    assert [retrieve(query) for query in ([0, 1], [[0, 1]], [[0, 1]])] == [1, [1], [1]]
+    assert cache.stats()["hits"] == 1
+
+
+def test_a_search_that_writes_to_its_query_is_remembered_by_the_original(cache):
+    def search(vector):
+        best = int(vector.argmax())
+        vector[:] = vector[::-1].copy()
+        return best
+
+    retrieve = cache.retriever(search, name="docs")
+    assert [retrieve(np.array(query, "f4")) for query in ([1, 0], [0, 1])] == [0, 1]
+
+
+def test_a_retriever_counts_in_a_key_by_its_version_now_and_its_reranker(cache, tmp_path):
+    @cache.memoize
+    def answer(retrieve):
+        return retrieve([1, 0])
+
+    def retriever(rerank=None):
+        return cache.retriever(
+            lambda _: [file.read_text()], name="docs", version=file.read_text, rerank=rerank
+        )
+
+    file = tmp_path / "version"
+    for version in "12":
+        file.write_text(version)
+        assert answer(retriever()) == [version]
+    assert answer(retriever(lambda _, found: found * 2)) == ["2", "2"]

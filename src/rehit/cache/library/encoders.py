@@ -40,7 +40,7 @@ def _of_model(network: Any, method: Callable[..., Any], model: str | None, role:
     weights = {name: value_digest(tensor.cpu()) for name, tensor in network.state_dict().items()}
     tokenizer: Any = getattr(network, "tokenizer", None)
     vocabulary = sorted(tokenizer.get_vocab().items()) if hasattr(tokenizer, "get_vocab") else None
-    fixed = value_digest((weights, vocabulary, without_addresses(repr(network)), method.__name__))
+    fixed = value_digest((weights, vocabulary, without_addresses(repr(network)), method.__name__, model))
     name = model or getattr(network.model_card_data, "base_model", None) or "sentence-transformers"
 
     def identity() -> str:

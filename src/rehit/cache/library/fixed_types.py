@@ -135,7 +135,9 @@ _STANDARD: dict[type, FixedType] = {
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda state: datetime.timedelta(*state),
     ),
-    datetime.timezone: FixedType("offset", lambda zone: zone.utcoffset(None), datetime.timezone),
+    datetime.timezone: FixedType(
+        "offset", lambda zone: list(zone.__getinitargs__()), lambda state: datetime.timezone(*state)
+    ),
     zoneinfo.ZoneInfo: FixedType("zone", _zone_state, zoneinfo.ZoneInfo),
     decimal.Decimal: FixedType("decimal", str, decimal.Decimal),
     fractions.Fraction: FixedType("fraction", str, fractions.Fraction),

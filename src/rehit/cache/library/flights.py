@@ -1,5 +1,6 @@
 """One computation of a key at a time: by a future within a process, and by a lease among processes."""
 
+import asyncio
 import os
 import threading
 import time
@@ -13,6 +14,8 @@ from rehit.stores.base import Change, Purged
 from rehit.stores.tiered import TieredStore
 
 LEASE_SECONDS = 5.0
+
+_LOOK_SECONDS = 0.25
 
 _leading: ContextVar[tuple[str, ...]] = ContextVar("leading", default=())
 
@@ -28,6 +31,21 @@ class Flight:
         self.outcome.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self.is_leased = False
         self.outer_keys = _leading.get()
+        self.loop: asyncio.AbstractEventLoop | None = None  # the leader's, if it is async
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether the leader's event loop has stopped, perhaps for good, with the leader still on it."""
+        return self.loop is not None and not self.loop.is_running()
+
+    async def wait(self) -> Entry | None:
+        waiting = asyncio.wrap_future(self.outcome)
+        try:
+            while not waiting.done() and not self.is_stranded:
+                await asyncio.wait([waiting], timeout=_LOOK_SECONDS)
+        finally:
+            waiting.cancel()
+        return self.outcome.result() if self.outcome.done() else None
 
 
 class Flights:
@@ -76,13 +94,25 @@ class Flights:
         if flight.is_leased:
             await self._store.arelease(flight.key, flight.holder)
 
+    async def follow(self, flight: Flight) -> Entry | None:
+        """Wait for another's flight. A stranded one is set aside, so that the caller can lead the next."""
+        entry = await flight.wait()
+        if not flight.outcome.done():
+            self._forget(flight)
+            if flight.is_leased:
+                await self._store.arelease(flight.key, flight.holder)
+        return entry
+
     def _announce(self, flight: Flight, entry: Entry | None) -> None:
         _leading.set(flight.outer_keys)
+        self._forget(flight)
+        flight.outcome.set_result(entry)
+
+    def _forget(self, flight: Flight) -> None:
         flights = self._flights
         if flights.get(flight.key) is flight:
             flights.pop(flight.key, None)
         self._leased.discard(flight)
-        flight.outcome.set_result(entry)
 
     def _note_lease(self, flight: Flight, granted: bool) -> bool:
         if granted:
@@ -104,6 +134,8 @@ class Flights:
                     self._is_renewing = False
                     return
             for flight in flights:
+                if flight.is_stranded:
+                    continue
                 self._store.lease(flight.key, flight.holder, LEASE_SECONDS)
                 if flight.outcome.done():
                     self._store.release(flight.key, flight.holder)

@@ -17,7 +17,10 @@ from rehit.core.errors import ConfigError
 from rehit.core.fingerprint import FunctionFingerprint, UnstableValueError, ValueHasher, value_digest
 from rehit.core.fingerprint.origins import qualified_name
 
-_CLIENT_SETTINGS = ("api_key", "auth_token", "organization", "project", "_custom_headers", "_custom_query")
+_CLIENT_SETTINGS = (
+    *("api_key", "auth_token", "organization", "project", "_custom_headers", "_custom_query"),
+    *("_azure_ad_token", "aws_access_key", "aws_profile", "project_id", "access_token"),
+)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 # The identities of the memoised functions that were given a version.
@@ -63,20 +66,14 @@ def _content_digest(file: Any) -> bytes:
 def _outline(function: Any) -> Any:
     """What tells a function from another of the same version: its name, and whatever is bound to it."""
     if isinstance(function, functools.partial):
-        return _outline(function.func), [_digest_if_stable(value) for value in function.args]
+        keywords = {name: _digest_if_stable(value) for name, value in sorted(function.keywords.items())}
+        return _outline(function.func), [_digest_if_stable(value) for value in function.args], keywords
     name = qualified_name(function)
-    if name.endswith("<lambda>"):
-        code = function.__code__
-        return (
-            name,
-            code.co_code,
-            code.co_names,
-            code.co_freevars,
-            list(map(_digest_if_stable, code.co_consts)),
-        )
-    return name, None if inspect.isfunction(function) else _digest_if_stable(
-        getattr(function, "__self__", None)
-    )
+    if name.endswith("<lambda>") and (code := getattr(inspect.unwrap(function), "__code__", None)):
+        constants = list(map(_digest_if_stable, code.co_consts))
+        return name, code.co_code, code.co_names, code.co_freevars, constants
+    owner = getattr(function, "__self__", None if hasattr(function, "__qualname__") else function)
+    return name, _digest_if_stable(owner)
 
 
 def _digest_if_stable(value: Any) -> str | None:
@@ -98,7 +95,8 @@ class FunctionIdentity:
         if version is not None:
             self._digest = value_digest((_outline(function), version))
             return
-        self._prints = [FunctionFingerprint(item, describe_captured) for item in (function, also) if item]
+        parts = [function] if also is None else [function, also]
+        self._prints = [FunctionFingerprint(part, describe_captured) for part in parts]
         self._report()
 
     def digest(self) -> str:
@@ -126,15 +124,27 @@ class FunctionIdentity:
             )
 
 
+def _signature_of(function: Callable[..., Any]) -> tuple[inspect.Signature, bool]:
+    """The signature, and whether it is borrowed from beneath a decorator, which may add or fill arguments."""
+    try:
+        declared = inspect.signature(function)
+    except ValueError:  # some built-in functions have none
+        return inspect.signature(lambda *args, **kwargs: None), False
+    try:
+        own = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # a compiled wrapper, such as functools.cache
+        return declared, True
+    if all(item.kind is not item.VAR_POSITIONAL for item in own.parameters.values()):
+        return own, False
+    return declared, list(own.parameters) != list(declared.parameters)
+
+
 class Arguments:
     """Names each argument of a call, so that `f(1)`, `f(x=1)` and a default of 1 share a key."""
 
     def __init__(self, function: Callable[..., Any], ignore: Collection[str] = ()) -> None:
         self._function_name = qualified_name(function)
-        try:
-            self._signature = inspect.signature(function)
-        except ValueError:  # some built-in functions have none
-            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        self._signature, self._is_borrowed = _signature_of(function)
         parameters = self._signature.parameters
         self._keywords = next(
             (item.name for item in parameters.values() if item.kind is item.VAR_KEYWORD), ""
@@ -145,7 +155,7 @@ class Arguments:
                 f"ignore names {min(unknown)!r}, which is no parameter of {self._function_name}"
             )
         is_simple = not self._ignore and all(item.kind in _POSITIONAL for item in parameters.values())
-        self._simple_names = tuple(parameters) if is_simple else None
+        self._simple_names = tuple(parameters) if is_simple and not self._is_borrowed else None
         self._defaults = {name: item.default for name, item in parameters.items()}
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -154,11 +164,17 @@ class Arguments:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
+            if self._is_borrowed:
+                return {"*": args} | self._named_keywords(kwargs)
             raise TypeError(f"{self._function_name}(): {error}") from None
-        bound.apply_defaults()
+        if not self._is_borrowed:
+            bound.apply_defaults()
         named = {name: value for name, value in bound.arguments.items() if name not in self._ignore}
         keywords = named.pop(self._keywords, {})
-        return named | {f"**{name}": keywords[name] for name in sorted(keywords.keys() - self._ignore)}
+        return named | self._named_keywords(keywords)
+
+    def _named_keywords(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        return {f"**{name}": keywords[name] for name in sorted(keywords.keys() - self._ignore)}
 
     def _bound_quickly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """`Signature.bind` would take a third of a hit's time. None leaves the call to it."""

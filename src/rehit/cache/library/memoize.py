@@ -201,11 +201,12 @@ class AsyncMemo(Memo):
         for _ in range(0 if self._flights.is_inside(call.key) else _MAX_WAITS):
             flight, leads = self._flights.join(call.key)
             if leads:
+                flight.loop = asyncio.get_running_loop()
                 try:
                     return await self._lead(call, flight)
                 finally:
                     await self._flights.aland(flight, call.entry)
-            if (result := self.served(call, await asyncio.wrap_future(flight.outcome))) is not MISSING:
+            if (result := self.served(call, await self._flights.follow(flight))) is not MISSING:
                 return result
         return await self._compute(call)
 

@@ -4,7 +4,7 @@ The entry keeps S, how many messages it covers and their digest. If those messag
 start of the history, because one was edited or deleted, S is built again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -32,7 +32,7 @@ def update(
 ) -> Steps[Matrix]:
     if not isinstance(decay, int | float) or not 0 < decay <= 1:
         raise ConfigError(f"decay must be above 0 and at most 1, not {decay!r}")
-    if isinstance(history, str) or not (messages := list(history)):
+    if isinstance(history, str) or not isinstance(history, Iterable) or not (messages := list(history)):
         raise InputError("a profile needs the user's history: a list of one message or more, oldest first")
     shelf, message_keys = vectors.shelf, vectors.keys(messages)
     key, began_at = (

@@ -4,15 +4,15 @@ The format is a version byte and MessagePack. Any other type is an extension tha
 plain state. A label selects from `fixed_types.BY_LABEL` or from `ResultTypes`, and nowhere else.
 """
 
+import copy
 import enum
-import functools
 from typing import Any, Final
 
 import msgspec
 
 from rehit.cache.library import fixed_types
 from rehit.cache.library.result_types import ResultTypes
-from rehit.core.fingerprint.values import MAX_DEPTH, field_names
+from rehit.core.fingerprint.values import MAX_DEPTH, attributes_of, field_names, is_pydantic_model
 
 MISSING: Final[Any] = object()
 
@@ -34,7 +34,9 @@ class ResultCodec:
     def encode(self, result: Any) -> bytes:
         try:
             return _VERSION + _encode(self._plain(result, 0))
-        except (ValueError, TypeError, AttributeError, RuntimeError) as error:
+        except UnstorableError:
+            raise
+        except Exception as error:  # reading a result runs its own code, such as a picture's decoder
             raise UnstorableError(f"it cannot be encoded ({error})") from error
 
     def decode(self, data: bytes) -> Any:
@@ -83,14 +85,12 @@ def _state(value: Any) -> Any:
     kind = type(value)
     if isinstance(value, enum.Enum):
         return [value.name, value.value]
+    attributes = attributes_of(value)
     if isinstance(value, tuple):
-        return list(value)
-    attributes = {
-        name: item
-        for name, item in getattr(value, "__dict__", {}).items()
-        if name != "__orig_class__" and not isinstance(getattr(kind, name, None), functools.cached_property)
-    }
-    if hasattr(kind, "__pydantic_fields__"):
+        return [list(value), attributes]
+    if isinstance(value, dict | list | set | str | int | float | BaseException):
+        raise TypeError(f"a {kind.__qualname__} has both fields and a built-in base")
+    if is_pydantic_model(kind):
         given = sorted(value.__pydantic_fields_set__)
         return [attributes, given, value.__pydantic_extra__, value.__pydantic_private__]
     return {name: getattr(value, name) for name in field_names(kind) or ()} | attributes
@@ -104,11 +104,17 @@ def _build(kind: Any, state: Any) -> Any:
             raise LookupError(state[0])
         return member
     if issubclass(kind, tuple):
-        return tuple.__new__(kind, state)
-    if issubclass(kind, msgspec.Struct):
-        return kind(**state)
-    value = object.__new__(kind)
-    if hasattr(kind, "__pydantic_fields__"):
+        value, state = tuple.__new__(kind, state[0]), state[1]
+    elif issubclass(kind, msgspec.Struct):
+        if not hasattr(kind, "__post_init__"):
+            return kind(**state)
+        value = kind(**copy.deepcopy(state))  # msgspec has no way past the hook, so its changes are undone
+        for name, item in state.items():
+            msgspec.structs.force_setattr(value, name, item)
+        return value
+    else:
+        value = object.__new__(kind)
+    if is_pydantic_model(kind):
         attributes, given, extra, private = state
         state = {
             "__dict__": attributes,

@@ -72,7 +72,10 @@ class BaseRetriever:
         watch_forks(self)
 
     def __cache_key__(self) -> object:
-        return self._shelf.namespace, self._shelf.model, self._min_similarity, self.version
+        return self._shelf.namespace, self._shelf.model, self._min_similarity, self._version(), self._rerank
+
+    def _version(self) -> object:
+        return self.version() if callable(self.version) else self.version
 
     def after_fork(self) -> None:
         if self._lock.locked():  # by a thread that is gone, perhaps halfway through a change
@@ -82,10 +85,12 @@ class BaseRetriever:
     def _query(self, vector: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Query:
         started, began_at = time.perf_counter(), self._shelf.clock()
         vector, group = _as_vector(vector), self._group(args, kwargs)
+        if vector.ndim == 2:  # a batch of one, as FAISS wants; its search answers with a batch too
+            vector, group = vector[0], bytes.fromhex(value_digest(("batch", group)))
         return _Query(self._key(group + vector.tobytes()), group, vector, began_at, started)
 
     def _group(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-        version = self.version() if callable(self.version) else self.version
+        version = self._version()
         is_plain = not args and not kwargs and (version is None or type(version) in (str, int))
         last_version, group = self._last_group
         if is_plain and version == last_version:
@@ -181,15 +186,14 @@ class AsyncRetriever(BaseRetriever):
 
 
 def _as_vector(given: Any) -> Vector:
+    """A copy, since the search or its caller may write to the original."""
     try:
         vector = np.asarray(given.detach().float().cpu() if hasattr(given, "detach") else given, "<f4")
     except (TypeError, ValueError):
         raise InputError(f"a retriever takes a query's vector, not a {type(given).__name__}") from None
-    if vector.ndim == 2 and len(vector) == 1:  # FAISS wants a batch of one
-        return np.asarray(vector[0])
-    if vector.ndim != 1 or not len(vector):
+    if not vector.ndim or not vector.size or vector.shape[:-1] not in ((), (1,)):
         raise InputError(f"a retriever takes one query's vector, not an array of shape {vector.shape}")
-    return vector
+    return vector.copy()
 
 
 def _unit(vector: Vector) -> Vector | None:
