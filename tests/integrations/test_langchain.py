@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -10,10 +11,11 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
 from langchain_core.messages import HumanMessage
 from langchain_core.outputs import Generation
-from langchain_openai import ChatOpenAI
+from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
 import rehit
 from rehit.integrations.langchain import RehitCache, RehitEmbeddings
+from rehit.integrations.settings import settings_digest
 from tests.support.provider import Scripted, chat_reply
 
 with warnings.catch_warnings(action="ignore"):  # its other suites use marks of plugins that are off here
@@ -146,3 +148,34 @@ def test_a_model_is_named_by_its_settings_or_by_the_caller(store):
     assert store.stats()["hits"] == 1
     with pytest.raises(rehit.ConfigError, match="model="):
         RehitEmbeddings(Asymmetric(), store)
+
+
+async def test_a_purge_stops_every_answer_that_was_under_way(store):
+    cache, purged = RehitCache(store), asyncio.Event()
+    missed = asyncio.Barrier(3)
+
+    async def ask():
+        assert await cache.alookup("question", "model") is None
+        await missed.wait()
+        await purged.wait()
+        await cache.aupdate("question", "model", [Generation(text="old")])
+
+    asking = asyncio.gather(ask(), ask())
+    await missed.wait()
+    store.purge(all=True)
+    purged.set()
+    await asking
+    assert cache.lookup("question", "model") is None
+
+
+def test_a_local_model_session_is_not_taken_for_an_http_client(store):
+    with pytest.warns(rehit.CacheWarning, match="InferenceSession"):
+        RehitCache(store).lookup("question", "[('model', <onnxruntime.InferenceSession object at 0x7f01>)]")
+
+
+def test_embeddings_differ_by_the_service_that_their_client_calls():
+    def name(port):
+        client = openai.OpenAI(api_key="k", base_url=f"http://127.0.0.1:{port}/v1")
+        return settings_digest(OpenAIEmbeddings(model="m", api_key="k", client=client.embeddings))
+
+    assert name(1) == name(1) != name(2)

@@ -5,7 +5,6 @@ import json
 import re
 import sys
 import time
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -17,6 +16,7 @@ from rehit.cache.library.results import MISSING, ResultCodec, UnstorableError
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.core.extras import needs_extra
 from rehit.core.fingerprint import value_digest
+from rehit.integrations.misses import Misses
 from rehit.integrations.settings import settings_digest
 
 with needs_extra("langchain", "rehit.integrations.langchain"):
@@ -28,10 +28,9 @@ with needs_extra("langchain", "rehit.integrations.langchain"):
 __all__ = ["RehitCache", "RehitEmbeddings"]
 
 _MODEL = "langchain"  # what `purge(model=…)` calls these entries
-_MAX_PENDING = 4096
 _CLASS = re.compile(r"<class '([\w.<>]+)'>")
 _PLUMBING = re.compile(
-    r"<[\w.]*(?:client|session|transport|resources)[\w.]* object at 0x[0-9a-f]+>", re.IGNORECASE
+    r"<(?:requests\.|[\w.]*(?:client|transport|resources))[\w.]* object at 0x[0-9a-f]+>", re.IGNORECASE
 )
 _ADDRESS = re.compile(r"<[^<>]*(?:<\w+>[^<>]*)* at 0x[0-9a-fA-F]+>")
 # What a reply's metadata says about how its content is to be read when it is sent back.
@@ -44,7 +43,7 @@ class RehitCache(BaseCache):
     def __init__(self, cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> None:
         self._shelf = cache._shelf(Layer.ANSWER, _MODEL, ttl, tags)
         self._keys_under = lru_cache(maxsize=256)(self._shelf.keys_under)
-        self._misses: OrderedDict[str, tuple[float, float]] = OrderedDict()  # when each began, by key
+        self._misses = Misses(self._shelf.clock)
 
     def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
         started = time.perf_counter()
@@ -84,10 +83,7 @@ class RehitCache(BaseCache):
         generations = MISSING if entry is None else codec.decode(entry.value)
         meter = self._shelf.meter
         if entry is None or generations is MISSING:
-            self._misses.pop(key, None)
-            self._misses[key] = self._shelf.clock(), started
-            if len(self._misses) > _MAX_PENDING:
-                self._misses.popitem(last=False)
+            self._misses.begin(key, started)
             meter.miss(time.perf_counter() - started)
             return None
         meter.hit(time.perf_counter() - started)
@@ -98,7 +94,7 @@ class RehitCache(BaseCache):
         self, prompt: str, llm_string: str, generations: Sequence[Generation]
     ) -> tuple[list[Entry], float]:
         key, codec = self._key(prompt, llm_string)
-        began_at, started = self._misses.pop(key, (self._shelf.clock(), time.perf_counter()))
+        began_at, seconds = self._misses.end(key)
         if not key or not generations or not all(map(_says_something, generations)):
             return [], 0
         self._shelf.meter.spent(_tokens(generations), None)
@@ -110,7 +106,6 @@ class RehitCache(BaseCache):
         except UnstorableError as error:
             warn(f"A LangChain answer was not cached: {error}.")
             return [], 0
-        seconds = time.perf_counter() - started
         return [self._shelf.entry(key, value, began_at, seconds)], seconds
 
 

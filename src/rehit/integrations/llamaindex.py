@@ -11,6 +11,7 @@ from rehit.cache.library.result_types import ResultTypes
 from rehit.cache.library.results import MISSING, ResultCodec, UnstorableError
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.core.extras import needs_extra
+from rehit.integrations.misses import Misses
 from rehit.integrations.settings import settings_digest
 
 with needs_extra("llamaindex", "rehit.integrations.llamaindex"):
@@ -23,7 +24,6 @@ with needs_extra("llamaindex", "rehit.integrations.llamaindex"):
 __all__ = ["RehitEmbedding", "ingestion_cache"]
 
 _MODEL = "llamaindex"  # what `purge(model=…)` calls the ingestion entries
-_MAX_PENDING = 4096
 _CODEC = ResultCodec(ResultTypes(lambda: (NodeRelationship, ObjectType)))
 
 
@@ -104,7 +104,7 @@ class _Steps(BaseKVStore):
     def __init__(self, cache: Cache, ttl: str | float | None, tags: Iterable[str]) -> None:
         self._shelf = cache._shelf(Layer.FUNCTION, _MODEL, ttl, tags)
         self._arguments = cache, ttl, self._shelf.tags
-        self._misses: dict[str, tuple[float, float]] = {}  # when each began, by key
+        self._misses = Misses(self._shelf.clock)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Steps, self._arguments
@@ -113,9 +113,7 @@ class _Steps(BaseKVStore):
         shelf, started, stored_as = self._shelf, time.perf_counter(), self._key(key, collection)
         entry = shelf.get(stored_as)
         if entry is None or (record := _record(entry)) is None:
-            if len(self._misses) >= _MAX_PENDING:
-                self._misses.clear()
-            self._misses[stored_as] = shelf.clock(), started
+            self._misses.begin(stored_as, started)
             shelf.meter.miss(time.perf_counter() - started)
             return None
         shelf.meter.hit(time.perf_counter() - started)
@@ -124,13 +122,12 @@ class _Steps(BaseKVStore):
 
     def put(self, key: str, val: dict[str, Any], collection: str = DEFAULT_COLLECTION) -> None:
         shelf, stored_as = self._shelf, self._key(key, collection)
-        began_at, started = self._misses.pop(stored_as, (shelf.clock(), time.perf_counter()))
+        began_at, seconds = self._misses.end(stored_as)
         try:
             value = _CODEC.encode([collection, key, val])
         except UnstorableError as error:
             warn(f"A step of a LlamaIndex pipeline was not cached: {error}.")
             return
-        seconds = time.perf_counter() - started
         shelf.put([shelf.entry(stored_as, value, began_at, seconds)], seconds)
 
     def get_all(self, collection: str = DEFAULT_COLLECTION) -> dict[str, Any]:

@@ -22,7 +22,13 @@ def settings_digest(embeddings: Any) -> str:
     if all(isinstance(value, str | None) and value in (None, "unknown") for value in fields.values()):
         raise ConfigError(f"{advice}: it has no settings to tell it by.")
     try:
-        digest = value_digest((kind, fields, embeddings.__pydantic_extra__))
+        digest = value_digest((kind, fields, embeddings.__pydantic_extra__, _service(embeddings)))
     except UnstableValueError as error:
         raise ConfigError(f"{advice}: its settings hold {error}.") from None
     return f"{fields.get('model') or fields.get('model_name') or kind.__name__}@{digest[:24]}"
+
+
+def _service(embeddings: Any) -> str:
+    """A client that was passed in, or set up from the environment, has an address that no field shows."""
+    client = getattr(embeddings, "client", None)
+    return str(getattr(getattr(client, "_client", client), "base_url", ""))
