@@ -2,7 +2,7 @@
 
 import json
 import sys
-import tempfile
+from pathlib import Path
 
 import numpy as np
 from gptcache import Cache
@@ -17,9 +17,9 @@ class Precomputed:
         return self._vectors[int(row)]
 
 
-with np.load(sys.argv[1]) as arrays, tempfile.TemporaryDirectory() as folder:
+with np.load(sys.argv[1]) as arrays:
     cache, outcomes = Cache(), []
-    init_similar_cache(folder, cache, embedding=Precomputed(arrays["vectors"]))
+    init_similar_cache(str(Path(sys.argv[1]).parent), cache, embedding=Precomputed(arrays["vectors"]))
     for row, label in enumerate(arrays["labels"].tolist()):
         answer = get(str(row), cache_obj=cache)
         outcomes.append(None if answer is None else answer == label)

@@ -90,7 +90,7 @@ def _budgets(orders: list[list[Tally]], served: list) -> str:
                 f"{within} of {len(tallies)}",
                 *through_gateway,
                 verdict(is_met)
-                + (f" on {len(tallies)} of the {ORDERS[wording]} orders" if is_partial else ""),
+                + (f"; only {len(tallies)} of {ORDERS[wording]} orders run" if is_partial else ""),
             )
         )
     header = (
