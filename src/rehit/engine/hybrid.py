@@ -10,6 +10,7 @@ import secrets
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -67,7 +68,7 @@ def balanced_share(fetch_seconds: float, rebuild_seconds: float, size_ratio: flo
 def _time_fetch(store: TieredStore, num_bytes: int) -> float | None:
     now, value = store.clock(), secrets.token_bytes(num_bytes)
     keys = [secrets.token_hex(20) for _ in range(_PROBES)]
-    life = {"created_at": now, "fresh_until": now + 600, "keep_until": now + 600}
+    life: dict[str, Any] = {"created_at": now, "fresh_until": now + 600, "keep_until": now + 600}
     store.put_many(
         [Entry(key=key, layer=Layer.KV, value=value, tenant=f"{INTERNAL_TAG}probe", **life) for key in keys]
     )
