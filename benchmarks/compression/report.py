@@ -72,7 +72,7 @@ difference of two or three facts, or of a tenth of a KL, is within the noise.
   {s.TRAINING_TOKENS} tokens, all from other text than is measured. The anchors learn to match the uncompressed
   model, so they gain nothing from fitting the library's style.
 - Speed: one prefill with its compression, then {NEW_TOKENS} tokens; one run in the large table, and the better of
-  two alternating runs beside kvpress.
+  two alternating runs beside kvpress. On a machine with other work, single runs differ by up to twice.
 - kvpress runs with its defaults, on the first {s.NUM_PEER} prose contexts. Its counterparts are `StreamingLLMPress`,
   `ObservedAttentionPress`, `SnapKVPress`, `MergingPress` over SnapKV, and `KVzipPress`, which masks and frees nothing.
   The verdict allows it 5% of KL and of time, as noise.
