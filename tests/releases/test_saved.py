@@ -1,0 +1,48 @@
+"""What users stored with any release opens, whole, in this one."""
+
+import json
+import shutil
+
+import pytest
+
+import rehit
+from tests.releases.contents import ENV, FAQ, FLAGS, HERE, PARAPHRASE, REQUESTS, TOKEN_IDS, memoized
+from tests.support import gateway as support
+from tests.support.gateway import cache_status, is_hit, text_of
+
+RELEASES = sorted(path.parent.name for path in HERE.glob("*/export.jsonl"))
+
+
+def test_this_release_has_saved_its_folder():
+    assert rehit.__version__ in RELEASES
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("source", ["store", "export"])
+def test_a_saved_store_answers(release, source, start_gateway, provider, tmp_path, monkeypatch):
+    export = HERE / release / "export.jsonl"
+    if source == "store":
+        shutil.copytree(HERE / release / "store", tmp_path / "store")
+    else:
+        assert support.rehit(tmp_path, "import", export, "--store", "store", env=ENV).returncode == 0
+    again = support.rehit(tmp_path, "export", "-", "--store", "store", env=ENV).stdout
+    assert json.loads(again.splitlines()[-1]) == json.loads(export.read_text().splitlines()[-1])
+
+    with start_gateway("--upstream", provider.url, "--recheck-credentials", 0, *FLAGS, env=ENV) as gateway:
+        assert all(is_hit(gateway.post(path, body)) for path, body in REQUESTS)
+        paraphrased = gateway.ask(PARAPHRASE)
+        assert (cache_status(paraphrased)["detail"], text_of(paraphrased)) == ("semantic", "answer 1")
+        assert text_of(gateway.ask(FAQ[0])) == FAQ[1]
+        assert gateway.purge(tag="saved", credential="sk-one") == 6
+    monkeypatch.setenv("REHIT_SECRET", ENV["REHIT_SECRET"])
+    with rehit.Cache(tmp_path / "store") as cache:
+        assert memoized(cache, provider.calls)(["one", "three"]) == {"one": 3, "three": 5}
+    assert provider.calls == []
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_saved_dataset_reads(release, tmp_path):
+    data = rehit.training.TokenDataset(
+        shutil.copytree(HERE / release / "dataset", tmp_path / "data"), seq_len=3
+    )
+    assert [token for row in range(len(data)) for token in data[row].tolist()] == TOKEN_IDS
