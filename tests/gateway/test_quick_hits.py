@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.support.gateway import chat_request, text_of, wait_for
+from tests.support.gateway import chat_request, is_hit, text_of, wait_for
 
 
 def raw(text, extra=""):
@@ -48,3 +48,24 @@ def test_a_request_that_is_still_arriving_at_sigterm_is_answered(start_gateway, 
         connection.sendall(raw("A")[-5:])
         assert answers_until_closed(connection) == ["1"]
     wait_for(lambda: gateway.process.poll() == 0)
+
+
+def test_hits_from_disk_keep_to_every_rule(start_gateway, provider):
+    with start_gateway("--upstream", provider.url) as gateway:
+        for text in "ABCDE":
+            gateway.ask(text)
+    gateway = start_gateway("--upstream", provider.url, "--memory-size", 0)
+
+    def after_a_hit(*arguments, **fields):
+        assert is_hit(gateway.ask("A"))
+        return gateway.ask(*arguments, **fields)
+
+    assert text_of(after_a_hit("B")) == "answer 2"
+    assert text_of(after_a_hit("C", stream=True)) == "answer 3"
+    assert is_hit(after_a_hit("D", {"rehit-tags": "doc"}))
+    assert gateway.purge(tag="doc") == 1
+    assert not is_hit(after_a_hit("D"))
+    assert not is_hit(after_a_hit("E", key="sk-two"))
+    assert not is_hit(after_a_hit("E", {"cache-control": "no-cache"}))
+    assert after_a_hit("E", {"rehit-ttl": "soon"}).status_code == 400
+    assert gateway.stats()["hits"] == 10

@@ -21,6 +21,7 @@ class Job(Struct):
     store_as: str = ""  # the key, or a child of it where the key's entry cannot take this request's form
     previous: Entry | None = None  # what an answer would replace
     match: Match | None = None
+    was_hit: bool = False
     has_fallback: bool = False  # a stale answer stands by, should the upstream fail
 
     def key_in(self, tenant: str, identity: bytes | None = None) -> str:

@@ -2,18 +2,16 @@
 
 import logging
 from time import perf_counter
-from typing import NamedTuple
 
 import msgspec
-from blake3 import blake3
 
 from rehit.cache import replies, status
-from rehit.cache.answers import answer_headers, stored_answer
+from rehit.cache.answers import answer_headers
 from rehit.cache.context import Context, Contexts
 from rehit.cache.embedding_batch import is_too_large
 from rehit.cache.embeddings import Embeddings
 from rehit.cache.exchange import Call, Directory, Reply, Request, Upstream, UpstreamError, discard
-from rehit.cache.finder import Finder, Found, exact_detail
+from rehit.cache.finder import Finder, Found
 from rehit.cache.forwarder import SERVER_FAILURES, Forwarder
 from rehit.cache.job import Job
 from rehit.cache.matcher import Matcher
@@ -21,26 +19,16 @@ from rehit.cache.options import PipelineOptions
 from rehit.cache.refresh import Refresher
 from rehit.cache.shadow import Shadow
 from rehit.cache.shelf import Shelf
+from rehit.cache.shortcuts import Shortcuts, digest_of
 from rehit.core.entry import Entry, Layer
-from rehit.protocols.base import Api, BadRequest
+from rehit.protocols.base import BadRequest
 from rehit.protocols.embeddings import EmbeddingsApi
 from rehit.protocols.registry import find_api, model_in
 from rehit.stores.tiered import TieredStore
 
 log = logging.getLogger("rehit")
 
-_MAX_SHORTCUTS = 32_768
-_MAX_SHORTCUT_BYTES = 1 << 18  # a longer answer is sent at the pace of its client
 _DRAIN_SECONDS = 10.0
-
-
-class _Shortcut(NamedTuple):
-    """What parsing a body led to, so that the same bytes need no parsing again."""
-
-    key: str
-    form: str
-    upstream: Upstream | None  # a directory's choice
-    service: str
 
 
 class Pipeline:
@@ -51,12 +39,12 @@ class Pipeline:
         self._store = store
         self._options = options
         self._matcher = matcher
-        self._shortcuts: dict[bytes, _Shortcut] = {}
         self._shelf = Shelf(store, options)
         self._finder = Finder(self._shelf, matcher)
         self._forwarder = Forwarder(self._shelf)
         self._embeddings = Embeddings(self._shelf)
         self._refresher = Refresher(options.refresh)
+        self._shortcuts = Shortcuts(self._shelf, self._refresher)
         self._shadow = Shadow(self._shelf, matcher) if options.shadow else None
 
     async def handle(self, request: Request, upstream: Upstream | Directory) -> Reply:
@@ -67,8 +55,8 @@ class Pipeline:
             context = self.contexts.of(request, api)
             if api is None:
                 return await self._pass_through(request, context, upstream)
-            digest = _digest(request, context)
-            if reply := self._by_shortcut(digest, api, context, upstream, started):
+            digest = digest_of(request, context)
+            if reply := self._shortcuts.recall(digest, api, context, upstream, started):
                 return reply
             query = api.parse(request.body, context.headers, self._options.ignore)
             if query is None:
@@ -80,24 +68,24 @@ class Pipeline:
         call = Call(_outgoing(request), context.scope, api, query, self._store.clock())
         job = Job(call, api, query, context, chosen, chosen.service, started)
         reply = await self._answer(job)
-        if job.store_as and self._shadow is None:
-            self._remember(
-                digest,
-                _Shortcut(job.store_as, query.form, None if chosen is upstream else chosen, job.service),
-            )
+        self._shortcuts.note(digest, job, chosen is not upstream)
         return reply
 
     def quick_hit(self, request: Request, upstream: Upstream | Directory) -> Reply | None:
-        """What `handle` would return, if that is a plain hit in memory on bytes seen before. Never raises."""
+        """What `handle` would return, if that is a plain hit that needs no waiting. Never raises."""
         started = perf_counter()
         api = find_api(request.method, request.path)
         if api is None:
             return None
         try:
             context = self.contexts.of(request, api)
+            digest = digest_of(request, context)
+            reply = self._shortcuts.recall(digest, api, context, upstream, started)
+            if reply or isinstance(upstream, Directory):
+                return reply
+            return self._shortcuts.look_up(request, digest, api, context, upstream, started)
         except BadRequest:
             return None
-        return self._by_shortcut(_digest(request, context), api, context, upstream, started)
 
     def may_change(self, request: Request, entry: Entry) -> bool:
         """Whether the request's credentials are those of a tenant in good standing that owns the entry."""
@@ -107,37 +95,6 @@ class Pipeline:
         await self._shelf.background.drain(_DRAIN_SECONDS)
         if self._matcher is not None:
             await self._matcher.aclose()
-
-    def _remember(self, digest: bytes, shortcut: _Shortcut) -> None:
-        if len(self._shortcuts) >= _MAX_SHORTCUTS:
-            self._shortcuts.clear()
-        self._shortcuts[digest] = shortcut
-
-    def _by_shortcut(
-        self, digest: bytes, api: Api, context: Context, upstream: Upstream | Directory, started: float
-    ) -> Reply | None:
-        """The plain case only: whatever needs a decision takes the full path."""
-        shortcut = self._shortcuts.get(digest)
-        if shortcut is None or (entry := self._store.peek(shortcut.key)) is None or entry.parent:
-            return None
-        answer, now, shelf = stored_answer(entry), self._store.clock(), self._shelf
-        if (
-            answer is None
-            or answer.form != shortcut.form
-            or len(answer.body) > _MAX_SHORTCUT_BYTES
-            or getattr(shortcut.upstream or upstream, "service", None) != shortcut.service
-            or not context.controls.accepts(entry, now)
-            or (entry.tags != context.scope.tags and not set(entry.tags).issuperset(context.scope.tags))
-            or self._refresher.is_watching(entry, now)
-            or not shelf.is_current(entry)
-            or not shelf.standing.is_good(context, shortcut.service, entry, now)
-        ):
-            return None
-        detail = exact_detail(entry, now)
-        shelf.ledger.saved(api.layer, entry.model, answer.version, answer.usage, entry.seconds)
-        self._store.counters.meter(api.layer).hit(perf_counter() - started, detail)
-        headers = answer_headers(api, answer.content_type, answer.body)
-        return replies.hit(headers, answer.body, entry, entry.key, detail, now)
 
     async def _answer(self, job: Job) -> Reply:
         controls = job.context.controls
@@ -190,6 +147,7 @@ class Pipeline:
 
     def _hit(self, job: Job, found: Found) -> Reply:
         entry, match = found.entry, job.match
+        job.was_hit = True
         headers = answer_headers(job.api, found.content_type, found.body)
         key = job.key if entry is job.previous else entry.key
         if match is not None and entry is match.entry:
@@ -232,10 +190,6 @@ class Pipeline:
             return replies.refusal(None, error.status, str(error))
         reply.headers = status.added_to(reply.headers, status.forwarded("bypass", "route"))
         return reply
-
-
-def _digest(request: Request, context: Context) -> bytes:
-    return context.digest + blake3(request.body).digest()
 
 
 def _outgoing(request: Request) -> Request:

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -87,6 +86,10 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
             request.path = services.full_path(request.path)
             return pipeline.handle(request, upstream)
 
+        def quick_hit(request: Request) -> Reply | None:
+            request.path = services.full_path(request.path)
+            return pipeline.quick_hit(request, upstream)
+
         handler: Handler = bare
         if settings.record:
             from rehit.replay.recorder import Recorder
@@ -110,7 +113,7 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
             app = traced = Traced(app)
             stack.callback(traced.close)
         sees_every_request = handler is not bare or settings.verbose or settings.tracing
-        yield Running(app, None if sees_every_request else partial(pipeline.quick_hit, upstream=upstream))
+        yield Running(app, None if sees_every_request else quick_hit)
 
 
 def _recorded(handler: Handler, recorder: "Recorder") -> Handler:
