@@ -13,6 +13,7 @@ from rehit.stores.tiered import TieredStore
 log = logging.getLogger("rehit")
 
 _MAX_REMEMBERED = 50_000
+_SWEEP_DELAY_SECONDS = 1.0
 
 
 class _Alias(Struct):
@@ -57,21 +58,25 @@ class Versions:
             return
         alias.retired[version] = alias.seen_at
         log.info("%r now answers as %r; its entries from %r retire.", example.model, alias.version, version)
-        self._background.start(asyncio.to_thread(self._delete, example, version, alias.seen_at))
+        self._background.start(self._sweep(example, version, alias.seen_at))
+
+    async def _sweep(self, example: Entry, version: str, before: float) -> None:
+        # The request that noticed the change is about to replace some of these, and they should stay.
+        await asyncio.sleep(_SWEEP_DELAY_SECONDS)
+        try:
+            await asyncio.to_thread(self._delete, example, version, before)
+        except StoreError as error:
+            log.warning("The old version's entries could not be deleted: %s", error)
 
     def _delete(self, example: Entry, version: str, before: float) -> None:
         selector = Selector(layer=example.layer, tenant=example.tenant, model=example.model)
         wanted = (example.meta["source"], version)
-        try:
-            keys = [
-                entry.key
-                for entry in self._store.scan(selector)
-                if (entry.meta.get("source"), entry.meta.get("version")) == wanted
-                and entry.created_at < before
-                and not entry.pinned
-            ]
-            self._store.delete(keys)
-        except StoreError as error:
-            log.warning("The old version's entries could not be deleted: %s", error)
-        else:
-            self._store.counters.add("retired", len(keys))
+        keys = [
+            entry.key
+            for entry in self._store.scan(selector)
+            if (entry.meta.get("source"), entry.meta.get("version")) == wanted
+            and entry.created_at < before
+            and not entry.pinned
+        ]
+        self._store.delete(keys)
+        self._store.counters.add("retired", len(keys))
