@@ -84,6 +84,7 @@ def test_requests_are_answered_while_redis_is_frozen_down_or_flushed(launch, own
         recover()
         wait_for(lambda: health_of(gateway) == "ok")
     wait_for(lambda: is_hit(gateway.ask("known")))
+    assert gateway.stats()["entries"]  # this also writes what is queued, which would outlive the flush
     own_redis.client.flushall()
     wait_for(lambda: not is_hit(gateway.ask("known")))
     wait_for(lambda: is_hit(gateway.ask("known")))
