@@ -13,7 +13,7 @@ function showView() {
   const asked = location.hash.slice(1);
   if (asked.startsWith("token=")) {
     // A fragment never reaches a server or its logs. Take it out of the address all the same.
-    session.token = decodeURIComponent(asked.slice("token=".length));
+    session.token = new URLSearchParams(asked.replaceAll("+", "%2B")).get("token");
     history.replaceState(null, "", "#overview");
     poll();
   }
