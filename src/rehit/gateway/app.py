@@ -23,7 +23,7 @@ Handler = Callable[[Request], Awaitable[Reply]]
 
 _HELD_UPLOAD_BYTES = 1 << 20  # on a route that is not cached, a longer body is passed on as it comes
 _SLICE_BYTES = 1 << 18  # a long reply waits for a slow client here, not in a copy in its socket's buffer
-_WATCH_AFTER_SECONDS = 0.02
+_TICK_SECONDS = 0.04
 _BODILESS = (204, 304)
 
 
@@ -85,30 +85,34 @@ class Gateway:
 
 
 class _DisconnectWatch:
-    """Cancels a request whose client has left. Quick requests, hits above all, are never watched."""
+    """Cancels a request whose client has left. A watcher costs a task, so quick requests never get one."""
 
     def __init__(self) -> None:
         self._young: dict[Receive, asyncio.Task[Any] | None] = {}
+        self._aged: dict[Receive, asyncio.Task[Any] | None] = {}  # those that were there at the last tick
         self._watchers: dict[Receive, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, receive: Receive) -> None:
         self._young[receive] = asyncio.current_task()
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._start_watchers)
+            self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
     def discard(self, receive: Receive) -> None:
-        if self._young.pop(receive, None) is None and receive in self._watchers:
-            self._watchers.pop(receive).cancel()
+        if self._young.pop(receive, None) or self._aged.pop(receive, None):
+            return
+        if watcher := self._watchers.pop(receive, None):
+            watcher.cancel()
 
     def saw_leave(self, receive: Receive) -> bool:
         return receive in self._watchers and self._watchers[receive].done()
 
-    def _start_watchers(self) -> None:
-        for receive, task in self._young.items():
+    def _tick(self) -> None:
+        for receive, task in self._aged.items():
             self._watchers[receive] = asyncio.create_task(_cancel_on_disconnect(receive, task))
-        self._young.clear()
-        self._timer = None
+        self._aged, self._young = self._young, {}
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_TICK_SECONDS, self._tick) if self._aged else None
 
 
 async def _cancel_on_disconnect(receive: Receive, task: "asyncio.Task[Any] | None") -> None:
