@@ -77,7 +77,7 @@ class Shortcuts:
         service = upstream.service
         key = context.key(context.scope.tenant, api, service, query.identity)
         shortcut, entry = _Shortcut(key, query.form, None, service), self._store.get(key)
-        reply = entry and self._hit(entry, shortcut, api, context, started)
+        reply = None if entry is None else self._hit(entry, shortcut, api, context, started)
         self._is_hitting = reply is not None
         if reply is not None:
             self._remember(digest, shortcut)
