@@ -11,7 +11,6 @@ from rehit.semantic.records import Record
 from rehit.semantic.vectors import Vectors, Whitening
 
 NEIGHBOURS = 24
-NUM_FEATURES = 12
 
 _CONTENDERS = 3
 _MEMBERS_TRIED = 4

@@ -16,7 +16,7 @@ from rehit.stores.base import Change, Holding, Purged, Store, StoreBusyError
 from rehit.stores.gathering import Gatherer
 from rehit.stores.health import Health
 from rehit.stores.mirror import Mirror
-from rehit.stores.options import MAX_ENTRY_BYTES, StoreOptions
+from rehit.stores.options import StoreOptions
 from rehit.stores.records import RecordCodec
 from rehit.stores.tombstones import with_tags
 from rehit.stores.writer import PATIENCE_SECONDS, Writer, patiently
@@ -45,7 +45,6 @@ class TieredStore(Store):
         self.clock = options.clock
         self.counters = Counters()
         self.is_remote, self.is_shared = backing.is_remote, backing.is_shared
-        self.max_entry_bytes = min(options.max_bytes, MAX_ENTRY_BYTES)
         self._health = Health(self.counters)
         self._mirror = Mirror(backing, options, self._health)
         self._writer = Writer(backing, self._mirror, self.counters, self._health)
