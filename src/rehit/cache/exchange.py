@@ -74,6 +74,12 @@ class Upstream(Protocol):
     async def aclose(self) -> None: ...
 
 
+class PagedUpstream:
+    """An upstream that keeps KV pages in the cache's own store, as the embedded engine does."""
+
+    model: str  # what its pages are labelled with
+
+
 class Directory(ABC):
     """Several services, of which a request's path and model pick one."""
 

@@ -31,7 +31,3 @@ class Job(Struct):
     def source(self) -> str:
         """Where the answer comes from, apart from the body."""
         return f"{self.service} {self.context.address}"
-
-    @property
-    def is_for_engine(self) -> bool:
-        return self.service.startswith("engine:")

@@ -38,7 +38,6 @@ class PipelineOptions(msgspec.Struct, frozen=True, kw_only=True):
     vary_headers: tuple[str, ...] = ()
     recheck_credentials: float = 0  # ask the upstream this often whether a credential still works; 0: never
     leases: bool = False  # collapse identical calls across processes too
-    engine_model: str = ""  # the name under which the embedded engine stores its pages
     shadow: bool = False
     retire_versions: bool = True
     refresh: RefreshOptions = RefreshOptions()

@@ -8,6 +8,7 @@ import msgspec
 from blake3 import blake3
 
 from rehit.cache.background import Background
+from rehit.cache.exchange import PagedUpstream
 from rehit.cache.job import Job
 from rehit.cache.ledger import Ledger
 from rehit.cache.options import PipelineOptions
@@ -54,7 +55,7 @@ class Shelf:
         query, scope = job.query, job.call.scope
         if not self.rules.exclude(query.body, query.model, job.call.request.path, scope.namespace, answer):
             return False
-        if answer is not None and job.is_for_engine:  # its pages hold the answer too
+        if answer is not None and isinstance(job.upstream, PagedUpstream):  # its pages hold the answer too
             pages = Selector(layer=Layer.KV, tenant=scope.tenant, namespace=scope.namespace)
             self.background.start(asyncio.to_thread(self.store.purge, pages))
         return True
@@ -108,7 +109,7 @@ class Shelf:
             tenant=call.scope.tenant,
             namespace=call.scope.namespace,
             # Whatever the client called it, so that one purge by model finds answers and pages.
-            model=(job.is_for_engine and options.engine_model) or job.query.model,
+            model=job.upstream.model if isinstance(job.upstream, PagedUpstream) else job.query.model,
             tags=call.scope.tags,
             cost=cost or 0.0,
             seconds=seconds,

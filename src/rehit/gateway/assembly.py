@@ -72,7 +72,6 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
         options = msgspec.structs.replace(
             settings.pipeline_options(),
             leases=settings.workers > 1 or store.is_remote,
-            engine_model=settings.model,
             refresh=settings.refresh.shared_by(settings.workers),
         )
         matcher = open_matcher(store, semantic, settings.prices)

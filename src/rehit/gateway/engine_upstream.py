@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any
 from urllib.parse import unquote
 
-from rehit.cache.exchange import Call, Reply, UpstreamError
+from rehit.cache.exchange import Call, PagedUpstream, Reply, UpstreamError
 from rehit.core.errors import InputError, RehitError
 from rehit.core.extras import needs_extra
 from rehit.engine.options import EngineOptions
@@ -30,9 +30,10 @@ _JSON = (b"content-type", b"application/json")
 _NEEDS = {"chat": "a list of messages", "completions": "a prompt"}
 
 
-class EngineUpstream:
+class EngineUpstream(PagedUpstream):
     def __init__(self, model: str, options: EngineOptions, store: TieredStore) -> None:
         """Downloads, loads and compiles the model, so it may take a while."""
+        self.model = model
         self._runtime = Runtime(model, options, store)
         self._created = int(store.clock())
         self._capacity = options.max_batch + options.max_queue
