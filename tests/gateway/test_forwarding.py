@@ -33,8 +33,9 @@ def test_what_is_no_answer_passes_through_and_is_not_stored(gateway, upstream, r
     assert text_of(gateway.ask("A")) == "answer 2"
 
 
-def test_a_plain_reply_that_breaks_off_is_502(gateway, upstream):
-    upstream.script.append(Scripted([b'{"choices": ['], drop=True))
+@pytest.mark.parametrize("reply", [Scripted([b'{"choices": ['], drop=True), Scripted({}, 999)])
+def test_a_plain_reply_that_breaks_off_or_has_no_real_status_is_502(gateway, upstream, reply):
+    upstream.script.append(reply)
     assert gateway.ask("A").status_code == 502
 
 
@@ -66,6 +67,17 @@ def test_a_body_over_the_limit_is_refused_before_it_is_sent(gateway, upstream):
     with socket.create_connection((host, int(port)), timeout=60) as connection:
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 64000001\r\n\r\n".encode())
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+@pytest.mark.parametrize("target", ["*", "*@{other}/v1/models", "*@{other}" + CHAT])
+def test_a_client_cannot_name_the_host(gateway, upstream, target):
+    host, port = gateway.url.removeprefix("http://").split(":")
+    body = json.dumps(chat_request("A"))
+    with Provider() as other, socket.create_connection((host, int(port)), timeout=60) as connection:
+        line = f"POST {target.format(other=other.url.removeprefix('http://'))} HTTP/1.1"
+        connection.sendall(f"{line}\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+        assert other.calls == upstream.calls == []
 
 
 def test_the_limit_is_configurable_and_holds_for_chunked_bodies(start_gateway, provider):

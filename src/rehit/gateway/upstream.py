@@ -7,6 +7,7 @@ from typing import Self
 import aiohttp
 from yarl import URL
 
+from rehit.cache import replies
 from rehit.cache.credentials import names_credential, split_query
 from rehit.cache.exchange import Call, Headers, Reply, Request, UpstreamError
 from rehit.cache.services import service_root
@@ -46,6 +47,8 @@ class HttpUpstream:
 
     async def send(self, call: Call) -> Reply:
         request = call.request
+        if not request.path.startswith("/"):  # HTTP parsers let `*@host/` through, which would name the host
+            return replies.refusal(call.api, 400, "The request's path must start with a slash.")
         try:
             response = await (self._session or self._open_session()).request(
                 request.method,
@@ -57,6 +60,9 @@ class HttpUpstream:
             )
         except (aiohttp.ClientError, OSError) as error:
             raise _failure(error, f"The upstream {self.root}") from None
+        if response.status > 599:
+            response.close()
+            raise UpstreamError(f"The upstream answered with {response.status}, which is no HTTP status.")
         headers = _end_to_end([(name.lower(), value) for name, value in response.raw_headers], _NOT_RELAYED)
         if response.content.is_eof() and response.content.exception() is None:
             body = response.content.read_nowait()
