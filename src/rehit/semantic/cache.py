@@ -9,6 +9,7 @@ from rehit.semantic.faq_index import FaqIndex
 from rehit.semantic.following import Later
 from rehit.semantic.histories import is_same_chain
 from rehit.semantic.judge import LocalJudge
+from rehit.semantic.mismatch_index import MismatchIndex
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.questions import Finding, Question
 from rehit.semantic.records import History, Record, record_key
@@ -37,12 +38,14 @@ class SemanticCache:
         self._judge = LocalJudge(self._reader)
         self._tenants = Tenants(store, options, self._embedder, soon, later)
         self._faq = FaqIndex(store, self._reader, soon)
+        self._mismatches = MismatchIndex(store, self._reader, soon)
+        self._followers = (self._tenants.follower, self._faq.follower, self._mismatches.follower)
         self.teacher = Teacher(self._tenants, self._judge, options, store.counters)
         self._catch_up()
 
     def close(self) -> None:
-        self._tenants.follower.close()
-        self._faq.follower.close()
+        for follower in self._followers:
+            follower.close()
 
     def look_up(self, question: Question) -> Finding:
         if not self._embedder.reads_whole(question.text):
@@ -89,8 +92,8 @@ class SemanticCache:
             self._auditor.note_hit(finding.asked, finding.matched)
 
     def _catch_up(self) -> None:
-        self._tenants.follower.catch_up()
-        self._faq.follower.catch_up()
+        for follower in self._followers:
+            follower.catch_up()
 
     def _resolve(self, tenant: Tenant | None, question: Question) -> tuple[str, History | None]:
         """The context to search: the question's own, or that of a history which its own rewords."""
@@ -123,9 +126,10 @@ class SemanticCache:
             (vector,) = self._reader.embed([question.text])
         else:
             return None
-        row, similarity = self._faq.find(question.audiences, question.text, vector, least) or (None, None)
-        entry = self._store.get(row.key) if row else None
-        if row is None or entry is None:
+        row, similarity = self._faq.find(question.audiences, question.text, vector, least) or (None, 0.0)
+        if row is None or self._mismatches.objects(asked.tenant, row, vector, similarity):
+            return None
+        if (entry := self._store.get(row.key)) is None:
             return None
         return Finding(
             detail="pinned", asked=asked, entry=entry, matched_text=row.question, similarity=similarity

@@ -8,7 +8,7 @@ import msgspec
 
 from rehit.core.entry import FOREVER, INTERNAL_TAG, Entry, Layer, Selector
 from rehit.core.keys import derive_key
-from rehit.semantic.records import FORMAT, Space
+from rehit.semantic.records import FORMAT, Space, name_of
 
 ANY: Final = "*"  # in place of a tenant, a model or a system prompt
 FAQ_PREFIX: Final = "faq-"
@@ -56,6 +56,10 @@ def faq_entry(row: FaqRow, answer: str, tenant: str, model: str, tags: tuple[str
         pinned=True,
         meta=msgspec.to_builtins(row),
     )
+
+
+def answer_digest(row: Entry) -> str:
+    return name_of(row.value)
 
 
 def faq_row(entry: Entry | None) -> FaqRow | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rehit.core.entry import Entry
 from rehit.semantic.embedders.base import Embedder
-from rehit.semantic.faq import FAQ_PREFIX, FAQ_ROWS, Audience, faq_row
+from rehit.semantic.faq import FAQ_PREFIX, FAQ_ROWS, Audience, answer_digest, faq_row
 from rehit.semantic.following import Follower, Later
 from rehit.semantic.guards.vetoes import veto
 from rehit.semantic.index import Index
@@ -21,7 +21,7 @@ class Row(NamedTuple):
     key: str
     audience: Audience
     question: str
-    answer: int  # a hash
+    answer: str  # a digest
 
 
 class FaqIndex:
@@ -43,9 +43,8 @@ class FaqIndex:
             for index in filter(None, map(self._indexes.get, audiences)):
                 rows, cosines, _ = index.nearest(vector, _TRIED)
                 for row, cosine in zip(rows, cosines.tolist(), strict=True):
-                    near.setdefault(
-                        row.question, (row, cosine)
-                    )  # a narrower audience's row hides a wider one's
+                    # A narrower audience's row hides a wider one's.
+                    near.setdefault(row.question, (row, cosine))
         margin = _MARGIN * (1 - self._embedder.baseline)
         best, vetoed = None, set()
         for row, cosine in sorted(near.values(), key=lambda pair: -pair[1]):
@@ -80,9 +79,8 @@ class FaqIndex:
                 (vector,) = self._embedder.embed([stored.question])
             else:
                 continue
-            row = Row(
-                entry.key, (entry.tenant, entry.model, stored.system), stored.question, hash(entry.value)
-            )
+            audience = (entry.tenant, entry.model, stored.system)
+            row = Row(entry.key, audience, stored.question, answer_digest(entry))
             with self._lock:
                 self._rows[row.key] = row
                 if row.audience not in self._indexes:

@@ -6,7 +6,9 @@ from typing import TypeVar
 import msgspec
 
 from rehit.core.entry import Entry, Scope
+from rehit.semantic.faq import faq_row
 from rehit.semantic.hits import asked_keys
+from rehit.semantic.mismatches import mismatch_entry
 from rehit.semantic.records import Record, entry_of, record_key, value_of
 from rehit.stores.tiered import TieredStore
 
@@ -20,7 +22,7 @@ def take_feedback(
 
     A complaint is a record without an answer. It is a wrong label for the risk model, and no question whose
     nearest neighbour it is gets a semantic hit, so a copy of the answer under another key cannot come back.
-    The upstream's next answer to that question replaces it.
+    The upstream's next answer to that question replaces it. A pinned row leaves mismatches instead.
     """
     store.counters.add("semantic_feedback", verdict="right" if correct else "wrong")
     if correct:
@@ -29,20 +31,21 @@ def take_feedback(
     result = purge()
     now = store.clock()
     for source in sources:
-        if source is not None and (record := value_of(source, Record)):
-            key, scope = record_key(record.key), Scope(source.tenant, source.namespace, source.tags)
-            if store.get(key) is None:  # or an audit has answered it since
-                complaint = _complaint(record, now)
-                until = source.keep_until if entry.pinned else entry.keep_until
-                store.put(
-                    entry_of(
-                        key, complaint, scope, model=source.model, parent=record.key, since=now, until=until
-                    )
-                )
+        if source is None or (record := value_of(source, Record)) is None:
+            continue
+        if faq_row(entry):
+            store.put(mismatch_entry(record.question, entry, source, now))
+        elif store.get(record_key(record.key)) is None:  # or an audit has answered it since
+            until = source.keep_until if entry.pinned else entry.keep_until
+            store.put(_complaint(record, source, now, until))
     store.flush()
     return result
 
 
-def _complaint(record: Record, now: float) -> Record:
+def _complaint(record: Record, source: Entry, now: float, until: float) -> Entry:
     unanswered = {"digest": "", "gist": b"", "facts": (), "group": "", "fresh_until": 0.0, "was_wrong": None}
-    return msgspec.structs.replace(record, role="complaint", time=now, weight=1, is_judged=True, **unanswered)
+    complaint = msgspec.structs.replace(
+        record, role="complaint", time=now, weight=1, is_judged=True, **unanswered
+    )
+    key, scope = record_key(record.key), Scope(source.tenant, source.namespace, source.tags)
+    return entry_of(key, complaint, scope, model=source.model, parent=record.key, since=now, until=until)
