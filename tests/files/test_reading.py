@@ -187,7 +187,8 @@ def test_text_as_windows_saves_it(saved):
         *[("number", text, 1234.5) for text in ("1234,5", "1,234.5", "1.234,5", "1\xa0234,5", "1.2345e3")],
         *[("integer", value, 1200) for value in (1200.0, " 1200 ", "1,200", "1200.0", "１２００")],
         ("flag", "Yes", True),
-        ("flag", 0, False),
+        *[("flag", value, False) for value in (0, False, "0,0")],
+        *[("flag", value, True) for value in (1.0, "1.00", "1E+00")],
         ("time", "1970/01/02", 86_400),
         ("time", "1970-01-01T02:00:01.5000000+02:00", 1.5),
         ("text", " cafe\u0301\xa0x\0", "café x"),
@@ -202,7 +203,7 @@ def test_values_as_people_type_them(method, value, expected):
     [
         *[("number", value) for value in ("1,234", "NaN", "about 1", True, [1], " ")],
         *[("integer", value) for value in ("1.000", 1.5, "1e999")],
-        ("flag", "maybe"),
+        *[("flag", value) for value in ("maybe", 0.5, "2", "-1", "NaN")],
         ("time", "01/02/2024"),
         ("text", "#N/A"),
         ("text", None),

@@ -12,8 +12,8 @@ import msgspec
 from rehit.core.errors import InputError
 
 _FLAGS = {
-    **dict.fromkeys(("1", "1.0", "true", "yes", "y", "t"), True),
-    **dict.fromkeys(("0", "0.0", "false", "no", "n", "f"), False),
+    **dict.fromkeys(("true", "yes", "y", "t"), True),
+    **dict.fromkeys(("false", "no", "n", "f"), False),
 }
 _SHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!"}
 _THREE_AFTER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -98,10 +98,12 @@ class Row(msgspec.Struct, gc=False):
         return int(number)
 
     def flag(self, name: str) -> bool:
-        flag = _FLAGS.get(unicodedata.normalize("NFKC", self.text(name)).lower())
-        if flag is None:
-            raise self._wrong(name, "1 or 0, true or false, or yes or no")
-        return flag
+        text = unicodedata.normalize("NFKC", self.text(name)).lower()
+        wanted = "1 or 0, true or false, or yes or no"
+        flag = _FLAGS[text] if text in _FLAGS else self._finite(name, text, wanted)
+        if flag not in (0, 1):
+            raise self._wrong(name, wanted)
+        return bool(flag)
 
     def time(self, name: str) -> float:
         """A number as it is, or a date with the year first as Unix seconds; UTC unless it names a zone."""
