@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rehit.core.errors import ConfigError, InputError
 from rehit.semantic.pairs import EmbeddedPairs
 from rehit.semantic.projection import Projection
 from rehit.semantic.training import best_threshold, loss_and_gradient, scores_at, train
@@ -75,3 +76,21 @@ def test_the_example_trains_three_clients_on_flower(tmp_path):
     )
     assert not np.allclose(shared.matrix, np.eye(384), atol=0.01) and 0.3 < shared.threshold < 1
     assert all(projection.matrix.shape[1] < 384 and projection.space == shared.space for projection in own)
+
+
+def test_labels_may_be_numbers_but_nothing_else():
+    from rehit.semantic.federated.client import Client
+
+    pairs = [(a, b, one == other) for (a, one), (b, other) in pairwise(questions(60))]
+    clients = [Client([(a, b, kind(same)) for a, b, same in pairs], word_vectors) for kind in (bool, int)]
+    by_flag, by_number = (client.fit(client.get_parameters({}), {"epochs": 1})[0] for client in clients)
+    assert np.array_equal(by_flag, by_number)
+    with pytest.raises(InputError, match="two texts and True or False"):
+        Client([*pairs, ("Hi", "Bye", "no")], word_vectors)
+
+
+def test_a_server_without_clients_is_refused():
+    from rehit.semantic.federated.server import serve
+
+    with pytest.raises(ConfigError, match="clients must be at least 1"):
+        serve("127.0.0.1:0", clients=0)

@@ -2,13 +2,14 @@
 
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from rehit.core.errors import ConfigError, InputError, RehitError
+from rehit.files.rows import excerpt
 from rehit.semantic.embedders.opening import open_embedder
 from rehit.semantic.federated.flower import NumPyClient, RpcError, start_client
 from rehit.semantic.pairs import Pair, embed_pairs
@@ -21,8 +22,8 @@ _CONNECT_SECONDS = 120
 
 class Client(NumPyClient):
     def __init__(self, pairs: Sequence[tuple[str, str, bool]], embedder: Any = "", seed: int = 0) -> None:
-        model = open_embedder(embedder)
-        readable = [Pair(*pair) for pair in pairs if all(map(model.reads_whole, pair[:2]))]
+        checked, model = list(map(_checked, pairs)), open_embedder(embedder)
+        readable = [pair for pair in checked if model.reads_whole(pair.a) and model.reads_whole(pair.b)]
         if len({pair.same for pair in readable}) < 2:
             raise InputError("A client needs both pairs that are the same and pairs that are not")
         self._chance = np.random.default_rng(seed)
@@ -85,6 +86,13 @@ def take_part(client: Client, address: str, root_certificates: bytes | None = No
     if client.projection is None:
         raise RehitError(f"The server at {address} ended before this client had finished a round")
     return client.projection
+
+
+def _checked(pair: object) -> Pair:
+    match tuple(pair) if isinstance(pair, Iterable) else None:
+        case (str(a), str(b), same) if same in (0, 1):
+            return Pair(a, b, bool(same))
+    raise InputError(f"A pair must be two texts and True or False, not {excerpt(pair, 120)}")
 
 
 def _wait_for_server(address: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from rehit.core.errors import RehitError
+from rehit.core.errors import ConfigError, RehitError
 from rehit.semantic.federated.flower import FedAvg, ServerConfig, parameters_to_ndarrays, start_server
 from rehit.semantic.projection import Projection
 from rehit.semantic.records import Space
@@ -56,6 +56,9 @@ def serve(
     certificates: tuple[bytes, bytes, bytes] | None = None,
 ) -> Projection:
     """Waits for the clients and trains. Call it from the main thread, since Flower handles signals."""
+    for name, count in (("clients", clients), ("rounds", rounds), ("epochs", epochs)):
+        if count < 1:
+            raise ConfigError(f"{name} must be at least 1, not {count}")
     strategy = MeanCache(clients, epochs)
     config = ServerConfig(num_rounds=rounds, round_timeout=_ROUND_SECONDS)
     start_server(server_address=address, config=config, strategy=strategy, certificates=certificates)
