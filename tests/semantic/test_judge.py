@@ -40,6 +40,10 @@ def test_list_markers_are_no_facts():
     )
 
 
+def test_a_sign_and_a_decimal_comma_are_part_of_a_figure():
+    assert facts_of("From -5 or −6 to 1,5, for 2-3 days") == ("-5", "-6", "1,5", "2", "3")
+
+
 def studied(answer):
     embedder = open_embedder(word_vectors)
     judge, records = LocalJudge(embedder), []

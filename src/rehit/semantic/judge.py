@@ -32,8 +32,11 @@ _SHORT_CHARACTERS = 200
 _YES_OR_NO = frozenset(("yes", "no", "true", "false"))
 
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_]+")
-_LIST_MARKER = re.compile(r"^[\s#*]*(?:step )?\d+[.):]\W*(?=\w)(?<=[\s*])", re.MULTILINE | re.IGNORECASE)
-_FIGURE = re.compile(r"\b[^\W\d]{0,40}+\d+(?:[.,]\d+)*\w*")
+_LIST_MARKER = re.compile(
+    r"^(?:[^\S\n]|[#*])*+(?:step )?\d+[.):]\W*(?=\w)(?<=[\s*])", re.MULTILINE | re.IGNORECASE
+)
+_FIGURE = re.compile(r"(?:(?<![^\s(])-(?=\d))?\b[^\W\d]{0,40}+\d+(?:[.,]\d+)*\w*")
+_THOUSANDS_COMMA = re.compile(r",(?=\d{3}(?!\d))")
 _VERDICT = re.compile(r"\W*(yes|no|true|false)\s*(?:[,.!:;—]|$)", re.IGNORECASE)
 
 
@@ -49,7 +52,8 @@ def digest_of(answer: str) -> str:
 
 def facts_of(answer: str) -> tuple[str, ...]:
     text = _LIST_MARKER.sub("", answer[:_MAX_CHARACTERS])
-    facts = sorted({figure.replace(",", "").lower() for figure in _FIGURE.findall(text)})[:_MAX_FACTS]
+    figures = _FIGURE.findall(text.replace("−", "-").lower())
+    facts = sorted({_THOUSANDS_COMMA.sub("", figure) for figure in figures})[:_MAX_FACTS]
     verdict = _VERDICT.match(text)
     return (*facts, verdict[1].lower()) if verdict else tuple(facts)
 

@@ -16,16 +16,20 @@ _TOKEN = re.compile(
     |(?P<number>(?:(?<![\w)])-)?(?:\d+(?:[.,:/]\d+)*|(?<![\w.])\.\d+))(?:st|nd|rd|th)?(?!_|[a-zA-Z]+\d)
     |(?P<literal>(?<![\w-])--?[a-zA-Z][\w-]*|(?<![\w.])[./]*[^\W{_IDEOGRAPHS}]+(?:[./@:]+\w+)*(?:\+\+|\#)?)
     |(?P<stop>[.?!:;\n])
-    |(?P<symbol>(?<![a-zA-Z])-(?!-)(?=\s*\d)|[^\s,"'`()\-–—…¿¡。，？！])""",
+    |(?P<bracket>[()])
+    |(?P<symbol>(?<![a-zA-Z])-(?!-)(?=\s*\d)|(?<=\d)['"]|'(?=\()|[^\s,"'`()\-–—…¿¡。，？！])""",
     re.VERBOSE,
 )
 _QUOTED = re.compile(r'"([^"]+)"|`([^`]+)`|(?<!\w)\'([^\']+)\'(?!\w)')
-_BY_INITIAL = groupby(
-    sorted(lexicon.PHRASES, reverse=True), lambda phrase: phrase[0]
-)  # far fewer branches to try
+# Grouped by their initials, the phrases leave the pattern far fewer branches to try.
+_BY_INITIAL = groupby(sorted(lexicon.PHRASES, reverse=True), lambda phrase: phrase[0])
 _BRANCHES = (f"{initial}(?:{'|'.join(phrase[1:] for phrase in phrases)})" for initial, phrases in _BY_INITIAL)
 _PHRASE = re.compile(rf"\b(?=\w)(?:{'|'.join(_BRANCHES)})\b", re.IGNORECASE)
 _CLITIC = re.compile(r"(?<=\w)(?:(n't)|'(?:s|m|re|ve|ll|d)|(-free))\b", re.IGNORECASE)
+_SUPERSCRIPT = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+")
+_DASH_FOR_MINUS = re.compile(r"–(?=\s*\d)")
+_BRACKETED_FORMULA = re.compile(r"\([^()]*?(?:\d|\b[a-z]) *[-+*/×÷^−] *(?:\d|[a-z]\b)")
+_CASED_UNIT = re.compile(r"[KMGT]b(?:ps)?|m[A-Z]\w*")  # Mb is not MB, nor mW MW
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _QUOTES = str.maketrans("‘’“”«»", '\'\'""""')
 _BASE_FORM = {form: forms[0] for forms in lexicon.IRREGULAR for form in forms}
@@ -91,15 +95,16 @@ class Reading(msgspec.Struct, gc=False):
 
 @lru_cache(maxsize=8192)
 def read(text: str) -> Reading:
-    text = (text if text.isascii() else unicodedata.normalize("NFKC", text.replace("²", "^2"))).translate(
-        _QUOTES
-    )
+    if not text.isascii():
+        text = _DASH_FOR_MINUS.sub("-", _SUPERSCRIPT.sub(r"^\g<0>", text))
+        text = unicodedata.normalize("NFKC", text).translate(_QUOTES)
     found = Reading([], [], frozenset(), [], [], [], 0, set(), set(), text)
     found.literals.update(["".join(parts).strip(" .,?!") for parts in _QUOTED.findall(text)])
     plain = _PHRASE.sub(lambda match: lexicon.PHRASES.get(match[0].lower(), match[0]), text)
     if "'" in plain or "-" in plain:
         plain = _CLITIC.sub(lambda match: " not" if match.lastindex else "", plain)
     capitals_tell = not (text.isupper() or (text.istitle() and text.count(" ") > 2))
+    brackets_tell = "(" in text and _BRACKETED_FORMULA.search(text)
     opens_sentence, after_number = True, False
     for match in _TOKEN.finditer(plain):
         kind = match.lastgroup or ""
@@ -108,11 +113,14 @@ def read(text: str) -> Reading:
         if kind == "stop":
             opens_sentence = True
             continue
+        if kind == "bracket":
+            found.operators += [token] if brackets_tell else []
+            continue
         if kind == "number" or (lower in lexicon.NUMBER_WORDS and not (after_number and lower == "second")):
             _add_number(found, lower, after_number)
         elif lower in _OPERATORS and (kind == "symbol" or after_number):
             found.operators.append(_OPERATORS[lower])
-        elif kind == "literal":
+        elif kind == "literal" or (after_number and _CASED_UNIT.fullmatch(token)):
             found.literals.add(token)
             _add_word(found, lower)
         elif (
