@@ -6,7 +6,7 @@ import pytest
 from rehit.core.entry import Selector
 from rehit.engine import hybrid
 from rehit.stores.opening import open_store
-from tests.engine.models import run, save_model, tokens
+from tests.engine.models import load_truth, run, save_model, tokens
 
 MODELS = {
     "gpt2": {"kind": "gpt2", "dtype": "float32", "n_embd": 64, "n_head": 2},
@@ -58,3 +58,19 @@ def test_where_it_saves_nothing_it_keeps_keys_and_values_and_says_why(
         runtime.close()
         assert [entry.meta["form"] for entry in store.scan(Selector())] == ["kv"]
     assert reason in caplog.text
+
+
+def test_a_chunk_that_continues_a_page_of_inputs_is_saved_as_it_was_computed(
+    open_runtime, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(hybrid, "balanced_share", lambda *profile: 1)
+    save_model(tmp_path, **MODELS["rotary"])
+    with open_store("memory") as store:
+        options = {"store": store, "backend": "torch", "offload": "hybrid"}
+        writer = open_runtime(tmp_path, **options)
+        run(writer, tokens(80)[:10], max_tokens=1)
+        run(writer, tokens(80), blend={"cuts": (10, 75), "recompute": 0})
+        writer.close()
+        warm = run(open_runtime(tmp_path, **options), tokens(80))
+    assert warm.cached_tokens == 64
+    assert warm.kl_from(load_truth(tmp_path)) < 1e-4

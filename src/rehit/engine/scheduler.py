@@ -67,9 +67,7 @@ class Scheduler:
         if num_tokens >= len(plan) + PAGE_TOKENS // 2:
             self._seconds_per_token = (time.perf_counter() - started) / num_tokens
         for sequence, segment in plan:
-            if segment.inputs:
-                self.pager.keep_inputs(sequence.table, *segment.inputs)
-            self.pager.advance(sequence.table, len(segment.token_ids))
+            self.pager.advance(sequence.table, len(segment.token_ids), *segment.inputs or ())
         for sequence, segment in plan:
             self._conclude(sequence, next(logits) if segment.wants_logits else None)
 

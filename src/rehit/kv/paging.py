@@ -46,18 +46,12 @@ class Pager:
             table.pages.append(page)
         return min(count, len(table.pages) * PAGE_TOKENS - table.length)
 
-    def keep_inputs(self, table: PageTable, inputs: Array) -> None:
-        """Those of the tokens that have just been written, [layer, token, channel]. Call before `advance`."""
-        for token in range(inputs.shape[1]):
-            index, place = divmod(table.length + token, PAGE_TOKENS)
-            page = table.pages[index]
-            if not place:
-                page.inputs = np.zeros((len(inputs), PAGE_TOKENS, inputs.shape[2]), inputs.dtype)
-            if page.inputs is not None:  # a copy of a saved page has none, and is saved as keys and values
-                page.inputs[:, place] = inputs[:, token]
-
-    def advance(self, table: PageTable, count: int) -> None:
-        """That many more tokens have been written."""
+    def advance(self, table: PageTable, count: int, inputs: Array | None = None) -> None:
+        """That many more tokens have been written. `inputs`, [layer, token, channel], may be offloaded."""
+        if inputs is not None:
+            self._keep_inputs(table, inputs)
+        elif table.length % PAGE_TOKENS:  # the inputs of only some of its tokens would rebuild a wrong page
+            table.pages[table.length // PAGE_TOKENS].inputs = None
         table.length += count
         num_full = table.length // PAGE_TOKENS
         for index in range(table.num_offered, num_full):
@@ -113,6 +107,15 @@ class Pager:
             memory.write(table.pages[-1].slot, memory.layout.from_tokens(keys[part], values[part]))
             self.advance(table, count)
         return True
+
+    def _keep_inputs(self, table: PageTable, inputs: Array) -> None:
+        for token in range(inputs.shape[1]):
+            index, place = divmod(table.length + token, PAGE_TOKENS)
+            page = table.pages[index]
+            if not place:
+                page.inputs = np.zeros((len(inputs), PAGE_TOKENS, inputs.shape[2]), inputs.dtype)
+            if page.inputs is not None:  # a copy of a saved page has none, and is saved as keys and values
+                page.inputs[:, place] = inputs[:, token]
 
     def _own(self, table: PageTable, index: int) -> bool:
         """Copy on write."""

@@ -20,9 +20,7 @@ class Segment:
     slots: list[int]  # its pages, with room for these tokens in exact pages of its own
     wants_logits: bool
     queries: list[Array] | None = None  # if given, gains the rotated queries, [layer, head, token, channel]
-    inputs: list[Array] | None = (
-        None  # if given, gains attention's inputs, [layer, token, channel]; torch only
-    )
+    inputs: list[Array] | None = None  # likewise attention's inputs, [layer, token, channel]; torch only
     offsets: list[int] | None = None  # of each token from the first, rising, where they are not consecutive
 
     def counted_from(self, start: int) -> Sequence[int]:

@@ -66,9 +66,8 @@ class DeviceMemory:
         shape = (self.layout.num_heads, len(tiles) * PAGE_TOKENS, -1)
         keys = tiles[:, :, 0].permute(1, 0, 4, 2, 3).reshape(shape)
         values = tiles[:, :, 1].permute(1, 0, 3, 2, 4).reshape(shape)
-        return keys[:, : table.length, : self.layout.head_size], values[
-            :, : table.length, : self.layout.head_size
-        ]
+        written = (slice(None), slice(table.length), slice(self.layout.head_size))
+        return keys[written], values[written]
 
     def _page(self, slot: int) -> Any:
         return self._exact[slot] if slot >= 0 else self._packed[~slot]

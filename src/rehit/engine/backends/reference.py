@@ -96,15 +96,10 @@ class TorchBackend:
             queries = self._heads(layer, "query", inputs, rotation)
             if batch.wants_queries:
                 kept_queries.append(queries.cpu().numpy())
-            if (
-                batch.wants_inputs
-            ):  # rounded first, so that the keys and values are those that a rebuild gives
+            if batch.wants_inputs:  # rounded first, so that a rebuild gives the same keys and values
                 kept_inputs.append(inputs.half().cpu().numpy())
                 inputs = inputs.half().float()
-            keys, values = (
-                self._heads(layer, "key", inputs, rotation),
-                self._heads(layer, "value", inputs, None),
-            )
+            keys, values = self._keys_and_values(layer, inputs, rotation)
             attended = []
             for table, (_, span) in zip(tables, batch.spans, strict=True):
                 self.memory.append(table, place, keys[span], values[span])
@@ -119,7 +114,7 @@ class TorchBackend:
         rotation = self._rotation(position + np.arange(inputs.shape[1]))
         rows = torch.tensor(inputs, device=self._device).float()
         both = [
-            torch.stack([self._heads(layer, "key", x, rotation), self._heads(layer, "value", x, None)])
+            torch.stack(self._keys_and_values(layer, x, rotation))
             for layer, x in zip(self._layers, rows, strict=True)
         ]
         return self.memory.layout.from_tokens(*torch.stack(both, 1).transpose(2, 3).half().cpu().numpy())
@@ -169,6 +164,9 @@ class TorchBackend:
             return heads
         (first, second), (cos, sin) = heads.chunk(2, dim=-1), rotation
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+    def _keys_and_values(self, layer: _Layer, inputs: Any, rotation: Any) -> tuple[Any, Any]:
+        return self._heads(layer, "key", inputs, rotation), self._heads(layer, "value", inputs, None)
 
     def _attend(self, queries: Any, table: Table, layer: int, window: int) -> Any:
         keys, values = self.memory.gather(table, layer)
