@@ -184,6 +184,18 @@ def test_pages_expire(open_runtime, tmp_path):
         runtime.close()
 
 
+def test_a_page_that_has_expired_is_not_written_when_it_is_evicted(open_runtime, monkeypatch):
+    now, written = [1e9], []
+    with open_store("memory", StoreOptions(clock=lambda: now[0])) as store:
+        monkeypatch.setattr(store, "put", written.append)
+        runtime = open_runtime(store=store, ttl="1h", pool_size=3 * PAGE_BYTES)
+        run(runtime, tokens(70))
+        now[0] += 3601
+        run(runtime, tokens(70, 1))
+        runtime.close()
+    assert [page.created_at for page in written] == [now[0]] * 2
+
+
 def test_the_kv_layer_is_counted(open_engine, store):
     engine = open_engine(store=store)
     for _ in range(3):

@@ -71,6 +71,8 @@ class Offload:
         self._saved.add(key)
         self._due.pop(key, None)
         inputs, page.inputs = page.inputs, None
+        if not page.label.is_kept(self.store.clock()):  # it has expired in the pool
+            return
         if inputs is not None and self.rebuilder:
             self._inputs_owed += self.rebuilder.share
         if inputs is not None and self._inputs_owed >= 1:
