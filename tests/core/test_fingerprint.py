@@ -20,7 +20,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from rehit.core.fingerprint import FunctionFingerprint, UnstableValueError, function_digest, value_digest
+from rehit.core.fingerprint import FunctionFingerprint, UnstableValueError, value_digest
+from rehit.core.fingerprint.functions import function_digest
 
 
 @dataclasses.dataclass

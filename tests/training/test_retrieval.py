@@ -49,7 +49,7 @@ def test_a_ttl_bounds_age_in_time():
     cached = RetrievalCache(search, "memory", retriever="r", index="i", ttl="1h")
     cached(["a"]), cached(["a"])
     later = cached._storage.now() + 3700
-    cached._storage._shelf.clock = lambda: later
+    cached._storage._section.clock = lambda: later
     cached(["a"])
     assert search.asked == ["a", "a"]
 

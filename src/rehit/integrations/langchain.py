@@ -12,7 +12,7 @@ from typing import Any
 from rehit.cache.library.cache import Cache
 from rehit.cache.library.notices import warn
 from rehit.cache.library.result_types import ResultTypes
-from rehit.cache.library.results import MISSING, ResultCodec, UnstorableError
+from rehit.cache.library.results import MISSING, ResultCodec
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.core.extras import needs_extra
 from rehit.core.fingerprint import value_digest
@@ -41,29 +41,31 @@ class RehitCache(BaseCache):
     """Pass it to `set_llm_cache`, or as a model's `cache=`."""
 
     def __init__(self, cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> None:
-        self._shelf = cache._shelf(Layer.ANSWER, _MODEL, ttl, tags)
-        self._keys_under = lru_cache(maxsize=256)(self._shelf.keys_under)
-        self._misses = Misses(self._shelf.clock)
+        self._section = cache._section(Layer.ANSWER, _MODEL, ttl, tags)
+        self._keys_under = lru_cache(maxsize=256)(self._section.keys_under)
+        self._misses = Misses(self._section.clock)
 
     def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
         started = time.perf_counter()
         key, codec = self._key(prompt, llm_string)
-        return self._answer(key, codec, self._shelf.get(key), started) if key else None
+        return self._answer(key, codec, self._section.get(key), started) if key else None
 
     async def alookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
         started = time.perf_counter()
         key, codec = self._key(prompt, llm_string)
-        return self._answer(key, codec, await self._shelf.aget(key), started) if key else None
+        return self._answer(key, codec, await self._section.aget(key), started) if key else None
 
     def update(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
-        self._shelf.put(*self._entries(prompt, llm_string, return_val))
+        self._section.put(*self._entries(prompt, llm_string, return_val))
 
     async def aupdate(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
-        await self._shelf.aput(*self._entries(prompt, llm_string, return_val))
+        await self._section.aput(*self._entries(prompt, llm_string, return_val))
 
     def clear(self, **kwargs: Any) -> None:
         """Erase LangChain's answers in this namespace, and nothing else in the store."""
-        self._shelf.store.purge(Selector(layer=Layer.ANSWER, namespace=self._shelf.namespace, model=_MODEL))
+        self._section.store.purge(
+            Selector(layer=Layer.ANSWER, namespace=self._section.namespace, model=_MODEL)
+        )
 
     async def aclear(self, **kwargs: Any) -> None:
         await asyncio.to_thread(self.clear)
@@ -81,7 +83,7 @@ class RehitCache(BaseCache):
 
     def _answer(self, key: str, codec: ResultCodec, entry: Entry | None, started: float) -> Any:
         generations = MISSING if entry is None else codec.decode(entry.value)
-        meter = self._shelf.meter
+        meter = self._section.meter
         if entry is None or generations is MISSING:
             self._misses.begin(key, started)
             meter.miss(time.perf_counter() - started)
@@ -97,16 +99,12 @@ class RehitCache(BaseCache):
         began_at, seconds = self._misses.end(key)
         if not key or not generations or not all(map(_says_something, generations)):
             return [], 0
-        self._shelf.meter.spent(_tokens(generations), None)
-        try:
-            # LangChain keeps the text in a subclass of str.
-            value = codec.encode(
-                [item.model_copy(update={"text": str.__str__(item.text)}) for item in generations]
-            )
-        except UnstorableError as error:
-            warn(f"A LangChain answer was not cached: {error}.")
+        self._section.meter.spent(_tokens(generations), None)
+        # LangChain keeps the text in a subclass of str.
+        plain = [item.model_copy(update={"text": str.__str__(item.text)}) for item in generations]
+        if (value := codec.encode(plain, "A LangChain answer")) is None:
             return [], 0
-        return [self._shelf.entry(key, value, began_at, seconds)], seconds
+        return [self._section.entry(key, value, began_at, seconds)], seconds
 
 
 class RehitEmbeddings(Embeddings):

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from rehit.cache.library.cache import Cache
-from rehit.cache.library.notices import warn
 from rehit.cache.library.result_types import ResultTypes
-from rehit.cache.library.results import MISSING, ResultCodec, UnstorableError
+from rehit.cache.library.results import MISSING, ResultCodec
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.core.extras import needs_extra
 from rehit.integrations.misses import Misses
@@ -102,44 +101,40 @@ class _Steps(BaseKVStore):
     """Entries expire and are evicted, so this is no home for a document store."""
 
     def __init__(self, cache: Cache, ttl: str | float | None, tags: Iterable[str]) -> None:
-        self._shelf = cache._shelf(Layer.FUNCTION, _MODEL, ttl, tags)
-        self._arguments = cache, ttl, self._shelf.tags
-        self._misses = Misses(self._shelf.clock)
+        self._section = cache._section(Layer.FUNCTION, _MODEL, ttl, tags)
+        self._arguments = cache, ttl, self._section.tags
+        self._misses = Misses(self._section.clock)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Steps, self._arguments
 
     def get(self, key: str, collection: str = DEFAULT_COLLECTION) -> Any:
-        shelf, started, stored_as = self._shelf, time.perf_counter(), self._key(key, collection)
-        entry = shelf.get(stored_as)
+        section, started, stored_as = self._section, time.perf_counter(), self._key(key, collection)
+        entry = section.get(stored_as)
         if entry is None or (record := _record(entry)) is None:
             self._misses.begin(stored_as, started)
-            shelf.meter.miss(time.perf_counter() - started)
+            section.meter.miss(time.perf_counter() - started)
             return None
-        shelf.meter.hit(time.perf_counter() - started)
-        shelf.meter.saved(entry.seconds)
+        section.meter.hit(time.perf_counter() - started)
+        section.meter.saved(entry.seconds)
         return record[2]
 
     def put(self, key: str, val: dict[str, Any], collection: str = DEFAULT_COLLECTION) -> None:
-        shelf, stored_as = self._shelf, self._key(key, collection)
+        section, stored_as = self._section, self._key(key, collection)
         began_at, seconds = self._misses.end(stored_as)
-        try:
-            value = _CODEC.encode([collection, key, val])
-        except UnstorableError as error:
-            warn(f"A step of a LlamaIndex pipeline was not cached: {error}.")
-            return
-        shelf.put([shelf.entry(stored_as, value, began_at, seconds)], seconds)
+        if value := _CODEC.encode([collection, key, val], "A step of a LlamaIndex pipeline"):
+            section.put([section.entry(stored_as, value, began_at, seconds)], seconds)
 
     def get_all(self, collection: str = DEFAULT_COLLECTION) -> dict[str, Any]:
-        entries = self._shelf.store.scan(
-            Selector(layer=Layer.FUNCTION, namespace=self._shelf.namespace, model=_MODEL)
+        entries = self._section.store.scan(
+            Selector(layer=Layer.FUNCTION, namespace=self._section.namespace, model=_MODEL)
         )
         return {
             record[1]: record[2] for record in map(_record, entries) if record and record[0] == collection
         }
 
     def delete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
-        return any(self._shelf.store.purge(Selector(key=self._key(key, collection))).values())
+        return any(self._section.store.purge(Selector(key=self._key(key, collection))).values())
 
     async def aget(self, key: str, collection: str = DEFAULT_COLLECTION) -> Any:
         return await asyncio.to_thread(self.get, key, collection)
@@ -154,7 +149,7 @@ class _Steps(BaseKVStore):
         return await asyncio.to_thread(self.delete, key, collection)
 
     def _key(self, key: str, collection: str) -> str:
-        return self._shelf.key(_MODEL, collection, key)
+        return self._section.key(_MODEL, collection, key)
 
 
 def _record(entry: Entry) -> Any:

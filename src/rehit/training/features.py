@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rehit.core.entry import FOREVER, Layer
 from rehit.core.errors import ConfigError
 from rehit.training import outputs
 from rehit.training.batches import Batch
-from rehit.training.randomness import RandomState, devices_of
+from rehit.training.randomness import RandomState, devices_of, is_close
 from rehit.training.storage import Storage
 from rehit.training.weights import Members, Weights
 
@@ -126,7 +126,7 @@ def _members(module: nn.Module) -> Members:
 
 def _check_apart(batch: outputs.Flattened, last_alone: outputs.Flattened) -> None:
     for together, alone in zip(batch.tensors, last_alone.tensors, strict=True):
-        if together.shape[1:] != alone.shape[1:] or not _is_close(together[-1], alone[0]):
+        if together.shape[1:] != alone.shape[1:] or not is_close(together[-1], alone[0]):
             raise ConfigError(
                 "The rows of the frozen module's input affect each other, so they are not examples. "
                 "Put the batch first: build its layers with batch_first=True"
@@ -143,14 +143,8 @@ def _per_token(batch: outputs.Flattened, longer: outputs.Flattened, length: int 
                 f"ignore_padding cannot tell the padding in an output of shape {tuple(before.shape)}"
             )
         cut = (0, slice(length)) if grows[-1] else (0,)
-        if not _is_close(before[cut], after[cut]):
+        if not is_close(before[cut], after[cut]):
             raise ConfigError(
                 "The frozen module's output changes with padding, so ignore_padding would be wrong"
             )
     return grows
-
-
-def _is_close(first: Tensor, second: Tensor) -> bool:
-    is_rough = first.element_size() < 4 or torch.is_autocast_enabled(first.device.type)
-    difference, size = (first.float() - second.float()).norm(), first.float().norm()
-    return not difference > (0.05 if is_rough else 0.002) * size

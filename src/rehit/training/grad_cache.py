@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rehit.cache.library.checks import checked_count
 from rehit.core.errors import ConfigError, InputError
-from rehit.training.randomness import RandomState, devices_of, uses_batch_statistics
+from rehit.training.randomness import RandomState, devices_of, is_close, uses_batch_statistics
 
 
 class _Chunk(NamedTuple):
@@ -35,8 +36,7 @@ def grad_cache_backward(
     A side is `(encoder, batch)`; a batch is a tensor, or a tuple or dict of the encoder's arguments.
     `pool(output, chunk)` turns an encoder's output into a tensor with one row an example.
     """
-    if not isinstance(chunk_size, int) or chunk_size < 1:
-        raise ConfigError(f"chunk_size must be a whole number above 0, not {chunk_size!r}")
+    chunk_size = checked_count("chunk_size", chunk_size)
     are_pairs = all(isinstance(side, tuple) and len(side) == 2 for side in sides)
     if not sides or not are_pairs or not all(isinstance(encoder, nn.Module) for encoder, _ in sides):
         raise ConfigError("Pass each side of the loss as a pair: (encoder, batch)")
@@ -84,17 +84,12 @@ def _second_pass(by_side: Sequence[Sequence[_Chunk]], pool: Callable[[Any, Any],
 def _encoded_again(chunk: _Chunk, pool: Callable[[Any, Any], Tensor] | None) -> Tensor:
     chunk.state.restore()
     encoded = _encode(chunk.encoder, chunk.inputs, pool)
-    tolerance = 0.05 if encoded.element_size() < 4 or _is_autocast(encoded) else 0.002
-    if (encoded - chunk.encoded).float().norm() > tolerance * chunk.encoded.float().norm():
+    if not is_close(chunk.encoded, encoded):
         raise ConfigError(
             "An encoder gave two results for one chunk, so its gradient would be wrong. It must keep "
             "no state between calls, and draw random numbers only from torch's default generators"
         )
     return encoded
-
-
-def _is_autocast(tensor: Tensor) -> bool:
-    return bool(torch.is_autocast_enabled(tensor.device.type))
 
 
 def _encode(encoder: nn.Module, inputs: Any, pool: Callable[[Any, Any], Tensor] | None) -> Tensor:

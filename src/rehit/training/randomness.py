@@ -1,4 +1,4 @@
-"""What makes a module's output depend on more than its input: random numbers and batch statistics."""
+"""What makes a module's output depend on more than its input: random numbers, batch statistics, rounding."""
 
 from collections.abc import Iterable
 
@@ -43,3 +43,10 @@ def has_dropout_on(module: nn.Module) -> bool:
     return any(
         name.endswith("dropout") and type(rate) is float and rate > 0 for name, rate in vars(module).items()
     )
+
+
+def is_close(first: Tensor, second: Tensor) -> bool:
+    """Whether the two differ by no more than rounding would explain."""
+    is_rough = first.element_size() < 4 or torch.is_autocast_enabled(first.device.type)
+    difference, size = (first.float() - second.float()).norm(), first.float().norm()
+    return not difference > (0.05 if is_rough else 0.002) * size

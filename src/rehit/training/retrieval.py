@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from rehit.cache.library.notices import warn
+from rehit.cache.library.checks import checked_count
 from rehit.cache.library.result_types import ResultTypes
-from rehit.cache.library.results import MISSING, ResultCodec, UnstorableError
+from rehit.cache.library.results import MISSING, ResultCodec
 from rehit.core.entry import FOREVER, Entry, Layer
 from rehit.core.errors import ConfigError, InputError
 from rehit.core.fingerprint import UnstableValueError, value_digest
@@ -33,8 +33,8 @@ class RetrievalCache:
         max_size: str | int | None = None,
         tags: Iterable[str] = (),
     ) -> None:
-        if max_stale_steps is not None and (not isinstance(max_stale_steps, int) or max_stale_steps < 0):
-            raise ConfigError(f"max_stale_steps must be a whole number from 0, not {max_stale_steps!r}")
+        if max_stale_steps is not None:
+            max_stale_steps = checked_count("max_stale_steps", max_stale_steps, 0)
         self.retriever, self.index = retriever, index
         self.staleness: list[int] = []  # of each result of the last call, in steps
         self._search, self._max_stale_steps = search, max_stale_steps
@@ -74,7 +74,8 @@ class RetrievalCache:
                     "queries. For a pair such as (scores, ids), return list(zip(scores, ids))"
                 )
             found |= {key: (result, now) for key, result in zip(missing, results, strict=True)}
-            values = {key: self._encoded(found[key][0]) for key in missing}
+            subject = f"A result of the retriever {self.retriever}"
+            values = {key: self._codec.encode(found[key][0], subject) for key in missing}
             self._storage.keep(values, began_at, time.perf_counter() - started, step=now)
         self.staleness = [max(0, now - found[key][1]) for key in keys]
         return [found[key][0] for key in keys]
@@ -103,13 +104,6 @@ class RetrievalCache:
             return None
         is_from_later_weights = self._max_stale_steps is not None and made_at > step
         return None if is_from_later_weights else (result, made_at)
-
-    def _encoded(self, result: Any) -> bytes | None:
-        try:
-            return self._codec.encode(result)
-        except UnstorableError as error:
-            warn(f"A result of the retriever {self.retriever} was not cached: {error}.")
-            return None
 
 
 def _by_position(rows: Any) -> Any:

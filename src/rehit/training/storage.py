@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+from rehit.cache.library.checks import checked_tags
 from rehit.cache.library.notices import warn
-from rehit.cache.library.shelf import Shelf, checked_tags
+from rehit.cache.library.section import Section
 from rehit.core.entry import Entry
 from rehit.core.errors import ConfigError
 from rehit.core.units import format_size, parse_size
@@ -22,7 +23,13 @@ class Storage:
     """Counts what it serves. A copy, such as a DataLoader's worker gets, opens the store again."""
 
     def __init__(
-        self, store: Any, max_size: str | int | None, layer: str, model: str, ttl: float, tags: Iterable[str]
+        self,
+        store: Any,
+        max_size: str | int | None,
+        layer: str,
+        model: str,
+        ttl_seconds: float,
+        tags: Iterable[str],
     ) -> None:
         self.hits = self.misses = self._written_bytes = 0
         self._given = None if store is None or isinstance(store, str | os.PathLike) else store
@@ -32,44 +39,54 @@ class Storage:
             )
         self._location = store if self._given is None else None
         self._options = StoreOptions() if max_size is None else StoreOptions(max_bytes=parse_size(max_size))
-        self._layer, self._model, self._ttl, self._tags = layer, model, ttl, checked_tags(tags)
+        self._layer, self._model, self._ttl_seconds, self._tags = (
+            layer,
+            model,
+            ttl_seconds,
+            checked_tags(tags),
+        )
         self.now()  # opens the store, so that a wrong setting is reported here
 
     @cached_property
-    def _shelf(self) -> Shelf:
+    def _section(self) -> Section:
         store = open_store(self._location, self._options) if self._given is None else self._given._store
         namespace = getattr(self._given, "_namespace", "")
-        return Shelf(
-            store, self._layer, namespace=namespace, model=self._model, ttl=self._ttl, tags=self._tags
+        return Section(
+            store,
+            self._layer,
+            namespace=namespace,
+            model=self._model,
+            ttl_seconds=self._ttl_seconds,
+            tags=self._tags,
         )
 
     def key(self, *parts: bytes | str) -> str:
-        return self._shelf.key(*parts)
+        return self._section.key(*parts)
 
     def now(self) -> float:
-        return self._shelf.clock()
+        return self._section.clock()
 
     def look_up(self, keys: Sequence[str], read: Callable[[Entry], _Value | None]) -> dict[str, _Value]:
         """What is stored and what `read` accepts."""
-        started, shelf = time.perf_counter(), self._shelf
-        entries = [entry for entry in shelf.get_many(list(dict.fromkeys(keys))) if entry]
+        started, section = time.perf_counter(), self._section
+        entries = [entry for entry in section.get_many(list(dict.fromkeys(keys))) if entry]
         found = {entry.key: value for entry in entries if (value := read(entry)) is not None}
         if count := sum(key in found for key in keys):
             self.hits += count
-            shelf.meter.hit(time.perf_counter() - started, count=count)
-            shelf.meter.saved(sum(entry.seconds for entry in entries if entry.key in found))
+            section.meter.hit(time.perf_counter() - started, count=count)
+            section.meter.saved(sum(entry.seconds for entry in entries if entry.key in found))
         return found
 
     def keep(self, values: Mapping[str, bytes | None], began_at: float, seconds: float, **meta: Any) -> None:
         """Store what one call computed. None stands for a result that cannot be stored."""
-        shelf, each = self._shelf, seconds / len(values)
+        section, each = self._section, seconds / len(values)
         self.misses += len(values)
-        shelf.meter.miss(seconds, count=len(values))
-        entries = [shelf.entry(key, value, began_at, each) for key, value in values.items() if value]
-        for entry in entries:
-            entry.meta |= meta
-        shelf.put(entries, math.inf)  # written through, so that other ranks see them at their next step
-        before, limit = self._written_bytes, shelf.store.options.max_bytes
+        section.meter.miss(seconds, count=len(values))
+        entries = [
+            section.entry(key, value, began_at, each, meta=meta) for key, value in values.items() if value
+        ]
+        section.put(entries, math.inf)  # written through, so that other ranks see them at their next step
+        before, limit = self._written_bytes, section.store.options.max_bytes
         self._written_bytes += sum(entry.size for entry in entries)
         if before <= limit < self._written_bytes:
             warn(
@@ -78,7 +95,7 @@ class Storage:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_shelf"}
+        return {name: value for name, value in self.__dict__.items() if name != "_section"}
 
     def __deepcopy__(self, _: dict[int, Any]) -> "Storage":
         return self

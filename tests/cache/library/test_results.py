@@ -19,8 +19,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import rehit
 from rehit.cache.library.result_types import ResultTypes
-from rehit.cache.library.results import MISSING, ResultCodec, UnstorableError
+from rehit.cache.library.results import MISSING, ResultCodec
 
 
 class Mood(enum.StrEnum):
@@ -67,7 +68,7 @@ def codec(*annotations):
 
 
 def round_trip(value, *annotations):
-    return codec(*annotations).decode(codec(*annotations).encode(value))
+    return codec(*annotations).decode(codec(*annotations).encode(value, "It"))
 
 
 leaves = (
@@ -127,7 +128,7 @@ def test_classes_come_from_the_annotation_and_are_not_validated_twice():
 
 
 def test_a_stored_name_selects_nothing_outside_the_annotation():
-    assert codec(Plan).decode(codec(Span).encode(Span(1))) is MISSING
+    assert codec(Plan).decode(codec(Span).encode(Span(1), "It")) is MISSING
     forged = b"\1" + msgspec.msgpack.encode(msgspec.msgpack.Ext(2, msgspec.msgpack.encode(["this.s", {}])))
     assert codec(Plan).decode(forged) is MISSING and "this" not in sys.modules
 
@@ -139,7 +140,7 @@ def test_bytes_of_another_format_are_a_miss(stored):
 
 def test_a_class_whose_fields_changed_is_a_miss():
     old, new = (dataclasses.make_dataclass("Row", fields) for fields in (["a"], ["a", "b"]))
-    assert codec(new).decode(codec(old).encode(old(1))) is MISSING
+    assert codec(new).decode(codec(old).encode(old(1), "It")) is MISSING
 
 
 def test_what_cannot_come_back_is_refused_with_the_reason():
@@ -147,8 +148,8 @@ def test_what_cannot_come_back_is_refused_with_the_reason():
     loop.append(loop)
     cases = [(Step("a"), "return annotation"), (iter([]), "list_iterator"), (loop, "holds itself")]
     for value, reason in [*cases, (np.array([None]), "dtype object"), (Mood.CALM, "Mood")]:
-        with pytest.raises(UnstorableError, match=reason):
-            codec().encode(value)
+        with pytest.warns(rehit.CacheWarning, match=f"It was not cached.*{reason}"):
+            assert codec().encode(value, "It") is None
 
 
 def copied(value):
@@ -197,5 +198,5 @@ def test_a_result_that_cannot_be_read_or_rebuilt_is_unstorable(tmp_path):
     path.write_bytes(path.read_bytes()[:200])
     with Image.open(path) as picture:
         for value in (picture, Row()):
-            with pytest.raises(UnstorableError):
-                copied(value)
+            with pytest.warns(rehit.CacheWarning, match="cannot be encoded"):
+                assert codec(type(value)).encode(value, "It") is None

@@ -10,17 +10,16 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from rehit.cache.library.checks import checked_count
 from rehit.cache.library.memoize import AsyncMemo, Call, Memo, SyncMemo
 from rehit.cache.library.results import MISSING
-from rehit.core.errors import ConfigError, InputError
+from rehit.core.errors import InputError
 
 
 class _Batch:
-    def __init__(self, memo: Memo, items: Iterable[Any], workers: int, shared: dict[str, Any]) -> None:
+    def __init__(self, memo: Memo, items: Iterable[Any], shared: dict[str, Any]) -> None:
         if isinstance(items, str | bytes) or not isinstance(items, Iterable):
             raise InputError(f"batch takes a list of items, not one {type(items).__name__}")
-        if type(workers) is not int or workers < 1:
-            raise ConfigError(f"workers must be a whole number from 1, not {workers!r}")
         self._memo = memo
         self._calls = [memo.prepare((item,), shared) for item in items]
         self._firsts = {call.key: call for call in reversed(self._calls)}
@@ -28,7 +27,7 @@ class _Batch:
 
     def missing(self) -> list[Call]:
         calls = [call for call in self._calls if self._firsts[call.key] is call]
-        for call, entry in zip(calls, self._memo.shelf.get_many([call.key for call in calls]), strict=True):
+        for call, entry in zip(calls, self._memo.section.get_many([call.key for call in calls]), strict=True):
             call.started = time.perf_counter()
             self._results[call.key] = self._memo.served(call, entry)
         return [call for call in calls if self._results[call.key] is MISSING]
@@ -46,7 +45,7 @@ class _Batch:
 
 def run_batch(memo: SyncMemo, items: Iterable[Any], /, *, workers: int = 8, **shared: Any) -> list[Any]:
     """`[function(item, **shared) for item in items]`. If an item raises, the others are still stored."""
-    batch = _Batch(memo, items, workers, shared)
+    workers, batch = checked_count("workers", workers), _Batch(memo, items, shared)
     missing = batch.missing()
     pool = ThreadPoolExecutor(workers, thread_name_prefix="rehit-batch")
     try:
@@ -61,7 +60,7 @@ async def run_async_batch(
     memo: AsyncMemo, items: Iterable[Any], /, *, workers: int = 8, **shared: Any
 ) -> list[Any]:
     """`[await function(item, **shared) for item in items]`, with `workers` calls at a time."""
-    batch = _Batch(memo, items, workers, shared)
+    workers, batch = checked_count("workers", workers), _Batch(memo, items, shared)
     missing = await asyncio.to_thread(batch.missing)
     slots = asyncio.Semaphore(workers)
 

@@ -5,16 +5,17 @@ import os
 import re
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import msgspec
 
 from rehit.cache import purging
 from rehit.cache.library.batch import run_async_batch, run_batch
+from rehit.cache.library.checks import checked_namespace, checked_tags, is_async
 from rehit.cache.library.flights import Flights
 from rehit.cache.library.identity import versioned
-from rehit.cache.library.memoize import AsyncMemo, SyncMemo, is_async
-from rehit.cache.library.shelf import Shelf, checked_namespace, checked_tags
+from rehit.cache.library.memoize import AsyncMemo, Decorator, Memoized, Parameters, Result, SyncMemo
+from rehit.cache.library.section import Section
 from rehit.cache.settings import CacheSettings, cache_settings
 from rehit.core.entry import Layer
 from rehit.core.errors import ConfigError
@@ -29,23 +30,7 @@ if TYPE_CHECKING:
     from rehit.cache.library.pipeline_thread import PipelineThread
 
 Client = TypeVar("Client")
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result", covariant=True)
 Duration = str | float | None
-
-
-class Memoized(Protocol[Parameters, Result]):
-    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result: ...
-
-    def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Result]: ...
-
-    def refresh(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result: ...
-
-    def batch(self, items: Iterable[Any], /, *, workers: int = 8, **shared: Any) -> Any: ...
-
-
-class Decorator(Protocol):
-    def __call__(self, function: Callable[Parameters, Result], /) -> Memoized[Parameters, Result]: ...
 
 
 class Cache:
@@ -143,17 +128,17 @@ class Cache:
         def decorate(function: Callable[..., Any]) -> Any:
             if not callable(function) or isinstance(function, classmethod | staticmethod):
                 raise ConfigError(f"memoize takes a function, and its options by name; got {function!r}")
-            shelf = self._shelf(Layer.FUNCTION, qualified_name(function), ttl, tags)
+            section = self._section(Layer.FUNCTION, qualified_name(function), ttl, tags)
             kind, batch = (AsyncMemo, run_async_batch) if is_async(function) else (SyncMemo, run_batch)
             memo: Any = kind(
                 function,
-                shelf,
+                section,
                 self._flights,
                 version=version,
                 ignore=ignore,
                 validate=validate,
                 retries=retries,
-                lookalikes=self._lookalikes(shelf, match, ("exact", "image", "audio")),
+                lookalikes=self._lookalikes(section, match, ("exact", "image", "audio")),
             )
             wrapper = memo.wrapper()
             wrapper.refresh, wrapper.batch = memo.refresh, functools.partial(batch, memo)
@@ -190,12 +175,12 @@ class Cache:
             from rehit.cache.library.encoders import encoder_for
 
         encoder = encoder_for(source, model, role)
-        shelf = self._shelf(Layer.EMBEDDING, encoder.model, ttl, tags)
+        section = self._section(Layer.EMBEDDING, encoder.model, ttl, tags)
         lookalikes = self._lookalikes(
-            shelf, match, ("exact", "sentences", "near-duplicate", "image", "audio")
+            section, match, ("exact", "sentences", "near-duplicate", "image", "audio")
         )
         kind = AsyncEmbedder if is_async(encoder.function) else Embedder
-        return kind(encoder, shelf, role=role, match=match, lookalikes=lookalikes)
+        return kind(encoder, section, role=role, match=match, lookalikes=lookalikes)
 
     def retriever(
         self,
@@ -221,10 +206,10 @@ class Cache:
 
         if not callable(search) or not isinstance(name, str) or not name.strip():
             raise ConfigError("retriever takes a function of a query vector, and name= for the corpus")
-        shelf = self._shelf(Layer.RETRIEVAL, name, ttl, tags)
+        section = self._section(Layer.RETRIEVAL, name, ttl, tags)
         return (AsyncRetriever if is_async(search) else Retriever)(
             search,
-            shelf,
+            section,
             version=version,
             min_similarity=min_similarity,
             index=index,
@@ -279,13 +264,18 @@ class Cache:
         options = msgspec.structs.replace(self._settings.pipeline_options(), leases=self._store.is_shared)
         return PipelineThread(self._store, options, self._semantic)
 
-    def _shelf(self, layer: str, model: str, ttl: Duration, tags: Iterable[str]) -> Shelf:
+    def _section(self, layer: str, model: str, ttl: Duration, tags: Iterable[str]) -> Section:
         seconds = self._settings.ttl if ttl is None else parse_duration(ttl, "ttl")
-        return Shelf(
-            self._store, layer, namespace=self._namespace, model=model, ttl=seconds, tags=checked_tags(tags)
+        return Section(
+            self._store,
+            layer,
+            namespace=self._namespace,
+            model=model,
+            ttl_seconds=seconds,
+            tags=checked_tags(tags),
         )
 
-    def _lookalikes(self, shelf: Shelf, match: str, choices: tuple[str, ...]) -> "LookAlikes | None":
+    def _lookalikes(self, section: Section, match: str, choices: tuple[str, ...]) -> "LookAlikes | None":
         if match not in choices:
             raise ConfigError(f"match must be one of {', '.join(choices)}, not {match!r}")
         if match in ("exact", "sentences"):
@@ -293,7 +283,7 @@ class Cache:
         with needs_extra("media", f"match={match!r}"):
             from rehit.cache.library.approximate.lookalikes import LookAlikes
 
-        return LookAlikes(match, shelf)
+        return LookAlikes(match, section)
 
 
 def _read_settings(config: str | os.PathLike[str] | None, given: dict[str, Any]) -> CacheSettings:

@@ -9,7 +9,7 @@ from rehit.cache.library import folders, profiles
 from rehit.cache.library.approximate.sentences import compose
 from rehit.cache.library.encoders import Encoder
 from rehit.cache.library.identity import describe_argument
-from rehit.cache.library.shelf import Shelf
+from rehit.cache.library.section import Section
 from rehit.cache.library.vector_cache import Steps, T, VectorCache
 from rehit.cache.library.vectors import Matrix
 from rehit.core.errors import InputError
@@ -26,10 +26,10 @@ class BaseEmbedder:
     """Keyword options go to the function, and count in the key."""
 
     def __init__(
-        self, encoder: Encoder, shelf: Shelf, *, role: str, match: str, lookalikes: "LookAlikes | None"
+        self, encoder: Encoder, section: Section, *, role: str, match: str, lookalikes: "LookAlikes | None"
     ) -> None:
         self._encoder = encoder
-        self._shelf = shelf
+        self._section = section
         self._role = role
         self._match = match
         self._lookalikes = lookalikes
@@ -46,7 +46,7 @@ class BaseEmbedder:
                 f"the options {', '.join(counted)} have no stable key: they hold {error}. "
                 "Pass plain data, or bind them inside the embedding function."
             ) from None
-        return VectorCache(self._shelf, identity, self._lookalikes)
+        return VectorCache(self._section, identity, self._lookalikes)
 
     def _embed(self, items: Any, options: dict[str, Any]) -> Steps[Matrix]:
         is_single = isinstance(items, str | bytes | os.PathLike) or is_instance(items, "PIL.Image", "Image")

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import msgspec
 
+from rehit.cache.library.checks import checked_count
 from rehit.cache.library.chunks import cut
-from rehit.cache.library.shelf import write_through
+from rehit.cache.library.section import write_through
 from rehit.cache.library.vector_cache import Steps, VectorCache
 from rehit.cache.library.vectors import Matrix
-from rehit.core.errors import ConfigError, InputError
+from rehit.core.errors import InputError
 from rehit.core.fingerprint import value_digest
 from rehit.files.text import read_text
 
@@ -61,19 +62,18 @@ def sync(
     name: str | None,
     max_chars: int,
 ) -> Steps[FolderSync]:
-    root, shelf = Path(folder).expanduser().resolve(), vectors.shelf
+    root, section = Path(folder).expanduser().resolve(), vectors.section
     if not root.is_dir():
         raise InputError(f"{folder} is not a folder")
-    if type(max_chars) is not int or max_chars < 16:
-        raise ConfigError(f"max_chars must be a whole number from 16, not {max_chars!r}")
+    max_chars = checked_count("max_chars", max_chars, 16)
     patterns = [pattern.lower() for pattern in ([include] if isinstance(include, str) else include)]
-    began_at = shelf.clock()
-    key = shelf.key(vectors.identity, "manifest", name or str(root), *sorted(patterns))
-    before = _read_manifest(shelf.store.get(key))
+    began_at = section.clock()
+    key = section.key(vectors.identity, "manifest", name or str(root), *sorted(patterns))
+    before = _read_manifest(section.store.get(key))
 
     chunks: list[Chunk] = []
     skipped: dict[str, str] = {}
-    for path in _files(root, patterns, skipped, shelf.store.folder):
+    for path in _files(root, patterns, skipped, section.store.folder):
         try:
             chunks += _chunks_of(path, read_text(root / path, max_bytes=MAX_FILE_BYTES), max_chars)
         except (InputError, OSError) as error:
@@ -90,8 +90,10 @@ def sync(
     old_ids = dict.fromkeys(id for listed in (before or {}).values() for id in listed)
     new_ids = {id for listed in ids.values() for id in listed}
     if ids != before:
-        shelf.store.put(shelf.entry(key, msgspec.msgpack.encode(_Manifest(ids)), began_at, 0, pinned=True))
-        write_through(shelf.store)
+        section.store.put(
+            section.entry(key, msgspec.msgpack.encode(_Manifest(ids)), began_at, 0, pinned=True)
+        )
+        write_through(section.store)
     return FolderSync(
         chunks=chunks,
         added=[chunk for chunk in chunks if chunk.id not in old_ids],

@@ -1,6 +1,7 @@
 """What a key says about a function and about a call's arguments."""
 
 import functools
+import hashlib
 import inspect
 import io
 import os
@@ -57,10 +58,7 @@ def describe_argument(value: Any) -> Any:
 
 
 def _content_digest(file: Any) -> bytes:
-    digest = blake3()
-    while block := file.read(1 << 20):
-        digest.update(block)
-    return digest.digest()
+    return hashlib.file_digest(file, blake3).digest()  # type: ignore[type-var]
 
 
 def _outline(function: Any) -> Any:

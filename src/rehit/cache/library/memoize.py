@@ -5,28 +5,41 @@ import functools
 import inspect
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
+from rehit.cache.library.checks import checked_count, is_async
 from rehit.cache.library.flights import Flight, Flights
 from rehit.cache.library.identity import Arguments, FunctionIdentity
-from rehit.cache.library.notices import warn
 from rehit.cache.library.result_types import ResultTypes
-from rehit.cache.library.results import MISSING, ResultCodec, UnstorableError
-from rehit.cache.library.shelf import WORTH_A_WRITE_SECONDS, Shelf, refreshing_since
+from rehit.cache.library.results import MISSING, ResultCodec
+from rehit.cache.library.section import WORTH_A_WRITE_SECONDS, Section, refreshing_since
 from rehit.core.entry import Entry
 from rehit.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from rehit.cache.library.approximate.lookalikes import LookAlikes, Probe
 
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result", covariant=True)
+
 _MAX_WAITS = 2  # after this many leaders have failed, waiters stop queuing behind one another
 _POLL_SECONDS = 0.02
 
 
-def is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+class Memoized(Protocol[Parameters, Result]):
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result: ...
+
+    def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Result]: ...
+
+    def refresh(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result: ...
+
+    def batch(self, items: Iterable[Any], /, *, workers: int = 8, **shared: Any) -> Any: ...
+
+
+class Decorator(Protocol):
+    def __call__(self, function: Callable[Parameters, Result], /) -> Memoized[Parameters, Result]: ...
 
 
 class Call:
@@ -46,7 +59,7 @@ class Memo:
     def __init__(
         self,
         function: Callable[..., Any],
-        shelf: Shelf,
+        section: Section,
         flights: Flights,
         *,
         version: object,
@@ -59,19 +72,19 @@ class Memo:
             not callable(validate) or (is_async(validate) and not is_async(function))
         ):
             raise ConfigError("validate must be a function of the result, and async only if the function is")
-        if type(retries) is not int or retries < 0 or (retries and validate is None):
-            raise ConfigError(f"retries must be a whole number, and needs validate=; got {retries!r}")
+        self._retries = checked_count("retries", retries, 0)
+        if retries and validate is None:
+            raise ConfigError("retries needs validate=, which says when to try again")
         self.function = function
-        self.shelf = shelf
+        self.section = section
         self.identity = FunctionIdentity(function, version, also=validate)
         self._arguments = Arguments(function, ignore)
         self._codec = ResultCodec(ResultTypes.returned_by(function))
-        self._key = shelf.keys_under("call")
+        self._key = section.keys_under("call")
         self._flights = flights
         self._validate = validate
-        self._retries = retries
         self._lookalikes = lookalikes
-        self._is_worth_a_lease = shelf.store.is_shared
+        self._is_worth_a_lease = section.store.is_shared
 
     def __cache_key__(self) -> object:
         return self.function  # for code that captures `refresh` or `batch`
@@ -87,7 +100,7 @@ class Memo:
         if entry is None or (result := self._codec.decode(entry.value)) is MISSING:
             return MISSING
         call.entry = entry
-        meter = self.shelf.meter
+        meter = self.section.meter
         meter.hit(time.perf_counter() - call.started, match)
         meter.saved(entry.seconds)
         return result
@@ -98,12 +111,10 @@ class Memo:
         return self.served(call, self._lookalikes.find(call.probe), "approximate")
 
     def _entries(self, call: Call, result: Any, began_at: float, seconds: float) -> list[Entry]:
-        self._is_worth_a_lease = self.shelf.store.is_shared and seconds > WORTH_A_WRITE_SECONDS
-        try:
-            call.entry = self.shelf.entry(call.key, self._codec.encode(result), began_at, seconds)
-        except UnstorableError as error:
-            warn(f"The result of {self.identity.name} was not cached: {error}.")
+        self._is_worth_a_lease = self.section.store.is_shared and seconds > WORTH_A_WRITE_SECONDS
+        if (value := self._codec.encode(result, f"The result of {self.identity.name}")) is None:
             return []
+        call.entry = self.section.entry(call.key, value, began_at, seconds)
         if self._lookalikes is None or call.probe is None:
             return [call.entry]
         return [call.entry, self._lookalikes.add(call.probe, call.entry)]
@@ -113,12 +124,12 @@ class Memo:
         try:
             yield
         finally:
-            self.shelf.meter.miss(time.perf_counter() - call.started)
+            self.section.meter.miss(time.perf_counter() - call.started)
 
     @contextmanager
     def _refreshing(self, wanted: bool = True) -> Iterator[None]:
         """Cached calls made inside are made again, or a retry would get the same bad reply."""
-        token = refreshing_since.set(self.shelf.clock() if wanted else refreshing_since.get())
+        token = refreshing_since.set(self.section.clock() if wanted else refreshing_since.get())
         try:
             yield
         finally:
@@ -127,7 +138,7 @@ class Memo:
 
 class SyncMemo(Memo):
     def wrapper(self) -> Callable[..., Any]:
-        prepare, served, get = self.prepare, self.served, self.shelf.get
+        prepare, served, get = self.prepare, self.served, self.section.get
 
         @functools.wraps(self.function)
         def memoized(*args: Any, **kwargs: Any) -> Any:
@@ -161,7 +172,7 @@ class SyncMemo(Memo):
     def _lead(self, call: Call, flight: Flight) -> Any:
         while True:
             is_free = not self._is_worth_a_lease or self._flights.lease(flight)
-            if (result := self.served(call, self.shelf.get(call.key))) is not MISSING:
+            if (result := self.served(call, self.section.get(call.key))) is not MISSING:
                 return result
             if is_free:
                 return self._compute(call)
@@ -170,12 +181,12 @@ class SyncMemo(Memo):
     def _compute(self, call: Call) -> Any:
         with self._counted_as_miss(call):
             for attempt in range(self._retries + 1):
-                began_at, started = self.shelf.clock(), time.perf_counter()
+                began_at, started = self.section.clock(), time.perf_counter()
                 with self._refreshing(attempt > 0):
                     result = self.function(*call.args, **call.kwargs)
                 if self._validate is None or self._validate(result):
                     seconds = time.perf_counter() - started
-                    self.shelf.put(self._entries(call, result, began_at, seconds), seconds)
+                    self.section.put(self._entries(call, result, began_at, seconds), seconds)
                     break
             return result
 
@@ -185,7 +196,7 @@ class AsyncMemo(Memo):
         @functools.wraps(self.function)
         async def memoized(*args: Any, **kwargs: Any) -> Any:
             call = self.prepare(args, kwargs)
-            result = self.served(call, await self.shelf.aget(call.key))
+            result = self.served(call, await self.section.aget(call.key))
             return await self.missed(call) if result is MISSING else result
 
         return memoized
@@ -213,7 +224,7 @@ class AsyncMemo(Memo):
     async def _lead(self, call: Call, flight: Flight) -> Any:
         while True:
             is_free = not self._is_worth_a_lease or await self._flights.alease(flight)
-            if (result := self.served(call, await self.shelf.aget(call.key))) is not MISSING:
+            if (result := self.served(call, await self.section.aget(call.key))) is not MISSING:
                 return result
             if is_free:
                 return await self._compute(call)
@@ -222,12 +233,12 @@ class AsyncMemo(Memo):
     async def _compute(self, call: Call) -> Any:
         with self._counted_as_miss(call):
             for attempt in range(self._retries + 1):
-                began_at, started = self.shelf.clock(), time.perf_counter()
+                began_at, started = self.section.clock(), time.perf_counter()
                 with self._refreshing(attempt > 0):
                     result = await self.function(*call.args, **call.kwargs)
                 verdict = self._validate is None or self._validate(result)
                 if await verdict if inspect.isawaitable(verdict) else verdict:
                     seconds = time.perf_counter() - started
-                    await self.shelf.aput(self._entries(call, result, began_at, seconds), seconds)
+                    await self.section.aput(self._entries(call, result, began_at, seconds), seconds)
                     break
             return result

@@ -34,13 +34,13 @@ def update(
         raise ConfigError(f"decay must be above 0 and at most 1, not {decay!r}")
     if isinstance(history, str) or not isinstance(history, Iterable) or not (messages := list(history)):
         raise InputError("a profile needs the user's history: a list of one message or more, oldest first")
-    shelf, message_keys = vectors.shelf, vectors.keys(messages)
+    section, message_keys = vectors.section, vectors.keys(messages)
     key, began_at = (
-        shelf.key(vectors.identity, "profile", value_digest((user, float(decay), match))),
-        shelf.clock(),
+        section.key(vectors.identity, "profile", value_digest((user, float(decay), match))),
+        section.clock(),
     )
     try:
-        known = msgspec.msgpack.decode(getattr(shelf.get(key), "value", b""), type=_Profile)
+        known = msgspec.msgpack.decode(getattr(section.get(key), "value", b""), type=_Profile)
     except msgspec.DecodeError:
         known = None
     total: Any = 0.0
@@ -51,5 +51,5 @@ def update(
         total = decay ** len(units) * total + decay ** np.arange(len(units))[::-1] @ units
         if np.isfinite(total).all():
             profile = _Profile(total.tolist(), len(message_keys), value_digest(message_keys))
-            shelf.put([shelf.entry(key, msgspec.msgpack.encode(profile), began_at, 0)], 0)
+            section.put([section.entry(key, msgspec.msgpack.encode(profile), began_at, 0)], 0)
     return unit_length(total).astype(np.float32)

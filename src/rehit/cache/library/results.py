@@ -11,6 +11,7 @@ from typing import Any, Final
 import msgspec
 
 from rehit.cache.library import fixed_types
+from rehit.cache.library.notices import warn
 from rehit.cache.library.result_types import ResultTypes
 from rehit.core.fingerprint.values import MAX_DEPTH, attributes_of, field_names, is_pydantic_model
 
@@ -22,7 +23,7 @@ _SCALARS = frozenset({str, float, bool, bytes, type(None)})
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class UnstorableError(Exception):
+class _UnstorableError(Exception):
     """The message says what the result holds, and what to do about it."""
 
 
@@ -31,13 +32,16 @@ class ResultCodec:
         self._types = types
         self._decode = msgspec.msgpack.Decoder(ext_hook=self._rebuild).decode
 
-    def encode(self, result: Any) -> bytes:
+    def encode(self, result: Any, subject: str) -> bytes | None:
+        """None if the result cannot be stored. Then a warning, which opens with `subject`, says why."""
         try:
             return _VERSION + _encode(self._plain(result, 0))
-        except UnstorableError:
-            raise
+        except _UnstorableError as error:
+            cause = str(error)
         except Exception as error:  # reading a result runs its own code, such as a picture's decoder
-            raise UnstorableError(f"it cannot be encoded ({error})") from error
+            cause = f"it cannot be encoded ({error})"
+        warn(f"{subject} was not cached: {cause}.")
+        return None
 
     def decode(self, data: bytes) -> Any:
         """A new copy of the result, or MISSING if the bytes are not one that can be rebuilt here."""
@@ -53,7 +57,7 @@ class ResultCodec:
         if kind in _SCALARS or (kind is int and -(2**63) <= value < 2**64):
             return value
         if depth > MAX_DEPTH:
-            raise UnstorableError(f"it holds itself, or is nested over {MAX_DEPTH} deep")
+            raise _UnstorableError(f"it holds itself, or is nested over {MAX_DEPTH} deep")
         depth += 1
         if kind is list:
             return [self._plain(item, depth) for item in value]
@@ -64,9 +68,11 @@ class ResultCodec:
         elif declared := self._types.label_of(kind):
             code, label, state = _DECLARED, declared, _state(value)
         elif field_names(kind) is not None or isinstance(value, enum.Enum | tuple):
-            raise UnstorableError(f"it holds a {kind.__qualname__}. Name that class in the return annotation")
+            raise _UnstorableError(
+                f"it holds a {kind.__qualname__}. Name that class in the return annotation"
+            )
         else:
-            raise UnstorableError(
+            raise _UnstorableError(
                 f"it holds a {kind.__qualname__}. Return plain data, arrays, dataclasses or Pydantic models"
             )
         return msgspec.msgpack.Ext(code, _encode([label, self._plain(state, depth)]))

@@ -14,20 +14,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rehit.cache.library.checks import checked_count
 from rehit.cache.library.identity import describe_argument
-from rehit.cache.library.mirror import Mirror
-from rehit.cache.library.notices import warn
+from rehit.cache.library.index_feed import IndexFeed
 from rehit.cache.library.proximity import Proximity, Vector
 from rehit.cache.library.result_types import ResultTypes
-from rehit.cache.library.results import MISSING, ResultCodec, UnstorableError
-from rehit.cache.library.shelf import Shelf
+from rehit.cache.library.results import MISSING, ResultCodec
+from rehit.cache.library.section import Section
 from rehit.cache.library.watching import watch_forks
 from rehit.core.entry import Entry
 from rehit.core.errors import ConfigError, InputError
 from rehit.core.fingerprint import UnstableValueError, value_digest
 
-_VERSION = 1
-_HEADER = struct.Struct("<B20sI")
+_VERSION = b"\1"
+_HEADER = struct.Struct("<c20sI")
 
 
 class _Query(NamedTuple):
@@ -38,13 +38,61 @@ class _Query(NamedTuple):
     started: float
 
 
+class _KnownQueries:
+    """The queries that any process has stored, for any thread."""
+
+    def __init__(self, section: Section, proximity: Proximity) -> None:
+        self._feed = IndexFeed(section, section.layer)
+        self._proximity = proximity
+        self._lock = threading.Lock()
+        watch_forks(self)
+
+    def after_fork(self) -> None:
+        if self._lock.locked():  # by a thread that is gone, perhaps halfway through a change
+            self._lock = threading.Lock()
+            self._proximity.clear()
+
+    def nearest(self, group: bytes, unit: Vector) -> str | None:
+        with self._lock:
+            self._catch_up()
+            return self._proximity.nearest(group, unit)
+
+    def add(self, key: str, group: bytes, unit: Vector) -> None:
+        with self._lock:
+            self._proximity.add(key, group, unit)
+
+    def touch(self, key: str) -> None:
+        with self._lock:
+            self._proximity.touch(key)
+
+    def remove(self, key: str) -> None:
+        with self._lock:
+            self._proximity.remove(key)
+
+    def _catch_up(self) -> None:
+        if (news := self._feed.news(self._proximity.homes)) is None:
+            return
+        if news.is_reset:
+            self._proximity.clear()
+        for key in news.removed:
+            self._proximity.remove(key)
+        for entry in sorted(news.entries, key=lambda entry: entry.created_at):
+            try:
+                version, group, length = _HEADER.unpack_from(entry.value)
+                unit = _unit(np.frombuffer(entry.value, "<f4", length, _HEADER.size))
+            except (struct.error, ValueError):
+                continue
+            if version == _VERSION and unit is not None:
+                self._proximity.add(entry.key, group, unit)
+
+
 class BaseRetriever:
     """Set `version` when the corpus changes, or make it a function that returns the corpus's version."""
 
     def __init__(
         self,
         search: Callable[..., Any],
-        shelf: Shelf,
+        section: Section,
         *,
         version: object,
         min_similarity: float,
@@ -56,34 +104,31 @@ class BaseRetriever:
             raise ConfigError(f"index must be 'flat' or 'lsh', not {index!r}")
         if not isinstance(min_similarity, int | float | np.floating) or not 0 < min_similarity <= 1:
             raise ConfigError(f"min_similarity is a cosine above 0 and up to 1, not {min_similarity!r}")
-        if type(capacity) is not int or capacity < 1:
-            raise ConfigError(f"capacity must be a whole number from 1, not {capacity!r}")
         self.version = version
         self._search = search
-        self._key = shelf.keys_under("query")
-        self._shelf = shelf
-        self._mirror = Mirror(shelf, shelf.layer)
+        self._key = section.keys_under("query")
+        self._section = section
         self._min_similarity = min_similarity
         self._rerank = rerank
         self._codec = ResultCodec(ResultTypes.returned_by(search))
-        self._proximity = Proximity(capacity, min_similarity, lsh=index == "lsh")
-        self._lock = threading.Lock()
+        proximity = Proximity(checked_count("capacity", capacity), min_similarity, lsh=index == "lsh")
+        self._known = _KnownQueries(section, proximity)
         self._last_group: tuple[object, bytes] = (MISSING, b"")
-        watch_forks(self)
 
     def __cache_key__(self) -> object:
-        return self._shelf.namespace, self._shelf.model, self._min_similarity, self._version(), self._rerank
+        return (
+            self._section.namespace,
+            self._section.model,
+            self._min_similarity,
+            self._version(),
+            self._rerank,
+        )
 
     def _version(self) -> object:
         return self.version() if callable(self.version) else self.version
 
-    def after_fork(self) -> None:
-        if self._lock.locked():  # by a thread that is gone, perhaps halfway through a change
-            self._lock = threading.Lock()
-            self._proximity.clear()
-
     def _query(self, vector: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Query:
-        started, began_at = time.perf_counter(), self._shelf.clock()
+        started, began_at = time.perf_counter(), self._section.clock()
         vector, group = _as_vector(vector), self._group(args, kwargs)
         if vector.ndim == 2:  # a batch of one, as FAISS wants; its search answers with a batch too
             vector, group = vector[0], bytes.fromhex(value_digest(("batch", group)))
@@ -101,70 +146,45 @@ class BaseRetriever:
                 parts.append((name, value_digest(value, describe_argument)))
             except UnstableValueError as error:
                 raise UnstableValueError(
-                    f"argument {name!r} of the retriever {self._shelf.model} has no stable key: it holds "
+                    f"argument {name!r} of the retriever {self._section.model} has no stable key: it holds "
                     f"{error}. Pass plain data, or give the class a __cache_key__() method."
                 ) from None
-        group = bytes.fromhex(value_digest((self._shelf.model, parts)))
+        group = bytes.fromhex(value_digest((self._section.model, parts)))
         if is_plain:
             self._last_group = version, group
         return group
 
     def _look_up(self, query: _Query) -> Any:
-        if (documents := self._served(query, self._shelf.get(query.key), "exact")) is not MISSING:
+        if (documents := self._served(query, self._section.get(query.key), "exact")) is not MISSING:
             return documents
         if self._min_similarity == 1 or (unit := _unit(query.vector)) is None:
             return MISSING
-        while True:
-            with self._lock:
-                self._catch_up()
-                key = self._proximity.nearest(query.group, unit)
-            if key is None:
-                return MISSING
-            if (documents := self._served(query, self._shelf.get(key), "approximate")) is not MISSING:
+        while (key := self._known.nearest(query.group, unit)) is not None:
+            if (documents := self._served(query, self._section.get(key), "approximate")) is not MISSING:
                 return documents
-            with self._lock:
-                self._proximity.remove(key)
+            self._known.remove(key)
+        return MISSING
 
     def _served(self, query: _Query, entry: Entry | None, match: str) -> Any:
-        if entry is None or entry.value[:1] != b"\1":
+        if entry is None or entry.value[:1] != _VERSION:
             return MISSING
         documents = self._codec.decode(entry.value[_HEADER.size + query.vector.nbytes :])
         if documents is not MISSING:
-            with self._lock:
-                self._proximity.touch(entry.key)
-            self._shelf.meter.hit(time.perf_counter() - query.started, match)
-            self._shelf.meter.saved(entry.seconds)
+            self._known.touch(entry.key)
+            self._section.meter.hit(time.perf_counter() - query.started, match)
+            self._section.meter.saved(entry.seconds)
         return documents
-
-    def _catch_up(self) -> None:
-        if (news := self._mirror.news(self._proximity.homes)) is None:
-            return
-        if news.is_reset:
-            self._proximity.clear()
-        for key in news.removed:
-            self._proximity.remove(key)
-        for entry in sorted(news.entries, key=lambda entry: entry.created_at):
-            try:
-                version, group, length = _HEADER.unpack_from(entry.value)
-                unit = _unit(np.frombuffer(entry.value, "<f4", length, _HEADER.size))
-            except (struct.error, ValueError):
-                continue
-            if version == _VERSION and unit is not None:
-                self._proximity.add(entry.key, group, unit)
 
     def _entries(self, query: _Query, documents: Any) -> tuple[list[Entry], float]:
         seconds = time.perf_counter() - query.started
-        self._shelf.meter.miss(seconds)
-        try:
-            encoded = self._codec.encode(documents)
-        except UnstorableError as error:
-            warn(f"The result of the retriever {self._shelf.model} was not cached: {error}.")
+        self._section.meter.miss(seconds)
+        encoded = self._codec.encode(documents, f"The result of the retriever {self._section.model}")
+        if encoded is None:
             return [], 0
         if self._min_similarity < 1 and (unit := _unit(query.vector)) is not None:
-            with self._lock:
-                self._proximity.add(query.key, query.group, unit)
+            self._known.add(query.key, query.group, unit)
         value = _HEADER.pack(_VERSION, query.group, len(query.vector)) + query.vector.tobytes() + encoded
-        return [self._shelf.entry(query.key, value, query.began_at, seconds)], seconds
+        return [self._section.entry(query.key, value, query.began_at, seconds)], seconds
 
 
 class Retriever(BaseRetriever):
@@ -172,7 +192,7 @@ class Retriever(BaseRetriever):
         query = self._query(vector, args, kwargs)
         if (documents := self._look_up(query)) is MISSING:
             documents = self._search(vector, *args, **kwargs)
-            self._shelf.put(*self._entries(query, documents))
+            self._section.put(*self._entries(query, documents))
         return documents if self._rerank is None else self._rerank(vector, documents)
 
 
@@ -181,7 +201,7 @@ class AsyncRetriever(BaseRetriever):
         query = self._query(vector, args, kwargs)
         if (documents := await asyncio.to_thread(self._look_up, query)) is MISSING:
             documents = await self._search(vector, *args, **kwargs)
-            await self._shelf.aput(*self._entries(query, documents))
+            await self._section.aput(*self._entries(query, documents))
         return documents if self._rerank is None else self._rerank(vector, documents)
 
 

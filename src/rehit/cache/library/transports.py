@@ -11,7 +11,7 @@ import httpx2
 from rehit.cache.exchange import Chunks, Headers, Reply, Request, UpstreamError
 from rehit.cache.library.connections import Connections
 from rehit.cache.library.pipeline_thread import PipelineThread, Submit
-from rehit.cache.library.shelf import refreshing_since, write_through
+from rehit.cache.library.section import refreshing_since, write_through
 from rehit.cache.library.upstreams import (
     CLIENT_FAILED,
     AsyncUpstream,

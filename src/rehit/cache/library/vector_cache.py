@@ -11,7 +11,7 @@ import numpy as np
 
 from rehit.cache.library.identity import describe_argument
 from rehit.cache.library.notices import warn
-from rehit.cache.library.shelf import Shelf
+from rehit.cache.library.section import Section
 from rehit.cache.library.vectors import Matrix, Table, as_matrix, encode_rows, is_vector
 from rehit.core.fingerprint import UnstableValueError, value_digest
 
@@ -27,13 +27,13 @@ _BLOCK_ROWS = 256  # read at a time, so that the bytes reach the array while the
 class VectorCache:
     """The vectors of one model under one set of options, which `identity` names."""
 
-    def __init__(self, shelf: Shelf, identity: str, lookalikes: "LookAlikes | None") -> None:
-        self.shelf = shelf
+    def __init__(self, section: Section, identity: str, lookalikes: "LookAlikes | None") -> None:
+        self.section = section
         self.identity = identity
         self._lookalikes = lookalikes
 
     def keys(self, items: Sequence[Any]) -> list[str]:
-        of_text, of_data = (self.shelf.keys_under(self.identity, kind) for kind in ("text", "data"))
+        of_text, of_data = (self.section.keys_under(self.identity, kind) for kind in ("text", "data"))
         return [
             of_text(item.encode("utf-8", "surrogatepass"))
             if isinstance(item, str)
@@ -56,8 +56,8 @@ class VectorCache:
             table.fill(dict(zip(missing.values(), values, strict=True)))
         if table.is_ragged:
             warn(
-                f"The stored vectors of {self.shelf.model} differ in length from its new ones, so the batch "
-                "was embedded again. Give each model a name of its own."
+                f"The stored vectors of {self.section.model} differ in length from its new ones, so the "
+                "batch was embedded again. Give each model a name of its own."
             )
             table = Table(len(distinct))
             table.fill(dict(enumerate((yield from self._compute(distinct, probes)))))
@@ -71,14 +71,14 @@ class VectorCache:
         missing, seconds = {}, 0.0
         for start in range(0, len(keys), _BLOCK_ROWS):
             values = {}
-            for row, entry in enumerate(self.shelf.get_many(keys[start : start + _BLOCK_ROWS]), start):
+            for row, entry in enumerate(self.section.get_many(keys[start : start + _BLOCK_ROWS]), start):
                 if entry is not None and is_vector(entry.value):
                     values[row] = entry.value
                     seconds += entry.seconds
                 else:
                     missing[keys[row]] = row
             table.fill(values)
-        self.shelf.meter.saved(seconds)
+        self.section.meter.saved(seconds)
         return missing
 
     def _borrow(
@@ -97,28 +97,28 @@ class VectorCache:
         return probes
 
     def _compute(self, items: dict[str, Any], probes: "dict[str, Probe | None]") -> Steps[list[bytes]]:
-        shelf = self.shelf
-        began_at, started = shelf.clock(), time.perf_counter()
+        section = self.section
+        began_at, started = section.clock(), time.perf_counter()
         matrix = as_matrix((yield list(items.values())), len(items))
         seconds = time.perf_counter() - started
-        shelf.meter.miss(seconds, count=len(items))
+        section.meter.miss(seconds, count=len(items))
         values = encode_rows(matrix)
         is_finite: Any = np.isfinite(matrix).all(axis=1).tolist()
         if not all(is_finite):
-            warn(f"{shelf.model} returned vectors that hold NaN or infinity. They were not cached.")
+            warn(f"{section.model} returned vectors that hold NaN or infinity. They were not cached.")
         entries = [
-            shelf.entry(key, value, began_at, seconds / len(items))
+            section.entry(key, value, began_at, seconds / len(items))
             for key, value, is_sound in zip(items, values, is_finite, strict=True)
             if is_sound
         ]
         if (lookalikes := self._lookalikes) is not None:
             entries += [lookalikes.add(probe, entry) for entry in entries if (probe := probes.get(entry.key))]
-        shelf.put(entries, seconds)
+        section.put(entries, seconds)
         return values
 
     def _count_hits(self, started: float, match: str, count: int) -> None:
         if count:
-            self.shelf.meter.hit(time.perf_counter() - started, match, count)
+            self.section.meter.hit(time.perf_counter() - started, match, count)
 
 
 def _digest(item: Any, index: int) -> str:

@@ -4,23 +4,20 @@ File paths and line numbers are left out. A program's own code is followed throu
 an installed package counts by name and version.
 """
 
-import dataclasses
 import dis
-import enum
 import functools
 import importlib
 import importlib.util
 import inspect
-import re
 import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from rehit.core.fingerprint import origins
-from rehit.core.fingerprint.values import Describe, UnstableValueError, Walker, field_names, without_addresses
+from rehit.core.fingerprint import definitions, origins
+from rehit.core.fingerprint.values import Describe, UnstableValueError, Walker, field_names
 
 _UNBOUND = object()
 # Objects of these modules carry no data that a result could depend on.
@@ -147,26 +144,26 @@ class FunctionFingerprint(Walker):
             else:
                 self._read_closure(function, set())
             return
-        blocks = list(_blocks(code))
-        names = {name for block in blocks for name in block.co_names}
-        self.add([_bytecode(block) for block in blocks])
-        self.add((_description(function), _printed_annotations(function)))
+        codes = list(definitions.code_objects(code))
+        names = {name for each in codes for name in each.co_names}
+        self.add([definitions.bytecode(each) for each in codes])
+        self.add((definitions.description(function), definitions.printed_annotations(function)))
         self._capture(f"a default of {function.__name__}", (function.__defaults__, function.__kwdefaults__))
         self._capture(f"an attribute of {function.__name__}", vars(function))
         self._read_closure(function, names)
-        self._read_globals(function, blocks, names)
+        self._read_globals(function, codes, names)
 
     def _read_closure(self, function: types.FunctionType, names: set[str]) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._read_name(function, name, functools.partial(_contents, cell), names)
 
     def _read_globals(
-        self, function: types.FunctionType, blocks: list[types.CodeType], names: set[str]
+        self, function: types.FunctionType, codes: list[types.CodeType], names: set[str]
     ) -> None:
         namespace = function.__globals__
         loaded: dict[str, None] = {}
-        for block in blocks:
-            steps = [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
+        for each in codes:
+            steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
             for index, step in enumerate(steps):
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                     loaded[step.argval] = None
@@ -227,7 +224,7 @@ class FunctionFingerprint(Walker):
             self.add(origins.release_of(kind.__module__))
             return
         self.add(kind.__bases__)
-        for name, member in _members(kind):
+        for name, member in definitions.members(kind):
             self._capture(f"{kind.__name__}.{name}", member)
 
 
@@ -248,64 +245,3 @@ def _contents(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return _UNBOUND
-
-
-def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _blocks(constant)
-
-
-def _bytecode(code: types.CodeType) -> tuple[Any, ...]:
-    constants = [... if isinstance(item, types.CodeType) else item for item in code.co_consts]
-    arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
-    names = code.co_names, code.co_varnames, code.co_freevars
-    return sys.implementation.cache_tag, code.co_code, code.co_exceptiontable, constants, arguments, names
-
-
-def _description(code: Any) -> str:
-    """A docstring reaches a model as the description of a schema or a tool. A proxy's may be a property."""
-    return without_addresses(code.__doc__) if isinstance(code.__doc__, str) else ""
-
-
-def _printed_annotations(function: types.FunctionType) -> str:
-    """They reach a model as a tool's parameters. A script's module goes by several names, so by none here."""
-    try:
-        printed = without_addresses(repr(function.__annotations__))
-    except NameError:  # from Python 3.14 they are evaluated here
-        return ""
-    return re.sub(rf"\b{re.escape(str(function.__module__))}\.", "", printed)
-
-
-def _members(kind: type) -> Iterator[tuple[str, Any]]:
-    """What the class's author wrote, without what dataclasses, Pydantic and the like have added."""
-    yield "__doc__", _description(kind)
-    yield "__annotations__", inspect.get_annotations(kind)
-    for name, field in getattr(kind, "__pydantic_fields__", {}).items():
-        yield name, (field.annotation, without_addresses(repr(field)))
-    for name, field in getattr(kind, "__dataclass_fields__", {}).items():
-        defaults = field.default, field.default_factory
-        yield name, [default for default in defaults if default is not dataclasses.MISSING]
-    for field in getattr(kind, "__attrs_attrs__", ()):
-        yield field.name, getattr(field.default, "factory", field.default)
-    yield "defaults", getattr(kind, "__struct_defaults__", None) or getattr(kind, "_field_defaults", None)
-    is_enum = issubclass(kind, enum.Enum)
-    for name, member in vars(kind).items():
-        if isinstance(member, staticmethod | classmethod):
-            member = member.__func__
-        if isinstance(member, property):
-            yield name, member.fget
-        elif isinstance(member, functools.cached_property):
-            yield name, member.func
-        elif isinstance(member, types.FunctionType):
-            written = inspect.unwrap(member)
-            source = getattr(getattr(written, "__code__", None), "co_qualname", "")
-            if not name.startswith("__") or source.startswith(f"{kind.__qualname__}."):
-                yield name, member
-        elif not (
-            name.startswith(("__", "_abc_"))
-            or (is_enum and name.startswith("_"))
-            or (inspect.isdatadescriptor(member) and not isinstance(member, enum.Enum))
-        ):
-            yield name, member

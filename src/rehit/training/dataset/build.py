@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 import msgspec
 from filelock import FileLock, Timeout
 
+from rehit.cache.library.notices import warn
 from rehit.core.errors import InputError
 from rehit.core.fingerprint import FunctionFingerprint
 from rehit.files.rows import BadRow
@@ -215,11 +215,10 @@ def _map_fingerprint(options: BuildOptions) -> str | None:
     fingerprint = FunctionFingerprint(function)
     digest = fingerprint.finish()
     if fingerprint.unstable and options.map_version is None:
-        warnings.warn(
+        warn(
             f"The map function uses {fingerprint.unstable[0]}, which has no stable hash, so it runs on "
             "every row at every build. To avoid that, name its version with --map-version (in Python, "
-            "map_version=) and change the name whenever its results change.",
-            stacklevel=4,
+            "map_version=) and change the name whenever its results change."
         )
         return None
     return key_of(digest, repr(options.map_version))

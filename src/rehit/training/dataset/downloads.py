@@ -13,11 +13,11 @@ from typing import Any
 
 import fsspec
 import msgspec
-import platformdirs
 from filelock import FileLock
 
 from rehit.core.errors import InputError
 from rehit.core.units import parse_size
+from rehit.stores.opening import default_folder
 from rehit.training.dataset.folder import file_digest, key_of, read_checked, write_checked
 from rehit.training.dataset.inputs import Input
 from rehit.training.dataset.options import BuildOptions
@@ -50,8 +50,7 @@ class _Copy(msgspec.Struct):
 
 class Downloads:
     def __init__(self, options: BuildOptions) -> None:
-        default = platformdirs.user_cache_path("rehit") / "downloads"
-        self._folder = Path(options.download_dir or default).expanduser()
+        self._folder = Path(options.download_dir or default_folder() / "downloads").expanduser()
         self._max_bytes = parse_size(options.max_download_size)
         self._trusts_mtime = options.trust_mtime
 

@@ -6,6 +6,7 @@ sources/         which shards a file gave, named by its content and the settings
 tokenizers/      the tokenizer as transformers resolved it, named by its files
 """
 
+import hashlib
 import os
 import re
 from collections.abc import Collection
@@ -143,11 +144,8 @@ def key_of(*parts: bytes | str) -> str:
 
 
 def file_digest(path: str | os.PathLike[str]) -> str:
-    digest = blake3()
     with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
 
 
 def _checksum(path: Path, body: bytes) -> str:

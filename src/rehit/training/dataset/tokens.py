@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from rehit.cache.library.checks import checked_count
 from rehit.core.errors import ConfigError
 from rehit.training.dataset.corpus import Corpus, whole_document_rows
 from rehit.training.dataset.loader import BatchLoader, Rows, split
@@ -43,8 +44,8 @@ class TokenDataset(torch.utils.data.Dataset):
         world_size: int | None = None,
         verify: bool = True,
     ) -> None:
-        if seq_len is not None and (not isinstance(seq_len, int) or seq_len < 1):
-            raise ConfigError(f"seq_len must be a whole number above 0, not {seq_len!r}")
+        if seq_len is not None:
+            seq_len = checked_count("seq_len", seq_len)
         if packing not in _PACKINGS:
             raise ConfigError(f"packing must be one of {', '.join(_PACKINGS)}, not {packing!r}")
         if not hasattr(seed, "__index__"):
@@ -52,8 +53,7 @@ class TokenDataset(torch.utils.data.Dataset):
         if (rank, world_size) != (None, None) and (rank is None or not 0 <= rank < (world_size or 0)):
             raise ConfigError(f"rank must be 0 or more and below world_size, not {rank} of {world_size}")
         self._corpus = Corpus(path, verify)
-        self.fingerprint, self.num_tokens = self._corpus.fingerprint, self._corpus.num_tokens
-        self.seq_len, self._labels = seq_len, labels
+        self._seq_len, self._labels = seq_len, labels
         self._packing = packing if seq_len else "none"
         self._seed = seed if shuffle else None
         self._given_share = None if rank is None or world_size is None else (rank, world_size)
@@ -61,10 +61,10 @@ class TokenDataset(torch.utils.data.Dataset):
         self._cursor = torch.zeros(2, dtype=torch.int64).share_memory_()  # persistent workers see it change
         self._block: tuple[int, int, list[int]] = (0, 0, [])  # an epoch, a position, and the rows from there
         if seq_len and packing == "concat":
-            self._num_rows = self.num_tokens // seq_len
+            self._num_rows = self._corpus.num_tokens // seq_len
             if not self._num_rows:
                 raise ConfigError(
-                    f"{path} holds {self.num_tokens} tokens, fewer than one seq_len of {seq_len}"
+                    f"{path} holds {self._corpus.num_tokens} tokens, fewer than one seq_len of {seq_len}"
                 )
         else:
             self._bounds = self._corpus.document_bounds()
@@ -87,7 +87,7 @@ class TokenDataset(torch.utils.data.Dataset):
         return self.__getitems__([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        if self.seq_len is None and len(indices) != 1:
+        if self._seq_len is None and len(indices) != 1:
             return [self[index] for index in indices]
         rows = split(as_tensors(self._batch(indices)), torch.unbind)
         if len(rows) > 1 and torch.utils.data.get_worker_info():
@@ -96,13 +96,14 @@ class TokenDataset(torch.utils.data.Dataset):
 
     def loader(self, batch_size: int, *, drop_last: bool = False, **options: Any) -> BatchLoader:
         """The batches of `DataLoader(self, batch_size, **options)`, read in bulk instead of row by row."""
-        if self.seq_len is None or batch_size < 1:
-            raise ConfigError("loader() needs a seq_len, and a batch_size above 0")
+        if self._seq_len is None:
+            raise ConfigError("loader() needs a seq_len")
+        batch_size = checked_count("batch_size", batch_size)
         if unfit := options.keys() & {"shuffle", "sampler", "batch_sampler", "collate_fn"}:
             raise ConfigError(
                 f"loader() takes no {min(unfit)}. Set shuffle on the data set, or use a DataLoader"
             )
-        return BatchLoader(Rows(self._batch, self.__len__, self.seq_len), batch_size, drop_last, **options)
+        return BatchLoader(Rows(self._batch, self.__len__, self._seq_len), batch_size, drop_last, **options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_parents_share": self._share()}
@@ -140,7 +141,7 @@ class TokenDataset(torch.utils.data.Dataset):
         return [block[position - first] for position in positions]
 
     def _batch(self, indices: Sequence[int]) -> Arrays:
-        rows, length = self._rows_at(indices), self.seq_len
+        rows, length = self._rows_at(indices), self._seq_len
         if self._packing != "concat" or not length:
             items = [self._documents(row) for row in rows]
             arrays = {name: np.stack([item[name] for item in items]) for name in items[0]}
@@ -157,7 +158,7 @@ class TokenDataset(torch.utils.data.Dataset):
     def _documents(self, row: int) -> dict[str, Any]:
         first, end = (row, row + 1) if self._firsts is None else self._firsts[row : row + 2].tolist()
         start, stop = self._bounds.item(first), self._bounds.item(end)
-        length = self.seq_len or stop - start
+        length = self._seq_len or stop - start
         filled = min(length, stop - start)
         ids, labels = np.full(length, self._corpus.pad_id, np.int32), np.full(length, _IGNORED, np.int32)
         ids[:filled], in_loss = self._corpus.read([start], filled, self._labels)

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 
 from rehit.cache.library.identity import describe_argument
-from rehit.cache.library.mirror import Mirror
-from rehit.cache.library.shelf import Shelf
+from rehit.cache.library.index_feed import IndexFeed
+from rehit.cache.library.section import Section
 from rehit.cache.library.watching import watch_forks
 from rehit.core.entry import Entry, Layer
 from rehit.core.fingerprint import UnstableValueError, value_digest
@@ -50,11 +50,11 @@ class _Group(NamedTuple):
 
 
 class LookAlikes:
-    def __init__(self, match: str, shelf: Shelf) -> None:
+    def __init__(self, match: str, section: Section) -> None:
         self._match = match
         self._likeness: Likeness = importlib.import_module(f"{__package__}.{_MODULES[match]}")
-        self._shelf = shelf
-        self._mirror = Mirror(shelf, Layer.SKETCH)
+        self._section = section
+        self._feed = IndexFeed(section, Layer.SKETCH)
         self._groups: dict[str, _Group] = {}
         self._group_of: dict[str, str] = {}
         self._lock = threading.Lock()
@@ -86,20 +86,20 @@ class LookAlikes:
         if probe is None:
             return None
         for key in self._candidates(probe):
-            sketch = self._shelf.store.get(key)
+            sketch = self._section.store.get(key)
             if sketch is None or (known := _read(sketch)) is None:
                 with self._lock:
                     self._forget(key)
-            elif self._are_alike(probe, known) and (entry := self._shelf.get(sketch.parent)):
+            elif self._are_alike(probe, known) and (entry := self._section.get(sketch.parent)):
                 return entry
         return None
 
     def add(self, probe: Probe, entry: Entry) -> Entry:
         """The sketch to store beside the entry."""
-        key, value = self._shelf.key("sketch", self._match, entry.key), msgspec.msgpack.encode(probe)
+        key, value = self._section.key("sketch", self._match, entry.key), msgspec.msgpack.encode(probe)
         with self._lock:
             self._remember(key, probe)
-        return self._shelf.entry(key, value, entry.created_at, 0, layer=Layer.SKETCH, parent=entry.key)
+        return self._section.entry(key, value, entry.created_at, 0, layer=Layer.SKETCH, parent=entry.key)
 
     def _are_alike(self, probe: Probe, known: Probe) -> bool:
         try:
@@ -119,7 +119,7 @@ class LookAlikes:
             return [group.keys[row] for row in nearest]
 
     def _catch_up(self) -> None:
-        if (news := self._mirror.news(self._group_of)) is None:
+        if (news := self._feed.news(self._group_of)) is None:
             return
         if news.is_reset:
             self._groups, self._group_of = {}, {}

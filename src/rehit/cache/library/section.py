@@ -1,15 +1,13 @@
-"""The part of a store that one memoised function, embedder or retriever uses."""
+"""The part of a store that one memoised function, embedder, retriever or training cache uses."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from blake3 import blake3
 
-from rehit.cache.controls import MAX_LABEL_CHARS, MAX_TAGS
-from rehit.core.entry import ANONYMOUS, INTERNAL_TAG, Entry, Layer
-from rehit.core.errors import ConfigError
+from rehit.core.entry import ANONYMOUS, Entry, Layer
 from rehit.core.keys import KEY_BYTES, derive_key
 from rehit.stores.tiered import TieredStore
 
@@ -25,38 +23,22 @@ def write_through(store: TieredStore) -> None:
         store.flush()
 
 
-def checked_namespace(namespace: str) -> str:
-    if not isinstance(namespace, str) or len(namespace) > MAX_LABEL_CHARS or not namespace.isprintable():
-        raise ConfigError(f"a namespace is a line of {MAX_LABEL_CHARS} characters at most, not {namespace!r}")
-    return namespace.strip()
-
-
-def checked_tags(tags: Iterable[str]) -> tuple[str, ...]:
-    """Tags by the rules of the Rehit-Tags header, so that any layer's can be purged the same way."""
-    listed = [tags] if isinstance(tags, str) or not isinstance(tags, Iterable) else list(tags)
-    for tag in listed:
-        if not isinstance(tag, str) or not 0 < len(tag.strip()) <= MAX_LABEL_CHARS or "," in tag:
-            raise ConfigError(
-                f"a tag is text of 1 to {MAX_LABEL_CHARS} characters with no comma, not {tag!r}"
-            )
-        if not tag.isprintable():
-            raise ConfigError(f"a tag holds no line break or control character, unlike {tag!r}")
-        if tag.strip().startswith(INTERNAL_TAG):
-            raise ConfigError(f"tags that start with {INTERNAL_TAG!r} are reserved")
-    if len(listed) > MAX_TAGS:
-        raise ConfigError(f"an entry may have {MAX_TAGS} tags at most")
-    return tuple(dict.fromkeys(tag.strip() for tag in listed))
-
-
-class Shelf:
+class Section:
     def __init__(
-        self, store: TieredStore, layer: str, *, namespace: str, model: str, ttl: float, tags: tuple[str, ...]
+        self,
+        store: TieredStore,
+        layer: str,
+        *,
+        namespace: str,
+        model: str,
+        ttl_seconds: float,
+        tags: tuple[str, ...],
     ) -> None:
         self.store = store
         self.layer = layer
         self.namespace = namespace
         self.model = model
-        self.ttl = ttl
+        self._ttl_seconds = ttl_seconds
         self.tags = tags
         self.clock = store.clock
         self.meter = store.counters.meter(layer)
@@ -86,7 +68,7 @@ class Shelf:
         return found
 
     def entry(self, key: str, value: bytes, began_at: float, seconds: float, **fields: Any) -> Entry:
-        until = self.clock() + self.ttl
+        until = self.clock() + self._ttl_seconds
         return Entry(
             key=key,
             layer=fields.pop("layer", self.layer),
@@ -102,7 +84,7 @@ class Shelf:
         )
 
     def put(self, entries: Sequence[Entry], seconds: float) -> None:
-        if entries and self.ttl:
+        if entries and self._ttl_seconds:
             self.store.put_many(entries)
             if seconds > WORTH_A_WRITE_SECONDS:
                 write_through(self.store)
@@ -123,7 +105,9 @@ class Shelf:
         if self._obeys_refresh and entry.created_at <= refreshing_since.get():
             return False
         # The entry may come from a run with a longer TTL than this one's.
-        return entry.pinned or (now < entry.fresh_until and now < entry.created_at + entry.seconds + self.ttl)
+        return entry.pinned or (
+            now < entry.fresh_until and now < entry.created_at + entry.seconds + self._ttl_seconds
+        )
 
     def _lacks_tags(self, entry: Entry) -> bool:
         return any(tag not in entry.tags for tag in self.tags)

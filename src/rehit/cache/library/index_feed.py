@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Container
 from typing import NamedTuple
 
-from rehit.cache.library.shelf import Shelf
+from rehit.cache.library.section import Section
 from rehit.cache.library.watching import watch_changes
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import StoreError
@@ -19,15 +19,15 @@ class News(NamedTuple):
     entries: list[Entry]
 
 
-class Mirror:
+class IndexFeed:
     """The index only proposes keys. The store has the last word, so a late update costs a miss at most."""
 
-    def __init__(self, shelf: Shelf, layer: str) -> None:
-        self._store = shelf.store
-        self._selector = Selector(layer=layer, namespace=shelf.namespace, model=shelf.model)
+    def __init__(self, section: Section, layer: str) -> None:
+        self._store = section.store
+        self._selector = Selector(layer=layer, namespace=section.namespace, model=section.model)
         self._backlog: deque[Written | Removed] = deque()
         self._must_reload = True
-        watch_changes(shelf.store, self)
+        watch_changes(section.store, self)
 
     def notice(self, change: Change) -> None:
         """Called from any thread."""
