@@ -1,7 +1,7 @@
 """Requests and replies as the pipeline sees them, whichever server or client carries them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Protocol
 
 import msgspec
@@ -49,6 +49,9 @@ class Reply(msgspec.Struct):
     status: int
     headers: Headers
     body: bytes | Chunks
+
+
+Remainder = Callable[[], Awaitable[Reply]]  # of the work on a request that has been read
 
 
 class Call(msgspec.Struct):

@@ -1,16 +1,18 @@
 """The look-up pipeline: a request in, a reply out."""
 
 import logging
+from functools import partial
 from time import perf_counter
 
 import msgspec
+from blake3 import blake3
 
 from rehit.cache import replies, status
 from rehit.cache.answers import answer_headers
 from rehit.cache.context import Context, Contexts
 from rehit.cache.embedding_batch import is_too_large
 from rehit.cache.embeddings import Embeddings
-from rehit.cache.exchange import Call, Directory, Reply, Request, Upstream, UpstreamError, discard
+from rehit.cache.exchange import Call, Directory, Remainder, Reply, Request, Upstream, UpstreamError, discard
 from rehit.cache.finder import Finder, Found
 from rehit.cache.forwarder import SERVER_FAILURES, Forwarder
 from rehit.cache.job import Job
@@ -19,9 +21,9 @@ from rehit.cache.options import PipelineOptions
 from rehit.cache.refresh import Refresher
 from rehit.cache.shadow import Shadow
 from rehit.cache.shelf import Shelf
-from rehit.cache.shortcuts import Shortcuts, digest_of
+from rehit.cache.shortcuts import Shortcuts
 from rehit.core.entry import Entry, Layer
-from rehit.protocols.base import BadRequest
+from rehit.protocols.base import Api, BadRequest
 from rehit.protocols.embeddings import EmbeddingsApi
 from rehit.protocols.registry import find_api, model_in
 from rehit.stores.tiered import TieredStore
@@ -49,43 +51,35 @@ class Pipeline:
 
     async def handle(self, request: Request, upstream: Upstream | Directory) -> Reply:
         """Whoever takes a reply whose body is chunks closes them."""
+        begun = self.begin(request, upstream)
+        return begun if isinstance(begun, Reply) else await begun()
+
+    def begin(self, request: Request, upstream: Upstream | Directory) -> Reply | Remainder:
+        """The part of `handle` that needs no waiting: a plain hit, or else what finishes the request."""
         started = perf_counter()
         api = find_api(request.method, request.path)
         try:
             context = self.contexts.of(request, api)
             if api is None:
-                return await self._pass_through(request, context, upstream)
-            digest = digest_of(request, context)
+                return partial(self._pass_through, request, context, _chosen(upstream, request, ""))
+            digest = context.digest + blake3(request.body).digest()
             if reply := self._shortcuts.recall(digest, api, context, upstream, started):
                 return reply
             query = api.parse(request.body, context.headers, self._options.ignore)
             if query is None:
-                return await self._pass_through(request, context, upstream)
+                return partial(self._pass_through, request, context, _chosen(upstream, request, ""))
             query.model = query.model or model_in(request.path)
-            chosen = upstream.choose(request, query.model) if isinstance(upstream, Directory) else upstream
+            chosen = _chosen(upstream, request, query.model)
         except BadRequest as error:
-            return replies.refusal(api, error.status, str(error))
+            return partial(_refuse, api, error)
+        was_chosen = chosen is not upstream
+        if not was_chosen and (
+            reply := self._shortcuts.look_up(digest, api, query, context, chosen, started)
+        ):
+            return reply
         call = Call(_outgoing(request), context.scope, api, query, self._store.clock())
         job = Job(call, api, query, context, chosen, chosen.service, started)
-        reply = await self._answer(job)
-        self._shortcuts.note(digest, job, chosen is not upstream)
-        return reply
-
-    def quick_hit(self, request: Request, upstream: Upstream | Directory) -> Reply | None:
-        """What `handle` would return, if that is a plain hit that needs no waiting. Never raises."""
-        started = perf_counter()
-        api = find_api(request.method, request.path)
-        if api is None:
-            return None
-        try:
-            context = self.contexts.of(request, api)
-            digest = digest_of(request, context)
-            reply = self._shortcuts.recall(digest, api, context, upstream, started)
-            if reply or isinstance(upstream, Directory):
-                return reply
-            return self._shortcuts.look_up(request, digest, api, context, upstream, started)
-        except BadRequest:
-            return None
+        return partial(self._finish, job, digest, was_chosen)
 
     def may_change(self, request: Request, entry: Entry) -> bool:
         """Whether the request's credentials are those of a tenant in good standing that owns the entry."""
@@ -95,6 +89,11 @@ class Pipeline:
         await self._shelf.background.drain(_DRAIN_SECONDS)
         if self._matcher is not None:
             await self._matcher.aclose()
+
+    async def _finish(self, job: Job, digest: bytes, was_chosen: bool) -> Reply:
+        reply = await self._answer(job)
+        self._shortcuts.note(digest, job, was_chosen)
+        return reply
 
     async def _answer(self, job: Job) -> Reply:
         controls = job.context.controls
@@ -179,17 +178,22 @@ class Pipeline:
             if not self._forwarder.is_fetching(job) and self._refresher.afford(tokens, money, now):
                 self._forwarder.behind(job, "refresh")
 
-    async def _pass_through(
-        self, request: Request, context: Context, upstream: Upstream | Directory
-    ) -> Reply:
-        chosen = upstream.choose(request, "") if isinstance(upstream, Directory) else upstream
+    async def _pass_through(self, request: Request, context: Context, upstream: Upstream) -> Reply:
         self._store.counters.meter(Layer.ANSWER).bypass("route")
         try:
-            reply = await chosen.send(Call(_outgoing(request), context.scope, began_at=self._store.clock()))
+            reply = await upstream.send(Call(_outgoing(request), context.scope, began_at=self._store.clock()))
         except UpstreamError as error:
             return replies.refusal(None, error.status, str(error))
         reply.headers = status.added_to(reply.headers, status.forwarded("bypass", "route"))
         return reply
+
+
+def _chosen(upstream: Upstream | Directory, request: Request, model: str) -> Upstream:
+    return upstream.choose(request, model) if isinstance(upstream, Directory) else upstream
+
+
+async def _refuse(api: Api | None, error: BadRequest) -> Reply:
+    return replies.refusal(api, error.status, str(error))
 
 
 def _outgoing(request: Request) -> Request:

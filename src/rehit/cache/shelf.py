@@ -8,6 +8,7 @@ import msgspec
 from blake3 import blake3
 
 from rehit.cache.background import Background
+from rehit.cache.context import Context
 from rehit.cache.exchange import PagedUpstream
 from rehit.cache.job import Job
 from rehit.cache.ledger import Ledger
@@ -15,7 +16,7 @@ from rehit.cache.options import PipelineOptions
 from rehit.cache.revocation import Standing
 from rehit.cache.rules import Rules
 from rehit.cache.versions import Versions
-from rehit.core.entry import Entry, Layer, Scope, Selector
+from rehit.core.entry import Entry, Layer, Selector
 from rehit.stores.base import Change, Lost, Purged
 from rehit.stores.tiered import TieredStore
 
@@ -36,19 +37,26 @@ class Shelf:
 
     async def objection(self, job: Job, entry: Entry, grace: float = 0.0) -> str:
         """Why the entry may not answer this request, as a reason for a miss. Empty if it may."""
-        context, now = job.context, self.store.clock()
+        reason = self.objection_now(job.context, job.service, entry, self.store.clock(), grace)
+        if reason == "credential" and await self.standing.check(job.context, job.call, job.upstream, entry):
+            return ""
+        return reason
+
+    def objection_now(
+        self, context: Context, service: str, entry: Entry, now: float, grace: float = 0.0
+    ) -> str:
+        """Without asking the upstream about a credential in doubt. That check comes last for this reason."""
         controls = context.controls
         if not controls.accepts(entry, now, grace):
             if controls.no_cache:
                 return "no-cache"
             return "too-old" if entry.is_fresh(now) else "expired"
-        if not self.is_current(entry):
+        if self._versions is not None and not self._versions.is_current(entry):
             return "retired"
-        if self.is_full_of_tags(entry, job.call.scope):
+        # A hit could not be purged by its own tags, so the entry is made anew.
+        if len(entry.tags) >= MAX_ENTRY_TAGS and not (entry.pinned or {*context.scope.tags} <= {*entry.tags}):
             return "tags"
-        if self.standing.is_good(context, job.service, entry, now):
-            return ""
-        return "" if await self.standing.check(context, job.call, job.upstream, entry) else "credential"
+        return "" if self.standing.is_good(context, service, entry, now) else "credential"
 
     def excludes(self, job: Job, answer: str | None = None) -> bool:
         """Whether a rule keeps the request out of the store or, given its text, the answer."""
@@ -59,16 +67,6 @@ class Shelf:
             pages = Selector(layer=Layer.KV, tenant=scope.tenant, namespace=scope.namespace)
             self.background.start(asyncio.to_thread(self.store.purge, pages))
         return True
-
-    def is_current(self, entry: Entry) -> bool:
-        return self._versions is None or self._versions.is_current(entry)
-
-    @staticmethod
-    def is_full_of_tags(entry: Entry, scope: Scope) -> bool:
-        """Then a hit could not be purged by its own tags, so the entry is made anew."""
-        return (
-            len(entry.tags) >= MAX_ENTRY_TAGS and not entry.pinned and not set(scope.tags) <= set(entry.tags)
-        )
 
     def tag(self, job: Job, entries: Sequence[Entry]) -> None:
         """A hit adds its tags, though not to entries that the caller may only read."""
@@ -124,7 +122,7 @@ class Shelf:
 
         A contributor's entries also go to its group's pool.
         """
-        if not self.is_current(entries[0]):
+        if self._versions is not None and not self._versions.is_current(entries[0]):
             return False
         stored = await self._put_over(entries, replaces)
         for pool in job.context.placement.writes[1:]:

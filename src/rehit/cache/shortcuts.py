@@ -3,18 +3,16 @@
 from time import perf_counter
 from typing import NamedTuple
 
-from blake3 import blake3
-
 from rehit.cache import replies
 from rehit.cache.answers import answer_headers, stored_answer
 from rehit.cache.context import Context
-from rehit.cache.exchange import Directory, Reply, Request, Upstream
+from rehit.cache.exchange import Directory, Reply, Upstream
 from rehit.cache.finder import exact_detail
 from rehit.cache.job import Job
 from rehit.cache.refresh import Refresher
 from rehit.cache.shelf import Shelf
 from rehit.core.entry import Entry
-from rehit.protocols.base import Api
+from rehit.protocols.base import Api, Query
 from rehit.protocols.embeddings import EmbeddingsApi
 
 _MAX_REMEMBERED = 32_768
@@ -22,7 +20,7 @@ _MAX_ANSWER_BYTES = 1 << 18  # a longer answer is sent at the pace of its client
 
 
 class _Shortcut(NamedTuple):
-    """What parsing a body led to, so that the same bytes need no parsing again."""
+    """What parsing a request led to, so that the same bytes need no parsing again."""
 
     key: str
     form: str
@@ -30,11 +28,9 @@ class _Shortcut(NamedTuple):
     service: str
 
 
-def digest_of(request: Request, context: Context) -> bytes:
-    return context.digest + blake3(request.body).digest()
-
-
 class Shortcuts:
+    """A `digest` stands for a request's body and all of its URL and headers that matters."""
+
     def __init__(self, shelf: Shelf, refresher: Refresher) -> None:
         self._shelf = shelf
         self._store = shelf.store
@@ -63,16 +59,10 @@ class Shortcuts:
         return self._hit(entry, shortcut, api, context, started)
 
     def look_up(
-        self, request: Request, digest: bytes, api: Api, context: Context, upstream: Upstream, started: float
+        self, digest: bytes, api: Api, query: Query, context: Context, upstream: Upstream, started: float
     ) -> Reply | None:
-        """A hit in a local store. A miss does this work twice, so it is tried only while requests hit.
-
-        Raises BadRequest.
-        """
-        if not (self._is_hitting and self._may_look_up) or isinstance(api, EmbeddingsApi):
-            return None
-        query = api.parse(request.body, context.headers, self._shelf.options.ignore)
-        if query is None or query.bypass:
+        """A hit in a local store. A miss reads the store twice, so it is tried only while requests hit."""
+        if not (self._is_hitting and self._may_look_up) or query.bypass or isinstance(api, EmbeddingsApi):
             return None
         service = upstream.service
         key = context.key(context.scope.tenant, api, service, query.identity)
@@ -97,11 +87,9 @@ class Shortcuts:
             or entry.parent
             or answer.form != shortcut.form
             or len(answer.body) > _MAX_ANSWER_BYTES
-            or not context.controls.accepts(entry, now)
             or (entry.tags != context.scope.tags and not set(entry.tags).issuperset(context.scope.tags))
             or self._refresher.is_watching(entry, now)
-            or not shelf.is_current(entry)
-            or not shelf.standing.is_good(context, shortcut.service, entry, now)
+            or shelf.objection_now(context, shortcut.service, entry, now)
         ):
             return None
         detail = exact_detail(entry, now)

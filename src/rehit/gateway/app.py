@@ -21,6 +21,8 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 Handler = Callable[[Request], Awaitable[Reply]]
 
+REMAINDER = "rehit.remainder"  # in the state of a request that was read and begun ahead of ASGI
+
 _HELD_UPLOAD_BYTES = 1 << 20  # on a route that is not cached, a longer body is passed on as it comes
 _SLICE_BYTES = 1 << 18  # a long reply waits for a slow client here, not in a copy in its socket's buffer
 _TICK_SECONDS = 0.04
@@ -47,10 +49,13 @@ class Gateway:
         request = Request(scope["method"], path, query_string, scope["headers"], b"")
         reply = None
         try:
-            reply = await self._read_body(request, receive)
-            if request.rest is None:
+            if remainder := scope["state"].get(REMAINDER):
                 self._watch.add(receive)
-            reply = reply or await self._handler(request)
+                reply = await remainder()
+            elif (reply := await self._read_body(request, receive)) is None:
+                if request.rest is None:
+                    self._watch.add(receive)
+                reply = await self._handler(request)
             await _send_reply(reply, request.method, send)
         except _ClientLeft:
             pass

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from rehit.cache.exchange import Reply, Request
+from rehit.cache.exchange import Remainder, Reply, Request
 from rehit.cache.paraphrases.opening import open_matcher
 from rehit.cache.pipeline import Pipeline
 from rehit.cache.stats import read_stats
@@ -16,7 +16,7 @@ from rehit.gateway.access import is_loopback, refusing_foreign_pages, requiring_
 from rehit.gateway.admin import Admin
 from rehit.gateway.app import App, Gateway, Handler
 from rehit.gateway.directory import Services, replica_urls
-from rehit.gateway.quick_hits import QuickHit
+from rehit.gateway.quick_hits import Begin
 from rehit.gateway.settings import Settings
 from rehit.gateway.token import admin_token
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 class Running(NamedTuple):
     app: App
-    quick_hit: QuickHit | None  # a way past the app, unless a check or a log must see every request
+    begin: Begin | None  # a way past the app, unless a check or a log must see every request
 
 
 def check(settings: Settings) -> None:
@@ -85,9 +85,9 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
             request.path = services.full_path(request.path)
             return pipeline.handle(request, upstream)
 
-        def quick_hit(request: Request) -> Reply | None:
+        def begin(request: Request) -> Reply | Remainder:
             request.path = services.full_path(request.path)
-            return pipeline.quick_hit(request, upstream)
+            return pipeline.begin(request, upstream)
 
         handler: Handler = bare
         if settings.record:
@@ -112,7 +112,7 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
             app = traced = Traced(app)
             stack.callback(traced.close)
         sees_every_request = handler is not bare or settings.verbose or settings.tracing
-        yield Running(app, None if sees_every_request else quick_hit)
+        yield Running(app, None if sees_every_request else begin)
 
 
 def _recorded(handler: Handler, recorder: "Recorder") -> Handler:

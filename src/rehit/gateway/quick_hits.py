@@ -1,20 +1,22 @@
 """Answers plain hits inside uvicorn's parser callbacks, with one write and no task.
 
-That is about twice as fast as going through ASGI. Every other request takes uvicorn's own path, unchanged.
+That is about twice as fast as going through ASGI. Every other request takes uvicorn's own path,
+and carries what was begun here in its scope.
 """
 
 from collections.abc import Callable
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from rehit.cache.exchange import Reply, Request
+from rehit.cache.exchange import Remainder, Reply, Request
+from rehit.gateway.app import REMAINDER
 
-QuickHit = Callable[[Request], Reply | None]
+Begin = Callable[[Request], Reply | Remainder]
 
 _MAX_BYTES = 1 << 18  # of a request that is held here
 
 
-def protocol_for(quick_hit: QuickHit, max_body_bytes: int) -> type[HttpToolsProtocol]:
+def protocol_for(begin: Begin, max_body_bytes: int) -> type[HttpToolsProtocol]:
     limit = min(_MAX_BYTES, max_body_bytes)
 
     class QuickHitProtocol(HttpToolsProtocol):
@@ -59,8 +61,13 @@ def protocol_for(quick_hit: QuickHit, max_body_bytes: int) -> type[HttpToolsProt
             if self.flow.write_paused:
                 return False
             path, _, query_string = self.url.decode("latin-1").partition("?")
-            reply = quick_hit(Request("POST", path, query_string, self.headers, body))
-            if reply is None:
+            try:
+                reply = begin(Request("POST", path, query_string, self.headers, body))
+            except Exception:  # the parser would blame the client; the app meets it again, and logs it
+                return False
+            if not isinstance(reply, Reply):
+                if path.startswith("/") and b"#" not in self.url:  # or uvicorn reads the URL differently
+                    self.scope["state"][REMAINDER] = reply
                 return False
             assert isinstance(reply.body, bytes)
             head = b"\r\n".join(map(b": ".join, reply.headers))

@@ -79,12 +79,12 @@ def _work(settings: Settings, listener: socket.socket, on_ready: Callable[[], No
     _allow_many_connections()
 
     async def run() -> None:
-        async with running_gateway(settings) as (app, quick_hit):
+        async with running_gateway(settings) as (app, begin):
             server = _Server(
                 uvicorn.Config(
                     app,
                     interface="asgi3",
-                    http=protocol_for(quick_hit, settings.max_body) if quick_hit else "httptools",
+                    http=protocol_for(begin, settings.max_body) if begin else "httptools",
                     ws="none",
                     lifespan="off",
                     log_config=None,
