@@ -69,6 +69,24 @@ async def test_a_joiner_does_not_inherit_the_refusal_of_a_field_it_never_sent(ri
     assert (await joiner)[2] == "answer 2"
 
 
+async def test_a_caller_who_joins_while_the_entry_is_written_adds_its_tags(rig, monkeypatch):
+    put, writing, may_write = rig.start().store.aput_many, asyncio.Event(), asyncio.Event()
+
+    async def slow_put(entries):
+        writing.set()
+        await may_write.wait()
+        return await put(entries)
+
+    monkeypatch.setattr(rig.store, "aput_many", slow_put)
+    first = asyncio.create_task(rig.ask())
+    await writing.wait()
+    joiner = asyncio.create_task(rig.ask(headers={"rehit-tags": "doc"}))
+    await asyncio.sleep(0)
+    may_write.set()
+    assert await first == await joiner
+    assert purge(rig.store, tag="doc") == {"answer": 1}
+
+
 async def test_a_refreshed_embedding_keeps_its_tags(rig):
     body = {"model": "m", "input": "A"}
     await rig.start().post(EMBEDDINGS, body, {"rehit-tags": "doc"})

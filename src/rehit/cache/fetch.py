@@ -57,8 +57,12 @@ class Fetch(Flight):
         try:
             options, store = self._shelf.options, self._shelf.store
             if options.leases and job.store_as and not (job.context.controls.no_cache or options.shadow):
-                async with turn(store, job.store_as, self._stored_meanwhile, lambda: self.stored) as reply:
-                    await (self._call() if reply is None else self._relay(reply))
+                async with turn(store, job.store_as, self._stored_meanwhile, lambda: self.stored) as rendered:
+                    if rendered is None:
+                        await self._call()
+                    else:
+                        self._announce()
+                        self.complete(200, answer_headers(job.api, *rendered), rendered[1])
             else:
                 await self._call()
         except UpstreamError as error:
@@ -70,7 +74,8 @@ class Fetch(Flight):
         if not self.done:
             self.finish(UpstreamError("The call to the upstream was given up."))
 
-    async def _stored_meanwhile(self) -> Reply | None:
+    async def _stored_meanwhile(self) -> tuple[str, bytes] | None:
+        """The content type and body, if another process has stored the answer."""
         job, shelf = self.job, self._shelf
         (entry,) = await shelf.store.aget_many((job.store_as,))
         if entry is None or (job.previous and entry.created_at <= job.previous.created_at):
@@ -81,7 +86,7 @@ class Fetch(Flight):
             return None
         shelf.store.add_tags((entry.key,), tuple(self.tags), job.call.began_at)
         self.answer, self.seconds, self.collapsed = answer, entry.seconds, True
-        return Reply(200, answer_headers(job.api, *rendered), rendered[1])
+        return rendered
 
     async def _call(self) -> None:
         job, began = self.job, perf_counter()
@@ -92,40 +97,46 @@ class Fetch(Flight):
         finally:
             await discard(reply)
 
-    async def _relay(self, reply: Reply, began: float = 0.0) -> None:
+    async def _relay(self, reply: Reply, began: float) -> None:
         content_type = header_value(reply.headers, b"content-type")
         if reply.status == 200 and content_type[:17].lower() == "text/event-stream":
             self.begin(reply.status, reply.headers)
-            last = (
-                reply.body
-                if isinstance(reply.body, bytes)
-                else await self._feed_until_ending(content_type, reply.body)
-            )
-            whole = await self._settle(content_type, None if self.overflowed else self.held() + last, began)
-            if last:
-                await self.feed(last)
-            self.finish(None if whole else UpstreamError("The upstream's stream stopped before its end."))
+            await self._relay_stream(content_type, reply.body, began)
             return
         body = reply.body if isinstance(reply.body, bytes) else await self._gather(reply, reply.body)
         if reply.status == 200:
-            await self._settle(content_type, body, began)
+            await self._settle(self._judge(content_type, body), began)
         self._announce()
         if body is None:
             self.finish()
         else:
             self.complete(reply.status, reply.headers, body)
 
-    async def _feed_until_ending(self, content_type: str, body: Chunks) -> bytes:
+    async def _relay_stream(self, content_type: str, body: bytes | Chunks, began: float) -> None:
+        if isinstance(body, bytes):
+            last, outcome = body, self._judge(content_type, body)
+        else:
+            last, outcome = await self._feed_until_ending(content_type, body)
+        await self._settle(outcome, began)
+        if last:
+            await self.feed(last)
+        is_cut = isinstance(outcome, Unfit) and outcome.reason == "cut"
+        self.finish(UpstreamError("The upstream's stream stopped before its end.") if is_cut else None)
+
+    async def _feed_until_ending(self, content_type: str, body: Chunks) -> tuple[bytes, Answer | Unfit]:
         """Returns the chunks from the final event on, unsent: the entry must be there when they arrive."""
-        job, tail, chunks = self.job, b"", aiter(body)
+        tail, chunks = b"", aiter(body)
         async for chunk in chunks:
             tail = tail[-_TAIL_BYTES:] + chunk
             # `is_ending` is only a quick guess, which an answer's own text can mislead.
-            may_end = not self.overflowed and job.api.is_ending(tail)
-            if may_end and isinstance(job.api.read(job.query, content_type, self.held() + chunk), Answer):
-                return chunk + await _trailer(chunks)
+            if not self.overflowed and self.job.api.is_ending(tail):
+                outcome = self._judge(content_type, self.held() + chunk)
+                if isinstance(outcome, Answer):
+                    if trailer := await _trailer(chunks):
+                        outcome = self._judge(content_type, self.held() + chunk + trailer)
+                    return chunk + trailer, outcome
             await self.feed(chunk)
-        return b""
+        return b"", self._judge(content_type, None if self.overflowed else self.held())
 
     async def _gather(self, reply: Reply, body: Chunks) -> bytes | None:
         """The whole body, or None if it was too long to hold and has been relayed in chunks."""
@@ -140,18 +151,23 @@ class Fetch(Flight):
                 held.clear()
         return None if self.status else b"".join(held)
 
-    async def _settle(self, content_type: str, body: bytes | None, began: float) -> bool:
-        """False if the reply is a stream that was cut."""
-        job, outcome = self.job, None
+    def _judge(self, content_type: str, body: bytes | None) -> Answer | Unfit:
+        """A body of None was too long to hold."""
         try:
-            if not self.collapsed:
-                self.seconds = perf_counter() - began
-                outcome = Unfit("too-large") if body is None else job.api.read(job.query, content_type, body)
-                await self._take(outcome)
+            return (
+                Unfit("too-large") if body is None else self.job.api.read(self.job.query, content_type, body)
+            )
+        except Exception:
+            log.exception("An answer could not be read.")
+            return Unfit("malformed")
+
+    async def _settle(self, outcome: Answer | Unfit, began: float) -> None:
+        self.seconds = perf_counter() - began
+        try:
+            await self._take(outcome)
         except Exception:
             log.exception("An answer could not be stored.")
         self._announce()
-        return not (isinstance(outcome, Unfit) and outcome.reason == "cut")
 
     async def _take(self, outcome: Answer | Unfit) -> None:
         job, shelf = self.job, self._shelf
@@ -172,10 +188,15 @@ class Fetch(Flight):
             self.stored = await shelf.put(job, (entry,), (job.query.identity,), job.previous is not None)
         if job.match is not None:
             await job.match.learn(outcome, entry if self.stored else None)
+        if entry is not None and len(self.tags) > len(entry.tags):  # of callers who joined meanwhile
+            shelf.store.add_tags((entry.key,), tuple(self.tags), job.call.began_at)
 
     def _entry(self, answer: Answer) -> Entry | None:
         job = self.job
-        if len(answer.body) > self._max_bytes or job.upstream.service != job.service:
+        if len(answer.body) > self._max_bytes:
+            self.unstored_because = "too-large"
+            return None
+        if job.upstream.service != job.service:
             return None
         cost = self._shelf.ledger.cost(job.query.model, answer.version, answer.usage)
         meta = answer_meta(job.api, answer)
