@@ -113,6 +113,16 @@ def test_a_reply_of_another_shape_is_relayed(gateway, upstream):
     assert embed(gateway, "A").json() == {"embeddings": [[1.0]]}
 
 
+def test_an_overflowed_vector_is_delivered_and_not_stored_even_in_a_partly_stored_batch(gateway, upstream):
+    embed(gateway, "A")
+    nan = base64.b64encode(struct.pack("<f", float("nan"))).decode()
+    for count in (1, 2):
+        upstream.script.append(Scripted({"data": [{"index": i, "embedding": nan} for i in range(count)]}))
+    assert vectors(embed(gateway, ["A", "B"], encoding_format="base64")) == [nan, nan]
+    assert [call.json["input"] for call in upstream.calls[1:]] == [["B"], ["A", "B"]]
+    assert vectors(embed(gateway, "B")) == [vector_of("B")]
+
+
 def test_a_batch_that_would_repeat_a_long_field_for_each_input_bypasses(gateway, upstream):
     reply = embed(gateway, list(map(str, range(200))), instruction="x" * 100_000)
     assert (cache_status(reply)["detail"], len(vectors(reply))) == ("too-large", 200)

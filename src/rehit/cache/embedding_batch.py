@@ -22,7 +22,6 @@ _MAX_REPEATED_BYTES = 16_000_000
 class Outcome(msgspec.Struct):
     """What one upstream call gave. It failed if it has no rows."""
 
-    keys: list[str]
     reply: Reply
     asked: bytes = b""  # the body of the request that made the call
     rows: dict[str, Entry] = {}
@@ -85,19 +84,20 @@ class Batch:
         self.own_reply = reply
         shelf.standing.note(job.context, job.service, reply.status, job.call.began_at)
         if reply.status != 200:
-            return Outcome(keys, reply, job.call.request.body)
+            return Outcome(reply, job.call.request.body)
         fresh = api.read_rows(job.query, len(keys), body)
         if isinstance(fresh, Unfit):
-            message = f"The upstream did not return one vector for each of {len(keys)} inputs."
             # An unknown shape may be just what the caller expects, if it answers the whole request.
-            is_relayed = fresh.reason == "error" or (fresh.reason == "malformed" and keys == self.keys)
-            return Outcome(
-                keys, reply if is_relayed else replies.refusal(api, 502, message), job.call.request.body
-            )
+            if fresh.reason == "malformed" and keys != self.keys:
+                return await self.fetch(self.keys)
+            if fresh.reason not in ("error", "malformed"):
+                message = f"The upstream did not return one vector for each of {len(keys)} inputs."
+                reply = replies.refusal(api, 502, message)
+            return Outcome(reply, job.call.request.body)
         self._fresh = fresh
         self._paid_for.update(keys)
         shelf.ledger.spent(api.layer, job.query.model, fresh.version, fresh.usage)
-        return Outcome(keys, reply, rows=self._entries(keys, fresh, (perf_counter() - began) / len(keys)))
+        return Outcome(reply, rows=self._entries(keys, fresh, (perf_counter() - began) / len(keys)))
 
     async def keep(self, rows: Iterable[Entry]) -> None:
         if self.job.call.scope.may_store and (entries := list(rows)):

@@ -110,7 +110,7 @@ class Embeddings:
                 ):
                     return None
                 rows[entry.key] = entry
-            return Outcome(keys, Reply(200, [], b""), rows=rows)
+            return Outcome(Reply(200, [], b""), rows=rows)
 
         if not shelf.options.leases or controls.no_store or controls.no_cache or batch.own_reply:
             return await fetch_and_keep()

@@ -7,7 +7,7 @@ import math
 import sys
 from array import array
 from base64 import b64decode, b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
 import msgspec
@@ -187,18 +187,25 @@ def _packed(row: dict[str, Any], is_float32: bool) -> bytes:
     is_bare = all(value is None for name, value in row.items() if name not in ("object", "embedding"))
     if type(embedding) is str:
         data = b64decode(embedding, validate=True)
-        if is_float32 and len(data) % 4:
-            raise ValueError("not float32")
+        if is_float32:
+            _refuse_overflow(_little_endian(array("f", data)))
         if is_bare and is_float32:
             return _SINGLES + data
-    elif type(embedding[0]) is not list and not math.isfinite(sum(embedding)):
-        raise ValueError("the model overflowed")
-    elif is_bare and is_float32 and type(embedding[0]) is not list:
-        singles = array("f", embedding)
-        if singles.tolist() == embedding:
-            return _SINGLES + _little_endian(singles).tobytes()
-        return _DOUBLES + _little_endian(array("d", embedding)).tobytes()
+    elif type(embedding[0]) is list:
+        _refuse_overflow(map(sum, embedding))
+    else:
+        _refuse_overflow(embedding)
+        if is_bare and is_float32:
+            singles = array("f", embedding)
+            if singles.tolist() == embedding:
+                return _SINGLES + _little_endian(singles).tobytes()
+            return _DOUBLES + _little_endian(array("d", embedding)).tobytes()
     return _ROW + dumps(row | {"embedding": _as_floats(embedding)} if is_float32 else row)
+
+
+def _refuse_overflow(numbers: Iterable[float]) -> None:
+    if not math.isfinite(sum(numbers)):
+        raise ValueError("the model overflowed")
 
 
 def _as_floats(embedding: Any) -> Any:
