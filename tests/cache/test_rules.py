@@ -1,9 +1,13 @@
+import re
+
 import pytest
 
 from rehit.cache.rules import Exclusion, Rules
+from rehit.cache.screening import all_text
 from rehit.cache.stats import read_stats
 from rehit.core.errors import ConfigError
-from tests.support.provider import Scripted, chat_reply
+from rehit.protocols.base import Answer
+from tests.support.provider import Scripted, chat_reply, event
 
 NUMBER = r"\d{3}-\d\d-\d{4}"
 
@@ -50,6 +54,17 @@ async def test_tool_arguments_count_as_the_answer(rig):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"id": "123-45-6789"}'}}
     rig.provider.script.append(Scripted(chat_reply(None, finish_reason="tool_calls", tool_calls=[call])))
     assert (await rig.start(exclude=(Exclusion(pattern=NUMBER),)).ask())[:2] == ("miss", "rule")
+
+
+@pytest.mark.parametrize(
+    ("content_type", "body"),
+    [
+        ("text/plain", b"4111111111111111\n"),
+        ("text/event-stream", event('{"text": "41111111", "score": NaN}') * 2),
+    ],
+)
+def test_rules_see_a_bare_number_and_json_that_only_lenient_clients_read(content_type, body):
+    assert re.search(r"\d{16}", all_text(Answer(body=body, content_type=content_type, form="json")))
 
 
 async def test_a_function_sees_the_request_and_then_the_answer(rig, tmp_path):

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from contextlib import suppress
 
-import orjson
-
 from rehit.cache.rules import strings_in
 from rehit.protocols.base import Answer
+from rehit.protocols.json_text import loads
 from rehit.protocols.sse import parse_events
 
 _BOOKKEEPING = frozenset(
@@ -28,9 +27,10 @@ def all_text(answer: Answer) -> str:
     for number, document in enumerate(documents):
         if document.strip() == b"[DONE]":
             continue
-        with suppress(orjson.JSONDecodeError):
-            _collect(orjson.loads(document), (), fields)
-            continue
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := loads(document), dict):  # a transcript of digits is JSON too
+                _collect(value, (), fields)
+                continue
         fields[number,].append(document.decode("utf-8", "replace"))
     return "\n".join(filter(None, map("".join, fields.values())))
 
