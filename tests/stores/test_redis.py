@@ -288,3 +288,9 @@ def test_a_replica_takes_over_with_the_entries_and_the_purges(opened, redis_prog
         wait_for(lambda: store.problem)
         wait_for(lambda: store.problem is None, 60)
         wait_for(lambda: keys_in(store.get_many(KEYS)) == sorted(key for key in KEYS if key[-1] != "0"))
+
+
+@pytest.mark.parametrize(("policy", "is_warned"), [("gdsf", True), ("lru", False), ("auto", False)])
+def test_a_policy_that_redis_does_not_follow_draws_a_warning(opened, place, caplog, policy, is_warned):
+    opened(place("redis"), eviction=policy)
+    assert ("always evicts by LRU" in caplog.text) == is_warned

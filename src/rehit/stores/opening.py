@@ -1,5 +1,6 @@
 """Opens a store by its location: a folder, `memory`, a Redis URL, or a scheme that a package adds."""
 
+import logging
 import os
 import re
 import secrets
@@ -15,6 +16,8 @@ from rehit.stores.identity import WrongSecretError, private_token, secret_from
 from rehit.stores.options import StoreOptions
 from rehit.stores.records import RecordCodec
 from rehit.stores.tiered import TieredStore
+
+logger = logging.getLogger("rehit")
 
 ENTRY_POINTS = "rehit.stores"
 
@@ -104,6 +107,11 @@ def _open_redis(url: str, options: StoreOptions, secret: bytes, codec: RecordCod
     from rehit.stores.redis.store import RedisStore
 
     backing = RedisStore(url, options, secret, codec)
+    if options.eviction not in ("auto", "lru"):
+        logger.warning(
+            "A Redis store always evicts by LRU. The policy %s applies only to an engine's KV pool.",
+            options.eviction,
+        )
     with suppress(StoreError):
         backing.open()
     return backing
