@@ -79,6 +79,7 @@ def test_the_rekey_command_encrypts_a_plain_store(opened, tmp_path):
         store.put_many([entry(f"k{number}", b"hush") for number in range(300)])
     done = rehit(tmp_path, "rekey", "--store", folder, "--json", env={"REHIT_ENCRYPTION_KEY": NEW_KEY})
     assert json.loads(done.stdout) == {"encrypted": 300}
+    assert done.stderr.count("Encryption is now on") == 1
     assert b"hush" not in files_of(folder)
     assert opened(folder, encryption_key=NEW_KEY).get("k7").value == b"hush"
 
@@ -110,3 +111,15 @@ def test_a_change_of_key_does_not_vouch_for_a_plain_record(opened, place, kind):
     assert store.rekey() == 1
     assert keys_in(store.get_many(["sealed", "plain"])) == ["sealed"]
     assert store.holdings()["answer"].entries == 1
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+def test_rekeying_without_the_old_key_does_not_pass_for_done(opened, place, caplog, kind):
+    location = place(kind)
+    opened(location, encryption_key=OLD_KEY).backing.put_many([entry("one"), entry("two")])
+    both = opened(location, encryption_key=f"{NEW_KEY},{OLD_KEY}").backing
+    with pytest.raises(ConfigError, match="a key that was not given"):
+        opened(location, encryption_key=NEW_KEY).backing.rekey()
+    assert caplog.text.count("REHIT_ENCRYPTION_KEY lacks") == 1
+    assert both.rekey() == 2
+    assert opened(location, encryption_key=NEW_KEY).backing.rekey() == 0

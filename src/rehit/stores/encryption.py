@@ -1,14 +1,21 @@
 """Authenticated encryption at rest: AES-256-GCM, under the first of a list of keys."""
 
 import base64
+import logging
 import os
 import re
 import threading
+from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+logger = logging.getLogger("rehit")
 
 _ID_BYTES = 8
 _SALT_BYTES = 16
@@ -33,6 +40,7 @@ class Keyring:
         keys = [_parse_key(part.strip()) for part in text.split(",")]
         self._keys = {_id_of(key): key for key in keys}
         self.ids = [key_id.hex() for key_id in self._keys]  # the first one seals
+        self.lacks_a_key = False  # a record under some other key has been met
         self._ciphers: dict[bytes, AESGCM] = {}
         self._sealing = threading.local()
 
@@ -53,14 +61,19 @@ class Keyring:
         try:
             cipher = self._ciphers.get(subkey) or self._derive(subkey)
             return cipher.decrypt(header[_SUBKEY_BYTES:], sealed, bound)
-        except (KeyError, self._invalid):
+        except self._invalid:
+            raise ValueError("the record was altered") from None
+        except KeyError:
+            if not self.lacks_a_key:
+                self.lacks_a_key = True
+                logger.warning("Entries under a key that REHIT_ENCRYPTION_KEY lacks are passed over.")
             raise ValueError("not sealed with one of these keys") from None
 
     @staticmethod
     def id_in(header: bytes) -> str:
         return header[:_ID_BYTES].hex()
 
-    def _derive(self, subkey: bytes):  # type: ignore[no-untyped-def]
+    def _derive(self, subkey: bytes) -> "AESGCM":
         if len(self._ciphers) >= _MAX_SUBKEYS:
             self._ciphers = {}
         key = blake3(subkey, key=self._keys[subkey[:_ID_BYTES]]).digest()

@@ -57,5 +57,10 @@ class PersistentStore(Store):
                     self.delete(plain)
         finally:
             self.codec.trusts_plain = False
+        if self.codec.keyring.lacks_a_key:
+            raise ConfigError(
+                "Some entries are under a key that was not given, and are left as they are. Run this again "
+                "with REHIT_ENCRYPTION_KEY=NEW,OLD or, if that key is lost, once they are purged or expired"
+            )
         self.retire_old_keys()
         return count

@@ -237,13 +237,15 @@ class SqliteStore(PersistentStore):
             name = f"the store in {self._database.path.parent}"
             return marks_to_add(marks or {}, self._secret, self.codec.keyring, name)
 
-        if missing(schema.read_marks(connection)):  # a read first, so that a locked store still opens
+        seen = schema.read_marks(connection)  # a read first, so that a locked store still opens
+        if added := missing(seen):
             connection.execute("BEGIN IMMEDIATE")
-            marks = schema.read_marks(connection)
+            if (marks := schema.read_marks(connection)) != seen:  # another process came between
+                added = missing(marks)
             if marks is None:
                 self._on_create()
                 schema.create_tables(connection)
-            connection.executemany("INSERT INTO marks VALUES (?, ?)", missing(marks).items())
+            connection.executemany("INSERT INTO marks VALUES (?, ?)", added.items())
             connection.commit()
 
     @contextmanager
