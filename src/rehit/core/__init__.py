@@ -1,1 +1,1 @@
-"""Keys, entries, freshness, eviction policies and counters. No I/O; the clock is passed in."""
+"""What every other package builds on: keys, entries, settings, prices, counters and eviction policies."""

@@ -7,8 +7,7 @@ import msgspec
 ANONYMOUS: Final = "anonymous"
 FOREVER: Final = 1e12  # a time that never comes; unlike infinity, JSON can hold it
 INTERNAL_TAG: Final = "rehit:"  # tags that rehit adds itself start with this; users' tags may not
-
-_OVERHEAD_BYTES = 200
+OVERHEAD_BYTES: Final = 200  # what each entry counts toward a size limit, besides its value and request
 
 
 class Layer:
@@ -58,14 +57,14 @@ class Entry(msgspec.Struct, kw_only=True, gc=False):
     cost: float = 0.0  # what making it again would cost: money where that is known, else 0
     seconds: float = 0.0  # how long it took to make
     pinned: bool = False  # never evicted and never expires
-    cipher: str = ""
+    cipher: str = ""  # the id of the encryption key that it was read under
     request: bytes | None = None
     meta: dict[str, Any] = {}  # JSON values that the layer needs in order to read `value`
 
     @property
     def size(self) -> int:
         """What the entry counts toward a size limit."""
-        return len(self.value) + len(self.request or b"") + _OVERHEAD_BYTES
+        return len(self.value) + len(self.request or b"") + OVERHEAD_BYTES
 
     def is_fresh(self, now: float) -> bool:
         return now < self.fresh_until or self.pinned

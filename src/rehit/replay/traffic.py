@@ -8,7 +8,7 @@ from blake3 import blake3
 from rehit.cache.ledger import Ledger
 from rehit.cache.options import PipelineOptions
 from rehit.core.counters import Counters
-from rehit.core.entry import Layer
+from rehit.core.entry import OVERHEAD_BYTES, Layer
 from rehit.core.prices import Usage
 from rehit.protocols.embeddings import EmbeddingsApi
 from rehit.protocols.registry import find_api
@@ -23,7 +23,7 @@ MAX_TEXT_BLOCKS = 500_000  # the prefix layer is measured on this many
 
 _TRACE_BLOCK_TOKENS = 512
 _MAX_SEMANTIC_BYTES = 16_000_000
-_ENTRY_BYTES, _TYPICAL_ANSWER_BYTES, _TYPICAL_VECTOR_BYTES = 200, 1500, 6144
+_TYPICAL_ANSWER_BYTES, _TYPICAL_VECTOR_BYTES = 1500, 6144
 _BASE64 = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{1000,}")
 
 
@@ -80,7 +80,7 @@ class Traffic:
             number = stream.number_of(key)
             if not _is_left_out(logged, keyed, stream, number):
                 if number is None:
-                    size = _ENTRY_BYTES + _TYPICAL_VECTOR_BYTES + length * CHARS_PER_TOKEN
+                    size = OVERHEAD_BYTES + _TYPICAL_VECTOR_BYTES + length * CHARS_PER_TOKEN
                     number = stream.add_key(key, tokens * share, money * share, logged.seconds * share, size)
                 stream.use(number, logged.time)
 
@@ -94,7 +94,7 @@ class Traffic:
             if isinstance(keyed.api, TextApi):
                 usage = self._add_prompt(logged, keyed, keyed.api)
             answer_bytes = logged.answer_bytes or _TYPICAL_ANSWER_BYTES
-            size = _ENTRY_BYTES + len(logged.body) + answer_bytes
+            size = OVERHEAD_BYTES + len(logged.body) + answer_bytes
             number = stream.add_key(key, usage.total, self._money(logged, keyed, usage), logged.seconds, size)
         stream.use(number, logged.time)
 

@@ -5,12 +5,12 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from rehit.core.entry import Entry
+from rehit.core.entry import Entry, Selector
 from rehit.stores.base import Change, Lost, Purged, Store, Written
 from rehit.stores.health import Health
 from rehit.stores.options import StoreOptions
 from rehit.stores.tier import MemoryTier
-from rehit.stores.tombstones import Tombstones, only_key
+from rehit.stores.tombstones import Tombstones
 
 TRUST_SECONDS = 0.8  # after the feed was last read; so nothing purged elsewhere is served a second later
 
@@ -123,7 +123,7 @@ class Mirror:
     def _apply_purge(self, purge: Purged) -> None:
         selector = purge.selector
         self.tombstones.add(purge)
-        if selector.key is not None and only_key(selector):
+        if selector.key is not None and selector == Selector(key=selector.key):
             self.tier.drop(selector.key)  # its children follow as Removed
         else:
             self.tier.drop_where(selector.matches)

@@ -8,6 +8,8 @@ import msgspec
 from rehit.core.entry import Layer
 from rehit.core.errors import ConfigError
 
+MAX_ENTRY_BYTES = 256_000_000  # under what SQLite and Redis take in one value
+
 _DEFAULT_SHARES: Mapping[str, float] = {Layer.ANSWER: 2}
 
 
@@ -52,6 +54,3 @@ class StoreOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     def largest_entry(self, tenant: str) -> int:
         return min(self.max_bytes, self.quota_of(tenant) or self.max_bytes, MAX_ENTRY_BYTES)
-
-
-MAX_ENTRY_BYTES = 256_000_000  # under what SQLite and Redis take in one value

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from rehit.core.entry import Entry, Layer
+from rehit.core.entry import OVERHEAD_BYTES, Entry, Layer
 from rehit.stores.encryption import Keyring
 from rehit.stores.options import MAX_ENTRY_BYTES
 
@@ -22,7 +22,6 @@ _PLAIN = bytes((RECORD_VERSION, 0))
 _ZIPPED = bytes((RECORD_VERSION, _COMPRESSED))
 _SEALED = bytes((RECORD_VERSION, _ENCRYPTED))
 _ZIPPED_AND_SEALED = bytes((RECORD_VERSION, _COMPRESSED | _ENCRYPTED))
-_OVERHEAD_BYTES = Entry(key="", layer="", value=b"", created_at=0, fresh_until=0, keep_until=0).size
 
 _Fields = tuple[
     str, str, bytes, float, float, float, str, str, str, tuple[str, ...], str, float, float, bool,
@@ -87,8 +86,8 @@ class RecordCodec:
         size = entry.size
         if self._compress and entry.layer != Layer.KV:
             zipped = zlib.compress(_fields(entry, entry.value))
-            if len(zipped) + _OVERHEAD_BYTES < size:
-                size = len(zipped) + _OVERHEAD_BYTES
+            if len(zipped) + OVERHEAD_BYTES < size:
+                size = len(zipped) + OVERHEAD_BYTES
                 if self.keyring:
                     return _sealed(self.keyring, _ZIPPED_AND_SEALED, zipped, size)
                 return Record(_ZIPPED + xxh3_64_digest(zipped), zipped, size)

@@ -3,6 +3,13 @@
 import math
 from collections.abc import Callable, Mapping
 
+_MAX_SLACK_BYTES = 256_000
+
+
+def low_water(limit: int) -> int:
+    """The bytes that a full store evicts down to, so that it need not evict on every put."""
+    return limit - min(limit // 200, _MAX_SLACK_BYTES)
+
 
 def excess_by_layer(held: Mapping[str, int], room: int, share_of: Callable[[str], float]) -> dict[str, int]:
     """The bytes that each layer must give up for all to fit in `room`, by weighted max-min fairness."""

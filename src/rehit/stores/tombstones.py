@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import msgspec
 
-from rehit.core.entry import Entry, Selector
+from rehit.core.entry import Entry
 from rehit.stores.base import Purged
 
 REMEMBER_SECONDS = 86_400.0
@@ -44,7 +44,3 @@ def with_tags(entry: Entry, tags: Iterable[str]) -> Entry:
     """The entry itself if it has all the tags already."""
     added = [tag for tag in dict.fromkeys(tags) if tag not in entry.tags]
     return msgspec.structs.replace(entry, tags=(*entry.tags, *added)) if added else entry
-
-
-def only_key(selector: Selector) -> bool:
-    return selector.key is not None and selector == Selector(key=selector.key)

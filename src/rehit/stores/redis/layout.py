@@ -5,6 +5,7 @@ bookkeeping in one step, on a cluster too. After `PREFIX:{TAG}:` a shard has:
 
     e:KEY                an entry: time written, length of labels, labels, length of head, head, body
     c:KEY                the keys of its children
+    lease:NAME           its holder
     purges               recent purges, by time; every shard has them all
     sizes, expiry        the size and owner of each entry, and when it expires
     lru:OWNER:LAYER      keys by last use; OWNER is a tenant's label, or empty for everyone
@@ -55,6 +56,10 @@ class Layout:
 
     def owner(self, tenant: str | None) -> str:
         return "" if tenant is None else self._label("tenant", tenant)
+
+    def lru_name(self, tenant: str | None, layer: str) -> str:
+        """Within a shard. A tenant of None is everyone."""
+        return f"lru:{self.owner(tenant)}:{layer_name(layer)}"
 
     def labels_of(self, entry: Entry) -> str:
         shared = self._shared_labels(

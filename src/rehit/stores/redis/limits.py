@@ -12,13 +12,12 @@ from rehit.stores import lifecycle
 from rehit.stores.base import Removed
 from rehit.stores.options import StoreOptions
 from rehit.stores.redis import scripts
-from rehit.stores.redis.layout import SHARDS, layer_name, shard_of
+from rehit.stores.redis.layout import SHARDS, shard_of
 from rehit.stores.redis.nodes import Command
 from rehit.stores.redis.shards import Shards
-from rehit.stores.shares import excess_by_layer
+from rehit.stores.shares import excess_by_layer, low_water
 
 _MAX_UNSAVED_USES = 200_000
-_MAX_SLACK_BYTES = 256_000
 
 
 class Usage(NamedTuple):
@@ -68,7 +67,7 @@ class Limits:
                 lists.setdefault((shard_of(key), whose, layer), []).extend((at, key))
         layout = self._shards.layout
         commands: list[tuple[int, Command]] = [
-            (shard, ("ZADD", layout.bases[shard] + self._list_name(whose, layer), "XX", "GT", *pairs))
+            (shard, ("ZADD", layout.bases[shard] + layout.lru_name(whose, layer), "XX", "GT", *pairs))
             for (shard, whose, layer), pairs in lists.items()
         ]
         self._shards.nodes.attempt(commands, is_patient=True)
@@ -114,18 +113,16 @@ class Limits:
         shards = self._shards
         while (usage := self.measure(tenant, now, removed)).bytes.total() > limit:
             self.save_uses()
-            room = limit - min(limit // 200, _MAX_SLACK_BYTES) - usage.pinned.total()
+            room = low_water(limit) - usage.pinned.total()
             has_candidates = False
-            for layer, excess in excess_by_layer(
-                usage.bytes - usage.pinned, room, self._options.share_of
-            ).items():
+            evictable = usage.bytes - usage.pinned
+            for layer, excess in excess_by_layer(evictable, room, self._options.share_of).items():
                 count = min(1 + excess * usage.entries[layer] // usage.bytes[layer], 500)
-                name = self._list_name(tenant, layer)
+                name = shards.layout.lru_name(tenant, layer)
                 lists = shards.nodes.run([shards.script(scripts.OLDEST, s, name, count) for s in SHARDS])
+                oldest = sorted((row for rows in lists for row in rows), key=lambda row: float(row[0]))
                 victims = []
-                for _, key, size in sorted(
-                    (row for rows in lists for row in rows), key=lambda row: float(row[0])
-                ):
+                for _, key, size in oldest:
                     if excess > 0:
                         victims.append(key.decode())
                         excess -= int(size)
@@ -133,6 +130,3 @@ class Limits:
                 has_candidates |= bool(victims)
             if not has_candidates:
                 return
-
-    def _list_name(self, tenant: str | None, layer: str) -> str:
-        return f"lru:{self._shards.layout.owner(tenant)}:{layer_name(layer)}"

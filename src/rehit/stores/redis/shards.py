@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from rehit.core.entry import Selector
 from rehit.stores.base import Removed
 from rehit.stores.redis import scripts
-from rehit.stores.redis.layout import SHARDS, Layout, layer_name, shard_of
+from rehit.stores.redis.layout import SHARDS, Layout, shard_of
 from rehit.stores.redis.nodes import Command, Nodes
 
 _KEYS_PER_SCRIPT = 200  # the server does nothing else meanwhile
@@ -65,7 +65,7 @@ class Shards:
         if selector.key is not None:
             yield [selector.key, *self.children_of([selector.key])]
         elif selector.layer is not None and not is_exhaustive:
-            name = f"lru:{self.layout.owner(selector.tenant)}:{layer_name(selector.layer)}"
+            name = self.layout.lru_name(selector.tenant, selector.layer)
             for page in self._pages({shard: ("ZSCAN", self.layout.bases[shard] + name) for shard in SHARDS}):
                 yield [key.decode() for key in page[::2]]
         else:

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from rehit.core.entry import FOREVER, Entry, Selector
 from rehit.core.errors import StoreError
@@ -14,27 +13,20 @@ from rehit.stores.feed import removals
 from rehit.stores.identity import retired_marks
 from rehit.stores.options import StoreOptions
 from rehit.stores.persistent import PersistentStore
-from rehit.stores.records import Record, RecordCodec
+from rehit.stores.records import RecordCodec
 from rehit.stores.redis import scripts
 from rehit.stores.redis.address import parse_address
-from rehit.stores.redis.layout import HOME, Layout, layer_name, shard_of, stamp_of, unpack
+from rehit.stores.redis.layout import HOME, Layout, shard_of, stamp_of, unpack
 from rehit.stores.redis.limits import Limits
-from rehit.stores.redis.nodes import Command, Nodes
+from rehit.stores.redis.nodes import Nodes
+from rehit.stores.redis.puts import OVERTAKEN, PURGED, WRITTEN, Put, Putter
 from rehit.stores.redis.session import Session
 from rehit.stores.redis.shards import Shards, by_shard
 
-_WRITTEN, _PURGED, _OVERTAKEN = 1, 0, -1
 _UPKEEP_SECONDS = 1.0
 _READ_KEYS = 1000
 _SCAN_KEYS = 64
 _REWRITE_ATTEMPTS = 8
-
-
-class _Put(NamedTuple):
-    entry: Entry
-    record: Record
-    since: float  # a purge after this refuses it
-    stamp: bytes = b""  # if set, it replaces only that writing of the entry
 
 
 class RedisStore(PersistentStore):
@@ -47,6 +39,7 @@ class RedisStore(PersistentStore):
         self._shards = Shards(self._nodes, self._layout)
         self._session = Session(self._shards, f"the store in {address}", secret, codec.keyring, options.clock)
         self._limits = Limits(self._shards, options)
+        self._putter = Putter(self._shards, self._session, self._limits, options.clock)
         self._risen: set[str] = set()  # purged entries that a read found again
         self._upkept_at = time.monotonic()
 
@@ -67,18 +60,13 @@ class RedisStore(PersistentStore):
         if not entries:
             return []
         self._require_joined()
-        puts: dict[int, _Put] = {}
+        puts: dict[int, Put] = {}
         for index, entry in enumerate(entries):
             record = self.codec.encode(entry)
             if record and record.size <= self._options.largest_entry(entry.tenant):
-                puts[index] = _Put(entry, record, entry.created_at + self._session.skew)
-        parents = {index: put for index, put in puts.items() if not put.entry.parent}
-        replies = dict(zip(parents, self._write(list(parents.values())), strict=True))
-        children = self._adopt({index: put for index, put in puts.items() if put.entry.parent})
-        replies |= zip(children, self._write(list(children.values())), strict=True)
-        self._disown([put.entry for index, put in children.items() if replies[index] == _PURGED])
-
-        written = [puts[index] for index, reply in replies.items() if reply == _WRITTEN]
+                puts[index] = Put(entry, record, entry.created_at + self._session.skew)
+        taken = self._putter.write_families(puts)
+        written = [put for index, put in puts.items() if index in taken]
         self._announce([Written(put.entry.key, put.entry.layer) for put in written])
         evicted: list[Removed] = []
         tenants = {put.entry.tenant for put in written}
@@ -86,7 +74,7 @@ class RedisStore(PersistentStore):
         with suppress(StoreError):  # a node is down; the next upkeep makes room
             self._limits.after_put(tenants, num_bytes, self._session.now(), evicted)
         self._announce(evicted)
-        return [replies.get(index) == _WRITTEN for index in range(len(entries))]
+        return [index in taken for index in range(len(entries))]
 
     def rewrite(
         self, keys: Sequence[str], change: Callable[[Entry], Entry | None], at: float | None = None
@@ -99,13 +87,13 @@ class RedisStore(PersistentStore):
             for key, value in self._read(keys, is_patient=True).items():
                 old = self._entry(key, value)
                 if value and old and (entry := change(old)) and (record := self.codec.encode(entry)):
-                    puts.append(_Put(entry, record, since, stamp_of(value)))
-            outcomes = list(zip((put.entry for put in puts), self._write(puts), strict=True))
-            written = [Written(entry.key, entry.layer) for entry, reply in outcomes if reply == _WRITTEN]
-            purged = self._shards.erase(entry.key for entry, reply in outcomes if reply == _PURGED)
+                    puts.append(Put(entry, record, since, stamp_of(value)))
+            outcomes = list(zip((put.entry for put in puts), self._putter.write(puts), strict=True))
+            written = [Written(entry.key, entry.layer) for entry, reply in outcomes if reply == WRITTEN]
+            purged = self._shards.erase(entry.key for entry, reply in outcomes if reply == PURGED)
             self._announce([*written, *(gone for gone, _ in purged)])
             count += len(written)
-            if not (keys := [entry.key for entry, reply in outcomes if reply == _OVERTAKEN]):
+            if not (keys := [entry.key for entry, reply in outcomes if reply == OVERTAKEN]):
                 return count
         raise StoreError("an entry in Redis kept changing while it was being rewritten")
 
@@ -183,7 +171,9 @@ class RedisStore(PersistentStore):
         self._session.set_clock()
         self._session.purges.forget_old(self._session.now())
         risen, self._risen = self._risen, set()
-        still_purged = [key for key, value in self._read(list(risen), True).items() if self._is_purged(value)]
+        still_purged = [
+            key for key, value in self._read(list(risen), is_patient=True).items() if self._is_purged(value)
+        ]
         removed = [gone for gone, _ in self._shards.erase(still_purged)]
         self._limits.keep_up(self._session.now(), removed)
         self._announce(removed)
@@ -237,74 +227,3 @@ class RedisStore(PersistentStore):
         except ValueError:
             return False
         return self._session.purges.pick(labels.decode("latin-1"), written_at)
-
-    def _adopt(self, children: dict[int, _Put]) -> dict[int, _Put]:
-        """List children under their parents. After a purge, a missing parent is taken to have been purged."""
-        doubted = {
-            index: put.entry.parent
-            for index, put in children.items()
-            if put.since < self._session.purges.latest
-        }
-        checks = [(shard_of(parent), ("EXISTS", self._layout.name_of(parent))) for parent in doubted.values()]
-        orphans = {
-            index for index, found in zip(doubted, self._nodes.attempt(checks), strict=True) if found != 1
-        }
-        children = {index: put for index, put in children.items() if index not in orphans}
-        links = [
-            self._shards.on_children("SADD", put.entry.parent, put.entry.key) for put in children.values()
-        ]
-        replies = self._nodes.attempt(links, is_patient=True)
-        if replies and all(isinstance(reply, StoreError) for reply in replies):
-            raise StoreError(str(replies[0]))
-        return {
-            i: put
-            for (i, put), reply in zip(children.items(), replies, strict=True)
-            if isinstance(reply, int)
-        }
-
-    def _disown(self, refused: Sequence[Entry]) -> None:
-        """Undo `_adopt`, except for a child whose key an earlier put holds."""
-        checks = [(shard_of(child.key), ("EXISTS", self._layout.name_of(child.key))) for child in refused]
-        absent = [c for c, found in zip(refused, self._nodes.attempt(checks), strict=True) if found == 0]
-        self._nodes.attempt([self._shards.on_children("SREM", child.parent, child.key) for child in absent])
-
-    def _write(self, puts: Sequence[_Put]) -> list[int | None]:
-        """None for the puts of a node that is down. Raises if all are."""
-        outcomes: list[int | None] = [None] * len(puts)
-        groups: dict[int, list[int]] = {}
-        arguments: dict[int, list[str | bytes | float]] = {}
-        for index, put in enumerate(puts):
-            if self._session.purges.pick(self._layout.labels_of(put.entry), put.since):
-                outcomes[index] = _PURGED
-            else:
-                shard = shard_of(put.entry.key)
-                groups.setdefault(shard, []).append(index)
-                arguments.setdefault(shard, []).extend(self._arguments(put))
-        commands: list[tuple[int, Command]] = [
-            self._shards.script(scripts.PUT, s, *arguments[s]) for s in groups
-        ]
-        replies = self._nodes.attempt(commands, is_patient=True)
-        if replies and all(isinstance(reply, StoreError) for reply in replies):
-            raise StoreError(str(replies[0]))
-        for indexes, reply in zip(groups.values(), replies, strict=True):
-            if not isinstance(reply, StoreError):
-                for index, outcome in zip(indexes, reply, strict=True):
-                    outcomes[index] = outcome
-        return outcomes
-
-    def _arguments(self, put: _Put) -> tuple[str | bytes | float, ...]:
-        entry, record, since, stamp = put
-        now, layer, owner = self._clock(), layer_name(entry.layer), self._layout.owner(entry.tenant)
-        is_lasting = entry.pinned or entry.keep_until >= FOREVER
-        return (
-            entry.key,
-            self._layout.pack(entry, record, now + self._session.skew),
-            since,
-            stamp,
-            "" if is_lasting else max(1, math.ceil((entry.keep_until - now) * 1000)),
-            "+inf" if is_lasting else entry.keep_until + self._session.skew,
-            "+inf" if entry.pinned else self._limits.use_time(),
-            f"{record.size} {int(entry.pinned)} {layer} {owner} {entry.parent}",
-            layer,
-            owner,
-        )

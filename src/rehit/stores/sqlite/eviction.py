@@ -9,14 +9,13 @@ from rehit.core.entry import Entry
 from rehit.core.eviction.base import worth
 from rehit.core.eviction.sampled import ROWS_PER_VICTIM, SampledPolicy
 from rehit.stores.options import StoreOptions
-from rehit.stores.shares import excess_by_layer
+from rehit.stores.shares import excess_by_layer, low_water
 from rehit.stores.sqlite.batch import IN_LIST, Batch
 from rehit.stores.sqlite.database import insert_rows
 from rehit.stores.sqlite.schema import as_json, slot_of
 
 _SEEN_WHOLE = 1000  # entries; a larger group is sampled
 _SAMPLE_ROWS = (320, 20_000)
-_MAX_SLACK_BYTES = 256_000
 _MAX_UNSAVED_USES = 500_000
 _COLUMNS = "printf('%016x', slot), size, cost, hits, round(used_at * 1e6)"  # JSON keeps only 15 digits
 _FIELDS = "slots.slot AS slot, size, cost, hits, used_at"
@@ -80,9 +79,8 @@ class Evictor:
             return
         batch.changes += batch.remove("expires <= ?", (self._options.clock(),), limit=5000)
         self.save_uses(batch)
-        slack = min(limit // 200, _MAX_SLACK_BYTES)  # so that a full store does not sample on every put
         while (usage := batch.usage_of(tenant)) and sum(row[3] for row in usage) > limit:
-            room = limit - slack - sum(size for _, pinned, _, size in usage if pinned)
+            room = low_water(limit) - sum(size for _, pinned, _, size in usage if pinned)
             held = {layer: size for layer, pinned, _, size in usage if not pinned}
             counts = {layer: count for layer, pinned, count, _ in usage if not pinned}
             excess = excess_by_layer(held, room, self._options.share_of)
