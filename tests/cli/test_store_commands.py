@@ -4,8 +4,11 @@ import stat
 
 import pytest
 
+from rehit.core.entry import Layer
+from rehit.stores.opening import open_store
+from tests.stores.helpers import entry
 from tests.support.gateway import Gateway, cache_status, is_hit, rehit, wait_for
-from tests.support.provider import Provider
+from tests.support.provider import Provider, Scripted
 
 EMBED = ("/v1/embeddings", {"model": "m", "input": "A"})
 
@@ -50,6 +53,35 @@ def test_a_mistyped_store_is_not_created(tmp_path):
     assert "no store at nowhere" in rehit(tmp_path, "purge", "--all", "--store", "nowhere").stderr
     assert "no store at ." in rehit(tmp_path, "purge", "--all", "--store", ".").stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_store_in_memory_is_reached_at_the_configured_host(start_gateway, provider, tmp_path):
+    gateway = start_gateway("--upstream", provider.url, "--store", "memory")
+    env = {"REHIT_STORE": "memory", "REHIT_HOST": "localhost", "REHIT_PORT": gateway.url.rpartition(":")[2]}
+    assert "from http://localhost:" in rehit(tmp_path, "purge", "--all", env=env).stdout
+
+
+def test_a_purge_sent_to_another_server_does_not_pass_for_done(provider, tmp_path):
+    provider.script.append(Scripted({"ok": True}))
+    arguments = ("purge", "--all", "--json", "--gateway", provider.url, "--store", "mistyped")
+    result = rehit(tmp_path, *arguments, env={"REHIT_ADMIN_TOKEN": None})
+    assert (result.returncode, "is not a rehit gateway" in result.stderr) == (1, True)
+    assert not (tmp_path / "mistyped").exists()
+
+
+@pytest.mark.parametrize("url", ["localhost:8484", "http://127.0.0.1:port", "http://[::1"])
+def test_a_malformed_gateway_is_named(tmp_path, url):
+    assert "--gateway must be a URL" in rehit(tmp_path, "stats", "--gateway", url).stderr
+
+
+def test_stats_cuts_no_figure_short(tmp_path):
+    layers = [Layer.ANSWER, Layer.EMBEDDING, Layer.TRANSCRIPTION, Layer.FUNCTION, Layer.RETRIEVAL, Layer.KV]
+    with open_store(tmp_path / "store") as store:
+        for layer in layers:
+            store.put(entry(layer, layer=layer))
+            store.counters.meter(layer).saved(1, tokens=123_456_789)
+    shown = rehit(tmp_path, "stats", "--store", "store", env={"COLUMNS": "80"}).stdout
+    assert shown.count("123,456,789") == len(layers)
 
 
 @pytest.fixture(scope="module")

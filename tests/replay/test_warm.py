@@ -3,7 +3,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from rehit.core.errors import ConfigError
-from rehit.replay.off_peak import Window
+from rehit.replay.warm.off_peak import Window
 from tests.support.gateway import Gateway, chat_request, is_hit, text_of
 from tests.support.provider import Provider, Scripted, chat_reply
 
@@ -109,12 +109,18 @@ def test_a_files_own_credentials_are_not_sent(warm, write, provider):
         ([chat_request("A", tenant=name) for name in "ab"], [], "several tenants"),
         ([chat_request("A")], ["--tenant", "z"], "no request of the tenant z"),
         ([chat_request("A")], ["--max-money", 1], "needs a price for 'm'"),
+        ([chat_request("A")], ["--max-money", 1, "--dry-run"], "needs a price for 'm'"),
         ([{"hash_ids": [1]}], [], "holds no requests to send"),
     ],
 )
 def test_nothing_is_sent_from_a_file_that_will_not_do(warm, write, provider, rows, arguments, complaint):
     assert complaint in warm(write("q.jsonl", *rows), *arguments).err
     assert not provider.calls
+
+
+def test_a_key_that_no_header_can_carry_is_named(warm, write, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sk-one\nsk-two")
+    assert "no header can carry" in warm(write("q.jsonl", chat_request("A"))).err
 
 
 def test_says_so_when_the_address_is_not_a_gateway(run, write, provider):

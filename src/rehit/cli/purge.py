@@ -5,7 +5,7 @@ import sys
 
 from rehit.cache.purging import FILTERS, purge, purge_report
 from rehit.cli.common import opened_store, print_json, settings_from, store_name
-from rehit.cli.remote import add_target_arguments, ask, gateway_url
+from rehit.cli.remote import add_target_arguments, ask, target_url
 
 _HELP = {
     "key": "one entry, by the key in Cache-Status",
@@ -44,8 +44,8 @@ def run(args: argparse.Namespace) -> None:
     if args.credential == "-":
         args.credential = sys.stdin.readline().strip()
     filters = {name: getattr(args, name) for name in (*FILTERS, "all")}
-    if url := gateway_url(args):
-        report = ask(args, url, "purge", filters)
+    if url := target_url(args):
+        report = ask(args, url, "purge", "purged", filters)
     else:
         with opened_store(args, must_exist=True) as store:
             report = purge_report(purge(store, **filters))

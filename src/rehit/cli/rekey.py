@@ -1,4 +1,4 @@
-"""Encrypt every entry under the first key in REHIT_ENCRYPTION_KEY."""
+"""`rehit rekey`"""
 
 import argparse
 

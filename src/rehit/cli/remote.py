@@ -1,14 +1,20 @@
-"""Lets a command work through a running gateway's admin routes."""
+"""Lets a command work through a running gateway."""
 
 import argparse
 import json
+import os
 import urllib.error
 import urllib.request
+from contextlib import suppress
+from http.client import HTTPException
 from typing import Any
 
+from rehit.cache.services import service_root
 from rehit.cli.common import add_store_arguments, settings_from
-from rehit.core.errors import RehitError
-from rehit.gateway.token import admin_token
+from rehit.core.errors import ConfigError, RehitError
+from rehit.gateway.token import VARIABLE, admin_token, token_file
+
+_TIMEOUT_SECONDS = 120
 
 
 def add_target_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,37 +22,57 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gateway", metavar="URL", help="ask this running gateway, and not the store itself")
 
 
-def gateway_url(args: argparse.Namespace) -> str | None:
-    """A store in memory can only be reached through its gateway."""
-    if args.gateway:
-        return str(args.gateway).rstrip("/").removesuffix("/v1")
+def gateway_url(args: argparse.Namespace) -> str:
+    """`--gateway`, or else where the settings have the gateway listen."""
     settings = settings_from(args)
-    return f"http://127.0.0.1:{settings.port}" if settings.store == "memory" else None
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = args.gateway or f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
+    if url.lower().startswith(("http://", "https://")):
+        with suppress(ConfigError):
+            return service_root(url)
+    raise ConfigError("--gateway must be a URL such as http://127.0.0.1:8484, without a password or a query")
 
 
-def ask(args: argparse.Namespace, url: str, route: str, body: object = None) -> Any:
-    if not url.startswith(("http://", "https://")):
-        raise RehitError(f"--gateway must be an http:// or https:// URL, not {url!r}")
+def target_url(args: argparse.Namespace) -> str | None:
+    """None if the command opens the store itself. One in memory can only be reached through its gateway."""
+    return gateway_url(args) if args.gateway or settings_from(args).store == "memory" else None
+
+
+def ask(args: argparse.Namespace, url: str, route: str, field: str, body: object = None) -> Any:
+    """An admin route's reply. It is known for rehit's by having `field`."""
     request = urllib.request.Request(
         f"{url}/rehit/api/{route}", None if body is None else json.dumps(body).encode()
     )
-    request.add_unredirected_header("Authorization", f"Bearer {admin_token(settings_from(args).store)}")
+    store = settings_from(args).store
+    if os.environ.get(VARIABLE) or os.path.exists(token_file(store)):  # only a gateway makes a token
+        request.add_unredirected_header("Authorization", f"Bearer {admin_token(store)}")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # no proxy sees the token
     try:
-        with opener.open(request, timeout=120) as response:
-            return json.load(response)
+        with opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
+            reply = _object_in(response.read())
     except urllib.error.HTTPError as error:
         if error.code == 401:
-            raise RehitError(
-                f"{url} refused the admin token; set REHIT_ADMIN_TOKEN, or give its --store"
-            ) from None
+            raise RehitError(f"{url} refused the admin token; set {VARIABLE}, or give its --store") from None
         raise RehitError(f"{url} answered {error.code}: {_message(error.read())}") from None
-    except (OSError, ValueError) as error:
-        raise RehitError(f"no gateway answers at {url}: {getattr(error, 'reason', error)}") from None
+    except TimeoutError:
+        raise RehitError(f"{url} gave no answer in {_TIMEOUT_SECONDS} s, and may still be at work") from None
+    except (OSError, ValueError, HTTPException) as error:
+        raise RehitError(f"no gateway answers at {url}: {getattr(error, 'reason', error)}".strip()) from None
+    if field not in reply:
+        raise RehitError(f"{url} answers, but is not a rehit gateway")
+    return reply
+
+
+def _object_in(body: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(body)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def _message(body: bytes) -> str:
     try:
-        return str(json.loads(body)["error"]["message"])
-    except (ValueError, KeyError, TypeError):
+        return str(_object_in(body)["error"]["message"])
+    except (KeyError, TypeError):
         return "this is not a rehit gateway"

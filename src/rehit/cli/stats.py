@@ -9,8 +9,10 @@ from rich.table import Table
 
 from rehit.cache.stats import read_stats
 from rehit.cli.common import opened_store, print_json
-from rehit.cli.remote import add_target_arguments, ask, gateway_url
+from rehit.cli.remote import add_target_arguments, ask, target_url
 from rehit.core.units import format_size
+
+_COLUMNS_PER_TABLE = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,22 +20,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if url := gateway_url(args):
-        stats = ask(args, url, "stats")
+    if url := target_url(args):
+        stats = ask(args, url, "stats", "layers")
     else:
         with opened_store(args, must_exist=True) as store:
             stats = read_stats(store)
     if args.json:
         print_json(stats)
         return
-    console = Console(markup=False, highlight=False)
-    console.print(_table(stats))
+    console = Console(markup=False, highlight=False, width=1000)  # a figure is never cut short to fit
+    columns = [("all", stats), *(stats["layers"].items() if len(stats["layers"]) > 1 else ())]
+    for start in range(0, len(columns), _COLUMNS_PER_TABLE):
+        if start:
+            console.print()
+        console.print(_table(dict(columns[start : start + _COLUMNS_PER_TABLE])))
     for line in _notes(stats):
         console.print(line)
 
 
-def _table(stats: Mapping[str, Any]) -> Table:
-    columns = {"all": stats, **stats["layers"]} if len(stats["layers"]) > 1 else {"all": stats}
+def _table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
     table = Table("", box=None)
     for name in columns:
         table.add_column(name, justify="right")

@@ -1,4 +1,4 @@
-"""rehit warm FILE"""
+"""`rehit warm`"""
 
 import argparse
 import asyncio
@@ -12,11 +12,13 @@ import msgspec
 from rich.console import Console
 from rich.progress import Progress
 
-from rehit.cache.services import service_root
 from rehit.cli.common import add_setting_arguments, print_json, settings_from
+from rehit.cli.remote import gateway_url
 from rehit.core.errors import ConfigError, RehitError
-from rehit.replay.off_peak import Window
-from rehit.replay.warming import Warmed, Warmer, WarmOptions, learn_follow_ups, plan_requests
+from rehit.replay.warm.off_peak import Window
+from rehit.replay.warm.options import WarmOptions
+from rehit.replay.warm.plan import learn_follow_ups, plan_requests
+from rehit.replay.warm.warmer import Warmed, Warmer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,27 +66,26 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _options(args: argparse.Namespace) -> WarmOptions:
-    settings = settings_from(args)
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    gateway = args.gateway or f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
-    if not gateway.lower().startswith(("http://", "https://")):
-        raise ConfigError("--gateway must be an http:// or https:// URL")
     api_key = os.environ.get(args.key_env, "").strip() if args.key_env else ""
     if args.key_env and not api_key:
         # The name is not repeated: it may be the key itself.
         raise ConfigError(
             "--key-env takes the name of a variable that holds the key, and that one is not set"
         )
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise ConfigError("the key of --key-env holds a character that no header can carry")
     return WarmOptions(
-        gateway=service_root(gateway),
-        pipeline=settings.pipeline_options(),
+        gateway=gateway_url(args),
+        pipeline=settings_from(args).pipeline_options(),
         api_key=api_key,
         window=Window.parse(args.between) if args.between else None,
         per_second=args.rate,
-        **{
-            name: getattr(args, name)
-            for name in ("key_header", "model", "tenant", "encoding", "num_follow_ups", "concurrency")
-        },
+        key_header=args.key_header,
+        model=args.model,
+        tenant=args.tenant,
+        encoding=args.encoding,
+        num_follow_ups=args.num_follow_ups,
+        concurrency=args.concurrency,
         max_requests=args.max_requests,
         max_tokens=args.max_tokens,
         max_money=args.max_money,

@@ -3,8 +3,7 @@
 import asyncio
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 
 import aiohttp
@@ -12,45 +11,23 @@ import msgspec
 
 from rehit.cache.credentials import names_credential, split_query
 from rehit.cache.ledger import Ledger
-from rehit.cache.options import PipelineOptions
 from rehit.cache.screening import all_text
 from rehit.core.counters import Counters
-from rehit.core.entry import ANONYMOUS
-from rehit.core.errors import InputError, RehitError
+from rehit.core.errors import RehitError
 from rehit.core.prices import Usage
-from rehit.files.source import StrPath
 from rehit.protocols.base import Answer, Unfit
-from rehit.protocols.json_text import dumps
 from rehit.protocols.text import TextApi
-from rehit.replay.follow_ups import FollowUps
-from rehit.replay.formats import UNNAMED_MODEL, Logged, read_requests
+from rehit.replay.formats import Logged
 from rehit.replay.keying import Keyed, Keyer
-from rehit.replay.log import MASKED
-from rehit.replay.off_peak import Window
 from rehit.replay.traffic import CHARS_PER_TOKEN
+from rehit.replay.warm.follow_ups import FollowUps
+from rehit.replay.warm.options import WarmOptions
+from rehit.replay.warm.plan import likely_next_turns
 
-_MAX_HELD_BYTES = 1_000_000_000
 _MAX_FAILURES_IN_A_ROW = 5
 _ATTEMPTS = 3
 _MAX_RETRY_SECONDS = 60.0
 _ANTHROPIC_VERSION = "2023-06-01"
-
-
-class WarmOptions(msgspec.Struct, frozen=True, kw_only=True):
-    gateway: str
-    pipeline: PipelineOptions = PipelineOptions()
-    api_key: str = ""
-    key_header: str = ""  # with none, the one that the request's API uses
-    model: str = ""
-    tenant: str = ""  # whose requests to take from a log that has several tenants; `all` takes everyone's
-    encoding: str | None = None
-    num_follow_ups: int = 2
-    window: Window | None = None
-    concurrency: int = 4
-    per_second: float = math.inf
-    max_requests: float = math.inf  # these three count only what goes upstream
-    max_tokens: float = math.inf
-    max_money: float = math.inf
 
 
 class Warmed(msgspec.Struct):
@@ -65,60 +42,6 @@ class Warmed(msgspec.Struct):
     last_error: str = ""
 
 
-def plan_requests(path: StrPath, options: WarmOptions, takes_unowned: bool = False) -> list[Logged]:
-    """The distinct requests that can be cached, the most frequent first.
-
-    `takes_unowned` keeps rows that name no tenant, for when the tenant was chosen for another file's sake.
-    """
-    counts: Counter[str] = Counter()
-    requests: dict[str, Logged] = {}
-    num_bytes = 0
-    for logged, keyed in _cacheable(path, options, takes_unowned):
-        if keyed.query.model == UNNAMED_MODEL:
-            raise logged.error("the request names no model. Give one with --model")
-        key = keyed._replace(tenant="").key()
-        counts[key] += 1
-        if key not in requests:
-            requests[key] = Logged(logged.path, logged.body, logged.headers)
-            num_bytes += len(logged.body)
-            if num_bytes > _MAX_HELD_BYTES:
-                raise InputError(f"{path} holds over 1 GB of distinct requests. Split it")
-    if not requests:
-        whose = f" of the tenant {options.tenant}" if options.tenant not in ("", "all") else ""
-        raise InputError(f"{path} holds no request{whose} that rehit would cache")
-    return [requests[key] for key, _ in counts.most_common()]
-
-
-def learn_follow_ups(path: StrPath, options: WarmOptions) -> FollowUps:
-    follow_ups = FollowUps()
-    for _, keyed in _cacheable(path, options):
-        if isinstance(keyed.api, TextApi):
-            follow_ups.learn(keyed.api.conversation(keyed.query))
-    return follow_ups
-
-
-def _cacheable(
-    path: StrPath, options: WarmOptions, takes_unowned: bool = False
-) -> Iterator[tuple[Logged, Keyed]]:
-    keyer, first_tenant = Keyer(options.pipeline), ""
-    for logged in read_requests(path, options.model, encoding=options.encoding):
-        if not isinstance(logged, Logged):
-            raise logged.row.error("a trace of blocks holds no requests to send")
-        is_sendable = not (logged.bypass or logged.failed or MASKED.encode() in logged.body)
-        keyed = keyer.read(logged) if is_sendable else None
-        if keyed is None or keyed.bypass:
-            continue
-        first_tenant = first_tenant or keyed.tenant
-        if not options.tenant and keyed.tenant != first_tenant:
-            raise logged.error(
-                f"the file holds several tenants' requests ({first_tenant}, {keyed.tenant}), and all "
-                "would be sent under one credential. Choose with --tenant NAME, or --tenant all"
-            )
-        is_unowned = not logged.tenant and keyed.tenant == ANONYMOUS
-        if options.tenant in ("", "all", keyed.tenant) or (takes_unowned and is_unowned):
-            yield logged, keyed
-
-
 class Warmer:
     def __init__(
         self, options: WarmOptions, follow_ups: FollowUps | None, progress: Callable[[int, int], None]
@@ -129,24 +52,20 @@ class Warmer:
         self._secret_names = {name.lower() for name in options.pipeline.credential_headers}
         self._next_at = 0.0
         self._num_paid_for = self._num_in_flight = self._failures_in_a_row = 0
-        self.result = Warmed()
+        self._result = Warmed()
 
     async def run(self, requests: Sequence[Logged]) -> Warmed:
         """Follow-ups come after all of the file's own requests, so that a limit cuts them first."""
-        self.result.planned = len(requests)
-        if self._options.max_money < math.inf:
-            for model in {self._keyed(logged).query.model for logged in requests}:
-                if self._ledger.price(model) is None:
-                    raise InputError(f"--max-money needs a price for {model!r} in the [prices] of --config")
+        self._result.planned = len(requests)
         while (window := self._options.window) and (wait := window.seconds_to_open(datetime.now())):
             await asyncio.sleep(min(wait, 60))
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=900)
         async with aiohttp.ClientSession(timeout=timeout, cookie_jar=aiohttp.DummyCookieJar()) as session:
             next_turns = await self._send_all(session, requests, self._follow_ups)
-            before = self.result.fetched
+            before = self._result.fetched
             await self._send_all(session, next_turns, None)
-            self.result.follow_ups = self.result.fetched - before
-        return self.result
+            self._result.follow_ups = self._result.fetched - before
+        return self._result
 
     async def _send_all(
         self, session: aiohttp.ClientSession, requests: Sequence[Logged], follow_ups: FollowUps | None
@@ -166,12 +85,12 @@ class Warmer:
                 self._progress(len(requests) - len(pending), len(requests))
                 if answer and follow_ups:
                     next_turns.extend(
-                        _next_turns(logged, keyed, answer, follow_ups, self._options.num_follow_ups)
+                        likely_next_turns(logged, keyed, answer, follow_ups, self._options.num_follow_ups)
                     )
 
         await asyncio.gather(*(work() for _ in range(min(self._options.concurrency, len(pending)))))
         if pending:
-            self.result.stopped_by = self.result.stopped_by or "--max-requests"
+            self._result.stopped_by = self._result.stopped_by or "--max-requests"
         return next_turns
 
     def _keyed(self, logged: Logged) -> Keyed:
@@ -180,7 +99,7 @@ class Warmer:
         return keyed
 
     def _must_stop(self) -> bool:
-        options, result = self._options, self.result
+        options, result = self._options, self._result
         limits = {
             "--max-tokens": result.tokens >= options.max_tokens,
             "--max-money": (result.money or 0) >= options.max_money,
@@ -194,11 +113,8 @@ class Warmer:
 
     async def _send(self, session: aiohttp.ClientSession, logged: Logged, keyed: Keyed) -> Answer | None:
         path, _, query_string = logged.path.partition("?")
-        url = (
-            f"{self._options.gateway}{path}?{split_query(query_string, self._secret_names)[0]}".removesuffix(
-                "?"
-            )
-        )
+        public = split_query(query_string, self._secret_names)[0]
+        url = f"{self._options.gateway}{path}?{public}".removesuffix("?")
         headers = self._headers(logged, keyed)
         for attempt in range(_ATTEMPTS):
             await self._wait_for_turn()
@@ -245,15 +161,15 @@ class Warmer:
         return headers
 
     def _count(self, keyed: Keyed, reply: aiohttp.ClientResponse, body: bytes) -> Answer | None:
-        outcome = reply.headers.get("cache-status", "").rpartition("rehit; ")
+        _, is_rehit, outcome = reply.headers.get("cache-status", "").rpartition("rehit; ")
         if reply.status != 200:
             self._fail(f"status {reply.status}: {body[:300].decode(errors='replace')}")
             return None
-        if not outcome[1]:
+        if not is_rehit:
             raise RehitError(f"{self._options.gateway} answers, but is not a rehit gateway.")
         answer = keyed.api.read(keyed.query, reply.headers.get("content-type", ""), body)
-        result = self.result
-        if not outcome[2].startswith("hit"):
+        result = self._result
+        if not outcome.startswith("hit"):
             self._num_paid_for += 1
             usage = answer.usage or _estimated_usage(keyed, answer, body)
             result.tokens += usage.total
@@ -262,21 +178,21 @@ class Warmer:
         if not isinstance(answer, Answer):
             self._fail(f"the answer was not one to store ({answer.reason})")
             return None
-        if outcome[2].startswith("fwd=bypass") and "detail=shadow" not in outcome[2]:
-            self._fail(f"the gateway did not cache it ({outcome[2].rpartition('detail=')[2]})")
+        if outcome.startswith("fwd=bypass") and "detail=shadow" not in outcome:
+            self._fail(f"the gateway did not cache it ({outcome.rpartition('detail=')[2]})")
             return None
         self._failures_in_a_row = 0
-        if outcome[2].startswith("hit"):
+        if outcome.startswith("hit"):
             result.already_cached += 1
         else:
             result.fetched += 1
         return answer
 
     def _fail(self, cause: str) -> None:
-        self.result.failed += 1
+        self._result.failed += 1
         self._failures_in_a_row += 1
         key = self._options.api_key
-        self.result.last_error = " ".join((cause.replace(key, "…") if key else cause).split())
+        self._result.last_error = " ".join((cause.replace(key, "…") if key else cause).split())
 
 
 def _estimated_usage(keyed: Keyed, answer: Answer | Unfit, body: bytes) -> Usage:
@@ -284,23 +200,3 @@ def _estimated_usage(keyed: Keyed, answer: Answer | Unfit, body: bytes) -> Usage
     output = len(all_text(answer)) if isinstance(answer, Answer) else len(body)
     sizes = len(keyed.query.identity), output if isinstance(keyed.api, TextApi) else 0
     return Usage(*(math.ceil(size / CHARS_PER_TOKEN) for size in sizes))
-
-
-def _next_turns(
-    logged: Logged, keyed: Keyed, answer: Answer, follow_ups: FollowUps, limit: int
-) -> list[Logged]:
-    """The conversation as a client would send it next, with the answer that the cache now holds."""
-    api, body = keyed.api, keyed.query.body
-    if not isinstance(api, TextApi) or api.name == "completions" or not (text := api.answer_text(answer)):
-        return []
-    turns = body[api.turns_field]
-    turns = turns if isinstance(turns, list) else [{"role": "user", "content": turns}]
-    turns = [*turns, {"role": "assistant", "content": text}]
-    return [
-        Logged(
-            logged.path,
-            dumps(body | {api.turns_field: [*turns, {"role": "user", "content": asked}]}),
-            logged.headers,
-        )
-        for asked in follow_ups.likely(api.conversation(keyed.query).question, limit)
-    ]

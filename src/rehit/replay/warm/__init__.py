@@ -1,0 +1,1 @@
+"""Fills the cache before people ask."""
