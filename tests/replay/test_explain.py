@@ -141,3 +141,10 @@ def test_explains_a_miss_against_a_real_store(run, write, start_gateway, provide
     reply = gateway.post(path, missed)
     assert not is_hit(reply)
     assert wait_for(lambda: explain(cache_status(reply)["key"]))["nearest_key"] == key
+
+
+@pytest.mark.parametrize("other", [{"prompt": "A"}, {"input": "A", "store": False}])
+def test_bare_bodies_of_two_apis_each_go_to_their_own_route(run, write, other):
+    chat = {"model": "m", "messages": [{"role": "user", "content": "A"}]}
+    result = run("explain", write("a.json", chat), write("b.json", {"model": "m", **other}), "--json")
+    assert result.json["differences"][0]["field"] == "address"

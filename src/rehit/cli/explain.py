@@ -1,4 +1,4 @@
-"""rehit explain A.json [B.json]"""
+"""`rehit explain`"""
 
 import argparse
 import os

@@ -12,6 +12,7 @@ from rehit.core.errors import InputError
 from rehit.files.reading import read_rows
 from rehit.files.source import StrPath
 from rehit.protocols.json_text import dumps
+from rehit.protocols.registry import find_api
 from rehit.protocols.text import TextApi
 from rehit.replay.explain.comparison import Explanation, compare
 from rehit.replay.formats import Logged, guess_path, requests_in
@@ -20,6 +21,7 @@ from rehit.stores.tiered import TieredStore
 
 MAX_SEARCHED = 20_000  # of the newest entries
 
+_TELLING_PATHS = ("/v1/messages", "/v1/embeddings")  # guessed from a sign in the body, and not by default
 _EDGE_CHARS = 2000  # nearness is judged by this much of each end of a prompt
 
 
@@ -46,10 +48,31 @@ def stored_request(entry: Entry) -> Logged | None:
 
 
 def explain_pair(one: Logged, other: Logged, options: PipelineOptions, path: str = "") -> Explanation:
-    guesses = [guess_path(logged.row.fields) for logged in (one, other) if logged.row and not logged.path]
-    path = path or one.path or other.path or ("/v1/messages" if "/v1/messages" in guesses else guesses[0])
     keyer = Keyer(options)
-    return compare(_keyed(keyer, one, path), _keyed(keyer, other, path), options.ignore)
+    return compare(
+        _keyed(keyer, one, path or _path_beside(one, other)),
+        _keyed(keyer, other, path or _path_beside(other, one)),
+        options.ignore,
+    )
+
+
+def _path_beside(logged: Logged, other: Logged) -> str:
+    """The route of a bare body. Where it has the other's shape, that one may say more about the route."""
+    own = _guessed_path(logged)
+    if other.path:
+        return other.path if _fits(logged, other.path) else own
+    theirs = _guessed_path(other)
+    return theirs if theirs in _TELLING_PATHS and _fits(logged, theirs) else own
+
+
+def _guessed_path(logged: Logged) -> str:
+    return guess_path(logged.row.fields if logged.row else {})
+
+
+def _fits(logged: Logged, path: str) -> bool:
+    api = find_api("POST", path.partition("?")[0])
+    field = api.turns_field if isinstance(api, TextApi) else "input"
+    return bool(logged.row and field in logged.row.fields)
 
 
 def explain_miss(
@@ -58,7 +81,7 @@ def explain_miss(
     """A is the missed request, and B the stored one that is nearest to it, other than `own_key`."""
     keyer = Keyer(options, store.secret)
     has_path = bool(path or missed.path)
-    one = _keyed(keyer, missed, path or guess_path(missed.row.fields if missed.row else {}))
+    one = _keyed(keyer, missed, path or _guessed_path(missed))
     if one.bypass:
         return Explanation(same_key=False, summary=f"This request is never cached ({one.bypass}).")
     words = _words(one)
