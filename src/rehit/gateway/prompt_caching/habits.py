@@ -55,8 +55,8 @@ class Habits:
         gap = now - bet.made_at
         self._usual_gap = gap if self._usual_gap is None else 0.9 * self._usual_gap + 0.1 * gap
 
-    def close_overdue(self, now: float, lifetime: float) -> None:
-        patience = lifetime if self._usual_gap is None else _PATIENCE * self._usual_gap
+    def close_overdue(self, now: float, ttl_seconds: float) -> None:
+        patience = ttl_seconds if self._usual_gap is None else _PATIENCE * self._usual_gap
         while self._open and (now - self._open[0].made_at > patience or len(self._open) > _MAX_OPEN):
             self._count(self._open.popleft())
 

@@ -63,10 +63,8 @@ def _anthropic_blocks(body: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
 
 
 def _openai_blocks(api_name: str, body: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
-    yield (
-        (),
-        [body.get(name) for name in ("prompt_cache_key", "tools", "response_format", "text", "instructions")],
-    )
+    settings = ("prompt_cache_key", "tools", "response_format", "text", "instructions")
+    yield (), [body.get(name) for name in settings]
     field = "messages" if api_name == "chat" else "input"
     if isinstance(body.get(field), list):
         yield from _turn_blocks(api_name, field, body[field])

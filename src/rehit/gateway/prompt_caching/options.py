@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 _Factor = Annotated[float, msgspec.Meta(ge=1)]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 
 _MIN_TOKENS = {
     "*": 1024,
@@ -24,9 +25,7 @@ class PromptCacheOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True
     read_price: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1
     write_price: _Factor = 1.25
     long_write_price: _Factor = 2.0
-    min_tokens: dict[
-        str, Annotated[int, msgspec.Meta(ge=0)]
-    ] = {}  # by model pattern, ahead of the built-in ones
+    min_tokens: dict[str, _Count] = {}  # by model pattern, ahead of the built-in ones
     openai_models: tuple[str, ...] = ("gpt-5.[6-9]*", "gpt-[6-9]*")  # those that take explicit breakpoints
 
     def min_tokens_of(self, model: str) -> int:

@@ -13,7 +13,7 @@ from rehit.core.entry import Selector
 from rehit.gateway.prompt_caching.habits import Bet, Habits, Kind
 from rehit.gateway.prompt_caching.layout import Block, Path
 from rehit.gateway.prompt_caching.options import PromptCacheOptions
-from rehit.gateway.routing.memory import Memory, Owner
+from rehit.gateway.prompt_memory import Memory, Owner
 
 _PREFIXES_REMEMBERED = 100_000
 _TENANTS_REMEMBERED = 10_000
@@ -23,10 +23,10 @@ _NEVER = float("-inf")
 
 
 class Terms(NamedTuple):
-    """A provider's rules. Lifetimes are in seconds."""
+    """A provider's rules."""
 
-    lifetime: float
-    long_lifetime: float  # the same, where there is no longer one
+    ttl_seconds: float
+    long_ttl_seconds: float  # the same, where there is no longer one
     max_breakpoints: int
     marks_the_end: bool  # the provider puts a breakpoint of its own after the last turn
 
@@ -58,7 +58,7 @@ class Plan(NamedTuple):
             prefix.writing_until = _NEVER
             if is_taken:
                 prefix.cached_until = now + (
-                    self.terms.long_lifetime if prefix.is_long else self.terms.lifetime
+                    self.terms.long_ttl_seconds if prefix.is_long else self.terms.ttl_seconds
                 )
 
 
@@ -81,7 +81,7 @@ class Planner:
         """`blocks` are those that can take a breakpoint and end a prefix long enough to be cached."""
         habits = self.habits_of(owner)
         prefixes = [self._visit(owner, block, habits, terms, now) for block in blocks]
-        habits.close_overdue(now, terms.lifetime)
+        habits.close_overdue(now, terms.ttl_seconds)
         read = max((at for at, prefix in enumerate(prefixes) if prefix.cached_until > now), default=-1)
         is_being_written = any(prefix.writing_until > now for prefix in prefixes[read + 1 :])
         chosen = {read} if read >= 0 else set()
@@ -108,10 +108,10 @@ class Planner:
 
     def _visit(self, owner: Owner, block: Block, habits: Habits, terms: Terms, now: float) -> Prefix:
         prefix = self._prefixes.get(block.link)
-        if prefix is None or now - prefix.seen_at >= terms.long_lifetime:
+        if prefix is None or now - prefix.seen_at >= terms.long_ttl_seconds:
             prefix = Prefix()
         else:
-            is_soon = now - prefix.seen_at < terms.lifetime
+            is_soon = now - prefix.seen_at < terms.ttl_seconds
             prefix.num_returns = prefix.num_returns + 1 if is_soon else 0
             prefix.num_slow_returns += not is_soon
             if prefix.bet and (is_soon or prefix.bet.kind is Kind.SLOW):

@@ -12,8 +12,8 @@ from rehit.gateway.prompt_caching.habits import Habits
 from rehit.gateway.prompt_caching.layout import has_breakpoints, markable_blocks, with_breakpoints
 from rehit.gateway.prompt_caching.options import PromptCacheOptions
 from rehit.gateway.prompt_caching.planner import ANTHROPIC, OPENAI, Planner, Terms
-from rehit.gateway.routing.bodies import discard, watch
-from rehit.gateway.routing.memory import Owner, Purges
+from rehit.gateway.prompt_memory import Owner, Purges
+from rehit.gateway.watching import discard, watch
 from rehit.protocols.json_text import dumps
 from rehit.stores.tiered import TieredStore
 

@@ -5,10 +5,10 @@ import logging
 
 from rehit.cache.exchange import Call, Request, Upstream, UpstreamError
 from rehit.core.entry import Scope
-from rehit.gateway.routing.bodies import discard
-from rehit.gateway.routing.memory import Memory, Owner
+from rehit.gateway.prompt_memory import Memory, Owner
 from rehit.gateway.routing.options import HealthOptions
 from rehit.gateway.routing.prompts import Prompt
+from rehit.gateway.watching import discard
 
 log = logging.getLogger("rehit")
 

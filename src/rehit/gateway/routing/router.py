@@ -10,13 +10,13 @@ from typing import Any
 
 from rehit.cache.exchange import Call, Reply, Upstream, UpstreamError
 from rehit.core.entry import Selector
+from rehit.gateway.prompt_memory import Memory, Owner, Purges
 from rehit.gateway.routing import policies
-from rehit.gateway.routing.bodies import WatchedChunks, discard, watch
-from rehit.gateway.routing.memory import Memory, Owner, Purges
 from rehit.gateway.routing.options import HealthOptions, Policy
 from rehit.gateway.routing.prompts import Prompt
 from rehit.gateway.routing.replica import FAILING, Replica
 from rehit.gateway.routing.trail import Trail
+from rehit.gateway.watching import WatchedChunks, discard, watch
 from rehit.protocols.conversation import Segment
 from rehit.protocols.text import TextApi
 from rehit.stores.tiered import TieredStore

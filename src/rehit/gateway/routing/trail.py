@@ -7,7 +7,7 @@ import msgspec
 from rehit.cache.exchange import Call
 from rehit.core.entry import Entry, Layer
 from rehit.core.keys import derive_key
-from rehit.gateway.routing.memory import Owner
+from rehit.gateway.prompt_memory import Owner
 from rehit.protocols.conversation import SYSTEM_ROLES, Segment
 from rehit.stores.tiered import TieredStore
 

@@ -53,34 +53,34 @@ class Memory(Generic[Value]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._items: OrderedDict[Hashable, tuple[Owner, Value]] = OrderedDict()
+        self._values: OrderedDict[Hashable, tuple[Owner, Value]] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._values)
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._items
+        return key in self._values
 
     def get(self, key: Hashable) -> Value | None:
-        item = self._items.get(key)
+        item = self._values.get(key)
         return None if item is None else item[1]
 
     def put(self, key: Hashable, owner: Owner, value: Value) -> None:
-        held = self._items.pop(key, None)
-        self._items[key] = (owner if held is None else held[0].joined(owner), value)
-        if len(self._items) > self._capacity:
-            self._items.popitem(last=False)
+        held = self._values.pop(key, None)
+        self._values[key] = (owner if held is None else held[0].joined(owner), value)
+        if len(self._values) > self._capacity:
+            self._values.popitem(last=False)
 
     def discard(self, key: Hashable) -> None:
-        self._items.pop(key, None)
+        self._values.pop(key, None)
 
     def clear(self) -> None:
-        self._items.clear()
+        self._values.clear()
 
     def purge(self, selectors: Sequence[Selector]) -> None:
-        owners = {owner for owner, _ in self._items.values()}
+        owners = {owner for owner, _ in self._values.values()}
         if picked := {owner for owner in owners if any(map(owner.is_picked_by, selectors))}:
-            self._items = OrderedDict(item for item in self._items.items() if item[1][0] not in picked)
+            self._values = OrderedDict(item for item in self._values.items() if item[1][0] not in picked)
 
 
 class Purges:
