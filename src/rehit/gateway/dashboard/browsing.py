@@ -70,17 +70,15 @@ def _texts(entry: Entry) -> tuple[list[Segment], str]:
     api, answer = api_named(str(entry.meta.get("api"))), stored_answer(entry)
     if not isinstance(api, TextApi) or answer is None:
         asked = _as_text(entry.request) or str(entry.meta.get("question") or entry.meta.get("function") or "")
-        return [Segment("", "request", asked)] if asked else [], "" if entry.layer in _OPAQUE else _as_text(
-            entry.value
-        )
+        value = "" if entry.layer in _OPAQUE else _as_text(entry.value)
+        return [Segment("", "request", asked)] if asked else [], value
     content = api.content(answer)
+    said = "\n".join((content.text, *content.calls)).strip() if content else ""
     try:
         query = api.parse(entry.request, {}) if entry.request else None
     except BadRequest:
         query = None
-    return api.prefix(query) if query else [], "\n".join(
-        (content.text, *content.calls)
-    ).strip() if content else ""
+    return api.prefix(query) if query else [], said
 
 
 def _as_text(data: bytes | None) -> str:
