@@ -9,12 +9,13 @@ import tempfile
 from pathlib import Path
 
 import rehit
+from tests.releases import sealed
 from tests.support import gateway as support
 from tests.support.provider import Provider
 
 HERE = Path(__file__).parent
-ENV = {"REHIT_SECRET": "the secret of the saved stores"}
-LIFE = "3000w"
+ENV = {"REHIT_SECRET": sealed.ENV["REHIT_SECRET"]}
+LIFE = sealed.LIFE
 FLAGS = ("--service", "saved", "--ttl", LIFE, "--semantic", "--similarity", "0.8", "--audit-rate", "0")
 QUESTION, PARAPHRASE = "How do I reset my password?", "How can I reset my password?"
 REQUESTS = [
@@ -77,6 +78,11 @@ def _save_dataset(work):
     )
 
 
+def _keep(work, saved):
+    passing = shutil.ignore_patterns("*lock", "leases*", "*.log", "user-cache")
+    shutil.copytree(work, saved, ignore=passing)
+
+
 if __name__ == "__main__":
     os.environ.update(ENV)
     saved = HERE / rehit.__version__
@@ -85,6 +91,8 @@ if __name__ == "__main__":
         work = Path(name)
         _save_store(work)
         _save_dataset(work)
+        os.environ.update(sealed.ENV)
+        sealed.save(work / "sealed")
         shutil.copy(work / "export.jsonl", saved)
-        for folder in ("store", "dataset"):
-            shutil.copytree(work / folder, saved / folder, ignore=shutil.ignore_patterns("*lock", "leases*"))
+        for folder in ("store", "dataset", "sealed"):
+            _keep(work / folder, saved / folder)

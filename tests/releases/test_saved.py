@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import rehit
+from tests.releases import sealed
 from tests.releases.contents import ENV, FAQ, FLAGS, HERE, PARAPHRASE, REQUESTS, TOKEN_IDS, memoized
 from tests.support import gateway as support
 from tests.support.gateway import cache_status, is_hit, text_of
@@ -38,6 +39,23 @@ def test_a_saved_store_answers(release, source, start_gateway, provider, tmp_pat
     with rehit.Cache(tmp_path / "store") as cache:
         assert memoized(cache, provider.calls)(["one", "three"]) == {"one": 3, "three": 5}
     assert provider.calls == []
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_saved_pages_are_reused(release, tmp_path):
+    folder = shutil.copytree(HERE / release / "sealed", tmp_path / "sealed")
+    answer, cached_tokens = sealed.ask_the_engine(folder)
+    assert answer.encode() == (folder / "answer.txt").read_bytes()
+    assert cached_tokens >= 48
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_librarys_saved_layers_answer(release, tmp_path, monkeypatch):
+    folder = shutil.copytree(HERE / release / "sealed", tmp_path / "sealed")
+    for name, value in sealed.ENV.items():
+        monkeypatch.setenv(name, value)
+    # Another format of the same picture is found only through the saved sketch.
+    assert sealed.use_the_library(folder, "BMP") == ([[[1, 2]], ["a page"], "a grid", [[4]]], 0)
 
 
 @pytest.mark.parametrize("release", RELEASES)
