@@ -1,52 +1,84 @@
-"""Every name here is kept for good. Add to these lists with care, and never take from them."""
+"""Every name in public.txt is kept for good. Add to it with care, and never take from it."""
 
 import argparse
+import dataclasses
+import inspect
 from importlib import import_module
+from pathlib import Path
 
-import pytest
+from rehit.cli import main
+from rehit.gateway.admin import Admin
+from rehit.stores.opening import open_store
 
-import rehit
-from rehit.cli.common import add_setting_arguments
-
-MODULES = {
-    "rehit": "Cache CacheWarning ConfigError InputError MissingExtraError RehitError StoreError "
-    "engine kv training",
-    "rehit.engine": "Engine Output",
-    "rehit.kv": "compress",
-    "rehit.training": "FrozenFeatures RetrievalCache TokenDataset build_dataset "
-    "cache_lower_layers grad_cache_backward",
-    "rehit.integrations.langchain": "RehitCache RehitEmbeddings",
-    "rehit.integrations.llamaindex": "RehitEmbedding ingestion_cache",
-}
-SERVE_FLAGS = """
---allowed-hosts --audit-rate --backend --client-keys --compress --config --context --device --embedder
---eviction --help --host --judge --keep --keep-stale --kv --max-batch --max-body --max-error --max-queue
---max-size --memory-size --model --offload --pipeline-parallel --pool-size --port --prefill-chunk
---projection --prompt-caching --prune --recheck-credentials --record --retire-versions --routing --semantic
---service --shadow --similarity --store --store-requests --tensor-parallel --threads --tracing --ttl
---upstream --upstream-key --upstream-key-header --upstream-timeout --verbose --weights --workers
-"""
+MODULES = (
+    "rehit",
+    "rehit.engine",
+    "rehit.kv",
+    "rehit.training",
+    "rehit.integrations.langchain",
+    "rehit.integrations.llamaindex",
+)
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_a_module_exports_just_these(name):
-    module = import_module(name)
-    assert sorted(module.__all__) == MODULES[name].split()
-    assert all(getattr(module, exported) for exported in module.__all__)
+def test_the_public_names_are_just_those_listed():
+    lines = Path(__file__).with_name("public.txt").read_text().splitlines()
+    listed = {name: members.split() for name, _, members in (line.partition(" =") for line in lines)}
+    assert dict(public_names()) == listed
 
 
-def test_the_methods_of_the_two_main_classes():
-    def methods(kind):
-        return " ".join(name for name in dir(kind) if not name.startswith("_"))
+def public_names():
+    for name in MODULES:
+        module = import_module(name)
+        yield name, sorted(module.__all__)
+        for exported in sorted(module.__all__):
+            yield from _python_names(f"{name}.{exported}", getattr(module, exported))
+    for name, (module_name, _) in main._COMMANDS.items():
+        parser = argparse.ArgumentParser(add_help=False)
+        main._load(parser, module_name)
+        yield from _flags(f"rehit {name}", parser)
+    with open_store("memory") as store:
+        routes = Admin(store, "", None, None, dict).app().routes
+    yield "routes", sorted(route.path for route in routes)
 
-    assert methods(rehit.Cache) == "close embedder memoize purge retriever stats wrap"
-    assert methods(rehit.engine.Engine) == "blend close generate generate_batch"
+
+def _python_names(name, value):
+    if inspect.isfunction(value):
+        yield f"{name}()", _parameters(value)
+    elif inspect.isclass(value) and not issubclass(value, Exception):
+        members = {
+            attribute: member
+            for kind in reversed(value.__mro__)
+            if kind.__module__.startswith("rehit.")
+            for attribute, member in vars(kind).items()
+            if not attribute.startswith("_") and _is_ours(member)
+        }
+        fields = (
+            [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+        )
+        yield name, sorted([*members, *fields])
+        yield f"{name}()", _parameters(value.__init__)
+        for attribute, member in sorted(members.items()):
+            yield from _python_names(f"{name}.{attribute}", member)
 
 
-def test_the_flags_of_serve():
-    parser = argparse.ArgumentParser()
-    add_setting_arguments(parser)
-    assert (
-        sorted(action.option_strings[-1 if action.dest == "help" else 0] for action in parser._actions)
-        == SERVE_FLAGS.split()
+def _is_ours(member):
+    """Pydantic adds functions of its own to a class."""
+    function = member.fget if isinstance(member, property) else member
+    return inspect.isfunction(function) and function.__module__.startswith("rehit.")
+
+
+def _parameters(function):
+    """In order, since callers may pass them by position."""
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.name != "self" and each.kind is not each.VAR_KEYWORD]
+
+
+def _flags(name, parser):
+    yield (
+        name,
+        sorted({flag for action in parser._actions for flag in action.option_strings} - {"-h", "--help"}),
     )
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for subcommand, subparser in action.choices.items():
+                yield from _flags(f"{name} {subcommand}", subparser)
