@@ -1,4 +1,4 @@
-"""How a replay grows with its file (`scaling`), and what `auto` and an open dashboard cost hits (`hits`)."""
+"""How a replay grows with its file, and what `auto` and an open dashboard cost hits."""
 
 import json
 import os
@@ -32,17 +32,8 @@ def write_requests(path: Path, count: int) -> None:
 
 def timed_replay(path: Path, count: int) -> tuple[float, float]:
     """The seconds, and the peak memory in MB."""
-    command = [
-        sys.executable,
-        "-m",
-        "rehit",
-        "replay",
-        path,
-        "--capacity",
-        str(CAPACITY),
-        "--no-semantic",
-        "--json",
-    ]
+    flags = ["--capacity", str(CAPACITY), "--no-semantic", "--json"]
+    command = [sys.executable, "-m", "rehit", "replay", path, *flags]
     began = time.perf_counter()
     with subprocess.Popen(
         command, cwd=path.parent, stdout=subprocess.PIPE, preexec_fn=_to_one_core
@@ -58,7 +49,7 @@ def _to_one_core() -> None:
     os.sched_setaffinity(0, {CLIENT_CORE})
 
 
-def scaling() -> None:
+def scaling() -> str:
     rows, times = [], []
     with tempfile.TemporaryDirectory() as folder:
         for count in SIZES:
@@ -80,14 +71,10 @@ def scaling() -> None:
         f"Each file holds 1 KB chat requests drawn at Zipf 0.8 from half as many questions. `rehit replay --capacity "
         f"{CAPACITY} --no-semantic` runs every policy and Belady's rule on all of it, on one core."
     )
-    write_section(
-        '"replay scaling"',
-        "Replay's time and memory",
-        f"{table(['Requests', 'File', 'Time', 'Peak memory'], rows)}\n\n{text}",
-    )
+    return f"{table(['Requests', 'File', 'Time', 'Peak memory'], rows)}\n\n{text}"
 
 
-def hits() -> None:
+def hits() -> str:
     _to_one_core()  # so that the browser runs beside the load, and not beside the gateway
     rates = {"lru": [], "auto": []}
     env = {"REHIT_ADMIN_TOKEN": TOKEN}
@@ -121,13 +108,9 @@ def hits() -> None:
         f"core and a SQLite store. wrk asks for {NUM_ENTRIES:,} stored 1 KB requests over 32 connections, in "
         f"{ROUNDS} alternating rounds of {SECONDS} s. Chromium shares wrk's core, and read the stats {polls.count(200)} times."
     )
-    write_section(
-        '"replay hits"',
-        "Hits with `auto` and the dashboard",
-        f"{table(['Gateway', 'Hits a second', 'Range'], rows)}\n\n{text}",
-    )
+    return f"{table(['Gateway', 'Hits a second', 'Range'], rows)}\n\n{text}"
 
 
 def main() -> None:
-    for part in sys.argv[1:] or ("scaling", "hits"):
-        {"scaling": scaling, "hits": hits}[part]()
+    parts = ("### Replay's time and memory", scaling(), "### Hits with `auto` and the dashboard", hits())
+    write_section("replay", "Replay and the dashboard", "\n\n".join(parts))
