@@ -1,4 +1,4 @@
-"""rehit replay FILE"""
+"""`rehit replay`"""
 
 import argparse
 from collections.abc import Iterator

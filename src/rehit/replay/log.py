@@ -9,7 +9,7 @@ from rehit.core.prices import Usage
 LOG_VERSION = 1
 MASKED = "rehit-masked:"  # starts what stands in for a credential in a body
 
-_Amount = Annotated[float, msgspec.Meta(ge=0)]
+_PLAUSIBLE = msgspec.Meta(ge=0, lt=10**12)
 
 
 class LogRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -23,6 +23,6 @@ class LogRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     body_base64: str = ""  # in place of `body`, where JSON cannot hold that
     failed: bool = False  # the reply was not one to store
     answer: str | None = None
-    answer_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
+    answer_bytes: Annotated[int, _PLAUSIBLE] = 0
     usage: Usage | None = None
-    seconds: _Amount = 0.0  # how long the upstream took; 0 for a hit
+    seconds: Annotated[float, _PLAUSIBLE] = 0.0  # how long the upstream took; 0 for a hit

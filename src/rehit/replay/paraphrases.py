@@ -9,6 +9,7 @@ from rehit.cache import status
 from rehit.cache.exchange import Call, Reply, header_value, whole_body
 from rehit.cache.options import PipelineOptions
 from rehit.cache.pipeline import Pipeline
+from rehit.core.entry import Layer
 from rehit.core.errors import RehitError
 from rehit.core.prices import Usage
 from rehit.protocols.base import Answer
@@ -78,7 +79,7 @@ def semantic_layer(
         )
     )
 
-    answers = traffic.layers["answer"]
+    answers = traffic.layers[Layer.ANSWER]
     numbers = [chosen[at][1] for at in rights]
     how = (
         f"a similarity of {semantic.similarity}"
