@@ -36,6 +36,8 @@ def test_the_sound_and_every_field_count():
 def test_a_form_that_cannot_be_read_is_passed_on():
     body, headers = form()
     assert all(API.parse(body[:size], headers).bypass for size in range(len(body) - 2))
+    assert API.parse(body.replace(b'name="model"', b"name*=a; name*0=b"), headers).bypass
+    assert API.parse(body, {"content-type": "multipart/form-data; boundary*=a; boundary*0=b"}).bypass
     assert API.parse(b"{}", {"content-type": "application/json"}) is None
 
 

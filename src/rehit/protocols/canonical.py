@@ -31,7 +31,7 @@ _REPLY_ITEMS = ("function_call", "custom_tool_call", "reasoning")
 _MEDIA_FIELDS = ("image_url", "input_audio", "file", "source", "video_url")
 
 
-def answer_headers(headers: Mapping[str, str]) -> dict[str, str]:
+def identity_headers(headers: Mapping[str, str]) -> dict[str, str]:
     found = {name: headers[name] for name in ANSWER_HEADERS if name in headers}
     if "anthropic-beta" in found:
         found["anthropic-beta"] = ",".join(sorted({n.strip() for n in found["anthropic-beta"].split(",")}))

@@ -15,7 +15,7 @@ import msgspec
 from rehit.core.entry import Layer
 from rehit.core.prices import Usage
 from rehit.protocols.base import JSON_TYPE, Answer, Api, Query, Unfit
-from rehit.protocols.canonical import answer_headers, bypassed, identity_of, is_encoded, model_name
+from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
 from rehit.protocols.errors import openai_error
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import dumps, load_request, loads
@@ -56,7 +56,7 @@ class EmbeddingsApi(Api):
         settings = without_fields(settings, rules_for(ignore, model))
         if not settings.keys() <= _FLOAT32_FIELDS:
             settings = settings | {"encoding_format": encoding}
-        keyed_headers, inputs = answer_headers(headers), _inputs(fields)
+        keyed_headers, inputs = identity_headers(headers), _inputs(fields)
         is_usual = is_exact and encoding in _ENCODINGS and _are_inputs(inputs)
         # With late chunking, each vector depends on the other inputs.
         is_usual = is_usual and not fields.get("late_chunking") and not fields.get("stream")

@@ -14,7 +14,7 @@ from blake3 import blake3
 
 from rehit.core.entry import Layer
 from rehit.protocols.base import JSON_TYPE, Answer, Api, BadRequest, Query, Unfit
-from rehit.protocols.canonical import answer_headers, bypassed, identity_of, is_encoded, model_name
+from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import dumps, load_request, loads
 from rehit.protocols.text import MISSHAPEN
@@ -56,7 +56,7 @@ class KServeApi(Api):
             if type(canonical.get(name)) is list:
                 canonical[name] = [_tensor(tensor) for tensor in canonical[name]]
         canonical = without_fields(canonical, rules_for(ignore, ""))
-        keyed_headers = answer_headers(headers)
+        keyed_headers = identity_headers(headers)
         if num_digests:
             keyed_headers["digested-arrays"] = str(num_digests)
         if length < len(body):

@@ -12,9 +12,9 @@ from rehit.core.prices import Usage
 from rehit.protocols import sse
 from rehit.protocols.base import JSON_TYPE, PLAIN, STREAM, STREAM_TYPE, Answer, Api, Query, Unfit
 from rehit.protocols.canonical import (
-    answer_headers,
     bypassed,
     canonical_fields,
+    identity_headers,
     identity_of,
     is_encoded,
     model_name,
@@ -73,7 +73,7 @@ class TextApi(Api):
         canonical = self._canonical(fields)
         if ignore:
             canonical = self._ignoring(canonical, rules_for(ignore, model))
-        keyed_headers = answer_headers(headers)
+        keyed_headers = identity_headers(headers)
         is_usual = is_exact and (stream is None or type(stream) is bool)
         return Query(
             body=fields,

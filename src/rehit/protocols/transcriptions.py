@@ -12,7 +12,7 @@ from blake3 import blake3
 from rehit.core.entry import Layer
 from rehit.protocols import sse
 from rehit.protocols.base import PLAIN, STREAM, Answer, Api, Query, Unfit
-from rehit.protocols.canonical import answer_headers, bypassed, identity_of, is_encoded, model_name
+from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
 from rehit.protocols.errors import openai_error
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import loads
@@ -38,16 +38,16 @@ class TranscriptionsApi(Api):
     ) -> Query | None:
         form_type = Message()
         form_type["content-type"] = headers.get("content-type", "")
-        boundary = form_type.get_boundary()
-        if form_type.get_content_type() != "multipart/form-data" or not boundary:
-            return None
-        if is_encoded(headers):
-            return bypassed("encoded")
         values: dict[str, list[Any]] = {}
         try:
+            boundary = form_type.get_boundary()
+            if form_type.get_content_type() != "multipart/form-data" or not boundary:
+                return None
+            if is_encoded(headers):
+                return bypassed("encoded")
             for name, value in _fields(body, boundary.encode("latin-1")):
                 values.setdefault(name, []).append(value)
-        except ValueError:
+        except MISSHAPEN:  # the email package raises TypeError too, on a header's odd parameters
             return bypassed("unusual")
         fields = {name: given[0] if len(given) == 1 else given for name, given in sorted(values.items())}
         if type(fields.get("file")) is not dict or any(name in fields for name in _REMOTE_FIELDS):
@@ -56,10 +56,8 @@ class TranscriptionsApi(Api):
         canonical = {name: value for name, value in fields.items() if name != "user"}
         if canonical.get("stream") == "false":
             del canonical["stream"]
-        canonical, keyed_headers = (
-            without_fields(canonical, rules_for(ignore, model)),
-            answer_headers(headers),
-        )
+        canonical = without_fields(canonical, rules_for(ignore, model))
+        keyed_headers = identity_headers(headers)
         return Query(
             body=fields,
             model=model,
