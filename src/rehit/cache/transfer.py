@@ -13,6 +13,7 @@ import msgspec
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import InputError
 from rehit.core.keys import KEY_VERSION
+from rehit.core.prices import Usage
 from rehit.files.reading import read_rows
 from rehit.files.rows import Row
 from rehit.stores.identity import secret_fingerprint
@@ -23,6 +24,14 @@ MAX_LINE_BYTES = 700_000_000  # the largest entry that a store takes, in base64
 
 _BYTES_FIELDS = ("value", "request")
 _BATCH = 256
+
+
+class _TrustedMeta(msgspec.Struct):
+    """What a hit reads from an entry's `meta` without checking it."""
+
+    usage: Usage | None = None
+    version: str = ""
+    source: str = ""
 
 
 def export_store(store: TieredStore, file: BinaryIO) -> int:
@@ -129,7 +138,10 @@ def _entry(store: TieredStore, row: Row) -> Entry:
                 fields[name] = base64.b64decode(fields.pop(f"{name}_base64"), validate=True)
             elif isinstance(fields.get(name), str):
                 fields[name] = fields[name].encode()
-        return msgspec.convert(fields, Entry, builtin_types=(bytes,))
+        entry = msgspec.convert(fields, Entry, builtin_types=(bytes,))
+        if "api" in entry.meta:
+            msgspec.convert(entry.meta, _TrustedMeta)
+        return entry
     except (msgspec.ValidationError, binascii.Error, TypeError, UnicodeError) as error:
         raise row.error(f"this is not an entry: {error}") from None
 
