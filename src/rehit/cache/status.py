@@ -1,6 +1,6 @@
 """The `Cache-Status` header (RFC 9211)."""
 
-from rehit.cache.exchange import Headers
+from rehit.cache.exchange import Headers, header_value
 
 NAME = b"cache-status"
 
@@ -20,6 +20,13 @@ def forwarded(
     if key:
         member += f'; key="{key}"'
     return f"{member}; detail={detail}".encode()
+
+
+def parameters(headers: Headers) -> dict[str, str]:
+    """Those of the last member, if it is ours. One without a value, such as `hit`, is empty."""
+    _, is_ours, member = header_value(headers, NAME).rpartition("rehit; ")
+    pairs = (parameter.partition("=") for parameter in member.split("; ") if is_ours)
+    return {name: value.strip('"') for name, _, value in pairs}
 
 
 def added_to(headers: Headers, member: bytes) -> Headers:

@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
 from time import perf_counter
 from typing import Any
 
-from rehit.cache import replies
+from rehit.cache import replies, status
 from rehit.cache.exchange import Chunks, Reply, Request, UpstreamError, header_value
 from rehit.core.units import format_size
 from rehit.protocols.registry import find_api
@@ -171,8 +170,8 @@ async def _send_chunks(body: Chunks, send: Send) -> None:
 
 def _log_request(request: Request, reply: Reply | None, seconds: float) -> None:
     """No query string, header or body: they can hold credentials and prompts."""
-    member = header_value(reply.headers, b"cache-status").rpartition("rehit; ")[2] if reply else "client left"
-    outcome = re.sub(r'key="[^"]*"|fwd=|detail=|;', "", member)
-    status = reply.status if reply else "-"
-    line = f"{request.method} {request.path} {status} {' '.join(outcome.split()) or 'refused'}"
-    request_log.info("%s %.1f ms", line, seconds * 1000)
+    outcome = "- client left"
+    if reply:
+        words = [value or name for name, value in status.parameters(reply.headers).items() if name != "key"]
+        outcome = f"{reply.status} {' '.join(words) or 'refused'}"
+    request_log.info("%s %s %s %.1f ms", request.method, request.path, outcome, seconds * 1000)

@@ -1,10 +1,10 @@
 """An OpenTelemetry span for each request. It holds no prompt, answer, query string or credential."""
 
 import os
-import re
 from typing import TYPE_CHECKING
 
 from rehit import __version__
+from rehit.cache import status
 from rehit.cache.exchange import header_value
 from rehit.core.extras import needs_extra
 from rehit.gateway.app import App, Message, Receive, Send
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
 
 _TRACE_HEADERS = (b"traceparent", b"tracestate")
-_PARAMETER = re.compile(r'(fwd|key|detail)="?([^";]*)')
 
 
 class Traced:
@@ -86,13 +85,11 @@ def _note_reply(span: trace.Span, start: Message) -> None:
     span.set_attribute("http.response.status_code", start["status"])
     if start["status"] >= 500:
         span.set_status(trace.StatusCode.ERROR)
-    _, is_ours, member = header_value(start["headers"], b"cache-status").rpartition("rehit; ")
-    if is_ours:
-        parameters = dict(_PARAMETER.findall(member))
-        span.set_attribute("rehit.outcome", parameters.pop("fwd", "hit"))
-        span.set_attributes({f"rehit.{name}": value for name, value in parameters.items()})
+    if parameters := status.parameters(start["headers"]):
+        span.set_attribute("rehit.outcome", parameters.get("fwd", "hit"))
+        span.set_attributes({f"rehit.{n}": parameters[n] for n in ("key", "detail") if n in parameters})
         # On a miss, that header is the upstream's own and may hold anything.
-        if member.startswith("hit") and (similarity := header_value(start["headers"], b"rehit-similarity")):
+        if "hit" in parameters and (similarity := header_value(start["headers"], b"rehit-similarity")):
             span.set_attribute("rehit.similarity", float(similarity))
 
 
