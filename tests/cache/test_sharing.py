@@ -25,6 +25,11 @@ async def test_members_share_and_others_do_not(rig, monkeypatch):
     assert await outcomes(rig, "A", "ac") == ["miss", "hit"]
 
 
+def test_contributors_of_a_group_that_is_not_private_get_a_warning(caplog):
+    Groups([Group("public", ("*",), contributors=(digest("a"),))])
+    assert "all its members write" in caplog.text
+
+
 async def test_a_pool_behind_private_caches_takes_only_what_contributors_add(rig):
     rig.start(groups=(Group("public", ("*",), private=True, contributors=(digest("a"),)),))
     assert await outcomes(rig, "A", "abc") == ["miss", "hit", "hit"]

@@ -72,6 +72,12 @@ def test_a_wrong_setting_is_named(load, flags, given, message):
         ((), "--upstream.*--model"),
         (("--upstream", "openai", "--upstream", "anthropic"), "different providers"),
         (("--upstream", "localhost:8000"), "http://"),
+        (("--upstream", "http://127.0.0.1\\v1"), "backslash"),
+        (("--upstream", "http://127.0.0.1", "--upstream-key", "canary\nx"), "line break"),
+        (
+            ("--upstream", "http://127.0.0.1", "--upstream-key", "k", "--upstream-key-header", "a:"),
+            "no header",
+        ),
         (("--upstream", "http://ann:canary@127.0.0.1"), "no password"),
         (("--upstream", "ann:canary@127.0.0.1:8000"), "no password"),
         (("--upstream", "openai", "--client-keys", ""), "empty"),

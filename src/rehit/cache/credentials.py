@@ -1,10 +1,12 @@
 """Finds a request's credentials, and names them without revealing them."""
 
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from urllib.parse import unquote_plus
 
 from rehit.core.entry import ANONYMOUS, INTERNAL_TAG
+from rehit.core.errors import ConfigError
 from rehit.core.keys import fingerprint
 
 _ACCOUNT_HEADERS = frozenset(
@@ -60,6 +62,16 @@ def _cookies(header: str) -> Iterator[tuple[str, str]]:
 def bare(credential: str) -> str:
     """`sk-1` for both `sk-1` and `Bearer sk-1`."""
     return _SCHEME.sub("", credential.strip())
+
+
+def secret_value(text: str, setting: str) -> str:
+    """`env:NAME` keeps a secret out of the file and the process list."""
+    if not text.startswith("env:"):
+        return text
+    value = os.environ.get(text[4:], "").strip()
+    if not value:
+        raise ConfigError(f"{setting} names the variable {text[4:]}, which is not set")
+    return value
 
 
 def tenant_of(secret: bytes, credentials: Credentials) -> str:

@@ -1,16 +1,18 @@
 """Tenants that share answers because the configuration says so."""
 
 import hashlib
-import os
+import logging
 import re
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
 
-from rehit.cache.credentials import Credentials, bare
+from rehit.cache.credentials import Credentials, bare, secret_value
 from rehit.core.entry import ANONYMOUS
 from rehit.core.errors import ConfigError
+
+log = logging.getLogger("rehit")
 
 _TENANT = re.compile(r"[0-9a-f]{32}")
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
@@ -36,19 +38,18 @@ class Callers:
         return (
             tenant in self._names
             or (bool(credentials) and "*" in self._names)
-            or any(_digest(value) in self._names for _, value in credentials if bare(value))
+            or any(digest_name(value) in self._names for _, value in credentials if bare(value))
         )
 
 
-def _digest(credential: str) -> str:
+def digest_name(credential: str) -> str:
+    """How a credential is written among `Callers`."""
     return "sha256:" + hashlib.sha256(bare(credential).encode("utf-8", "surrogateescape")).hexdigest()
 
 
 def _resolved(name: str, setting: str) -> str:
     if name.startswith("env:"):
-        if not os.environ.get(name[4:], "").strip():
-            raise ConfigError(f"{setting} names the variable {name[4:]}, which is not set")
-        return _digest(os.environ[name[4:]])
+        return digest_name(secret_value(name, setting))
     if name in ("*", ANONYMOUS) or _TENANT.fullmatch(name) or _DIGEST.fullmatch(name.lower()):
         return name.lower()
     # The value is not repeated: it may be a credential.
@@ -62,6 +63,9 @@ class Placement(NamedTuple):
 
 class Groups:
     def __init__(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            if group.contributors and not group.private:
+                log.warning("Group %s is not private, so all its members write to its pool.", group.name)
         self._groups = [
             (
                 group,

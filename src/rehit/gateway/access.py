@@ -1,8 +1,6 @@
 """Who may use a gateway that spends its own key or runs its own model."""
 
-import hashlib
 import ipaddress
-import os
 import re
 from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
@@ -10,8 +8,7 @@ from urllib.parse import urlsplit
 from rehit.cache import replies
 from rehit.cache.credentials import Credentials
 from rehit.cache.exchange import Call, Reply, Request, Upstream, header_value
-from rehit.cache.groups import Callers
-from rehit.core.errors import ConfigError
+from rehit.cache.groups import Callers, digest_name
 from rehit.gateway.app import Handler
 from rehit.protocols.registry import find_api
 
@@ -29,16 +26,6 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
-
-
-def secret_value(text: str, setting: str) -> str:
-    """`env:NAME` keeps a secret out of the file and the process list."""
-    if not text.startswith("env:"):
-        return text
-    value = os.environ.get(text[4:], "").strip()
-    if not value:
-        raise ConfigError(f"{setting} names the variable {text[4:]}, which is not set")
-    return value
 
 
 class CachedRoutesOnly:
@@ -70,10 +57,7 @@ def requiring_keys(
     handler: Handler, keys: Sequence[str], credentials: Callable[[Request], Credentials]
 ) -> Handler:
     """Each key is the key itself, `env:NAME` or `sha256:DIGEST`."""
-    names = [
-        key if key.startswith(("env:", "sha256:")) else f"sha256:{hashlib.sha256(key.encode()).hexdigest()}"
-        for key in keys
-    ]
+    names = [key if key.startswith(("env:", "sha256:")) else digest_name(key) for key in keys]
     allowed = Callers(names, "client_keys")
 
     async def checked(request: Request) -> Reply:

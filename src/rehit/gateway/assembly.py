@@ -15,7 +15,7 @@ from rehit.core.errors import ConfigError
 from rehit.gateway.access import is_loopback, refusing_foreign_pages, requiring_keys
 from rehit.gateway.admin import Admin
 from rehit.gateway.app import App, Gateway, Handler
-from rehit.gateway.directory import Services, replica_urls
+from rehit.gateway.directory import Services, own_key, replica_urls
 from rehit.gateway.quick_hits import Begin
 from rehit.gateway.settings import Settings
 from rehit.gateway.token import admin_token
@@ -39,6 +39,7 @@ def check(settings: Settings) -> None:
         )
     for service in services:
         replica_urls(service)
+        own_key(service)
     for name in ("upstream_key", "service"):
         if getattr(settings, name) and not settings.upstream:
             raise ConfigError(f"--{name.replace('_', '-')} goes with --upstream")

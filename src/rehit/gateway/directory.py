@@ -5,10 +5,11 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from rehit.cache.credentials import secret_value
 from rehit.cache.exchange import Directory, Request, Upstream, header_value
 from rehit.cache.services import service_root
 from rehit.core.errors import ConfigError
-from rehit.gateway.access import CachedRoutesOnly, secret_value
+from rehit.gateway.access import CachedRoutesOnly
 from rehit.gateway.prompt_caching.upstream import PromptCaching
 from rehit.gateway.routing.router import Router
 from rehit.gateway.settings import Service, Settings
@@ -83,7 +84,7 @@ class Services(Directory):
                 url,
                 service.name or service_root(urls[0]),
                 read_seconds=settings.upstream_timeout,
-                key=secret_value(service.key, "the upstream key"),
+                key=own_key(service),
                 key_header=service.key_header,
                 credential_headers={name.lower() for name in settings.credential_headers},
             )
@@ -109,12 +110,25 @@ def replica_urls(service: Service) -> tuple[str, ...]:
     if not urls:
         raise ConfigError("a [[services]] table needs an upstream")
     roots = [service_root(url) for url in urls]
+    for root in roots:
+        if re.search(r"[\s\\]", root):
+            raise ConfigError(f"the upstream {root!r} is not a valid URL: it holds a space or a backslash")
     if len({_provider(root) for root in roots}) > 1:
         raise ConfigError(
             f"{' and '.join(roots)} are different providers, not replicas of one service. "
             "To use both, give each a [[services]] table in rehit.toml."
         )
     return urls
+
+
+def own_key(service: Service) -> str:
+    """Refuses at the start what would make every request fail."""
+    key = secret_value(service.key, "the upstream key")
+    if not key.isprintable():
+        raise ConfigError("the upstream key holds a line break or another control character")
+    if key and not re.fullmatch(r"[\w.-]+", service.key_header, re.ASCII):
+        raise ConfigError(f"the upstream key's header, {service.key_header!r}, is no header name")
+    return key
 
 
 def _client_of(service: Service, settings: Settings) -> str:
