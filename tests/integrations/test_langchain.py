@@ -179,3 +179,9 @@ def test_embeddings_differ_by_the_service_that_their_client_calls():
         return settings_digest(OpenAIEmbeddings(model="m", api_key="k", client=client.embeddings))
 
     assert name(1) == name(1) != name(2)
+
+
+def test_a_folder_or_a_swapped_argument_is_not_taken_for_a_cache(store):
+    for attempt in (lambda: RehitCache("folder"), lambda: RehitEmbeddings(store, Asymmetric(), model="m")):
+        with pytest.raises(rehit.ConfigError, match=r"must be a rehit\.Cache"):
+            attempt()

@@ -191,6 +191,12 @@ def test_a_function_with_no_stable_hash_warns_and_is_never_reused_unless_version
     assert opaque.calls == 4
 
 
+def test_a_flags_text_is_not_taken_for_what_it_names(build, tmp_path):
+    for name, value in {"map": "prepare.py:prepare", "chat_template": tmp_path, "workers": "2"}.items():
+        with pytest.raises(ConfigError, match=f"^{name} "):
+            build(tmp_path / "a.jsonl", **{name: value})
+
+
 def test_a_map_function_may_drop_rows_and_its_errors_name_the_row(build, expected, tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("q,a\none,1\ntwo,0\nthree,x\n")

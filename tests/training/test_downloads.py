@@ -59,6 +59,12 @@ def test_a_remote_file_is_downloaded_once_until_it_changes(server, fetch, expect
     assert not [path for path in tmp_path.rglob("*.json") if "hush" in path.read_text()]
 
 
+def test_no_part_of_a_password_is_shown(server, fetch):
+    with pytest.raises(InputError, match=r"Cannot fetch http://127") as caught:
+        fetch(f"http://me:one@hush@127.0.0.1:{server.server_port}/absent.jsonl")
+    assert "hush" not in str(caught.value)
+
+
 def test_size_and_time_alone_are_trusted_only_on_request(server, fetch, expected):
     server.has_etags = False
     fetch(server.publish("a.jsonl", "one"))

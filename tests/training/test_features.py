@@ -86,6 +86,14 @@ def test_a_changed_module_is_not_served_old_features(inputs, change):
     assert not torch.equal(cached(inputs), before)
 
 
+def test_a_module_that_takes_the_first_ones_place_has_features_of_its_own(inputs):
+    cached = FrozenFeatures(frozen(Encoder()), "memory")
+    cached(inputs)
+    for wrapper in (cached, copy.deepcopy(cached)):
+        wrapper.module = frozen(nn.Linear(4, 3))
+        assert torch.equal(wrapper(inputs), wrapper.module(inputs))
+
+
 def test_other_arguments_precision_and_code_count_in_the_key(tmp_path, inputs):
     cached = FrozenFeatures(frozen(Encoder()), tmp_path)
     plain = cached(inputs)

@@ -74,6 +74,9 @@ def test_wrong_calls_name_the_cause():
     cached = RetrievalCache(
         lambda queries: ([1, 2], [3, 4]), "memory", retriever="r", index="i", max_stale_steps=5
     )
+    for search, store, cause in [("search", "memory", "takes a function"), (len, 5, "store must be")]:
+        with pytest.raises(ConfigError, match=cause):
+            RetrievalCache(search, store, retriever="r", index="i")
     with pytest.raises(ConfigError, match="step="):
         cached(["a"])
     with pytest.raises(InputError, match="list of queries"):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from rehit.cache.library.cache import Cache
+from rehit.cache.library.cache import Cache, checked_cache
 from rehit.cache.library.notices import warn
 from rehit.cache.library.result_types import ResultTypes
 from rehit.cache.library.results import MISSING, ResultCodec
@@ -41,7 +41,7 @@ class RehitCache(BaseCache):
     """Pass it to `set_llm_cache`, or as a model's `cache=`."""
 
     def __init__(self, cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> None:
-        self._section = cache._section(Layer.ANSWER, _MODEL, ttl, tags)
+        self._section = checked_cache(cache)._section(Layer.ANSWER, _MODEL, ttl, tags)
         self._keys_under = lru_cache(maxsize=256)(self._section.keys_under)
         self._misses = Misses(self._section.clock)
 
@@ -113,6 +113,7 @@ class RehitEmbeddings(Embeddings):
     def __init__(
         self, embeddings: Embeddings, cache: Cache, *, model: str | None = None, **options: Any
     ) -> None:
+        checked_cache(cache)
         name = settings_digest(embeddings) if model is None else model
 
         async def aembed_queries(texts: list[str]) -> list[list[float]]:

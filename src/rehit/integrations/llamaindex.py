@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from rehit.cache.library.cache import Cache
+from rehit.cache.library.cache import Cache, checked_cache
 from rehit.cache.library.result_types import ResultTypes
 from rehit.cache.library.results import MISSING, ResultCodec
 from rehit.core.entry import Entry, Layer, Selector
@@ -39,6 +39,7 @@ class RehitEmbedding(BaseEmbedding):
     _embedders: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     def __init__(self, embedding: Any, cache: Cache, *, model: str | None = None, **options: Any) -> None:
+        checked_cache(cache)
         # The wrapped model divides the misses into batches of its own size.
         super().__init__(
             model_name=settings_digest(embedding) if model is None else model, embed_batch_size=2048
@@ -101,7 +102,7 @@ class _Steps(BaseKVStore):
     """Entries expire and are evicted, so this is no home for a document store."""
 
     def __init__(self, cache: Cache, ttl: str | float | None, tags: Iterable[str]) -> None:
-        self._section = cache._section(Layer.FUNCTION, _MODEL, ttl, tags)
+        self._section = checked_cache(cache)._section(Layer.FUNCTION, _MODEL, ttl, tags)
         self._arguments = cache, ttl, self._section.tags
         self._misses = Misses(self._section.clock)
 

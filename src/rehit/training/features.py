@@ -39,7 +39,7 @@ class FrozenFeatures(nn.Module):
         if not isinstance(module, nn.Module):
             raise ConfigError(f"FrozenFeatures wraps an nn.Module, not a {type(module).__name__}")
         self.module = module
-        weights = Weights(partial(_members, module), version)
+        weights = Weights(partial(_members, self._modules), version)
         storage = Storage(store, max_size, Layer.FEATURE, type(module).__name__, FOREVER, tags)
         self._features = FeatureCache(weights, storage, ignore_padding)
 
@@ -119,9 +119,9 @@ class FeatureCache:
         return outputs.pack(flat, per_token, [batch.lengths[row] for row in rows])
 
 
-def _members(module: nn.Module) -> Members:
-    """Without the wrappers that torch.compile adds, which hold the compiler's state."""
-    return [pair for pair in module.named_modules() if "_orig_mod" not in pair[1]._modules]
+def _members(children: dict[str, Any]) -> Members:
+    """Of the module that is wrapped now, less torch.compile's wrappers, which hold the compiler's state."""
+    return [pair for pair in children["module"].named_modules() if "_orig_mod" not in pair[1]._modules]
 
 
 def _check_apart(batch: outputs.Flattened, last_alone: outputs.Flattened) -> None:

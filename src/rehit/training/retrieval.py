@@ -33,6 +33,8 @@ class RetrievalCache:
         max_size: str | int | None = None,
         tags: Iterable[str] = (),
     ) -> None:
+        if not callable(search):
+            raise ConfigError(f"RetrievalCache takes a function of a list of queries, not {search!r}")
         if max_stale_steps is not None:
             max_stale_steps = checked_count("max_stale_steps", max_stale_steps, 0)
         self.retriever, self.index = retriever, index

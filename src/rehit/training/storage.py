@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+from rehit.cache.library.cache import Cache
 from rehit.cache.library.checks import checked_tags
 from rehit.cache.library.notices import warn
 from rehit.cache.library.section import Section
@@ -32,13 +33,16 @@ class Storage:
         tags: Iterable[str],
     ) -> None:
         self.hits = self.misses = self._written_bytes = 0
-        self._given = None if store is None or isinstance(store, str | os.PathLike) else store
-        if self._given is not None and (max_size is not None or not hasattr(store, "_store")):
+        if store is not None and not isinstance(store, str | os.PathLike | Cache):
             raise ConfigError(
-                "store must be a folder or a URL, or a rehit.Cache, which has a max_size of its own"
+                f"store must be a folder, `memory`, a Redis URL or a rehit.Cache, not {store!r}"
             )
-        self._location = store if self._given is None else None
-        self._options = StoreOptions() if max_size is None else StoreOptions(max_bytes=parse_size(max_size))
+        if isinstance(store, Cache) and max_size is not None:
+            raise ConfigError("A rehit.Cache has a max_size of its own, so give none here")
+        self._store: Any = store
+        self._options = (
+            StoreOptions() if max_size is None else StoreOptions(max_bytes=parse_size(max_size, "max_size"))
+        )
         self._layer, self._model, self._ttl_seconds, self._tags = (
             layer,
             model,
@@ -49,16 +53,11 @@ class Storage:
 
     @cached_property
     def _section(self) -> Section:
-        store = open_store(self._location, self._options) if self._given is None else self._given._store
-        namespace = getattr(self._given, "_namespace", "")
-        return Section(
-            store,
-            self._layer,
-            namespace=namespace,
-            model=self._model,
-            ttl_seconds=self._ttl_seconds,
-            tags=self._tags,
-        )
+        layer, model, seconds, tags = self._layer, self._model, self._ttl_seconds, self._tags
+        if isinstance(self._store, Cache):
+            return self._store._section(layer, model, seconds, tags)
+        store = open_store(self._store, self._options)
+        return Section(store, layer, namespace="", model=model, ttl_seconds=seconds, tags=tags)
 
     def key(self, *parts: bytes | str) -> str:
         return self._section.key(*parts)

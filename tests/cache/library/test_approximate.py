@@ -146,3 +146,12 @@ def test_memoize_matches_bare_samples(cache):
     transcribe = cache.memoize(lambda samples, rate: next(numbers), match="audio", version=1)
     decoded, _ = soundfile.read(io.BytesIO(recorded(clip, "OGG")), dtype="int16")
     assert [transcribe(clip, 16_000), transcribe(decoded, 16_000), transcribe(decoded, 8000)] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("match", ["image", "audio"])
+def test_what_a_decoder_cannot_read_is_matched_exactly(cache, match):
+    import torch
+
+    number, grid = numbering(cache, match), torch.eye(20)
+    items = [grid.to_sparse(), grid.to(torch.float8_e4m3fn), grid.bfloat16(), b"GIF89a", b"RIFF"]
+    assert [number(item) for item in items * 2] == [0, 1, 2, 3, 4] * 2

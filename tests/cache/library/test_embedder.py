@@ -52,7 +52,8 @@ def test_model_role_options_and_token_ids_each_count(cache, embed, model):
 
 
 @pytest.mark.parametrize(
-    "row", [[0.1, 0.2], [0.5, 0.25], np.int8([1, -2]), np.float16([1, 2]), np.uint8([255])]
+    "row",
+    [[0.1, 0.2], [0.5, 0.25], np.int8([1, -2]), np.float16([1, 2]), np.uint8([255]), np.uint64([2**63])],
 )
 def test_vectors_come_back_bit_for_bit(cache, row):
     embed = cache.embedder(lambda texts: [row] * len(texts), model="fixed")
@@ -84,6 +85,19 @@ def test_media_are_keyed_on_their_content(cache, model, embed, tmp_path):
     assert [len(batch) for batch in model.batches] == [1, 1, 2, 2]
     with pytest.raises(rehit.InputError, match="item 1 has no stable key"):
         embed(["a", object()])
+
+
+def test_a_vector_is_not_kept_if_its_file_was_edited_meanwhile(cache, tmp_path):
+    file, edits = tmp_path / "clip", ["22"]
+
+    def read(files):
+        if edits:
+            file.write_text(edits.pop())
+        return [[int(each.read_text())] for each in files]
+
+    for expected in (22, 1):
+        file.write_text("1")
+        assert cache.embedder(read, model="m")(file) == [expected]
 
 
 async def test_an_async_function_shares_the_entries(cache, embed, model, tmp_path):
@@ -168,6 +182,22 @@ def test_sync_embeds_what_changed_and_reports_what_vanished(embed, model, tmp_pa
         embed.sync(docs / "absent")
 
 
+def test_two_stars_stand_for_whole_folders(embed, tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name in ("test_a.py", "latest_b.py", "deep/test_c.py"):
+        (tmp_path / name).write_text(name)
+    assert [chunk.path for chunk in embed.sync(tmp_path, "**/test_*.py").chunks] == [
+        "test_a.py",
+        "deep/test_c.py",
+    ]
+
+
+def test_the_record_of_a_sync_takes_on_new_tags(cache, model, embed, tmp_path):
+    (tmp_path / "a.txt").write_text("A")
+    embed.sync(tmp_path), cache.embedder(model, model="toy", tags=["later"]).sync(tmp_path)
+    assert cache.purge(tag="later") == 2 and embed.sync(tmp_path).is_first
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_file_saved_another_way_has_not_changed(embed, tmp_path, encoding):
     text = "Café\n\n" + prose(2, "\n\n", 20)
@@ -200,3 +230,12 @@ def test_a_profile_folds_in_new_messages_and_is_rebuilt_after_a_deletion(cache, 
         assert cache.stats()["requests"] == looked_up
     with pytest.raises(rehit.InputError, match="one message or more"):
         embed.profile("user-1", [])
+    with pytest.raises(rehit.InputError, match="a name or an id"):
+        embed.profile(object(), ["a"])
+
+
+def test_a_profile_of_another_length_is_rebuilt(cache, embed):
+    embed.profile("user-1", ["a"])
+    with pytest.warns(rehit.CacheWarning, match="name of its own"):
+        shorter = cache.embedder(lambda texts: np.ones((len(texts), 3)), model="toy")
+        assert shorter.profile("user-1", ["a", "b"]).shape == (3,)

@@ -9,7 +9,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 
+import anthropic
 import numpy as np
+import openai
 import pytest
 
 import rehit
@@ -92,6 +94,51 @@ def test_a_file_counts_by_its_content(cache, tmp_path):
         (tmp_path / "clip").write_bytes(content)
         assert read(tmp_path / "clip") == read(io.BytesIO(content)) == content
     assert cache.stats()["hits"] == 2
+
+
+def test_a_result_is_not_kept_if_its_file_was_edited_meanwhile(cache, tmp_path):
+    file, edits = tmp_path / "notes", ["edited"]
+
+    @cache.memoize(version=1)
+    def read(files):
+        if edits:
+            files[0].write_text(edits.pop())
+        return files[0].read_text()
+
+    for expected in ("edited", "original", "original"):
+        file.write_text("original")
+        assert read([file]) == expected
+    assert cache.stats()["hits"] == 1
+
+
+def test_a_function_may_use_up_its_arguments(cache):
+    @cache.memoize
+    def read(file, notes):
+        notes.append("read")
+        with file:
+            return file.read()
+
+    assert read(io.BytesIO(b"a"), []) == read(io.BytesIO(b"a"), []) == b"a" and cache.stats()["hits"] == 1
+
+
+@pytest.mark.parametrize(
+    "client_of",
+    [
+        lambda key: openai.OpenAI(api_key=key),
+        lambda key: openai.OpenAI(api_key=lambda: key),
+        lambda key: openai.OpenAI(api_key="shared", admin_api_key=key),
+        lambda key: anthropic.Anthropic(api_key=key),
+    ],
+)
+def test_a_client_counts_by_its_account(cache, client_of):
+    number, clients = cache.memoize(lambda client: time.time_ns()), [client_of(key) for key in "aba"]
+    first, other, again = map(number, clients)
+    assert first == again != other
+
+
+def test_a_client_whose_account_cannot_be_read_has_no_key(cache):
+    with pytest.raises(rehit.InputError, match="argument 'client'"):
+        cache.memoize(lambda client: 1)(anthropic.Anthropic(credentials=lambda **_: None))
 
 
 def test_an_argument_without_a_stable_key_is_named_with_the_way_out(cache):
@@ -277,6 +324,18 @@ async def test_a_waiter_takes_over_from_a_cancelled_caller(cache):
     assert await asyncio.gather(*waiters) == ["done"] * 19 and len(calls) == 2
 
 
+async def test_a_store_that_writes_at_once_does_so_off_the_event_loop(tmp_path, monkeypatch):
+    async def double(x):
+        return x * 2
+
+    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_NAME", "test")
+    with rehit.Cache(tmp_path) as cache:
+        writers, put_many = [], cache._store.put_many
+        cache._store.put_many = lambda entries: writers.append(threading.get_ident()) or put_many(entries)
+        assert await cache.memoize(double)(1) == 2
+    assert writers and threading.get_ident() not in writers
+
+
 def test_a_purge_during_the_call_keeps_its_result_out(cache):
     calls = []
 
@@ -346,6 +405,8 @@ def test_namespaces_share_nothing(tmp_path):
         (lambda cache: cache.memoize(abs, tags=["rehit:x"]), "reserved"),
         (lambda cache: cache.memoize(abs, ignore=["y"]), "no parameter"),
         (lambda cache: cache.memoize(abs, retries=1), "needs validate"),
+        (lambda cache: cache.memoize(abs, version=object()), "version must be plain data"),
+        (lambda cache: cache.retriever(len, name="docs", rerank=5), "rerank must be a function"),
         (lambda cache: cache.memoize(abs, match="fuzzy"), "exact, image, audio"),
         (lambda cache: cache.memoize(abs).batch("abc"), "list of items"),
         (lambda cache: cache.wrap(object()), "OpenAI or Anthropic client"),

@@ -286,6 +286,12 @@ class Cache:
         return LookAlikes(match, section)
 
 
+def checked_cache(cache: Any) -> Cache:
+    if not isinstance(cache, Cache):
+        raise ConfigError(f"cache must be a rehit.Cache, not a {type(cache).__name__}")
+    return cache
+
+
 def _read_settings(config: str | os.PathLike[str] | None, given: dict[str, Any]) -> CacheSettings:
     known = CacheSettings.__struct_fields__
     for name in given.keys() - known:

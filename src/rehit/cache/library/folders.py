@@ -69,7 +69,8 @@ def sync(
     patterns = [pattern.lower() for pattern in ([include] if isinstance(include, str) else include)]
     began_at = section.clock()
     key = section.key(vectors.identity, "manifest", name or str(root), *sorted(patterns))
-    before = _read_manifest(section.store.get(key))
+    manifest = section.read(key, _Manifest)
+    before = manifest.ids if manifest else {}
 
     chunks: list[Chunk] = []
     skipped: dict[str, str] = {}
@@ -84,12 +85,12 @@ def sync(
             chunk.vector = vector
 
     # What is there but cannot be read today has not vanished.
-    ids = {path: old for path, old in (before or {}).items() if _is_within(path, skipped)}
+    ids = {path: old for path, old in before.items() if _is_within(path, skipped)}
     for chunk in chunks:
         ids.setdefault(chunk.path, []).append(chunk.id)
-    old_ids = dict.fromkeys(id for listed in (before or {}).values() for id in listed)
+    old_ids = dict.fromkeys(id for listed in before.values() for id in listed)
     new_ids = {id for listed in ids.values() for id in listed}
-    if ids != before:
+    if manifest is None or ids != before:
         section.store.put(
             section.entry(key, msgspec.msgpack.encode(_Manifest(ids)), began_at, 0, pinned=True)
         )
@@ -100,15 +101,8 @@ def sync(
         removed=[id for id in old_ids if id not in new_ids],
         skipped=skipped,
         version=value_digest((vectors.identity, sorted(new_ids))),
-        is_first=before is None,
+        is_first=manifest is None,
     )
-
-
-def _read_manifest(entry: object) -> dict[str, list[str]] | None:
-    try:
-        return msgspec.msgpack.decode(getattr(entry, "value", b""), type=_Manifest).ids
-    except msgspec.DecodeError:
-        return None
 
 
 def _files(root: Path, patterns: list[str], skipped: dict[str, str], store: Path | None) -> Iterator[str]:
@@ -128,7 +122,15 @@ def _files(root: Path, patterns: list[str], skipped: dict[str, str], store: Path
 
 
 def _is_included(path: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(path, pattern.replace("**/", "*")) for pattern in patterns)
+    return any(fnmatchcase(path, spelling) for pattern in patterns for spelling in _spellings(pattern))
+
+
+def _spellings(pattern: str) -> list[str]:
+    """`**/` stands for any folders, or for none."""
+    head, found, tail = pattern.partition("**/")
+    return (
+        [head + folders + rest for rest in _spellings(tail) for folders in ("", "*/")] if found else [pattern]
+    )
 
 
 def _is_within(path: str, skipped: dict[str, str]) -> bool:

@@ -17,10 +17,16 @@ from rehit.cache.library.notices import warn
 from rehit.core.errors import ConfigError
 from rehit.core.fingerprint import FunctionFingerprint, UnstableValueError, ValueHasher, value_digest
 from rehit.core.fingerprint.origins import qualified_name
+from rehit.core.fingerprint.values import Describe, without_addresses
 
 _CLIENT_SETTINGS = (
     *("api_key", "auth_token", "organization", "project", "_custom_headers", "_custom_query"),
     *("_azure_ad_token", "aws_access_key", "aws_profile", "project_id", "access_token"),
+)
+# Other ways to name an account. They count only where they are set, and by value: a function has no repr.
+_RARE_CLIENT_SETTINGS = (
+    *("admin_api_key", "_api_key_provider", "workload_identity"),
+    *("_token_cache", "_credential_headers"),
 )
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -34,7 +40,10 @@ def describe_captured(value: Any) -> Any:
         return versioned.get(value)
     modules = {base.__module__ for base in type(value).__mro__}
     if modules & {"openai._base_client", "anthropic._base_client"} and hasattr(value, "base_url"):
-        return str(value.base_url), [repr(getattr(value, name, None)) for name in _CLIENT_SETTINGS]
+        # Anthropic's `organization` is a group of routes, which prints with its address.
+        printed = [without_addresses(repr(getattr(value, name, None))) for name in _CLIENT_SETTINGS]
+        rare = [(name, setting) for name in _RARE_CLIENT_SETTINGS if (setting := getattr(value, name, None))]
+        return str(value.base_url), [*printed, *rare]
     return None
 
 
@@ -91,7 +100,10 @@ class FunctionIdentity:
         self._digest = ""
         self._num_reported = 0
         if version is not None:
-            self._digest = value_digest((_outline(function), version))
+            try:
+                self._digest = value_digest((_outline(function), version))
+            except UnstableValueError as error:
+                raise ConfigError(f"version must be plain data, such as text, but it holds {error}") from None
             return
         parts = [function] if also is None else [function, also]
         self._prints = [FunctionFingerprint(part, describe_captured) for part in parts]
@@ -187,8 +199,22 @@ class Arguments:
             named[name] = value
         return named if num_used == len(kwargs) else None
 
-    def digest(self, named: dict[str, Any]) -> str:
-        hasher = ValueHasher(describe_argument)
+    def has_a_file_changed(self, named: dict[str, Any], digest: str) -> bool:
+        """Whether arguments that name a file have stopped giving this digest."""
+        names_a_file = False
+
+        def describe(value: Any) -> Any:
+            nonlocal names_a_file
+            names_a_file |= isinstance(value, pathlib.Path) and os.path.isfile(value)
+            return describe_argument(value)
+
+        try:
+            return self.digest(named, describe) != digest and names_a_file
+        except Exception:  # the function has closed or spoilt another argument
+            return names_a_file
+
+    def digest(self, named: dict[str, Any], describe: Describe = describe_argument) -> str:
+        hasher = ValueHasher(describe)
         for name, value in named.items():
             hasher.add(name)
             try:

@@ -43,12 +43,19 @@ class Decorator(Protocol):
 
 
 class Call:
-    __slots__ = ("args", "entry", "key", "kwargs", "named", "probe", "started")
+    __slots__ = ("args", "digest", "entry", "key", "kwargs", "named", "probe", "started")
 
     def __init__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any], key: str, started: float
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        named: dict[str, Any],
+        digest: str,
+        key: str,
+        started: float,
     ) -> None:
-        self.args, self.kwargs, self.named, self.key, self.started = args, kwargs, named, key, started
+        self.args, self.kwargs, self.named = args, kwargs, named
+        self.digest, self.key, self.started = digest, key, started
         self.probe: Probe | None = None
         self.entry: Entry | None = None  # what answered the call, for those who waited on it
 
@@ -92,8 +99,8 @@ class Memo:
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         started = time.perf_counter()
         named = self._arguments.named(args, kwargs)
-        key = self._key((self.identity.digest() + self._arguments.digest(named)).encode())
-        return Call(args, kwargs, named, key, started)
+        identity, digest = self.identity.digest(), self._arguments.digest(named)
+        return Call(args, kwargs, named, digest, self._key((identity + digest).encode()), started)
 
     def served(self, call: Call, entry: Entry | None, match: str = "exact") -> Any:
         """The entry's result, counted as a hit; or MISSING."""
@@ -112,6 +119,8 @@ class Memo:
 
     def _entries(self, call: Call, result: Any, began_at: float, seconds: float) -> list[Entry]:
         self._is_worth_a_lease = self.section.store.is_shared and seconds > WORTH_A_WRITE_SECONDS
+        if self._arguments.has_a_file_changed(call.named, call.digest):
+            return []  # the result may be of the new content, and the key is of the old
         if (value := self._codec.encode(result, f"The result of {self.identity.name}")) is None:
             return []
         call.entry = self.section.entry(call.key, value, began_at, seconds)

@@ -13,7 +13,7 @@ import numpy as np
 from rehit.cache.library.vector_cache import Steps, VectorCache
 from rehit.cache.library.vectors import Matrix, unit_length
 from rehit.core.errors import ConfigError, InputError
-from rehit.core.fingerprint import value_digest
+from rehit.core.fingerprint import UnstableValueError, value_digest
 
 
 class _Profile(msgspec.Struct, tag=1, tag_field="format"):
@@ -35,19 +35,20 @@ def update(
     if isinstance(history, str) or not isinstance(history, Iterable) or not (messages := list(history)):
         raise InputError("a profile needs the user's history: a list of one message or more, oldest first")
     section, message_keys = vectors.section, vectors.keys(messages)
-    key, began_at = (
-        section.key(vectors.identity, "profile", value_digest((user, float(decay), match))),
-        section.clock(),
-    )
     try:
-        known = msgspec.msgpack.decode(getattr(section.get(key), "value", b""), type=_Profile)
-    except msgspec.DecodeError:
-        known = None
+        key = section.key(vectors.identity, "profile", value_digest((user, float(decay), match)))
+    except UnstableValueError as error:
+        raise UnstableValueError(f"a profile's user is a name or an id, not {error}") from None
+    began_at, known = section.clock(), section.read(key, _Profile)
     total: Any = 0.0
+    new = messages
     if known and known.digest == value_digest(message_keys[: known.num_messages]):
-        total, messages = np.array(known.total), messages[known.num_messages :]
-    if messages:
-        units = unit_length((yield from embed(messages)).astype(np.float64))
+        total, new = np.array(known.total), messages[known.num_messages :]
+    if new:
+        matrix = yield from embed(new)
+        if np.shape(total) not in ((), matrix.shape[1:]):  # another model has had this one's name
+            total, matrix = 0.0, (yield from embed(messages))
+        units = unit_length(matrix.astype(np.float64))
         total = decay ** len(units) * total + decay ** np.arange(len(units))[::-1] @ units
         if np.isfinite(total).all():
             profile = _Profile(total.tolist(), len(message_keys), value_digest(message_keys))

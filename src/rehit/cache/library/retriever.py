@@ -104,6 +104,8 @@ class BaseRetriever:
             raise ConfigError(f"index must be 'flat' or 'lsh', not {index!r}")
         if not isinstance(min_similarity, int | float | np.floating) or not 0 < min_similarity <= 1:
             raise ConfigError(f"min_similarity is a cosine above 0 and up to 1, not {min_similarity!r}")
+        if rerank is not None and not callable(rerank):
+            raise ConfigError(f"rerank must be a function of a vector and its documents, not {rerank!r}")
         self.version = version
         self._search = search
         self._key = section.keys_under("query")

@@ -3,13 +3,16 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from blake3 import blake3
 
 from rehit.core.entry import ANONYMOUS, Entry, Layer
 from rehit.core.keys import KEY_BYTES, derive_key
 from rehit.stores.tiered import TieredStore
+
+_Record = TypeVar("_Record", bound=msgspec.Struct)
 
 # Set during a refresh or a retry: results and answers from before this time are not wanted.
 refreshing_since: ContextVar[float] = ContextVar("refreshing_since", default=-1.0)
@@ -67,6 +70,14 @@ class Section:
             self.store.add_tags(untagged, self.tags)
         return found
 
+    def read(self, key: str, kind: type[_Record]) -> _Record | None:
+        """An entry whose value is MessagePack. None if it is absent or of another form."""
+        entry = self.get(key)
+        try:
+            return None if entry is None else msgspec.msgpack.decode(entry.value, type=kind)
+        except msgspec.DecodeError:
+            return None
+
     def entry(self, key: str, value: bytes, began_at: float, seconds: float, **fields: Any) -> Entry:
         until = self.clock() + self._ttl_seconds
         return Entry(
@@ -90,9 +101,10 @@ class Section:
                 write_through(self.store)
 
     async def aput(self, entries: Sequence[Entry], seconds: float) -> None:
-        self.put(entries, 0)
-        if entries and seconds > WORTH_A_WRITE_SECONDS:
-            await asyncio.to_thread(write_through, self.store)
+        if entries and self._ttl_seconds:
+            await self.store.aput_many(entries)
+            if seconds > WORTH_A_WRITE_SECONDS:
+                await asyncio.to_thread(write_through, self.store)
 
     def _used(self, entry: Entry | None) -> Entry | None:
         if entry is None or not self._is_fresh(entry, self.clock()):

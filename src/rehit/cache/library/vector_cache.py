@@ -3,8 +3,10 @@
 Each job is a generator. It yields the items that must be embedded and is sent their vectors.
 """
 
+import os
 import time
 from collections.abc import Generator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -109,12 +111,16 @@ class VectorCache:
         entries = [
             section.entry(key, value, began_at, seconds / len(items))
             for key, value, is_sound in zip(items, values, is_finite, strict=True)
-            if is_sound
+            if is_sound and not self._has_changed(items[key], key)
         ]
         if (lookalikes := self._lookalikes) is not None:
             entries += [lookalikes.add(probe, entry) for entry in entries if (probe := probes.get(entry.key))]
         section.put(entries, seconds)
         return values
+
+    def _has_changed(self, item: Any, key: str) -> bool:
+        """A file that was edited while the model ran may have given the vector of its new content."""
+        return isinstance(item, Path) and os.path.isfile(item) and self.keys([item]) != [key]
 
     def _count_hits(self, started: float, match: str, count: int) -> None:
         if count:

@@ -12,12 +12,8 @@ from rehit.core.errors import InputError
 Matrix = NDArray[Any]
 
 _HEADER_BYTES = 4
-_TYPES = {
-    ord(code): np.dtype(name)
-    for code, name in zip(
-        "efdbBhiq?", ("<f2", "<f4", "<f8", "i1", "u1", "<i2", "<i4", "<i8", "?"), strict=True
-    )
-}
+_NAMES = ("<f2", "<f4", "<f8", "i1", "u1", "<i2", "<u2", "<i4", "<u4", "<i8", "<u8", "?")
+_TYPES = {code: np.dtype(name) for code, name in zip(b"efdbBhHiIqQ?", _NAMES, strict=True)}
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
 
 

@@ -10,6 +10,8 @@ from rehit.cache.library.pipeline_thread import PipelineThread
 from rehit.cache.library.transports import AsyncCachingTransport, CachingTransport, Wrapping
 from rehit.core.errors import ConfigError
 
+_KEPT_SETTINGS = ("auth", "params", "headers", "timeout", "follow_redirects", "max_redirects", "event_hooks")
+
 
 def wrap(client: Any, pipeline: PipelineThread, service: str | None, controls: Headers) -> Any:
     inner = client._client
@@ -19,24 +21,12 @@ def wrap(client: Any, pipeline: PipelineThread, service: str | None, controls: H
             "Upgrade the SDK, and make any http_client= with httpx2."
         )
     if isinstance(inner._transport, CachingTransport | AsyncCachingTransport):
-        inner = (
-            inner._transport.wrapping.connections.http_client
-        )  # or the inner call would wait for the outer one
+        # Under two wrappings, the inner call would wait for the outer one.
+        inner = inner._transport.wrapping.connections.http_client
     pipeline.start()
     wrapping = Wrapping(pipeline, Connections(inner), httpx2.URL(str(client.base_url)), service, controls)
     # Credentials, cookies and hooks apply above the transport, so the cache sees each request as it is sent.
-    shared: dict[str, Any] = {
-        name: getattr(inner, name)
-        for name in (
-            "auth",
-            "params",
-            "headers",
-            "timeout",
-            "follow_redirects",
-            "max_redirects",
-            "event_hooks",
-        )
-    }
+    shared: dict[str, Any] = {name: getattr(inner, name) for name in _KEPT_SETTINGS}
     shared |= {"base_url": inner.base_url, "cookies": inner.cookies.jar, "trust_env": False}
     if isinstance(inner, httpx2.Client):
         return client.copy(http_client=httpx2.Client(transport=CachingTransport(wrapping), **shared))

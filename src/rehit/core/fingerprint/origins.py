@@ -1,4 +1,8 @@
-"""Tells a program's own code, which is read, from installed code, which is only named."""
+"""Tells a program's own code, which is read, from installed code, which is only named.
+
+rehit counts as installed. So to rename or move a class or function that a user's function can hold, such as
+an embedder or the wrapper of a memoised function, is to change that function's keys.
+"""
 
 import os
 import sys

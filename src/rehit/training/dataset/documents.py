@@ -101,9 +101,8 @@ class DocumentReader:
             return Document(_encodable(row, value)) if value and not value.isspace() else None
         value = row.value(field)
         try:
-            turns = (
-                parse_json(value) if isinstance(value, str) else value
-            )  # a table's cell holds JSON as text
+            # A table's cell holds JSON as text.
+            turns = parse_json(value) if isinstance(value, str) else value
             if not isinstance(turns, list):
                 wanted = "a list of messages" if self._options.chat else "text or a list of messages"
                 raise ValueError(f"{field!r} must be {wanted}, not {excerpt(value)}")

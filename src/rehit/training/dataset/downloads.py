@@ -37,7 +37,7 @@ _VERSIONS = {
     "versionid",
 }
 _TIMES = {"mtime", "last-modified", "lastmodified", "last_modified", "modify", "updated", "created"}
-_SECRETS = re.compile(r"(?<=://)[^/@\s]*@|\?[^\s']*")
+_SECRETS = re.compile(r"(?<=://)[^/?\s]*@|\?[^\s']*")
 _KEPT_FILE = re.compile(r"[0-9a-f]{40}\.download")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from rehit.cache.library.checks import checked_count
 from rehit.core.errors import ConfigError
 from rehit.core.units import parse_size
 
@@ -30,8 +31,12 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
             raise ConfigError(f"format must be one of {', '.join(FORMATS)}, not {self.format!r}")
-        if self.workers is not None and self.workers < 1:
-            raise ConfigError(f"workers must be 1 or more, not {self.workers}")
+        if self.workers is not None:
+            checked_count("workers", self.workers)
+        if self.map is not None and not callable(self.map):
+            raise ConfigError(f"map must be a function of a row, not {self.map!r}")
+        if not isinstance(self.chat_template, str | None):
+            raise ConfigError(f"chat_template is the template's source, not {self.chat_template!r}")
         if self.chat_template is not None and not self.chat_template.strip():
             raise ConfigError("The chat template is empty")
         if self.map_version is not None and self.map is None:

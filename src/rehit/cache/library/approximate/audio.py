@@ -32,12 +32,9 @@ _MAX_GAP_DB = 2.0
 def sketches(value: Any) -> list[Sketch] | None:
     kind, rate, samples = "samples", _ASSUMED_RATE, as_array(value)
     if (file := as_file(value)) is not None:
-        try:
-            with soundfile.SoundFile(file) as sound:
-                kind, rate = "file", sound.samplerate
-                samples = sound.read(int(MAX_SECONDS * rate) + 1, "float32")
-        except (RuntimeError, ValueError, TypeError):
-            return None  # not a sound that can be read, so it is matched exactly
+        with soundfile.SoundFile(file) as sound:
+            kind, rate = "file", sound.samplerate
+            samples = sound.read(int(MAX_SECONDS * rate) + 1, "float32")
     if (
         samples is None
         or samples.ndim not in (1, 2)

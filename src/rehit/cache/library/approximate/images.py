@@ -29,15 +29,12 @@ _COSINES = np.cos(np.pi * np.arange(8)[:, None] * (np.arange(_SIDE) + 0.5) / _SI
 
 
 def sketches(value: Any) -> list[Sketch] | None:
-    try:
-        if isinstance(value, Image.Image):
-            return None if may_have_frames(value) else _of_image(value)
-        if (file := as_file(value)) is not None:
-            with Image.open(file) as image:
-                return _of_image(image)
-        return _of_array(as_array(value))
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError):
-        return None  # not a picture, so it is matched exactly
+    if isinstance(value, Image.Image):
+        return None if may_have_frames(value) else _of_image(value)
+    if (file := as_file(value)) is not None:
+        with Image.open(file) as image:
+            return _of_image(image)
+    return _of_array(as_array(value))
 
 
 def _of_image(image: Any) -> list[Sketch] | None:

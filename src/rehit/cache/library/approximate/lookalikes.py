@@ -33,7 +33,7 @@ class Likeness(Protocol):
     MAX_DISTANCE: int
 
     def sketches(self, value: Any) -> list[Sketch] | None:
-        """One for each frame; None if the value is not of this medium."""
+        """One for each frame; None, or any error, if the value is not of this medium."""
 
     def are_alike(self, first: bytes, second: bytes) -> bool: ...
 
@@ -69,7 +69,11 @@ class LookAlikes:
         found: list[Sketch] = []
 
         def describe(item: Any) -> Any:
-            if not (sketches := self._likeness.sketches(item)):
+            try:
+                sketches = self._likeness.sketches(item)
+            except Exception:  # a decoder may raise anything; what it cannot read is matched exactly
+                sketches = None
+            if not sketches:
                 return describe_argument(item)
             found.extend(sketches)
             return "sketched", [sketch.kind for sketch in sketches]

@@ -22,6 +22,6 @@ def as_file(value: Any) -> Any:
 
 
 def as_array(value: Any) -> Any:
-    if is_instance(value, "torch", "Tensor") and str(value.dtype) != "torch.bfloat16":
+    if is_instance(value, "torch", "Tensor"):
         return value.detach().cpu().numpy()
     return value if is_instance(value, "numpy", "ndarray") else None
