@@ -95,6 +95,14 @@ def exported(tmp_path_factory):
     return folder / "all.jsonl", {"REHIT_SECRET": (folder / "store" / "secret").read_text()}, provider.url
 
 
+@pytest.mark.parametrize("name", ["cache.sqlite", "secret"])
+def test_an_export_does_not_overwrite_its_store(exported, name):
+    folder = exported[0].parent
+    result = rehit(folder, "export", f"store/../store/{name}", "--store", "store")
+    assert (result.returncode, "the store's own files" in result.stderr) == (1, True)
+    assert as_json(rehit(folder, "stats", "--store", "store", "--json"))["entries"] == 2
+
+
 def test_an_export_saved_on_windows_hits_in_another_store(exported, start_gateway, tmp_path):
     path, secret, url = exported
     (tmp_path / "copy.jsonl").write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))

@@ -26,14 +26,23 @@ def run(args: argparse.Namespace) -> None:
         if args.file == "-":
             export_store(store, sys.stdout.buffer)
             return
+        path = Path(args.file)
         try:
-            count = _write(store, Path(args.file))
+            if _is_own_file(store, path):
+                raise InputError(f"{path} is one of the store's own files; export to another name")
+            count = _write(store, path)
         except OSError as error:
             raise InputError(f"cannot write {args.file}: {error.strerror}") from None
     if args.json:
         print_json({"exported": count})
     else:
         print(f"Exported {count:,} entries to {args.file}. A purge does not reach this file.")
+
+
+def _is_own_file(store: TieredStore, path: Path) -> bool:
+    real = path.resolve()
+    is_inside = store.folder is not None and real.parent == Path(store.folder).resolve()
+    return is_inside and (real.name in ("secret", "admin-token") or ".sqlite" in real.name)
 
 
 def _write(store: TieredStore, path: Path) -> int:
