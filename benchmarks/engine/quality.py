@@ -16,7 +16,7 @@ from rehit.kv.memory import HostMemory
 from rehit.kv.paging import Pager
 from rehit.kv.prefixes import PrefixCache
 from rehit.kv.table import Origin, PageTable
-from tests.engine.models import Job, mean_kl, run_all, true_logits
+from tests.engine.models import Job, mean_kl, run_all, true_logits, used_bytes
 
 _PROMPT, _SCORED, _PASSAGES, _FACTS = 1000, 128, 3, 5
 _TRACE = DATA / "traces" / "azure_llm_2023_conv.csv"
@@ -84,7 +84,7 @@ def memory() -> dict[str, float]:
         pager, table = _pager(PageLayout(30, 3, 64, bits))
         while table.length < 8000:
             pager.advance(table, pager.reserve(table, min(256, 8000 - table.length)))
-        found[kv] = pager.pool.used_bytes / 8000
+        found[kv] = used_bytes(pager.pool) / 8000
     if _TRACE.exists():
         (pager, table), held, stored = _pager(PageLayout(1, 1, 1)), 0, 0
         with _TRACE.open() as trace:

@@ -84,6 +84,19 @@ def mean_kl(truth, logits):
     return float((np.exp(p) * (p - q)).sum(-1).mean())
 
 
+def num_used(pool):
+    return sum(pool._num_used)
+
+
+def num_cached(pool):
+    return sum(pool._num_cached)
+
+
+def used_bytes(pool):
+    (exact, packed), layout = pool._num_used, pool.memory.layout
+    return exact * layout.exact_bytes + packed * layout.packed_bytes
+
+
 class Job:
     """A request that a test puts straight into the scheduler, to take its steps one by one."""
 

@@ -11,7 +11,7 @@ import pytest
 from rehit.core.entry import Selector
 from rehit.core.errors import ConfigError, InputError, RehitError
 from rehit.stores.opening import open_store
-from tests.engine.models import END, edit_json, tokens
+from tests.engine.models import END, edit_json, num_used, tokens
 from tests.engine.test_scheduler import PAGE_BYTES
 
 DOCUMENT = "The café opens at nine.\nIt closes at five.\n" * 4
@@ -173,7 +173,7 @@ def test_an_edit_is_noticed_even_with_the_same_size_and_date(open_engine, tmp_pa
     assert engine._runtime.identity != identity
     new = engine.generate("When?", 8)
     assert new.token_ids == open_engine(context=[path]).generate("When?", 8).token_ids != old.token_ids
-    assert engine._runtime.scheduler.pager.pool.census().used == 6
+    assert num_used(engine._runtime.scheduler.pager.pool) == 6
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -196,7 +196,7 @@ def test_emptied_documents_let_go_of_their_pages(open_engine, tmp_path):
     assert engine.generate("When?", 1).prompt_tokens == 5
     cache = engine._runtime.scheduler.pager.cache
     engine.close()
-    assert (cache.pool.census().used, cache.pinned) == (0, set())
+    assert (num_used(cache.pool), cache.pinned) == (0, set())
 
 
 @pytest.mark.parametrize("mishap", ["purge", "failure"])
@@ -219,4 +219,4 @@ def test_documents_are_pinned_despite_a_mishap_while_they_are_read(mishap, open_
         engine.generate("When?", 1)
     assert engine.generate("When?", 1, tenant="other").cached_tokens == 192
     engine.close()
-    assert cache.pool.census().used == len([cache.peek(key) for key in cache.pinned if cache.peek(key)]) == 6
+    assert num_used(cache.pool) == len([cache.peek(key) for key in cache.pinned if cache.peek(key)]) == 6

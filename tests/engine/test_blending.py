@@ -7,7 +7,7 @@ import pytest
 
 from rehit.core.errors import InputError
 from tests.engine.models import Job, load_truth, mean_kl, run, run_all, save_model, tokens
-from tests.engine.test_scheduler import PAGE_BYTES, check_pages, count_computed
+from tests.engine.test_scheduler import PAGE_BYTES, check_pages, count_computed, watch_preemptions
 
 OPENING, QUESTION = tokens(10, 8), tokens(7, 9)
 CHUNKS = [tokens(length, length) for length in (45, 54, 70)]
@@ -66,6 +66,7 @@ def test_a_new_order_computes_only_the_question_and_leaves_no_blended_page(open_
 
 def test_blends_survive_preemption_and_cancellation(open_runtime):
     crowded, roomy = open_runtime(pool_size=13 * PAGE_BYTES, prefill_chunk=40), open_runtime()
+    preempted = watch_preemptions(crowded)
     orders = [(0, 1, 2), (2, 1, 0), (1, 0, 2)]
     cancelled = blended(crowded, (2, 0, 1), 0.2)
     jobs = [blended(crowded, order, 0.2, forced=tokens(80)) for order in orders]
@@ -74,7 +75,7 @@ def test_blends_survive_preemption_and_cancellation(open_runtime):
     cancelled.generation.is_cancelled = True
     run_all(crowded)
     check_pages(crowded)
-    assert crowded.scheduler.num_preemptions > 0
+    assert preempted
     alone = [blended(roomy, order, 0.2, forced=tokens(80)) for order in orders]
     run_all(roomy)
     assert max(mean_kl(a.logits, b.logits) for a, b in zip(jobs, alone, strict=True)) < 1e-4

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rehit.core.entry import Layer, Scope, Selector
 from rehit.stores.opening import open_store
 from rehit.stores.options import StoreOptions
-from tests.engine.models import Job, edit_json, run, run_all, save_model, tokens
+from tests.engine.models import Job, edit_json, num_cached, run, run_all, save_model, tokens
 from tests.engine.test_scheduler import PAGE_BYTES, count_computed
 from tests.support.gateway import wait_for
 
@@ -55,7 +55,7 @@ def test_each_keystroke_computes_only_itself(open_engine):
     engine, text = open_engine(), tokens(80)
     reused = [engine.generate(text[:length], 1).cached_tokens for length in range(25, 80)]
     assert reused == [0, *range(25, 79)]
-    assert engine._runtime.scheduler.pager.pool.census().cached <= 3
+    assert num_cached(engine._runtime.scheduler.pager.pool) <= 3
 
 
 def test_a_page_after_another_prefix_is_another_page(open_engine):
@@ -165,7 +165,7 @@ def test_a_request_in_flight_does_not_bring_purged_pages_back(open_runtime, tiny
     runtime.scheduler.pager.cache.purge(Selector(), runtime.clock())
     run_all(runtime)
     assert job.kl_from(tiny_truth) < 1e-4
-    assert runtime.scheduler.pager.pool.census().cached == 0
+    assert num_cached(runtime.scheduler.pager.pool) == 0
 
 
 def test_a_page_with_too_many_tags_is_dropped_rather_than_lose_one(open_runtime):

@@ -11,7 +11,7 @@ from rehit.core.entry import Scope, Selector
 from rehit.engine.options import EngineOptions
 from rehit.engine.runtime import Runtime
 from rehit.stores.opening import open_store
-from tests.engine.models import Job, mean_kl, run, run_all, tokens
+from tests.engine.models import Job, mean_kl, num_cached, num_used, run, run_all, tokens
 
 PAGE_BYTES = 2 * 2 * 2 * 32 * 32 * 2  # of the tiny model
 
@@ -27,13 +27,19 @@ def count_computed(runtime):
     return steps
 
 
+def watch_preemptions(runtime):
+    preempted, preempt = [], runtime.scheduler._preempt
+    runtime.scheduler._preempt = lambda sequence: preempted.append(sequence) or preempt(sequence)
+    return preempted
+
+
 def check_pages(runtime):
     cache = runtime.scheduler.pager.cache
-    pool, census = cache.pool, cache.pool.census()
+    pool = cache.pool
     holders = Counter(page for sequence in runtime.scheduler.running for page in sequence.table.pages)
     cached = [page for page in cache._index.pages.values() if page not in holders]
     assert all(page.refs == holders[page] for page in (*holders, *cached))
-    assert (census.used, census.cached) == (len(holders), len(cached))
+    assert (num_used(pool), num_cached(pool)) == (len(holders), len(cached))
     slots = [page.slot for page in (*holders, *cached)] + pool._free[0] + pool._free[1]
     assert sorted(slots) == list(range(-pool.memory.num_packed, pool.memory.num_exact))
     assert all(page.label.key in cache._policy for page in cached), "a cached page can never be evicted"
@@ -72,9 +78,9 @@ def test_choices_share_the_prompt_and_copy_on_write(may_store, open_runtime, tin
     runtime = open_runtime()
     job = Job(runtime, tokens(70), Scope(may_store=may_store), n=4)
     runtime.scheduler.step()
-    assert runtime.scheduler.pager.pool.census().used == 3
+    assert num_used(runtime.scheduler.pager.pool) == 3
     runtime.scheduler.step()
-    assert runtime.scheduler.pager.pool.census().used == 2 + 4
+    assert num_used(runtime.scheduler.pager.pool) == 2 + 4
     run_all(runtime)
     assert len({tuple(job.token_ids(choice)) for choice in range(4)}) == 4
     assert job.kl_from(tiny_truth) < 1e-4
@@ -83,8 +89,9 @@ def test_choices_share_the_prompt_and_copy_on_write(may_store, open_runtime, tin
 def test_preempted_sequences_resume_with_the_same_tokens(open_runtime):
     crowded, roomy = open_runtime(pool_size=6 * PAGE_BYTES), open_runtime()
     jobs = [Job(crowded, tokens(20, seed), max_tokens=100) for seed in range(5)]
+    preempted = watch_preemptions(crowded)
     run_all(crowded)
-    assert crowded.scheduler.num_preemptions > 0
+    assert preempted
     assert [job.token_ids() for job in jobs] == [
         run(roomy, job.prompt, max_tokens=100).token_ids() for job in jobs
     ]
@@ -116,7 +123,7 @@ def test_cancelling_frees_pages_and_keeps_the_prefix(open_runtime):
     running.generation.is_cancelled = waiting.generation.is_cancelled = True
     runtime.scheduler.step()
     assert not runtime.scheduler.has_work
-    assert runtime.scheduler.pager.pool.census().used == 0
+    assert num_used(runtime.scheduler.pager.pool) == 0
     assert (len(running.pieces), len(waiting.pieces)) == (1, 0)
     assert run(runtime, [*tokens(50), 1]).cached_tokens == 50
 
@@ -141,7 +148,7 @@ def test_pruned_pages_keep_their_positions_and_stay_private(open_runtime, tiny_t
     job = Job(runtime, tokens(200), max_tokens=40)
     while not job.pieces:
         runtime.scheduler.step()
-    assert runtime.scheduler.pager.pool.census().used == 2
+    assert num_used(runtime.scheduler.pager.pool) == 2
     run_all(runtime)
 
     whole = job.prompt + job.token_ids()
@@ -201,7 +208,7 @@ def test_pages_add_up_and_answers_hold_under_random_operations(mode, operations,
             check_pages(runtime)
     run_all(runtime)
     check_pages(runtime)
-    assert runtime.scheduler.pager.pool.census().used == 0
+    assert num_used(runtime.scheduler.pager.pool) == 0
 
     for job in (job for job in jobs if not job.generation.is_cancelled):
         sampling = job.generation.sampling

@@ -7,6 +7,7 @@ from rehit.kv.memory import HostMemory
 from rehit.kv.paging import Pager
 from rehit.kv.prefixes import PrefixCache
 from rehit.kv.table import Origin, PageTable
+from tests.engine.models import used_bytes
 
 
 def test_tokens_survive_a_page():
@@ -36,4 +37,4 @@ def test_int4_holds_8000_tokens_in_a_third_of_the_memory():
     table = PageTable(Origin(Scope(), 0), "root", list(range(8000)))
     while table.length < 8000:
         pager.advance(table, pager.reserve(table, 200))
-    assert 3 * pager.pool.used_bytes <= 250 * layout.exact_bytes
+    assert 3 * used_bytes(pager.pool) <= 250 * layout.exact_bytes

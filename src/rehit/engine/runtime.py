@@ -37,7 +37,7 @@ ENGINE_VERSION = 1
 
 class Runtime:
     def __init__(self, name: str, options: EngineOptions, store: TieredStore | None) -> None:
-        self.name, self.options = name, options
+        self._options = options
         policy_class(options.eviction)
         self._documents = Documents(options.context)
         if complaint := self._documents.read().complaint:  # before a model is downloaded
@@ -85,9 +85,14 @@ class Runtime:
     @property
     def identity(self) -> str:
         """Changes whenever the answers would, as when a document is edited. Cheap to read."""
-        if not self.options.context:
+        if not self._options.context:
             return self._answers_key
         return f"{self._answers_key}:{self._documents.read().digest}"
+
+    @property
+    def failure(self) -> str:
+        """Why the engine must be restarted, or empty. Only a sharded one can come to that."""
+        return getattr(self.backend, "failure", "")
 
     def prepare(
         self,
@@ -133,13 +138,13 @@ class Runtime:
             self.prompts.needs_pin = True
 
     def _make_pruner(self, checkpoint: Checkpoint) -> Pruner | None:
-        if self.options.prune is None:
+        if self._options.prune is None:
             return None
         if min(checkpoint.config.windows) < checkpoint.config.max_tokens:
             raise ConfigError("prune does not support a model with a sliding window")
         from rehit.engine.pruning import make_pruner
 
-        return make_pruner(self.options.prune, self.options.keep, self.vocabulary.decode)
+        return make_pruner(self._options.prune, self._options.keep, self.vocabulary.decode)
 
 
 def _obstacle_to_blending(config: ModelConfig, options: EngineOptions) -> str:

@@ -43,7 +43,6 @@ class Scheduler:
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.num_preemptions = 0
         self.pager = pager
         self._backend, self._options, self._meter, self._pruner = backend, options, meter, pruner
         self._blender = blender
@@ -243,7 +242,6 @@ class Scheduler:
         self.pager.release(sequence.table)
         self.waiting.appendleft(sequence)
         self._is_crowded = True
-        self.num_preemptions += 1
 
     def _will_prune(self, sequence: Sequence) -> bool:
         if self._pruner is None or sequence.table.num_pruned or sequence.generation.pins:

@@ -86,10 +86,8 @@ class Writer:
             text, offset = self._spell(piece.token_ids[0]), self._offsets.get(index, 0)
             self._offsets[index] = offset + len(text)
             likeliest: dict[str, float] = {}
-            for (
-                token,
-                logprob,
-            ) in piece.odds.likeliest:  # parts of characters are spelt alike; the first stays
+            # Parts of characters are spelt alike; the first stays.
+            for token, logprob in piece.odds.likeliest:
                 likeliest.setdefault(self._spell(token), logprob)
             for column, value in zip(
                 columns.values(), (text, piece.odds.chosen, likeliest, offset), strict=True

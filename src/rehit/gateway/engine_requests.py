@@ -74,15 +74,14 @@ def read_order(body: dict[str, Any], is_chat: bool) -> Order:
     for name in sorted(stream_options.keys() - {"include_usage", "include_obfuscation"}):
         raise InputError(f"the embedded engine does not support the stream option {name!r:.80}")
     blend = _typed(fields, "blend", bool | int | float, "true, or the share of tokens to recompute")
+    is_blended = blend is not None and blend is not False  # 0 blends, with nothing recomputed
     order = Order(
         messages=_messages(fields["messages"]) if is_chat else [],
         prompts=[] if is_chat else _prompts(fields["prompt"]),
         sampling=_sampling(fields, is_chat),
         stream=bool(_typed(fields, "stream", bool, "true or false")),
         streams_usage=bool(_typed(stream_options, "include_usage", bool, "true or false")),
-        parts=[]
-        if blend is None or blend is False
-        else _parts(fields["messages"][-1].get("content"), "messages[-1]"),
+        parts=_parts(fields["messages"][-1].get("content"), "messages[-1]") if is_blended else [],
         recompute=RECOMPUTE if blend is True else blend,
     )
     if order.num_choices > MAX_CHOICES:

@@ -66,11 +66,17 @@ class EngineUpstream(PagedUpstream):
 
     def _check_name(self, name: Any) -> None:
         if not isinstance(name, str | None) or (name or "").casefold() not in self._names:
-            served = self._runtime.name
-            raise BadRequest(f"the model {name!r:.200} is not here; ask for {served!r}, or 'default'", 404)
+            raise BadRequest(
+                f"the model {name!r:.200} is not here; ask for {self.model!r}, or 'default'", 404
+            )
+
+    def _check_health(self) -> None:
+        if failure := self._runtime.failure:
+            raise BadRequest(failure, 503)
 
     def _describe(self, method: str, path: str) -> Reply:
         if path == "/health":  # where routers look for it
+            self._check_health()
             return Reply(200, [_JSON], dumps({"status": "ok"}))
         _, is_models, name = f"{path}/".partition("/models/")
         if method not in ("GET", "HEAD") or not is_models:
@@ -78,10 +84,10 @@ class EngineUpstream(PagedUpstream):
             raise BadRequest(
                 f"the embedded engine does not serve {method} {path:.200}; it serves {routes}", 404
             )
-        if name and name.strip("/") != self._runtime.name.strip("/"):
+        if name and name.strip("/") != self.model.strip("/"):
             self._check_name(name.rstrip("/"))
         model = {
-            "id": self._runtime.name,
+            "id": self.model,
             "object": "model",
             "created": self._created,
             "owned_by": "rehit",
@@ -90,13 +96,14 @@ class EngineUpstream(PagedUpstream):
         return Reply(200, [_JSON], dumps(model if name else {"object": "list", "data": [model]}))
 
     async def _generate(self, call: Call, order: Order) -> Reply:
+        self._check_health()
         if self._num_taken >= self._capacity:
             raise BadRequest(
                 f"the engine is overloaded: {self._num_taken} requests are running or queued", 429
             )
         self._num_taken += 1
         runtime = self._runtime
-        writer = Writer(runtime.name, bool(order.messages), runtime.clock(), runtime.vocabulary.spell)
+        writer = Writer(self.model, bool(order.messages), runtime.clock(), runtime.vocabulary.spell)
         run = _Run(order, writer, self._give_place_back)
         try:
             began_at = call.began_at or runtime.clock()

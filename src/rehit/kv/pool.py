@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from rehit.core.entry import Entry
 from rehit.core.errors import ConfigError
@@ -29,12 +28,6 @@ class Page:
         return self.slot < 0
 
 
-class Census(NamedTuple):
-    free: int
-    cached: int
-    used: int
-
-
 class PagePool:
     def __init__(self, memory: PageMemory, evict: Callable[[], bool]) -> None:
         """`evict` unlabels one cached page, or returns False."""
@@ -54,14 +47,6 @@ class PagePool:
     @property
     def num_available(self) -> int:
         return self.num_slots - self._num_used[self.packs]
-
-    @property
-    def used_bytes(self) -> int:
-        exact, packed = self._num_used
-        return exact * self.memory.layout.exact_bytes + packed * self.memory.layout.packed_bytes
-
-    def census(self) -> Census:
-        return Census(sum(map(len, self._free)), sum(self._num_cached), sum(self._num_used))
 
     def allocate(self, packed: bool = False) -> Page | None:
         """None if every slot of that kind is in use."""

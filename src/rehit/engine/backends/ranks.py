@@ -4,11 +4,13 @@ Under torchrun the processes exist already. Otherwise the first starts the other
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -16,7 +18,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from rehit.core.errors import ConfigError
+from rehit.core.errors import ConfigError, RehitError
 from rehit.engine.backends.base import Segment
 from rehit.engine.backends.links import Links
 from rehit.engine.backends.opening import count_threads, page_plan
@@ -59,10 +61,15 @@ def start_others(
         path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="rehit-")), "meeting")
         store = distributed.FileStore(path, -1)
         settings = msgspec.json.encode(options).decode()
-        for rank in range(1, options.num_ranks):
-            command = [sys.executable, "-m", __name__, str(checkpoint.folder), settings, str(rank), path]
-            # In a session of its own, Ctrl-C does not end it before its pages are saved.
-            processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
+        # They import what this process would, and not whatever lies in the working directory.
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        command = [sys.executable, "-P", "-m", __name__, str(checkpoint.folder), settings, path]
+        for rank in range(1, options.num_ranks):  # each in a session of its own, out of the terminal's reach
+            processes.append(
+                subprocess.Popen(
+                    [*command, str(rank)], stdin=subprocess.PIPE, env=environment, start_new_session=True
+                )
+            )
             stack.callback(_end, processes[-1])
     else:
         store = _launcher_store(options)
@@ -84,14 +91,24 @@ def start_others(
 def follow(name: str, options: EngineOptions, rank: int, path: str | None = None) -> None:
     """Hold one part of the model, and do as the first rank says until it stops."""
     store = _launcher_store(options) if path is None else distributed.FileStore(path, -1)
-    parent = os.getppid()
     backend = _load_part(Checkpoint(name), options, rank)
     store.set(f"ready{rank}", "")
     while not store.check(["start"]):
-        if os.getppid() != parent:
-            return
         time.sleep(0.02)
-    links, memory = backend.connect(store, is_local=path is not None), backend.memory
+    try:
+        links = backend.connect(store, is_local=path is not None)
+        # torchrun and systemd signal every process, and the first has yet to answer and to save pages.
+        with suppress(ValueError):  # only the main thread may set these
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+        _obey(backend, links)
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise RehitError(f"rank {rank} stops: {reason}") from error
+
+
+def _obey(backend: TorchBackend, links: Links) -> None:
+    memory = backend.memory
     while True:
         match msgspec.msgpack.decode(links.receive_bytes(0, is_idle=True).data, type=Order):
             case Forward(segments, num_layers):
@@ -127,13 +144,20 @@ def _launcher_store(options: EngineOptions) -> Any:
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
-    process.kill()  # it holds nothing that the first rank has not taken
-    process.wait()
+    with process:
+        process.kill()  # it holds nothing that the first rank has not taken
+
+
+def _end_with_first_rank() -> None:
+    """Standard input is a pipe from the first rank, which closes however and whenever that one ends."""
+    os.read(0, 1)
+    os._exit(1)
 
 
 if __name__ == "__main__":
-    _folder, _settings, _rank, _path = sys.argv[1:]
+    threading.Thread(target=_end_with_first_rank, daemon=True).start()
+    _folder, _settings, _path, _rank = sys.argv[1:]
     try:
-        follow(_folder, msgspec.json.decode(_settings, type=EngineOptions), int(_rank), _path)
-    except (ConfigError, RuntimeError) as error:
-        sys.exit(f"rehit: rank {_rank} stops: {str(error).splitlines()[0]}")
+        follow(_folder, EngineOptions(**msgspec.json.decode(_settings)), int(_rank), _path)
+    except RehitError as error:
+        sys.exit(f"rehit: {error}")

@@ -30,7 +30,7 @@ class ShardedBackend:
         self._places = [
             replace(self.own.part, rank=rank).of_page(self.layout) for rank in range(options.num_ranks)
         ]
-        self._failure = ""
+        self.failure = ""  # why it can run nothing more
 
     @property
     def memory(self) -> "ShardedBackend":
@@ -59,7 +59,7 @@ class ShardedBackend:
     def close(self) -> None:
         with suppress(RehitError), self._together():
             self._tell_all(Stop())
-        self._failure = "the engine is closed"
+        self.failure = "the engine is closed"
         self._others.close()
 
     def _tell_all(self, order: Order) -> None:
@@ -70,12 +70,11 @@ class ShardedBackend:
     @contextmanager
     def _together(self) -> Iterator[None]:
         """After one failure the ranks are out of step, so nothing more is tried."""
-        if self._failure:
-            raise RehitError(self._failure)
+        if self.failure:
+            raise RehitError(self.failure)
         try:
             yield
-        except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
-            self._failure = f"a rank of the sharded engine has failed, so it must be restarted: {reason}"
+        except Exception as error:
+            self.failure = "a rank of the sharded engine has failed, so it must be restarted"
             self._others.close()
-            raise RehitError(self._failure) from error
+            raise RehitError(self.failure) from error
