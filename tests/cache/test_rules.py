@@ -1,11 +1,15 @@
 import re
 
+import msgspec
 import pytest
 
+from rehit.cache.exchange import PagedUpstream
 from rehit.cache.rules import Exclusion, Rules
 from rehit.cache.screening import all_text
 from rehit.cache.stats import read_stats
+from rehit.core.entry import Selector
 from rehit.core.errors import ConfigError
+from rehit.gateway.upstream import HttpUpstream
 from rehit.protocols.base import Answer
 from tests.support.provider import Scripted, chat_reply, event
 
@@ -83,6 +87,23 @@ async def test_a_function_sees_the_request_and_then_the_answer(rig, tmp_path):
         ("miss", "absent"),
         ("hit", "exact"),
     ]
+
+
+class Paged(HttpUpstream, PagedUpstream):
+    model = "folder/m"
+
+
+@pytest.mark.parametrize(
+    ("kind", "left"), [(Paged, [("answer", "folder/m")]), (HttpUpstream, [("answer", "m"), ("kv", "")])]
+)
+async def test_an_excluded_answer_takes_the_pages_of_an_upstream_that_keeps_them(rig, kind, left):
+    rig.upstream = kind(rig.provider.url, "engine:by-name-only")
+    await rig.start(exclude=(Exclusion(pattern="answer 2"),)).ask("A")
+    (answer,) = rig.store.scan(Selector())
+    rig.store.put_many([msgspec.structs.replace(answer, key="ab" * 20, layer="kv", model="")])
+    await rig.ask("B")
+    await rig.settle()
+    assert sorted((entry.layer, entry.model) for entry in rig.store.scan(Selector())) == left
 
 
 async def test_requests_can_be_left_out_of_entries(rig):
