@@ -58,3 +58,12 @@ def test_attention_over_ragged_heads_equals_attention_head_by_head():
             own = valid[0, head // 3] & (torch.arange(20) <= 17 + query)
             weights = (keys[0, head // 3, own] @ queries[0, head, query] * 0.5).softmax(0)
             torch.testing.assert_close(output[0, head, query], weights @ values[0, head // 3, own])
+
+
+def test_a_long_run_of_queries_is_tallied_in_blocks_and_its_padding_left_out():
+    torch.manual_seed(0)
+    queries, (keys, values) = torch.randn(2, 4, 300, 8), torch.randn(2, 2, 2, 320, 8)
+    visible, real = visibility(queries, keys, None), torch.arange(300) < torch.tensor([[300], [140]])
+    output, received = attend_and_tally(queries, keys, values, visible, real, 0.5)
+    torch.testing.assert_close(output[0], attend(queries, keys, values, visible, 0.5)[0])
+    torch.testing.assert_close(received.sum(-1), torch.tensor([[600.0, 600.0], [280.0, 280.0]]))

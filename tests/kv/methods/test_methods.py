@@ -42,7 +42,8 @@ def test_h2o_scores_are_the_column_means_of_causal_attention():
 
 
 def test_a_token_that_later_queries_attend_to_overtakes_an_early_favourite():
-    scores = H2O().rescore(torch.tensor([0.5, 0.01]), torch.tensor([0.0, 200.0]), torch.tensor(400))
+    old, new = H2O().tally_weights(torch.tensor(400))
+    scores = old * torch.tensor([0.5, 0.01]) + new * torch.tensor([0.0, 200.0])
     assert scores[0] < scores[1] < 0.5
 
 

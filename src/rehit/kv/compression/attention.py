@@ -49,18 +49,32 @@ def attend_and_tally(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, real: Tensor | None, scaling: float
 ) -> tuple[Tensor, Tensor]:
     """As `attend`, with the weights [B, G, S] that each key gets from its `real` [B, Q] queries."""
-    outputs, received = [], []
-    for start in range(0, queries.shape[2], QUERY_BLOCK):
-        span = slice(start, start + QUERY_BLOCK)
-        block = queries[:, :, span]
-        logits = (block * scaling).reshape(*keys.shape[:2], -1, keys.shape[3]).float() @ keys.float().mT
-        by_query = logits.unflatten(2, (-1, block.shape[2]))
-        if visible is not None:
-            by_query = by_query.masked_fill(~visible[:, :, None, span], -torch.inf)
-        weights = by_query.softmax(-1)
-        if real is not None:
-            weights = weights.masked_fill(~real[:, None, None, span, None], 0)
-        weights = weights.flatten(2, 3)
-        outputs.append((weights @ values.float()).view(block.shape))
-        received.append(weights.detach().sum(2))
-    return torch.cat(outputs, dim=2).to(queries.dtype), sum(received[1:], received[0])
+    if queries.shape[2] > QUERY_BLOCK:
+        spans = (slice(start, start + QUERY_BLOCK) for start in range(0, queries.shape[2], QUERY_BLOCK))
+        assert visible is not None
+        blocks = [
+            attend_and_tally(
+                queries[:, :, span],
+                keys,
+                values,
+                visible[:, :, span],
+                None if real is None else real[:, span],
+                scaling,
+            )
+            for span in spans
+        ]
+        outputs, received = zip(*blocks, strict=True)
+        return torch.cat(outputs, dim=2), torch.stack(received).sum(0)
+    # This runs for each layer of each new token, where the number of calls is most of the cost.
+    batch, num_kv_heads, num_keys, head_size = keys.shape
+    folded = (queries * scaling).reshape(batch * num_kv_heads, -1, head_size).float()
+    logits = folded.bmm(keys.flatten(0, 1).float().mT).view(
+        batch, num_kv_heads, -1, queries.shape[2], num_keys
+    )
+    if visible is not None:
+        logits = logits.masked_fill(~visible[:, :, None], -torch.inf)
+    weights = logits.softmax(-1)
+    if real is not None:
+        weights = weights.masked_fill(~real[:, None, None, :, None], 0)
+    output = weights.view(len(folded), -1, num_keys).bmm(values.flatten(0, 1).float())
+    return output.view(queries.shape).to(queries.dtype), weights.detach().sum((2, 3))

@@ -24,10 +24,9 @@ class Compressor:
     ) -> None:
         self.decoder, self.quantiser = decoder, quantiser
         self.selection = selection if selection is not None and selection.keep < 1 else None
+        scorer = None if self.selection is None else self.selection.scorer
         chained = quantiser is not None and quantiser.chains_layers
-        self._roller = self.selection.scorer if self.selection and not chained else None
-        if self._roller is not None and not self._roller.rolls:
-            self._roller = None
+        self._roller = scorer if scorer is not None and scorer.rolls and not chained else None
 
     @property
     def nbytes(self) -> int:
@@ -95,8 +94,10 @@ class Compressor:
 
     def _extend(self, history: History, real: Tensor, positions: Tensor, inputs: dict[str, Any]) -> Any:
         padding = None if real.all() else real
-        tallies = self._roller is not None and self._roller.tallies
-        new_notes, num_real = positions * (not tallies), real.sum(1)[:, None, None]
+        new_notes, weights = positions, None
+        if self._roller is not None and self._roller.tallies:
+            new_notes = torch.zeros(real.shape, device=real.device)
+            weights = self._roller.tally_weights(real.sum(1)[:, None, None])
 
         def extend(index: int, queries: Tensor, keys: Tensor, values: Tensor, scaling: float) -> Tensor:
             cache = history.layers[index]
@@ -104,10 +105,10 @@ class Compressor:
             notes = None if cache.notes is None else cache.append_notes(new_notes)
             keys, values, valid = cache.read(self.quantiser)
             visible = visibility(queries, keys, valid)
-            if self._roller is None or not tallies or notes is None:
+            if weights is None or notes is None:
                 return attend(queries, keys, values, visible, scaling)
             output, received = attend_and_tally(queries, keys, values, visible, padding, scaling)
-            notes = self._roller.rescore(notes, received, num_real)
+            notes = torch.addcmul(notes * weights[0], received, weights[1])
             cache.notes = notes.flatten() if valid is None else notes[valid]
             return output
 

@@ -95,7 +95,7 @@ class Scorer(ABC):
     needs_text: ClassVar[bool] = False
     rereads: ClassVar[bool] = False  # runs the model again, so every layer must still be whole
     rolls: ClassVar[bool] = False  # goes on evicting while tokens are generated
-    tallies: ClassVar[bool] = False  # later attention changes the scores, through `rescore`
+    tallies: ClassVar[bool] = False  # later attention changes the scores, through `tally_weights`
 
     @abstractmethod
     def score(self, prompt: Prompt, layer: Layer) -> Tensor:
@@ -105,9 +105,9 @@ class Scorer(ABC):
     def num_recent(self, count: Tensor) -> Tensor:
         """How many of a head's `count` slots go to the latest tokens, whatever their scores."""
 
-    def rescore(self, scores: Tensor, received: Tensor, num_queries: Tensor) -> Tensor:
-        """The scores [B, G, T] once `num_queries` [B, 1, 1] new tokens have paid the attention `received`."""
-        return scores
+    def tally_weights(self, num_queries: Tensor) -> tuple[Tensor, Tensor]:
+        """After `num_queries` [B, 1, 1] new tokens, the weights of an old score and of their attention."""
+        raise NotImplementedError
 
     def prioritise(self, scores: Tensor, counts: Tensor, valid: Tensor | None = None) -> Tensor:
         """`scores` [..., T] with the sinks on top, then the latest tokens, and empty slots last."""

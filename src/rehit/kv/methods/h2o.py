@@ -26,9 +26,9 @@ class H2O(Scorer):
             received[:, : weights.shape[-1]] += weights.sum(1)
         return received / torch.arange(received.shape[1], 0, -1, device=received.device)
 
-    def rescore(self, scores: Tensor, received: Tensor, num_queries: Tensor) -> Tensor:
+    def tally_weights(self, num_queries: Tensor) -> tuple[Tensor, Tensor]:
         kept = (1 - 1 / self.memory_tokens) ** num_queries
-        return scores * kept + received * ((1 - kept) / num_queries.clamp(min=1))
+        return kept, (1 - kept) / num_queries.clamp(min=1)
 
     def num_recent(self, count: Tensor) -> Tensor:
         return count // 2
