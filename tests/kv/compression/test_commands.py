@@ -7,8 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rehit.cli.main import main
+from rehit.engine import Engine
 from rehit.kv import compress
-from rehit.kv.compression import conversion
+from rehit.kv.compression import conversion, corpus
 from rehit.kv.compression.decoder import Decoder
 from tests.kv.compression import tiny
 from tests.kv.compression.tiny import assert_close, full_bytes, text_ids
@@ -87,6 +88,9 @@ def test_a_plan_agrees_with_the_memory_really_held(kv, method):
             23_040,
         ),
         ({"model_type": "mistral", "n_layer": 2, "n_head": 1, "n_embd": 8, "sliding_window": 250}, 16),
+        ({"text_config": {"model_type": "gemma3_text", "n_layer": 1, "n_head": 16, "n_embd": 3840}}, 16_384),
+        ({"n_layer": 1, "n_head": 128, "n_head_kv": 8, "n_embd": 8192}, 2048),
+        ({"n_layer": 1, "n_head": 32, "n_embd": 2048, "kv_channels": 128}, 16_384),
     ],
 )
 def test_a_plan_needs_only_the_configuration(kv, tmp_path, fields, per_token):
@@ -103,6 +107,8 @@ def test_a_plan_needs_only_the_configuration(kv, tmp_path, fields, per_token):
         ("{}", "no num_hidden_layers"),
         ('{"n_layer": "2"}', "n_layer must be a whole number"),
         ('{"kv_lora_rank": 512}', "not plain keys and values"),
+        ('{"block_types": ["recurrent", "attention"]}', "not plain keys and values"),
+        ('{"model_type": "bert", "n_layer": 1, "n_head": 1, "n_embd": 8}', "is an encoder"),
         ('{"n_layer": 1, "n_head": 1, "n_embd": 8, "layer_types": ["linear_attention"]}', "layer_types"),
     ],
 )
@@ -119,6 +125,44 @@ def test_convert_saves_a_model_with_a_smaller_cache_that_training_improved(kv, k
     assert (
         full_bytes(converted, 1) == report["bytes_per_token"]["after"] < report["bytes_per_token"]["before"]
     )
+
+
+def test_a_converted_model_keeps_its_precision_and_runs_in_the_engine(kv):
+    kv("convert llama --kv-heads 1 --out new --text text.txt --steps 1 --tokens 64 --dtype bfloat16")
+    converted, ids = AutoModelForCausalLM.from_pretrained("new"), text_ids(20)
+    assert converted.dtype == torch.bfloat16
+    with Engine("new") as engine:
+        token_ids = engine.generate(ids[0].tolist(), max_tokens=3).token_ids
+    assert list(token_ids) == converted.float().generate(ids, max_new_tokens=3)[0, 20:].tolist()
+
+
+@pytest.mark.filterwarnings("default:The new model")
+def test_converting_gpt2_says_what_cannot_run_the_result(kv):
+    assert "engine and rehit.kv.compress do not" in kv(
+        "convert gpt2 --kv-heads 1 --out new --tokens 900", fails=True
+    )
+
+
+@pytest.mark.filterwarnings("default:This processor")
+def test_where_16_bits_are_slow_fitting_takes_32_and_eval_says_so(kv, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    tiny.new_model().bfloat16().save_pretrained("llama")
+    line = "finetune llama --out a --code text.txt --steps 1 --tokens 64 --window 8 --json"
+    assert kv(line) == kv(f"{line} --dtype float32") != kv(f"{line} --dtype bfloat16")
+    assert "--dtype float32 is" in kv("eval llama --tokens 9000", fails=True)
+
+
+def test_a_folder_gives_the_users_own_files(tmp_path):
+    for name in ("b.py", "A.PY", "._b.py", "c.txt", "d/e.py", ".venv/f.py", "env/site-packages/g.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert list(corpus.read_documents([tmp_path], ".py")) == ["A.PY", "b.py", "d/e.py"]
+
+
+def test_weights_that_were_cut_short_are_refused(kv, tmp_path):
+    weights = tmp_path / "llama" / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "Cannot load the model" in kv("calibrate llama", fails=True)
 
 
 @pytest.mark.parametrize(("kind", "group"), [("qwen2", 2), ("gpt2", 4)])
@@ -142,6 +186,7 @@ def test_pooling_adjacent_heads_that_are_equal_changes_nothing(kind, group):
         ("eval llama --tokens 9000", "room for --tokens 352"),
         ("eval llama --plot out.bmp", ".png"),
         ("eval llama --text missing.txt", "missing.txt"),
+        ("calibrate llama --tokens 1024 --text text.txt missing.txt", "missing.txt"),
         ("eval llama --code gpt2", "holds no *.py"),
         ("eval .", "Cannot load the model"),
         ("calibrate llama --text llama/generation_config.json", "too few for one sample"),

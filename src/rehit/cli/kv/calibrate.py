@@ -8,7 +8,7 @@ from rehit.cli.kv.shared import (
     PATHS,
     add_model_arguments,
     at_least,
-    open_decoder,
+    open_decoder_for_fitting,
     require_torch,
     track,
 )
@@ -28,10 +28,10 @@ def run(args: argparse.Namespace) -> None:
     from rehit.kv.compression import calibration, corpus
     from rehit.kv.compression.saved import check_writable
 
-    decoder = open_decoder(args)
+    documents = corpus.read_documents(args.text, ".txt") if args.text else None
+    decoder = open_decoder_for_fitting(args)
     path = args.out or calibration.default_path(decoder)
     check_writable(path)
-    documents = corpus.read_documents(args.text, "*.txt") if args.text else None
     samples = calibration.calibration_samples(decoder, args.tokens, documents)
     calibration.save_predictors(path, decoder, calibration.calibrate(decoder, track(samples, "Reading")))
     num_tokens, size = sum(map(len, samples)), path.stat().st_size

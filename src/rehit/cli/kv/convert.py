@@ -1,6 +1,7 @@
 """Make a model with fewer KV heads (GQA or MQA), and train it briefly."""
 
 import argparse
+import warnings
 from pathlib import Path
 
 from rehit.cli.common import print_json
@@ -15,6 +16,7 @@ from rehit.cli.kv.shared import (
     require_torch,
     track,
 )
+from rehit.kv.compression.names import MODEL_TYPES
 
 _TOKENS = 256
 
@@ -34,10 +36,16 @@ def run(args: argparse.Namespace) -> None:
     from rehit.kv.compression.saved import check_new_folder
 
     check_new_folder(args.out)
+    documents = corpus.read_documents(args.text, ".txt") if args.text else None
     decoder = open_decoder(args)
     model = conversion.pool_heads(decoder, args.kv_heads)
+    if model.config.model_type not in MODEL_TYPES:
+        warnings.warn(
+            f"The new model is a {model.config.model_type}: transformers runs it, "
+            "but rehit's engine and rehit.kv.compress do not.",
+            stacklevel=1,
+        )
     length = fitting_length(args.tokens, decoder.max_positions, default=_TOKENS)
-    documents = corpus.read_documents(args.text, "*.txt") if args.text else None
     training, held_out = conversion.split_samples(decoder, length, args.steps, documents)
     perplexity = {"before": conversion.perplexity(decoder.model, held_out)}
     perplexity["pooled"] = conversion.perplexity(model, held_out)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -48,10 +49,16 @@ def run(args: argparse.Namespace) -> None:
     if picture.suffix.lower() not in plot.FORMATS:
         raise ConfigError(f"--plot must end in one of {', '.join(plot.FORMATS)}, not {picture.name!r}")
     check_writable(picture)
+    text = corpus.read_documents(args.text, ".txt") if args.text else corpus.python_prose(held_out=True)
+    source = corpus.read_documents(args.code, ".py") if args.code else corpus.python_code(held_out=True)
     decoder = open_decoder(args)
+    if decoder.is_emulated:
+        warnings.warn(
+            "This processor is slow in 16 bits. --dtype float32 is several times faster, "
+            "with a cache twice as large.",
+            stacklevel=1,
+        )
     length = fitting_length(args.tokens, decoder.max_positions - tasks.ROOM_AFTER_CONTEXT, default=1000)
-    text = corpus.read_documents(args.text, "*.txt") if args.text else corpus.python_prose(held_out=True)
-    source = corpus.read_documents(args.code, "*.py") if args.code else corpus.python_code(held_out=True)
     prose = tasks.prose_passages(decoder, text, length, args.samples)
     code = tasks.code_passages(decoder, source, length, args.samples)
 

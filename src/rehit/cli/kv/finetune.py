@@ -11,7 +11,7 @@ from rehit.cli.kv.shared import (
     add_training_arguments,
     at_least,
     fitting_length,
-    open_decoder,
+    open_decoder_for_fitting,
     require_torch,
     track,
 )
@@ -36,9 +36,9 @@ def run(args: argparse.Namespace) -> None:
     from rehit.kv.compression.saved import check_writable
 
     check_writable(args.out)
-    decoder = open_decoder(args)
+    source = corpus.read_documents(args.code, ".py") if args.code else None
+    decoder = open_decoder_for_fitting(args)
     length = fitting_length(args.tokens, decoder.max_positions, default=_TOKENS)
-    source = corpus.read_documents(args.code, "*.py") if args.code else None
     samples = finetuning.training_samples(decoder, length, args.steps, source)
     adapter = finetuning.new_adapter(decoder, samples, args.rank, args.window, args.whole_layers)
     steps = finetuning.train(decoder, adapter, samples, args.steps, args.learning_rate)

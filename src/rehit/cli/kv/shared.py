@@ -46,6 +46,14 @@ def open_decoder(args: argparse.Namespace) -> "Decoder":
     return decoder
 
 
+def open_decoder_for_fitting(args: argparse.Namespace) -> "Decoder":
+    """What is fitted serves the model in any precision, so `auto` may take the faster one."""
+    decoder = open_decoder(args)
+    if args.dtype == "auto" and decoder.is_emulated:
+        decoder.model.float()
+    return decoder
+
+
 def fitting_length(asked: int | None, room: int, default: int) -> int:
     if (asked or min(default, 256)) > room:
         raise ConfigError(f"This model has room for --tokens {max(room, 0)} at most")

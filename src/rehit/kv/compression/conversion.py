@@ -8,6 +8,7 @@ import copy
 import math
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -84,19 +85,15 @@ def split_samples(
 
 @torch.no_grad()
 def perplexity(model: Any, samples: list[list[int]]) -> float:
-    return math.exp(fmean(float(_loss(model, sample)) for sample in samples))
+    with _in_32_bits(model):
+        return math.exp(fmean(float(_loss(model, sample)) for sample in samples))
 
 
 def uptrain(model: Any, samples: list[list[int]], steps: int, learning_rate: float) -> Iterator[float]:
-    """Train in 32 bits, where small updates are not rounded away, and go back to the model's own type."""
-    # The weights alone are cast: the rotary frequencies must stay in 32 bits.
-    dtype = model.dtype
-    for weight in model.parameters():
-        weight.data = weight.data.float()
+    """Train the attention, and yield each step's loss."""
     attention = [weight for name, weight in model.named_parameters() if "attn." in name]
-    yield from descend(model, attention, partial(_loss, model), samples, steps, learning_rate)
-    for weight in model.parameters():
-        weight.data, weight.grad = weight.data.to(dtype), None
+    with _in_32_bits(model):
+        yield from descend(model, attention, partial(_loss, model), samples, steps, learning_rate)
 
 
 def save_model(path: Path, model: Any, tokenizer: Any) -> None:
@@ -109,6 +106,20 @@ def save_model(path: Path, model: Any, tokenizer: Any) -> None:
             draft.replace(path.resolve())
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}") from error
+
+
+@contextmanager
+def _in_32_bits(model: Any) -> Iterator[None]:
+    """16 bits would round small updates away, and are many times slower on most processors."""
+    # The weights alone are cast: the rotary frequencies must stay in 32 bits.
+    dtype = model.dtype
+    for weight in model.parameters():
+        weight.data = weight.data.float()
+    try:
+        yield
+    finally:
+        for weight in model.parameters():
+            weight.data, weight.grad = weight.data.to(dtype), None
 
 
 def _multi_query_config(config: Any) -> Any:

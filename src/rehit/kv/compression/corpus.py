@@ -1,5 +1,6 @@
 """Text to calibrate, train and evaluate on. The defaults come with Python, so nothing is downloaded."""
 
+import os
 import random
 import sysconfig
 import zlib
@@ -45,13 +46,28 @@ def python_code(*, held_out: bool) -> Iterator[str]:
             yield path.read_text(encoding="utf-8", errors="replace")
 
 
-def read_documents(paths: Sequence[Path], pattern: str) -> Iterator[str]:
-    """Files, and the files that match `pattern` anywhere in folders."""
-    for path in paths:
-        found = sorted(file for file in path.rglob(pattern) if file.is_file()) if path.is_dir() else [path]
-        if not found:
-            raise InputError(f"{path} holds no {pattern} files")
-        yield from map(read_text, found)
+def read_documents(paths: Sequence[Path], suffix: str) -> Iterator[str]:
+    """Files, and those that end in `suffix` anywhere in folders. All are found now, and read when needed."""
+    return map(read_text, [file for path in paths for file in _files_at(path, suffix)])
+
+
+def _files_at(path: Path, suffix: str) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    files = []
+    for folder, subfolders, names in os.walk(path):
+        subfolders[:] = filter(_is_own, subfolders)
+        files += [Path(folder, name) for name in names if _is_own(name) and name.lower().endswith(suffix)]
+    if found := sorted(filter(Path.is_file, files)):
+        return found
+    raise InputError(f"{path} holds no *{suffix} files")
+
+
+def _is_own(name: str) -> bool:
+    """Hidden files and installed packages are not the user's text, and `.venv` would sort first."""
+    return not name.startswith(".") and name != "site-packages"
 
 
 def take_samples(

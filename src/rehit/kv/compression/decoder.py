@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from blake3 import blake3
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
@@ -32,8 +33,9 @@ def load_model(name: str, dtype: str = "auto", device: str = "cpu") -> Any:
         raise ConfigError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
     try:
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(place)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot load the model {name!r}: {str(error).splitlines()[0]}") from error
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"Cannot load the model {name!r}: {reason}") from error
 
 
 class Decoder:
@@ -72,6 +74,12 @@ class Decoder:
     def entry_bytes(self) -> int:
         """One head's key and value for one token."""
         return int(2 * self.head_size * self.model.dtype.itemsize)
+
+    @property
+    def is_emulated(self) -> bool:
+        """Without AVX-512, torch multiplies in 16 bits many times slower than in 32."""
+        is_narrow: bool = self.device.type == "cpu" and self.model.dtype.itemsize == 2
+        return is_narrow and torch.backends.cpu.get_cpu_capability() != "AVX512"
 
     def run(self, attend: Attend, positions: Tensor, **inputs: Any) -> Any:
         """The base model's output, with `attend` in place of its attention and its cache."""

@@ -29,6 +29,10 @@ _OTHER_DESIGNS = (
     "num_kv_shared_layers",
     "attn_layer_period",
     "mamba_d_state",
+    "block_types",
+    "hybrid_override_pattern",
+    "full_attn_idxs",
+    "cross_attention_layers",
 )
 
 
@@ -122,16 +126,21 @@ def _shape_of(fields: dict[str, Any]) -> Shape:
         raise ConfigError(
             f"This model's cache is not plain keys and values (it has {other}), so it cannot be planned"
         )
+    model_type = str(fields.get("model_type"))
+    if "bert" in model_type and not fields.get("is_decoder"):
+        raise ConfigError(f"This model is an encoder ({model_type}), which has no KV cache")
     num_layers, num_heads = needed("num_hidden_layers", "n_layer"), needed("num_attention_heads", "n_head")
     if num_layers > _MAX_LAYERS:
         raise ConfigError(f"The model has {num_layers:,} layers; the limit is {_MAX_LAYERS:,}")
     is_multi_query = fields.get("multi_query") and not fields.get("new_decoder_architecture")
     window = optional("sliding_window") if fields.get("use_sliding_window", True) else None
+    # Gemma's configurations may leave out a head size that does not follow from the width.
+    head_size = optional("head_dim", "kv_channels") or (256 if model_type.startswith("gemma") else None)
     return Shape(
-        str(fields.get("model_type")),
+        model_type,
         num_layers,
-        1 if is_multi_query else optional("num_key_value_heads", "num_kv_heads") or num_heads,
-        optional("head_dim") or max(needed("hidden_size", "n_embd") // num_heads, 1),
+        1 if is_multi_query else optional("num_key_value_heads", "num_kv_heads", "n_head_kv") or num_heads,
+        head_size or max(needed("hidden_size", "n_embd") // num_heads, 1),
         optional("max_position_embeddings", "n_positions"),
         tuple(window if slides else None for slides in _sliding_layers(fields, num_layers)),
     )
