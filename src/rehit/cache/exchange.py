@@ -21,6 +21,10 @@ class UpstreamError(RehitError):
         self.status = status
 
 
+class UnreachableError(UpstreamError):
+    """No connection was made, so the upstream never saw the request."""
+
+
 class Chunks(Protocol):
     """A body that is still arriving. Whoever takes one closes it. A broken one raises UpstreamError."""
 

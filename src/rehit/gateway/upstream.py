@@ -9,7 +9,7 @@ from yarl import URL
 
 from rehit.cache import replies
 from rehit.cache.credentials import names_credential, split_query
-from rehit.cache.exchange import Call, Headers, Reply, Request, UpstreamError
+from rehit.cache.exchange import Call, Headers, Reply, Request, UnreachableError, UpstreamError
 from rehit.cache.services import service_root
 
 _HOP_BY_HOP = frozenset(
@@ -18,6 +18,7 @@ _HOP_BY_HOP = frozenset(
 )
 _NOT_SENT = _HOP_BY_HOP | {b"host", b"content-length", b"accept-encoding", b"expect"}
 _NOT_RELAYED = _HOP_BY_HOP | {b"content-length", b"content-encoding"}
+_DECODED = frozenset({"", "identity", "gzip", "deflate", "br", "zstd"})  # by aiohttp
 _CONNECT_SECONDS = 10
 
 
@@ -63,7 +64,7 @@ class HttpUpstream:
         if response.status > 599:
             response.close()
             raise UpstreamError(f"The upstream answered with {response.status}, which is no HTTP status.")
-        headers = _end_to_end([(name.lower(), value) for name, value in response.raw_headers], _NOT_RELAYED)
+        headers = _relayed_headers(response)
         if response.content.is_eof() and response.content.exception() is None:
             body = response.content.read_nowait()
             response.release()
@@ -137,6 +138,15 @@ class _ResponseChunks:
             self._response.close()
 
 
+def _relayed_headers(response: aiohttp.ClientResponse) -> Headers:
+    encoding, dropped = response.headers.get("content-encoding", "").lower(), _NOT_RELAYED
+    if encoding not in _DECODED:
+        dropped -= {b"content-encoding"}
+    elif response.method == "HEAD" and not encoding:
+        dropped -= {b"content-length"}
+    return _end_to_end([(name.lower(), value) for name, value in response.raw_headers], dropped)
+
+
 def _end_to_end(headers: Headers, dropped: frozenset[bytes]) -> Headers:
     for name, value in headers:
         if name == b"connection" and value != b"keep-alive":
@@ -147,9 +157,9 @@ def _end_to_end(headers: Headers, dropped: frozenset[bytes]) -> Headers:
 def _failure(error: Exception, who: str) -> UpstreamError:
     """Our own words, since aiohttp's can quote a URL whose query holds a credential."""
     if isinstance(error, aiohttp.ClientConnectorError):
-        return UpstreamError(f"{who} cannot be reached: {error.strerror or type(error).__name__}.")
+        return UnreachableError(f"{who} cannot be reached: {error.strerror or type(error).__name__}.")
     if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return UpstreamError(f"{who} cannot be reached: no connection in {_CONNECT_SECONDS} s.")
+        return UnreachableError(f"{who} cannot be reached: no connection in {_CONNECT_SECONDS} s.")
     if isinstance(error, TimeoutError):
         return UpstreamError(f"{who} was silent for too long.", 504)
     return UpstreamError(f"{who} broke off ({type(error).__name__}).")

@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from rehit.cache.exchange import Call, Reply, Request, UpstreamError
+from rehit.cache.exchange import Call, Reply, Request, UnreachableError
 from rehit.core.entry import Scope
 from rehit.gateway.routing.options import HealthOptions
 from rehit.gateway.routing.router import Router
@@ -39,7 +39,7 @@ class FakeReplica:
         if not is_check:
             self.calls.append(call)
         if self.is_down:
-            raise UpstreamError("cannot be reached")
+            raise UnreachableError("cannot be reached")
         if self.is_frozen:
             await asyncio.Event().wait()
         if is_check:

@@ -76,6 +76,17 @@ async def test_when_all_fail_the_caller_sees_why(make_fleet):
     assert await fleet.ask("c", "Hi") == 3
 
 
+async def test_a_call_that_breaks_replicas_reaches_only_three(make_fleet):
+    fleet = make_fleet(6)
+    fleet.replicas[0].is_down = True
+    for replica in fleet.replicas:
+        replica.pieces = [BROKE]
+    reply = await fleet.router.send(fleet.call(chat("a", "Hi")))
+    with pytest.raises(UpstreamError, match="broke off"):
+        await anext(reply.body)
+    assert sum(len(replica.bodies) for replica in fleet.replicas) == 3
+
+
 async def test_a_cancelled_call_is_no_load(make_fleet):
     fleet = make_fleet(2)
     fleet.replicas[0].is_frozen = True

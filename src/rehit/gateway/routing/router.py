@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from rehit.cache.exchange import Call, Reply, Upstream, UpstreamError
+from rehit.cache.exchange import Call, Reply, UnreachableError, Upstream, UpstreamError
 from rehit.core.entry import Selector
 from rehit.gateway.prompt_memory import Memory, Owner, Purges
 from rehit.gateway.routing import policies
@@ -23,7 +23,7 @@ from rehit.stores.tiered import TieredStore
 
 _DEFAULT_HEALTH = HealthOptions()
 _TRY_ELSEWHERE = FAILING | {429}
-_MAX_REFUSALS = 3  # the request itself may be what makes replicas fail
+_MAX_DELIVERIES = 3  # the request itself may be what makes replicas fail
 _RESPONSES_REMEMBERED = 50_000
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"(resp[^"]{1,200})"')
 _RESPONSE_PATH = re.compile(r"/responses/([^/]+)")
@@ -58,24 +58,25 @@ class Router:
         # Repeating anything but a plain question could do its work twice.
         may_repeat = call.query is not None and not call.query.bypass
         segments = self._segments(call)
-        untried, num_refusals = list(self._replicas), 0
+        untried, num_deliveries = list(self._replicas), 0
         while True:
             replica = await self._choose(call, segments, untried)
             untried.remove(replica)
-            has_fallback = may_repeat and bool(untried)
+            has_fallback = may_repeat and bool(untried) and num_deliveries + 1 < _MAX_DELIVERIES
             try:
                 reply = await self._send_to(replica, call, has_fallback)
+            except UnreachableError:
+                if not (may_repeat and untried):
+                    raise
+                continue
             except UpstreamError:
-                if has_fallback:
-                    continue
-                raise
-            num_refusals += 1
-            if (
-                reply.status not in _TRY_ELSEWHERE
-                or num_refusals == _MAX_REFUSALS
-                or not (has_fallback and any(other.is_healthy for other in untried))
-            ):
+                if not has_fallback:
+                    raise
+                num_deliveries += 1
+                continue
+            if not (reply.status in _TRY_ELSEWHERE and has_fallback and any(r.is_healthy for r in untried)):
                 return reply
+            num_deliveries += 1
             await discard(reply)
 
     def status(self) -> list[dict[str, Any]]:
