@@ -39,6 +39,18 @@ def test_a_plain_reply_that_breaks_off_or_has_no_real_status_is_502(gateway, ups
     assert gateway.ask("A").status_code == 502
 
 
+def test_an_encoding_that_the_gateway_cannot_undo_stays_named(gateway, upstream):
+    upstream.script.append(Scripted(b"\x1f\x9dpacked", headers={"content-encoding": "compress"}))
+    reply = gateway.ask("A")
+    assert (reply.headers["content-encoding"], reply.content) == ("compress", b"\x1f\x9dpacked")
+    assert not is_hit(gateway.ask("A"))
+
+
+def test_the_reply_to_head_keeps_its_length(gateway, upstream):
+    upstream.script.append(Scripted(b"12345"))
+    assert gateway.client.head("/v1/files/f/content").headers["content-length"] == "5"
+
+
 def test_an_unreachable_upstream_gives_502_while_hits_go_on(start_gateway, provider):
     gateway = start_gateway("--upstream", provider.url)
     gateway.ask("A")
