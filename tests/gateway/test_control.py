@@ -134,3 +134,11 @@ def test_only_its_own_tenant_or_the_admin_may_call_an_answer_wrong(gateway, upst
     assert gateway.admin("api/feedback", feedback).status_code == 404
     assert not is_hit(gateway.ask("A"))
     assert gateway.admin("api/feedback", feedback).json()["purged"] == 1
+
+
+def test_a_blank_token_file_opens_nothing(start_gateway, provider, tmp_path):
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store" / "admin-token").write_text("\n")
+    gateway = start_gateway("--upstream", provider.url, env={"REHIT_ADMIN_TOKEN": None})
+    assert gateway.client.get("/rehit/api/stats", headers={"authorization": "Bearer"}).status_code == 401
+    assert "admin-token is blank" in gateway.log

@@ -23,9 +23,10 @@ def admin_token(store: str) -> str:
     if token := os.environ.get(VARIABLE, "").strip():
         return token
     try:
-        return private_token(token_file(store))
+        if token := private_token(token_file(store)):
+            return token
+        cause = f"{token_file(store)} is blank"
     except OSError as error:
-        log.warning(
-            "No admin token can be kept (%s), so the admin routes are closed. Set %s.", error, VARIABLE
-        )
-        return secrets.token_urlsafe(32)
+        cause = str(error)
+    log.warning("No admin token can be kept (%s), so the admin routes are closed. Set %s.", cause, VARIABLE)
+    return secrets.token_urlsafe(32)
