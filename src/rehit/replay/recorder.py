@@ -173,11 +173,12 @@ class Recorder:
         record.failed = answer is None
         if answer:
             record.usage, record.answer_bytes = answer.usage, len(answer.body)
-            served = header_value(reply.headers, status.NAME).rpartition("rehit; ")[2]
+            served = status.parameters(reply.headers)
             # A semantic hit's answer is another question's, and would make a replay find every match right.
-            text = api.answer_text(answer) if isinstance(api, TextApi) and "=semantic" not in served else None
+            is_own = served.get("detail") != "semantic"
+            text = api.answer_text(answer) if isinstance(api, TextApi) and is_own else None
             record.answer = text and text.encode(errors="replace").decode()
-            if not served.startswith("hit"):
+            if "hit" not in served:
                 record.seconds = round(exchange.seconds, 4)
         return record
 

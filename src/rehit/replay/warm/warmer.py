@@ -9,6 +9,7 @@ from datetime import datetime
 import aiohttp
 import msgspec
 
+from rehit.cache import status
 from rehit.cache.credentials import names_credential, split_query
 from rehit.cache.ledger import Ledger
 from rehit.cache.screening import all_text
@@ -161,15 +162,15 @@ class Warmer:
         return headers
 
     def _count(self, keyed: Keyed, reply: aiohttp.ClientResponse, body: bytes) -> Answer | None:
-        _, is_rehit, outcome = reply.headers.get("cache-status", "").rpartition("rehit; ")
+        outcome = status.parameters([(name.lower(), value) for name, value in reply.raw_headers])
         if reply.status != 200:
             self._fail(f"status {reply.status}: {body[:300].decode(errors='replace')}")
             return None
-        if not is_rehit:
+        if not outcome:
             raise RehitError(f"{self._options.gateway} answers, but is not a rehit gateway.")
         answer = keyed.api.read(keyed.query, reply.headers.get("content-type", ""), body)
         result = self._result
-        if not outcome.startswith("hit"):
+        if "hit" not in outcome:
             self._num_paid_for += 1
             usage = answer.usage or _estimated_usage(keyed, answer, body)
             result.tokens += usage.total
@@ -178,11 +179,11 @@ class Warmer:
         if not isinstance(answer, Answer):
             self._fail(f"the answer was not one to store ({answer.reason})")
             return None
-        if outcome.startswith("fwd=bypass") and "detail=shadow" not in outcome:
-            self._fail(f"the gateway did not cache it ({outcome.rpartition('detail=')[2]})")
+        if outcome.get("fwd") == "bypass" and outcome.get("detail") != "shadow":
+            self._fail(f"the gateway did not cache it ({outcome.get('detail')})")
             return None
         self._failures_in_a_row = 0
-        if outcome.startswith("hit"):
+        if "hit" in outcome:
             result.already_cached += 1
         else:
             result.fetched += 1
