@@ -5,12 +5,9 @@ nearest questions. If two clusters' questions are as much each other's neighbour
 question does not decide which of the two the model says, and either would have been its answer.
 """
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from rehit.semantic.vectors import Vectors, group_means
+from rehit.semantic.vectors import Numbers, Vectors, group_means
 
 ESTABLISHED = 3  # answers in a cluster whose centre can be trusted
 
@@ -20,8 +17,6 @@ _RELATED = 0.25  # the least score between two wordings of one answer
 _SMALLEST_HALF = 4
 _GAP = 0.85  # the score between two halves, as a share of that within them
 _TOGETHER = 0.2  # of the neighbours of a cluster's questions
-
-Numbers = NDArray[Any]
 
 
 def renumbered(clusters: Numbers) -> Numbers:

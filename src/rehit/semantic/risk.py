@@ -6,10 +6,11 @@ Audits label the look-ups that would otherwise always be served.
 
 import math
 from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+
+from rehit.semantic.vectors import Numbers
 
 MAX_LABELS = 3000
 MIN_LABELS = 30
@@ -20,8 +21,6 @@ _ROOM = 0.035  # for chance, which matters more to a small budget: 74% of 1% is 
 _DOUBT = 0.4  # errors assumed beyond those seen, so a tighter budget takes more labels
 _WORST_HIT = 4  # no single hit may be riskier than this many budgets
 _RECENT_LABELS = 60
-
-Numbers = NDArray[Any]
 
 
 class Label(NamedTuple):

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Vectors = NDArray[np.float32]
+Numbers = NDArray[Any]
 
 
-def normalised(vectors: NDArray[Any]) -> Vectors:
+def normalised(vectors: Numbers) -> Vectors:
     lengths = np.sqrt(np.einsum("...i,...i->...", vectors, vectors))[..., None]
     return (vectors / np.maximum(lengths, 1e-9)).astype(np.float32, copy=False)  # type: ignore[no-any-return]
 
@@ -23,7 +24,7 @@ def unpacked(rows: Sequence[bytes]) -> Vectors:
     return normalised(np.frombuffer(b"".join(rows), dtype=np.int8).reshape(len(rows), -1).astype(np.float32))
 
 
-def group_means(vectors: Vectors, groups: NDArray[Any]) -> Vectors:
+def group_means(vectors: Vectors, groups: Numbers) -> Vectors:
     """`groups` numbers the rows' groups from 0, without gaps."""
     order = np.argsort(groups, kind="stable")
     sizes = np.bincount(groups)

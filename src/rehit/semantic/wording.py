@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rehit.semantic.clustering import Numbers, anchors, linked, merge_mixed, renumbered, split_unmixed
+from rehit.semantic.clustering import anchors, linked, merge_mixed, renumbered, split_unmixed
 from rehit.semantic.guards.vetoes import veto
 from rehit.semantic.judge import facts_conflict
 from rehit.semantic.records import Record
-from rehit.semantic.vectors import Vectors, Whitening, group_means, unpacked
+from rehit.semantic.vectors import Numbers, Vectors, Whitening, group_means, unpacked
 
 _TWIN_COSINE = 0.8
 _MIN_TWINS = 20
@@ -136,7 +136,12 @@ def _held_out_scores(gists: Vectors, centre: Vectors, twins: Numbers) -> Numbers
 
 
 def _loose_score(whitened: Vectors, clusters: Numbers, is_anchor: Numbers, tight: float) -> float:
-    """A score that nearly all of a group's answers reach with it, and few of its nearest rival's do."""
+    """A score that nearly all of a group's answers reach with it, and few of its nearest rival's do.
+
+    Two wordings of one answer that stayed apart count as close rivals, which raises the score for every
+    group and costs hits until a later study. A rule that merged them would also merge answers that differ
+    in one detail.
+    """
     anchored, is_member = np.flatnonzero(is_anchor), is_anchor[clusters]
     if len(anchored) < 2:
         return tight
