@@ -21,7 +21,9 @@ _RETRY_SECONDS = 2.0
 _PATIENCE_SECONDS = 0.25
 
 
-class Replica(Protocol):
+class View(Protocol):
+    """What is kept in memory."""
+
     def reset(self, entries: Iterable[Entry]) -> None: ...
 
     def take(self, entries: list[Entry]) -> None: ...
@@ -31,10 +33,10 @@ class Replica(Protocol):
 
 class Follower:
     def __init__(
-        self, store: TieredStore, replica: Replica, selector: Selector, prefix: str, later: Later | None
+        self, store: TieredStore, view: View, selector: Selector, prefix: str, later: Later | None
     ) -> None:
         """Follows the keys that start with `prefix`. Without `later`, only `catch_up` applies changes."""
-        self._store, self._replica, self._selector, self._prefix = store, replica, selector, prefix
+        self._store, self._view, self._selector, self._prefix = store, view, selector, prefix
         self._later = later
         self._changes: deque[Change] = deque()
         self._own: set[str] = set()
@@ -45,15 +47,15 @@ class Follower:
         self.close = store.subscribe(self._hear)
 
     def put(self, entry: Entry) -> bool:
-        """Stores an entry that the replica is given directly."""
+        """Stores an entry that the view is given directly."""
         self._own.add(entry.key)
         is_taken = self._store.put(entry)
         if not is_taken:
             self._own.discard(entry.key)
         return is_taken
 
-    def catch_up(self, patience: float = _PATIENCE_SECONDS) -> None:
-        if (self._changes or self._is_lost) and self._busy.acquire(timeout=patience):
+    def catch_up(self, patience_seconds: float = _PATIENCE_SECONDS) -> None:
+        if (self._changes or self._is_lost) and self._busy.acquire(timeout=patience_seconds):
             try:
                 self._apply()
             except Exception as error:
@@ -76,7 +78,7 @@ class Follower:
 
     def _catch_up_later(self) -> None:
         self._is_scheduled = False
-        self.catch_up(patience=-1)
+        self.catch_up(patience_seconds=-1)
 
     def _apply(self) -> None:
         changes = [self._changes.popleft() for _ in range(len(self._changes))]
@@ -85,7 +87,7 @@ class Follower:
             if time.monotonic() >= self._retry_at:
                 self._own.clear()
                 entries = self._store.scan(self._selector)
-                self._replica.reset(entry for entry in entries if entry.key.startswith(self._prefix))
+                self._view.reset(entry for entry in entries if entry.key.startswith(self._prefix))
                 self._is_lost = False
             return
         if any(isinstance(change, Purged) for change in changes):
@@ -96,7 +98,7 @@ class Follower:
                 key for key, entry in zip(queued, self._store.get_many(queued), strict=True) if entry is None
             ]
             self._own.difference_update(gone)
-            self._replica.drop(gone, is_purge=True)
+            self._view.drop(gone, is_purge=True)
         # A purge's removals follow it in the feed, perhaps in the next batch.
         is_purge = time.monotonic() - self._purged_at < _RETRY_SECONDS
         keys = list(dict.fromkeys(change.key for change in changes if isinstance(change, Written | Removed)))
@@ -105,7 +107,5 @@ class Follower:
             found = self._store.get_many(batch)  # what is there now, whatever happened in between
             if None in found and self._store.problem:
                 raise StoreError(self._store.problem)
-            self._replica.drop(
-                [key for key, entry in zip(batch, found, strict=True) if entry is None], is_purge
-            )
-            self._replica.take([entry for entry in found if entry is not None])
+            self._view.drop([key for key, entry in zip(batch, found, strict=True) if entry is None], is_purge)
+            self._view.take([entry for entry in found if entry is not None])

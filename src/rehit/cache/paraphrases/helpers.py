@@ -71,14 +71,14 @@ class Helpers:
 
     @staticmethod
     async def _send(
-        call: Call, upstream: Upstream, api: Api, path: str, fields: dict[str, Any], seconds: float
+        call: Call, upstream: Upstream, api: Api, path: str, fields: dict[str, Any], timeout_seconds: float
     ) -> tuple[Query, str, bytes]:
         headers = [header for header in call.request.headers if header[0] not in _BODY_HEADERS]
         request = Request("POST", path, call.request.query_string, headers, dumps(fields))
         query = api.parse(request.body, {})
         assert query is not None
         scope = msgspec.structs.replace(call.scope, may_store=False)
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(timeout_seconds):
             reply = await upstream.send(Call(request, scope, api, query, call.began_at))
             body = await whole_body(reply)
         if reply.status != 200:

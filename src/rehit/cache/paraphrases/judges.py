@@ -12,7 +12,8 @@ from rehit.core.errors import ConfigError, RehitError
 from rehit.core.loading import load_function
 from rehit.semantic.options import LOCAL_JUDGE, upstream_model
 
-Judge = Callable[[Call, Upstream, str, str, str], Awaitable[bool]]  # …the question, a stored and a new answer
+# The texts are the question, a stored answer and a new one.
+Judge = Callable[[Call, Upstream, str, str, str], Awaitable[bool]]
 
 _FUNCTION_SECONDS = 60
 _MAX_CHARACTERS = 24_000

@@ -83,15 +83,16 @@ class SemanticMatcher(PinnedMatcher):
         entry, scope, cache = finding.entry, question.scope, self._runner.cache
         assert entry is not None and cache is not None
         cache.served(question, finding)
-        texts = (entry.key, question.text, finding.matched_text)
         hit = Hit(
-            question.began_at,
-            scope.tenant,
-            scope.namespace,
-            question.model,
-            *texts,
-            finding.similarity or 0.0,
-            finding.detail,
+            time=question.began_at,
+            tenant=scope.tenant,
+            namespace=scope.namespace,
+            model=question.model,
+            key=entry.key,
+            question=question.text,
+            matched=finding.matched_text,
+            similarity=finding.similarity or 0.0,
+            detail=finding.detail,
         )
         if scope.may_store:
             self._background.start(self._hits.note(hit, finding.asked, scope, entry))
@@ -127,11 +128,10 @@ class SemanticMatcher(PinnedMatcher):
                 raise TimeoutError("it cannot keep up")
             same_as = await self._first_agreeing(match, answered.text, rivals)
         except Exception as error:
+            cause = str(error) or type(error).__name__
             if self._judge_problem is None:
-                log.warning("The judge failed: %s", str(error) or type(error).__name__)
-            self._judge_problem = (
-                f"Caching exactly only, since the judge failed: {str(error) or type(error).__name__}"
-            )
+                log.warning("The judge failed: %s", cause)
+            self._judge_problem = f"Caching exactly only, since the judge failed: {cause}"
             cache.teacher.judge_failed(question.scope.tenant)
             return
         finally:
@@ -162,13 +162,8 @@ class _Paraphrase:
     def __init__(
         self, matcher: SemanticMatcher, call: Call, upstream: Upstream, question: Question, finding: Finding
     ) -> None:
-        self._matcher, self.call, self.upstream, self.question, self.finding = (
-            matcher,
-            call,
-            upstream,
-            question,
-            finding,
-        )
+        self._matcher, self.call, self.upstream = matcher, call, upstream
+        self.question, self.finding = question, finding
         self.detail, self.similarity = finding.detail, finding.similarity
         self.entry = finding.entry if finding.is_hit else None
         self.answer: Answer | None = None

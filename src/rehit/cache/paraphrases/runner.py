@@ -36,7 +36,7 @@ class Runner:
         self._following = ThreadPoolExecutor(1, "rehit-semantic-feed")
         self._studying = ThreadPoolExecutor(1, "rehit-semantic-study")
         self._current = threading.local()  # on whose behalf a thread reaches the upstream
-        self._cache: SemanticCache | None = None
+        self.cache: SemanticCache | None = None
         self._opening = threading.Lock()
         self._reader: Embedder | None = None  # kept while an embedder behind the upstream keeps failing
         self._paused_until: dict[str, float] = {}  # by tenant for such an embedder, else under ""
@@ -64,7 +64,7 @@ class Runner:
         def in_thread() -> Result:
             self._current.caller = (loop, call, upstream)
             try:
-                return work(self._cache or self._opened())
+                return work(self.cache or self._opened())
             finally:
                 self._current.caller = None
 
@@ -77,19 +77,15 @@ class Runner:
         self.problem = None
         return result
 
-    @property
-    def cache(self) -> SemanticCache | None:
-        return self._cache
-
     def close(self) -> None:
-        if self._cache is not None:
-            self._cache.close()
+        if self.cache is not None:
+            self.cache.close()
         for threads in (self._threads, self._following, self._studying):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _opened(self) -> SemanticCache:
         with self._opening:
-            if self._cache is None:
+            if self.cache is None:
                 remote = (
                     FunctionEmbedder(self._embed_upstream, self._options.embedder)
                     if self._remote_model
@@ -101,8 +97,8 @@ class Runner:
                 soon, later = (
                     (None, None) if self._offline else map(_logging, (self._following, self._studying))
                 )
-                self._cache = SemanticCache(self._store, self._options, models, soon, later)
-            return self._cache
+                self.cache = SemanticCache(self._store, self._options, models, soon, later)
+            return self.cache
 
     def _embed_upstream(self, texts: list[str]) -> Any:
         loop, call, upstream = self._current.caller
@@ -113,7 +109,7 @@ class Runner:
         self._store.counters.add("semantic_failures", part="embedder")
         cause, now = str(error) or type(error).__name__, time.monotonic()
         self.problem = f"Caching exactly only, since the embedder failed: {cause}"
-        if isinstance(error, TimeoutError) or (self._cache is None and not self._remote_model):
+        if isinstance(error, TimeoutError) or (self.cache is None and not self._remote_model):
             self._paused_until = {name: until for name, until in self._paused_until.items() if until > now}
             self._paused_until[caller] = now + _PAUSE_SECONDS
         if now - self._logged_at >= _LOG_SECONDS:
