@@ -197,6 +197,15 @@ def test_a_flags_text_is_not_taken_for_what_it_names(build, tmp_path):
             build(tmp_path / "a.jsonl", **{name: value})
 
 
+def test_an_empty_name_is_not_the_current_folder(tokenizer_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = write_jsonl(tmp_path / "a.jsonl", ["x"])
+    for tokenizer, out in [("", "out"), (tokenizer_file, "")]:
+        with pytest.raises(ConfigError, match=r"^(tokenizer|out) must"):
+            build_dataset(path, tokenizer, out)
+    assert list(tmp_path.iterdir()) == [path]
+
+
 def test_a_map_function_may_drop_rows_and_its_errors_name_the_row(build, expected, tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("q,a\none,1\ntwo,0\nthree,x\n")

@@ -56,8 +56,7 @@ class Storage:
         layer, model, seconds, tags = self._layer, self._model, self._ttl_seconds, self._tags
         if isinstance(self._store, Cache):
             return self._store._section(layer, model, seconds, tags)
-        store = open_store(self._store, self._options)
-        return Section(store, layer, namespace="", model=model, ttl_seconds=seconds, tags=tags)
+        return Section(open_store(self._store, self._options), layer, "", model, seconds, tags)
 
     def key(self, *parts: bytes | str) -> str:
         return self._section.key(*parts)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 import msgspec
 
 from rehit.cache import purging
+from rehit.cache.library.approximate.opening import EMBEDDER_MATCHES, FUNCTION_MATCHES, open_lookalikes
 from rehit.cache.library.batch import run_async_batch, run_batch
 from rehit.cache.library.checks import checked_namespace, checked_tags, is_async
 from rehit.cache.library.flights import Flights
@@ -25,7 +26,6 @@ from rehit.core.settings import suggestion
 from rehit.core.units import parse_duration
 
 if TYPE_CHECKING:
-    from rehit.cache.library.approximate.lookalikes import LookAlikes
     from rehit.cache.library.embedder import AsyncEmbedder, Embedder
     from rehit.cache.library.pipeline_thread import PipelineThread
 
@@ -80,9 +80,8 @@ class Cache:
 
         `service` is what keys call the upstream, as with `rehit serve --service`.
         """
-        if not all(hasattr(client, name) for name in ("_client", "copy", "base_url")) or isinstance(
-            client, type
-        ):
+        is_client = all(hasattr(client, name) for name in ("_client", "copy", "base_url"))
+        if not is_client or isinstance(client, type):
             raise ConfigError(
                 f"wrap takes an OpenAI or Anthropic client, such as openai.OpenAI(), not {client!r}"
             )
@@ -138,7 +137,7 @@ class Cache:
                 ignore=ignore,
                 validate=validate,
                 retries=retries,
-                lookalikes=self._lookalikes(section, match, ("exact", "image", "audio")),
+                lookalikes=open_lookalikes(section, match, FUNCTION_MATCHES),
             )
             wrapper = memo.wrapper()
             wrapper.refresh, wrapper.batch = memo.refresh, functools.partial(batch, memo)
@@ -176,9 +175,7 @@ class Cache:
 
         encoder = encoder_for(source, model, role)
         section = self._section(Layer.EMBEDDING, encoder.model, ttl, tags)
-        lookalikes = self._lookalikes(
-            section, match, ("exact", "sentences", "near-duplicate", "image", "audio")
-        )
+        lookalikes = open_lookalikes(section, match, EMBEDDER_MATCHES)
         kind = AsyncEmbedder if is_async(encoder.function) else Embedder
         return kind(encoder, section, role=role, match=match, lookalikes=lookalikes)
 
@@ -266,24 +263,7 @@ class Cache:
 
     def _section(self, layer: str, model: str, ttl: Duration, tags: Iterable[str]) -> Section:
         seconds = self._settings.ttl if ttl is None else parse_duration(ttl, "ttl")
-        return Section(
-            self._store,
-            layer,
-            namespace=self._namespace,
-            model=model,
-            ttl_seconds=seconds,
-            tags=checked_tags(tags),
-        )
-
-    def _lookalikes(self, section: Section, match: str, choices: tuple[str, ...]) -> "LookAlikes | None":
-        if match not in choices:
-            raise ConfigError(f"match must be one of {', '.join(choices)}, not {match!r}")
-        if match in ("exact", "sentences"):
-            return None
-        with needs_extra("media", f"match={match!r}"):
-            from rehit.cache.library.approximate.lookalikes import LookAlikes
-
-        return LookAlikes(match, section)
+        return Section(self._store, layer, self._namespace, model, seconds, checked_tags(tags))
 
 
 def checked_cache(cache: Any) -> Cache:

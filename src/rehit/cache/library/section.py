@@ -31,7 +31,6 @@ class Section:
         self,
         store: TieredStore,
         layer: str,
-        *,
         namespace: str,
         model: str,
         ttl_seconds: float,

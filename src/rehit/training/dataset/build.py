@@ -12,7 +12,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from rehit.cache.library.notices import warn
-from rehit.core.errors import InputError
+from rehit.core.errors import ConfigError, InputError
 from rehit.core.fingerprint import FunctionFingerprint
 from rehit.files.rows import BadRow
 from rehit.files.source import Progress, suffix_of
@@ -63,6 +63,9 @@ def build_dataset(
     `tokenizer` is a name, a path, or a tokenizer object. `progress` gets bytes done and bytes in all.
     """
     settings = BuildOptions(**options)
+    for name, value in (("tokenizer", tokenizer), ("out", out)):
+        if isinstance(value, str) and not value.strip():  # most often an unset shell variable
+            raise ConfigError(f"{name} must not be empty")
     inputs = find_inputs([files] if isinstance(files, str | os.PathLike) else files, settings)
     folder = Folder(out)
     try:
