@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 SPEED = runpy.run_path(str(Path(__file__).parents[2] / "src/rehit/kv/compression/evaluation/speed.py"))
-MODEL, RATIO = sys.argv[1], 1 - float(sys.argv[2])
+MODEL, DTYPE, RATIO = sys.argv[1], sys.argv[2], 1 - float(sys.argv[3])
 PRESSES = {
     "streaming": lambda: kvpress.StreamingLLMPress(RATIO),
     "h2o": lambda: kvpress.ObservedAttentionPress(RATIO),
@@ -24,7 +24,7 @@ PRESSES = {
 
 @cache
 def model_for(attention):
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype="auto", attn_implementation=attention)
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPE, attn_implementation=attention)
 
 
 class Pressed:

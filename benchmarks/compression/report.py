@@ -12,12 +12,16 @@ from rehit.kv.compression.evaluation.quality import Outcome
 from rehit.kv.compression.evaluation.speed import NEW_TOKENS, Speed
 from rehit.kv.compression.evaluation.summary import HEADER, Row, Tally, summarise
 from rehit.kv.compression.evaluation.tasks import CODE_CONTINUATION, FACTS_PER_CONTEXT, PROSE_CONTINUATION
+from rehit.kv.compression.planning import VALUE_BYTES
+
+_BITS = 8 * VALUE_BYTES[s.DTYPE]
 
 Outcomes = list[dict[str, Outcome]]
 Target = tuple[str, str, str, str]
 
 
 def write_report(study: Study) -> None:
+    versions = study.peer_versions()  # first, so that a broken peer wastes no work
     prose, code, controls, speeds = study.prose(), study.code(), study.controls(), study.speeds()
     rows = {}
     for method, keep in [("full", None), *s.BUDGETS]:
@@ -29,8 +33,7 @@ def write_report(study: Study) -> None:
     picture.parent.mkdir(exist_ok=True)
     save_plot(list(rows.values()), f"SmolLM2-135M-Instruct, contexts of {s.TOKENS:,} tokens", picture)
 
-    timed = study.peer_speeds()
-    peer_rows, peer_target = _beside_kvpress(prose, study.peer_quality(), timed["runs"])
+    peer_rows, peer_target = _beside_kvpress(prose, study.peer_quality(), study.peer_speeds())
     targets = [
         *_budget_targets(rows, prose),
         _anchor_target(study.anchors()),
@@ -55,17 +58,18 @@ a keep of {KEEP}, and {_mean_kl(controls, "random, as stopwords"):.4f} at the si
 ({stop_words.bytes_per_token / rows["full"].bytes_per_token:.0%}).
 `aqua` also holds {format_size(rows["aqua"].shared_bytes)} of predictors, once for all sequences.
 
-Beside kvpress {timed["versions"]["kvpress"]} (on transformers {timed["versions"]["transformers"]}) at a keep of {KEEP}. Each cell is rehit / kvpress.
+Beside kvpress {versions["kvpress"]} (on transformers {versions["transformers"]}) at a keep of {KEEP}. Each cell is rehit / kvpress.
 
 {table(("Method", "Bytes a token", "KL", "Facts, asked later", "Prefill, s", "Tokens/s"), peer_rows)}
 
-**Method.** SmolLM2-135M-Instruct in bfloat16, on contexts of {s.TOKENS:,} tokens. The samples are small: a
+**Method.** SmolLM2-135M-Instruct in {s.DTYPE}, on contexts of {s.TOKENS:,} tokens. In 16 bits, the full cache and
+the methods that only select take half of these bytes, and the quantisers a little less. The samples are small: a
 difference of two or three facts, or of a tenth of a KL, is within the noise.
 
 - Prose: {s.NUM_PROSE} contexts from Python's language reference, each with {FACTS_PER_CONTEXT} five-digit facts at
   even depths. A fact is found if greedy decoding gives every digit. "Seen" compresses the question with the
   context (for `kvzip`, one question a context); "later" asks it of the compressed context. KL, from the full
-  cache in nats, and perplexity are over the next {PROSE_CONTINUATION} tokens. Rounding alone gives a KL like `int8`'s.
+  cache in nats, and perplexity are over the next {PROSE_CONTINUATION} tokens.
 - Code: {s.NUM_CODE} modules of the standard library ({s.NUM_ANCHOR_FILES} for the fine-tuned anchors), with the loss over the
   next {CODE_CONTINUATION} tokens. A line counts if all of it follows from its first token. ± is a standard error over contexts.
 - The predictors were fitted on {s.CALIBRATION_TOKENS:,} tokens, and the anchors trained for {s.TRAINING_STEPS} steps of
@@ -135,7 +139,7 @@ def _anchor_target(files: list[dict[str, float]]) -> Target:
 def _aqua_target(rows: dict[str, Row], controls: Outcomes) -> Target:
     aqua, plain = rows["aqua"], _mean_kl(controls, "no prediction")
     bits, int2_bits = (
-        16 * size / rows["full"].bytes_per_token
+        _BITS * size / rows["full"].bytes_per_token
         for size in (aqua.bytes_per_token, controls[0]["int2"].bytes_per_token)
     )
     return (
@@ -149,10 +153,12 @@ def _aqua_target(rows: dict[str, Row], controls: Outcomes) -> Target:
 
 def _recall_targets(rows: dict[str, Row]) -> list[Target]:
     full, kvzip, snapkv = rows["full"], rows[key_of("kvzip", KEEP)], rows[key_of("snapkv", KEEP)]
-    small = [
-        row for row in rows.values() if "+" in row.method and full.bytes_per_token >= 8 * row.bytes_per_token
-    ]
-    best = max(small, key=lambda row: (row.facts_later.right, -row.bytes_per_token))
+
+    def shrinkage(row: Row) -> float:
+        return full.bytes_per_token * 16 / _BITS / row.bytes_per_token
+
+    combined = [row for row in rows.values() if "+" in row.method]
+    best = max(combined, key=lambda row: (shrinkage(row) >= 8, row.facts_later.right, shrinkage(row)))
     return [
         (
             "KVzip",
@@ -163,9 +169,9 @@ def _recall_targets(rows: dict[str, Row]) -> list[Target]:
         (
             "Best combination",
             "≥ 8 × smaller than 16 bits, ≥ 90% of the full cache's facts",
-            f"`{best.method}` keeping {best.keep}: {full.bytes_per_token / best.bytes_per_token:.1f} × smaller, "
+            f"`{best.method}` keeping {best.keep}: {shrinkage(best):.1f} × smaller, "
             f"{best.facts_later} asked later",
-            verdict(best.facts_later.right >= 0.9 * full.facts_later.right),
+            verdict(shrinkage(best) >= 8 and best.facts_later.right >= 0.9 * full.facts_later.right),
         ),
     ]
 

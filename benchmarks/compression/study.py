@@ -31,17 +31,18 @@ from rehit.kv.methods.base import Layer, Prompt, Uniform
 from rehit.kv.methods.integer import Integer
 from rehit.kv.methods.snapkv import SnapKV
 
+DTYPE = "float32"  # Without AVX-512, torch is 7 times slower in bfloat16, and 35 times in training.
 TOKENS, KEEP, TIGHT = 1000, 0.3, 0.1
-NUM_PROSE, NUM_CODE, NUM_ANCHOR_FILES, NUM_PEER = 6, 4, 12, 2
-CALIBRATION_TOKENS, TRAINING_STEPS, TRAINING_TOKENS = 8192, 64, 512
+NUM_PROSE, NUM_CODE, NUM_ANCHOR_FILES, NUM_PEER = 4, 3, 8, 2
+CALIBRATION_TOKENS, TRAINING_STEPS, TRAINING_TOKENS = 8192, 32, 512
 SHARED_WITH_KVPRESS = ("streaming", "h2o", "snapkv", "merge", "kvzip")
 SEEN_BY_PEER = (1, 4)  # Each of these questions costs the peer a prefill.
 BUDGETS = [
-    *[(method, KEEP) for method in ("streaming", "h2o", "merge", "stopwords", "anchor")],
-    *[(method, keep) for method in ("snapkv", "xkv", "squeeze", "kvzip") for keep in (KEEP, TIGHT)],
+    *[(method, KEEP) for method in ("streaming", "h2o", "merge", "stopwords", "anchor", "squeeze")],
+    *[(method, keep) for method in ("snapkv", "xkv", "kvzip") for keep in (KEEP, TIGHT)],
     *[(method, None) for method in ("int8", "int4", "aqua")],
     ("kvzip+int4", KEEP),
-    ("kvzip+int4", 0.35),
+    ("kvzip+int4", 0.25),
 ]
 ENGINE_PROMPT, ENGINE_POOL = 2000, "90MB"
 ENGINE_LOADS = {600: 4, 64: 2}  # tokens in an answer: requests
@@ -98,6 +99,9 @@ class Study:
     def peer_speeds(self) -> dict[str, Any]:
         return self._part("kvpress-speeds", self._time_beside_peer)
 
+    def peer_versions(self) -> dict[str, str]:
+        return self._part("kvpress-versions", self._ask_peer, "versions")
+
     def engine(self) -> dict[str, dict[str, float]]:
         return self._part("engine", self._time_engine)
 
@@ -114,7 +118,7 @@ class Study:
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(load_model(MODEL))
+        return Decoder(load_model(MODEL, DTYPE))
 
     @cached_property
     def _prose(self) -> list[tasks.Passage]:
@@ -204,19 +208,21 @@ class Study:
             for method, sides in runs.items():
                 sides["kvpress"].append(self._ask_peer("speed", method=method, context=context))
                 sides["rehit"].append(runner.time_trial(self._trials[key_of(method, KEEP)], context))
-        return {"runs": runs, "versions": self._ask_peer("versions")}
+        return runs
 
     @cached_property
     def _peer(self) -> subprocess.Popen[str]:
         python = peer_environment("kvpress", "torch==2.13.0", "kvpress") / "python"
-        command = [python, Path(__file__).with_name("kvpress_side.py"), MODEL, str(KEEP)]
+        command = [python, Path(__file__).with_name("kvpress_side.py"), MODEL, DTYPE, str(KEEP)]
         return self._stack.enter_context(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         )
 
     def _ask_peer(self, name: str, **arguments: Any) -> Any:
         print(json.dumps([name, arguments]), file=self._peer.stdin, flush=True)
-        return json.loads(self._peer.stdout.readline())
+        if not (answer := self._peer.stdout.readline()):
+            raise RuntimeError("kvpress's side has ended; its error is above")
+        return json.loads(answer)
 
     def _time_engine(self) -> dict[str, dict[str, float]]:
         """Generated tokens a second, prefill included, by length of answer. No two prompts share a prefix."""
