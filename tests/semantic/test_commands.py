@@ -86,6 +86,8 @@ def test_pinned_rows_answer_exact_questions_without_the_extra(tmp_path, start_ga
         turns = [{"role": "system", "content": system}, {"role": "user", "content": question}]
         return outcome(gateway.ask(question, {"cache-control": "no-store"}, messages=turns, model=model))
 
+    assert outcome(gateway.ask(question, {"rehit-tags": "user-42"})) == "pinned"
+    assert gateway.purge(tag="user-42") == 0
     assert under("Be brief.") == "pinned"
     for change in (
         {"key": "sk-two"},

@@ -17,6 +17,7 @@ from rehit.cache.revocation import Standing
 from rehit.cache.rules import Rules
 from rehit.cache.versions import Versions
 from rehit.core.entry import Entry, Layer, Selector
+from rehit.semantic.faq import FAQ_TAG
 from rehit.stores.base import Change, Lost, Purged
 from rehit.stores.tiered import TieredStore
 
@@ -69,15 +70,14 @@ class Shelf:
         return True
 
     def tag(self, job: Job, entries: Sequence[Entry]) -> None:
-        """A hit adds its tags, though not to entries that the caller may only read."""
+        """A hit adds its tags, though not to what the caller may only read, as the operator's FAQ."""
         scope, writes = job.call.scope, job.context.placement.writes
         if not scope.tags or not scope.may_store:
             return
         tags = set(scope.tags)
+        own = (entry for entry in entries if entry.tenant in writes and FAQ_TAG not in entry.tags)
         keys = [
-            entry.key
-            for entry in entries
-            if entry.tenant in writes and not tags.issubset(entry.tags) and len(entry.tags) < MAX_ENTRY_TAGS
+            entry.key for entry in own if not tags.issubset(entry.tags) and len(entry.tags) < MAX_ENTRY_TAGS
         ]
         if keys:
             self.store.add_tags(keys, scope.tags, job.call.began_at)
