@@ -24,14 +24,14 @@ HALF, Q8 = str(FOLDER / "f16.gguf"), str(FOLDER / "q8_0.gguf")
 
 
 @cache
-def prose() -> list[int]:
+def prose(model: str) -> list[int]:
     """The Python language reference, as tokens."""
     text = "\n\n".join(" ".join(topics[name].split()) for name in sorted(topics))
-    return Vocabulary(Checkpoint(MODEL)).encode(text[:300_000])
+    return Vocabulary(Checkpoint(model)).encode(text[:300_000])
 
 
-def passage(length: int, number: int = 0) -> list[int]:
-    return prose()[number * 2100 :][:length]
+def passage(length: int, number: int = 0, model: str = MODEL) -> list[int]:
+    return prose(model)[number * 2100 :][:length]
 
 
 def seconds_of(action: Callable[..., object], *arguments: Any, **options: Any) -> float:
