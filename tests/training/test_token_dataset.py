@@ -24,6 +24,13 @@ def rows(data):
     return [tuple(item.tolist()) for item in data]
 
 
+def test_it_describes_its_build(build, tmp_path, expected):
+    report = build(write_jsonl(tmp_path / "a.jsonl", TEXTS))
+    data = TokenDataset(report.out, 16)
+    num_tokens = sum(map(len, expected(TEXTS)))
+    assert (data.seq_len, data.num_tokens, data.fingerprint) == (16, num_tokens, report.fingerprint)
+
+
 def test_rows_are_the_corpus_in_order(out, expected):
     flat = [token for document in expected(TEXTS) for token in document]
     for seq_len in (16, 700):  # the second spans whole shards

@@ -53,7 +53,8 @@ class TokenDataset(torch.utils.data.Dataset):
         if (rank, world_size) != (None, None) and (rank is None or not 0 <= rank < (world_size or 0)):
             raise ConfigError(f"rank must be 0 or more and below world_size, not {rank} of {world_size}")
         self._corpus = Corpus(path, verify)
-        self._seq_len, self._labels = seq_len, labels
+        self.fingerprint, self.num_tokens = self._corpus.fingerprint, self._corpus.num_tokens
+        self.seq_len, self._labels = seq_len, labels
         self._packing = packing if seq_len else "none"
         self._seed = seed if shuffle else None
         self._given_share = None if rank is None or world_size is None else (rank, world_size)
@@ -61,10 +62,10 @@ class TokenDataset(torch.utils.data.Dataset):
         self._cursor = torch.zeros(2, dtype=torch.int64).share_memory_()  # persistent workers see it change
         self._block: tuple[int, int, list[int]] = (0, 0, [])  # an epoch, a position, and the rows from there
         if seq_len and packing == "concat":
-            self._num_rows = self._corpus.num_tokens // seq_len
+            self._num_rows = self.num_tokens // seq_len
             if not self._num_rows:
                 raise ConfigError(
-                    f"{path} holds {self._corpus.num_tokens} tokens, fewer than one seq_len of {seq_len}"
+                    f"{path} holds {self.num_tokens} tokens, fewer than one seq_len of {seq_len}"
                 )
         else:
             self._bounds = self._corpus.document_bounds()
@@ -87,7 +88,7 @@ class TokenDataset(torch.utils.data.Dataset):
         return self.__getitems__([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        if self._seq_len is None and len(indices) != 1:
+        if self.seq_len is None and len(indices) != 1:
             return [self[index] for index in indices]
         rows = split(as_tensors(self._batch(indices)), torch.unbind)
         if len(rows) > 1 and torch.utils.data.get_worker_info():
@@ -96,14 +97,14 @@ class TokenDataset(torch.utils.data.Dataset):
 
     def loader(self, batch_size: int, *, drop_last: bool = False, **options: Any) -> BatchLoader:
         """The batches of `DataLoader(self, batch_size, **options)`, read in bulk instead of row by row."""
-        if self._seq_len is None:
+        if self.seq_len is None:
             raise ConfigError("loader() needs a seq_len")
         batch_size = checked_count("batch_size", batch_size)
         if unfit := options.keys() & {"shuffle", "sampler", "batch_sampler", "collate_fn"}:
             raise ConfigError(
                 f"loader() takes no {min(unfit)}. Set shuffle on the data set, or use a DataLoader"
             )
-        return BatchLoader(Rows(self._batch, self.__len__, self._seq_len), batch_size, drop_last, **options)
+        return BatchLoader(Rows(self._batch, self.__len__, self.seq_len), batch_size, drop_last, **options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_parents_share": self._share()}
@@ -141,7 +142,7 @@ class TokenDataset(torch.utils.data.Dataset):
         return [block[position - first] for position in positions]
 
     def _batch(self, indices: Sequence[int]) -> Arrays:
-        rows, length = self._rows_at(indices), self._seq_len
+        rows, length = self._rows_at(indices), self.seq_len
         if self._packing != "concat" or not length:
             items = [self._documents(row) for row in rows]
             arrays = {name: np.stack([item[name] for item in items]) for name in items[0]}
@@ -158,7 +159,7 @@ class TokenDataset(torch.utils.data.Dataset):
     def _documents(self, row: int) -> dict[str, Any]:
         first, end = (row, row + 1) if self._firsts is None else self._firsts[row : row + 2].tolist()
         start, stop = self._bounds.item(first), self._bounds.item(end)
-        length = self._seq_len or stop - start
+        length = self.seq_len or stop - start
         filled = min(length, stop - start)
         ids, labels = np.full(length, self._corpus.pad_id, np.int32), np.full(length, _IGNORED, np.int32)
         ids[:filled], in_loss = self._corpus.read([start], filled, self._labels)
