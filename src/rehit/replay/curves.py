@@ -1,6 +1,5 @@
 """Hit rate against size, for every policy."""
 
-import os
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -9,6 +8,7 @@ from multiprocessing import get_context
 from typing import NamedTuple
 
 from rehit.core.eviction.ghosts import scatter
+from rehit.core.machine import usable_cores
 from rehit.replay.report import Curves, Run
 from rehit.replay.simulate import BELADY, Keys, Outcome, simulate
 from rehit.replay.streams import Chains
@@ -98,7 +98,7 @@ def _run_all(name: str, jobs: Sequence[tuple[Keys | Chains, int]], plan: Plan) -
     policies = [*plan.policies, BELADY]
     work = [(stream, policy, capacity) for stream, capacity in jobs for policy in policies]
     num_uses = sum(len(stream.uses if isinstance(stream, Keys) else stream.blocks) for stream, _, _ in work)
-    num_workers = min(_usable_cores(), len(work), 8)
+    num_workers = min(usable_cores(), len(work), 8)
     progress = partial(plan.progress, f"Simulating {name}")
     outcomes: list[Outcome] = []
     progress(0, len(work))
@@ -116,7 +116,3 @@ def _run_all(name: str, jobs: Sequence[tuple[Keys | Chains, int]], plan: Plan) -
             pool.shutdown(cancel_futures=True)
     each = iter(outcomes)
     return [{policy: next(each) for policy in policies} for _ in jobs]
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

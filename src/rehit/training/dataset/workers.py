@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
+from rehit.core.machine import usable_cores
 from rehit.training.dataset.encoding import Document, Encoder
 from rehit.training.dataset.shards import Tokenised
 from rehit.training.dataset.tokenizer import TokenizerSpec
@@ -27,7 +28,7 @@ class Workers(NamedTuple):
 
 @contextmanager
 def thread_workers(spec: TokenizerSpec, adds_eos: bool, count: int | None) -> Iterator[Workers]:
-    count = count or _usable_cores()
+    count = count or usable_cores()
     encoder = Encoder(spec, adds_eos)
     # The tokenizer runs outside the GIL. Its own thread pool would ignore `count`.
     with (
@@ -89,10 +90,6 @@ def _encode_on_ray(
         _encoders[fingerprint, adds_eos] = Encoder(ray.get(shared[0]), adds_eos)
     with _environment({"TOKENIZERS_PARALLELISM": "false"}):
         return _encoders[fingerprint, adds_eos].encode(batch)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
