@@ -15,7 +15,7 @@ from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import held_bytes
 from rehit.kv.compression.recording import Recording
 from rehit.kv.methods.anchorcoder import AnchorAdapter
-from rehit.kv.methods.aqua import Aqua
+from rehit.kv.methods.aqua import Aqua, Predictor
 from tests.kv.compression import tiny
 from tests.kv.compression.tiny import assert_close, full_bytes, generated_logits, left_padded, text_ids
 
@@ -61,6 +61,12 @@ def test_prediction_lowers_the_error_and_keys_return_to_their_positions():
         return float((torch.stack(restored) - keys).square().mean() / keys.square().mean())
 
     assert error(True) < 0.8 * error(False) < 0.1
+
+
+def test_a_predictor_fitted_on_few_tokens_does_not_magnify_noise():
+    torch.manual_seed(0)
+    predictor = Predictor.fit(torch.randn(128, 128), torch.randn(128, 64))
+    assert predictor(torch.randn(500, 128)).std() < 0.5
 
 
 def test_a_wrong_file_is_refused_with_the_remedy(tmp_path):

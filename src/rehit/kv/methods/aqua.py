@@ -4,7 +4,8 @@ Keys are predicted, before rotation, from the previous layer's keys; values from
 previous layer's values. Predictors always read restored values, so errors do not pile up. The error is
 turned by a fixed random rotation and rounded to the best 2-bit grid for a Gaussian: 2.25 bits a value at a
 head size of 64. Layer 0 has only its mean to go on and takes 4 bits. The paper rounds to a grid of
-vectors, which is slower to search, and keeps its predictors in 16 bits where these have 8.
+vectors, which is slower to search, and keeps its predictors in 16 bits where these have 8. It also fits on
+millions of tokens; here the ridge grows as they get fewer.
 """
 
 from collections.abc import Callable, Iterable
@@ -35,7 +36,10 @@ class Predictor(NamedTuple):
         mean = inputs.mean(0)
         input_scale = (inputs - mean).square().mean(0).clamp(min=1e-12).rsqrt()
         standard = (inputs - mean) * input_scale
-        gram = standard.T @ standard + _RIDGE * len(inputs) * torch.eye(inputs.shape[1], device=inputs.device)
+        num_tokens, width = inputs.shape
+        # Fitted on few tokens for its width, a predictor magnifies errors, and the chain of layers blows up.
+        ridge = _RIDGE * num_tokens + width**2 / num_tokens
+        gram = standard.T @ standard + ridge * torch.eye(width, device=inputs.device)
         weight = torch.linalg.solve(gram, standard.T @ (targets - targets.mean(0)))
         output_scale = torch.cat([weight.abs(), torch.full_like(targets[:1], 1e-12)]).amax(0) / 127
         weight = (weight / output_scale).round()
