@@ -23,7 +23,7 @@ class Corpus:
     def __init__(self, path: str | os.PathLike[str], verify: bool) -> None:
         self._folder = Folder(path)
         manifest = self._folder.read_manifest()
-        self.pad_id = manifest.pad_id
+        self.fingerprint, self.pad_id = manifest.fingerprint, manifest.pad_id
         self._infos = [info for info in manifest.shards if info.tokens]
         self._starts = [0, *accumulate(info.tokens for info in self._infos)]
         self.num_tokens = self._starts[-1]
