@@ -33,13 +33,13 @@ from rehit.kv.methods.snapkv import SnapKV
 
 DTYPE = "float32"  # Without AVX-512, torch is 7 times slower in bfloat16, and 35 times in training.
 TOKENS, KEEP, TIGHT = 1000, 0.3, 0.1
-NUM_PROSE, NUM_CODE, NUM_ANCHOR_FILES, NUM_PEER = 4, 3, 8, 2
-CALIBRATION_TOKENS, TRAINING_STEPS, TRAINING_TOKENS = 8192, 32, 512
+NUM_PROSE, NUM_CODE, NUM_ANCHOR_FILES, NUM_PEER = 6, 4, 12, 2
+CALIBRATION_TOKENS, TRAINING_STEPS, TRAINING_TOKENS = 8192, 64, 512
 SHARED_WITH_KVPRESS = ("streaming", "h2o", "snapkv", "merge", "kvzip")
 SEEN_BY_PEER = (1, 4)  # Each of these questions costs the peer a prefill.
 BUDGETS = [
-    *[(method, KEEP) for method in ("streaming", "h2o", "merge", "stopwords", "anchor", "squeeze")],
-    *[(method, keep) for method in ("snapkv", "xkv", "kvzip") for keep in (KEEP, TIGHT)],
+    *[(method, KEEP) for method in ("streaming", "h2o", "merge", "stopwords", "anchor")],
+    *[(method, keep) for method in ("snapkv", "xkv", "squeeze", "kvzip") for keep in (KEEP, TIGHT)],
     *[(method, None) for method in ("int8", "int4", "aqua")],
     ("kvzip+int4", KEEP),
     ("kvzip+int4", 0.25),
