@@ -69,7 +69,6 @@ def test_calls_and_refusals_are_not_text():
     )
     assert api.content(calling).calls == ("f({})",)
     assert api.answer_text(calling) is api.answer_text(read("chat", chat_reply(refusal="No"))) is None
-    assert api.content(read("chat", chat_reply("length", content="So"))).truncated
 
 
 @pytest.mark.parametrize("position", [0, 1, 2])

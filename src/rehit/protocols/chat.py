@@ -5,7 +5,7 @@ from typing import Any
 from rehit.core.prices import Usage
 from rehit.protocols.base import Query
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_turns
-from rehit.protocols.choices import TRUNCATED, ChoicesApi, is_searching_model
+from rehit.protocols.choices import ChoicesApi, is_searching_model
 from rehit.protocols.conversation import Content, text_of
 from rehit.protocols.text import OPENAI_HARMLESS, is_blank
 
@@ -68,7 +68,6 @@ class ChatApi(ChoicesApi):
             text="\n".join(text_of(m.get("content")) or m.get("refusal") or "" for m in messages),
             calls=tuple(f"{call['name']}({call.get('arguments', call.get('input', ''))})" for call in calls),
             refused="content_filter" in reasons or any(message.get("refusal") for message in messages),
-            truncated=any(reason in TRUNCATED for reason in reasons),
             num_choices=len(messages),
         )
 

@@ -15,9 +15,8 @@ from rehit.protocols.usage import input_tokens
 
 STREAM_WITH_USAGE: Final = "stream+usage"
 
-TRUNCATED = ("length", "max_tokens", "model_length")
 _FINISHED = frozenset(
-    {"stop", "tool_calls", "function_call", "content_filter", *TRUNCATED}
+    {"stop", "tool_calls", "function_call", "content_filter", "length", "max_tokens", "model_length"}
     | {"eos", "eos_token", "stop_sequence", "end_turn", "tool_use"}  # other servers' words
 )
 _FORM_OPTIONS = ("include_usage", "include_obfuscation")

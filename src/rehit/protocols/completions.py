@@ -6,7 +6,7 @@ from typing import Any
 from rehit.core.prices import Usage
 from rehit.protocols.base import Query
 from rehit.protocols.canonical import COMMON_SHAPERS
-from rehit.protocols.choices import TRUNCATED, ChoicesApi
+from rehit.protocols.choices import ChoicesApi
 from rehit.protocols.conversation import Content
 from rehit.protocols.text import is_blank
 
@@ -41,7 +41,6 @@ class CompletionsApi(ChoicesApi):
         return Content(
             text="\n".join(choice["text"] for choice in reply["choices"]),
             refused="content_filter" in reasons,
-            truncated=any(reason in TRUNCATED for reason in reasons),
             num_choices=len(reasons),
         )
 

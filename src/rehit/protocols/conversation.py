@@ -46,7 +46,6 @@ class Content(msgspec.Struct, kw_only=True):
     text: str
     calls: tuple[str, ...] = ()  # `name(arguments)`, without ids
     refused: bool = False
-    truncated: bool = False
     num_choices: int = 1
 
 

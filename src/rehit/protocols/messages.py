@@ -16,8 +16,14 @@ from rehit.protocols.usage import anthropic_usage
 
 _STATE_FIELDS = ("container", "thread", "resumption", "fallback_credit_token")
 _CLIENT_TOOLS = ("bash_", "text_editor_", "memory_", "computer")
-_TRUNCATED = ("max_tokens", "model_context_window_exceeded")
-_FINISHED = ("end_turn", "tool_use", "stop_sequence", "refusal", *_TRUNCATED)
+_FINISHED = (
+    "end_turn",
+    "tool_use",
+    "stop_sequence",
+    "refusal",
+    "max_tokens",
+    "model_context_window_exceeded",
+)
 _THOUGHTS = ("thinking", "redacted_thinking")
 _TOOL_USES = ("tool_use", "server_tool_use", "mcp_tool_use")
 _STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details")
@@ -144,7 +150,6 @@ class MessagesApi(TextApi):
                 if block["type"] in _TOOL_USES
             ),
             refused=reply["stop_reason"] == "refusal",
-            truncated=reply["stop_reason"] in _TRUNCATED,
         )
 
     def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
