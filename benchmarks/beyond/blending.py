@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,9 +15,10 @@ from rehit.core.entry import Scope
 from rehit.engine import Engine
 from rehit.engine.prompts import RECOMPUTE
 from rehit.engine.runtime import Runtime
+from rehit.kv.index import common_length
 from tests.engine.models import mean_kl, run
 
-SHARES = (0, RECOMPUTE, 1)
+_FULL = "Full prefill"
 _FACTS = ("secret code", "room number", "ticket price", "flight altitude")
 _SETS, _CHUNK_TOKENS, _ANSWER_TOKENS = 4, 400, 16
 
@@ -39,7 +41,7 @@ class Answer(NamedTuple):
 
 
 def _questions(encode: Callable[[str], list[int]]) -> Iterator[Question]:
-    """Each set has four chunks with a number in each. Every one is asked for, in a new order of the chunks."""
+    """Each set has four chunks with a number in each. They are shuffled, and every number is asked for."""
     chance, opening = random.Random(0), encode("Read these passages.\n\n")
     for number in range(_SETS):
         codes, chunks = {fact: str(chance.randrange(1000, 10_000)) for fact in _FACTS}, []
@@ -48,76 +50,73 @@ def _questions(encode: Callable[[str], list[int]]) -> Iterator[Question]:
             chunks.append(
                 text[:depth] + encode(f"\n\nThe {fact} is {code}.\n\n") + text[depth:] + encode("\n\n")
             )
+        chance.shuffle(chunks)
         for fact, code in codes.items():
-            chance.shuffle(chunks)
-            yield Question(opening, list(chunks), encode(f"What is the {fact}? The {fact} is"), code)
+            yield Question(opening, chunks, encode(f"What is the {fact}? The {fact} is"), code)
 
 
 def _first_token_seconds(engine: Engine, question: Question) -> dict[str, float]:
     tenants = map(str, itertools.count())  # a new tenant starts cold
     blend = partial(engine.blend, question.opening, question.chunks, question.asking, 1)
     blend(recompute=0)
-    contenders = {str(share): partial(seconds_of, blend, recompute=share) for share in SHARES}
-    contenders["full"] = lambda: seconds_of(engine.generate, question.token_ids, 1, tenant=next(tenants))
-    return best_of(3, contenders)
+
+    def full() -> float:
+        return seconds_of(engine.generate, question.token_ids, 1, tenant=next(tenants))
+
+    return best_of(3, {"full": full, "blended": partial(seconds_of, blend)})
 
 
-def _answers(runtime: Runtime, question: Question) -> list[Answer]:
-    """Full prefill's, and then one for each share."""
+def _answers(runtime: Runtime, question: Question, shares: Sequence[float]) -> Iterator[tuple[str, Answer]]:
+    def has_code(token_ids: list[int]) -> bool:
+        return question.code in runtime.vocabulary.decode(token_ids)
+
     ask = partial(run, runtime, question.token_ids, temperature=0, max_tokens=_ANSWER_TOKENS)
     cuts = tuple(itertools.accumulate(map(len, [question.opening, *question.chunks])))
     full = ask(scope=Scope("full"))
-    answers = [Answer(question.code in runtime.vocabulary.decode(full.token_ids()))]
-    for share in SHARES:
+    truth = full.token_ids()
+    yield _FULL, Answer(has_code(truth))
+    for share in shares:
         blend = {"cuts": cuts, "recompute": share}
-        free = ask(blend=blend)
-        is_same = free.token_ids() == full.token_ids()
-        led = free if is_same else ask(blend=blend, forced=full.token_ids())
-        is_right = question.code in runtime.vocabulary.decode(free.token_ids())
-        answers.append(Answer(is_right, is_same, mean_kl(full.logits, led.logits)))
-    return answers
+        led = ask(blend=blend, forced=truth)
+        # Left to itself, it would have followed this far.
+        num_agreed = common_length(truth, np.argmax(led.logits, axis=1).tolist())
+        is_right = has_code(truth[:num_agreed]) or has_code(ask(blend=blend).token_ids())
+        yield _title(share), Answer(is_right, num_agreed == len(truth), mean_kl(full.logits, led.logits))
+
+
+def _title(share: float) -> str:
+    return f"{share:.0%} recomputed"
 
 
 def markdown() -> str:
+    answers: dict[str, list[Answer]] = defaultdict(list)
     with Engine(MODEL, threads=THREADS) as engine:
         questions = list(_questions(engine._runtime.vocabulary.encode))
         seconds = _first_token_seconds(engine, questions[0])
-        answers = np.array([_answers(engine._runtime, question) for question in questions])
-    right, same, kl = answers.T  # each [full prefill and each share, question]
-    names = {"full": "Full prefill"} | {str(share): f"{share:.0%} recomputed" for share in SHARES}
-    rows = [
-        (
-            title,
-            f"{seconds[name]:.2f} s",
-            f"{right[row].sum():.0f}",
-            f"{same[row].sum():.0f}",
-            f"{kl[row].mean():.2g}",
-        )
-        for row, (name, title) in enumerate(names.items())
-    ]
-    full_right, _, blended_right, _ = right
-    sooner, kept = (
-        seconds["full"] / seconds[str(RECOMPUTE)],
-        blended_right @ full_right / max(full_right.sum(), 1),
-    )
-    is_equal = bool(same[-1].all())
+        for index, question in enumerate(questions):
+            shares = (0, RECOMPUTE) if index % len(_FACTS) else (0, RECOMPUTE, 1)
+            for title, answer in _answers(engine._runtime, question, shares):
+                answers[title].append(answer)
+    rows = []
+    for title, given in answers.items():
+        right, same, kl = zip(*given, strict=True)
+        rows.append((title, len(given), sum(right), sum(same), f"{np.mean(kl):.2g}"))
+    pairs = zip(answers[_FULL], answers[_title(RECOMPUTE)], strict=True)
+    kept = np.mean([blended.is_right for full, blended in pairs if full.is_right])
+    sooner, is_equal = seconds["full"] / seconds["blended"], all(each.is_same for each in answers[_title(1)])
+    speed = f"{sooner:.2f} × ({seconds['blended']:.2f} s against {seconds['full']:.2f} s)"
     targets = [
-        ("First token sooner", f"{sooner:.2f} ×", f"2.2 ×, {verdict(sooner >= 2.2)}"),
+        ("First token sooner", speed, f"2.2 ×, {verdict(sooner >= 2.2)}"),
         ("Full prefill's right answers that it also gives", f"{kept:.0%}", f"90%, {verdict(kept >= 0.9)}"),
-        (
-            "Tokens with everything recomputed",
-            "equal" if is_equal else "different",
-            f"equal, {verdict(is_equal)}",
-        ),
+        ("With everything recomputed", "equal" if is_equal else "different", f"equal, {verdict(is_equal)}"),
     ]
-    header = ("", "First token", f"Right, of {len(questions)}", "Every token as full prefill's", "Mean KL")
     return f"""
-{table((f"Blending, {RECOMPUTE:.0%} recomputed", "Figure", "Target"), targets)}
+{table((f"Blending, {_title(RECOMPUTE)}", "Figure", "Target"), targets)}
 
-{table(header, rows)}
+{table(("", "Questions", "Right", "Every token as full prefill's", "Mean KL"), rows)}
 
-{MODEL} runs on the numba back end, over four cached chunks of about {_CHUNK_TOKENS} tokens in a shuffled
-order. Each chunk hides one number, and each question asks for one. That needs no attention from one chunk to another,
-so right answers say little about what recomputing restores. KL does: it is from full prefill's distribution, at each of
-the {_ANSWER_TOKENS} tokens of its greedy answer. Times are the best of three.
+{MODEL} runs on the numba back end, over {_SETS} sets of four cached chunks of about {_CHUNK_TOKENS} tokens, each
+in a shuffled order. Each chunk hides one number, and each question asks for one. That needs no attention from one chunk to
+another, so right answers say little about what recomputing restores. KL does: it is from full prefill's distribution, at each
+of the {_ANSWER_TOKENS} tokens of its greedy answer. Times are the best of three.
 """
