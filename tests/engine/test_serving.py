@@ -6,6 +6,7 @@ import shutil
 import openai
 import pytest
 
+from rehit.core.entry import Layer, Selector
 from rehit.engine import Engine
 from rehit.engine.options import EngineOptions
 from rehit.gateway.engine_upstream import EngineUpstream
@@ -45,6 +46,13 @@ def test_a_repeat_is_a_hit_and_a_follow_up_reuses_the_turn(gateway, tiny):
     for key, reused in (("sk-one", reply["usage"]["total_tokens"] - 1), ("sk-two", 0)):
         usage = gateway.post(CHAT, request, key=key).json()["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] == reused
+
+
+def test_rehit_ttl_shortens_the_life_of_pages(gateway):
+    gateway.post(CHAT, chat("x" * 70), {"rehit-ttl": "1h", "rehit-namespace": "brief"})
+    with open_store(gateway.store) as store:
+        pages = wait_for(lambda: list(store.scan(Selector(layer=Layer.KV, namespace="brief"))))
+    assert all(3600 <= page.keep_until - page.created_at < 7200 for page in pages)
 
 
 def test_a_stream_is_the_same_answer_and_is_stored(client, gateway):

@@ -103,7 +103,11 @@ class Contexts:
             account=account,
             placement=placement,
             scope=Scope(
-                placement.reads[0], controls.namespace, (*controls.tags, *marks), not controls.no_store
+                tenant=placement.reads[0],
+                namespace=controls.namespace,
+                tags=(*controls.tags, *marks),
+                may_store=not controls.no_store,
+                ttl_seconds=controls.ttl,
             ),
             address="\n".join(lines),
         )

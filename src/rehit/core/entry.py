@@ -35,6 +35,7 @@ class Scope(msgspec.Struct, frozen=True):
     namespace: str = ""
     tags: tuple[str, ...] = ()
     may_store: bool = True  # False under `no-store` or a rule: leave nothing behind
+    ttl_seconds: float | None = None  # if the caller asked for a life, the longest that pages may have
 
 
 class Entry(msgspec.Struct, kw_only=True, gc=False):

@@ -147,7 +147,9 @@ class PrefixCache:
         return len(table.pages) == stop
 
     def _label(self, key: str, table: PageTable, index: int) -> Entry:
-        scope, end = table.origin.scope_of(index), self.clock() + self._ttl_seconds
+        scope = table.origin.scope_of(index)
+        asked_seconds = self._ttl_seconds if scope.ttl_seconds is None else scope.ttl_seconds
+        end = self.clock() + min(asked_seconds, self._ttl_seconds)
         return Entry(
             key=key,
             layer=Layer.KV,
