@@ -1,9 +1,8 @@
 """Chooses a back end and gives it its pool."""
 
-import os
-
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
+from rehit.core.machine import usable_cores
 from rehit.core.units import parse_size
 from rehit.engine.backends.base import Backend
 from rehit.engine.backends.split import Part, check_split
@@ -37,8 +36,7 @@ def page_plan(config: ModelConfig, options: EngineOptions) -> tuple[PageLayout, 
 
 
 def count_threads(options: EngineOptions) -> int:
-    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return options.threads or min(num_cores, _MOST_THREADS)
+    return options.threads or min(usable_cores(), _MOST_THREADS)
 
 
 def _open_numba(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
