@@ -29,7 +29,7 @@ def verdict(met: bool) -> str:
 def hardware() -> str:
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", info)
-    vectors = " with AVX-512" if "avx512f" in info else ""
+    vectors = " with AVX-512" if "avx512f" in info else " without AVX-512" if "avx2" in info else ""
     processor = name[1] if name else platform.machine()
     return f"{processor}{vectors}, {os.cpu_count()} cores, Python {platform.python_version()}"
 
