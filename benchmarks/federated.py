@@ -10,10 +10,10 @@ import numpy as np
 from benchmarks.report import table, verdict, write_section
 from benchmarks.semantic.in_process import remembering
 from benchmarks.semantic.traffic import rows
+from rehit.semantic.calibration.training import scores_at
 from rehit.semantic.federated.client import Client, take_part
 from rehit.semantic.federated.server import serve
 from rehit.semantic.pairs import Pair, embed_pairs
-from rehit.semantic.training import scores_at
 
 GPTCACHE_COSINE = 0.6  # its default score of 0.8 is (4 − squared distance) / 4
 DUPLICATES = 0.3

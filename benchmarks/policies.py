@@ -12,7 +12,7 @@ from rehit.core.keys import derive_key
 from rehit.replay.analysis import ReplayOptions, replay
 from rehit.replay.report import Report
 from rehit.replay.tables import curve_table
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 
 BLOCKS = (2000, 5000, 10_000, 20_000)

@@ -10,7 +10,7 @@ from pathlib import Path
 from rehit.cli.common import add_setting_arguments, settings_from
 from rehit.core.errors import RehitError
 from rehit.engine.options import DEFAULT_MODEL
-from rehit.gateway.settings import Settings
+from rehit.settings.gateway import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
 STAMPS = Path(sys.prefix)

@@ -9,7 +9,7 @@ from PIL import Image
 
 import rehit
 from rehit.core.entry import Layer, Selector
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.engine.models import save_model
 from tests.support.gateway import is_hit, wait_for
 from tests.support.provider import Provider, Scripted

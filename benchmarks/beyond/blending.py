@@ -13,9 +13,9 @@ from benchmarks.engine.common import MODEL, THREADS, best_of, passage, seconds_o
 from benchmarks.report import table, verdict
 from rehit.core.entry import Scope
 from rehit.engine import Engine
+from rehit.engine.pages.index import common_length
 from rehit.engine.prompts import RECOMPUTE
 from rehit.engine.runtime import Runtime
-from rehit.kv.index import common_length
 from tests.engine.models import mean_kl, run
 
 _FULL = "Full prefill"

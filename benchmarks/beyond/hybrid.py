@@ -12,9 +12,9 @@ from benchmarks.engine.common import THREADS, best_of, passage, seconds_of
 from benchmarks.report import table, verdict
 from rehit.core.entry import Scope, Selector
 from rehit.engine.options import EngineOptions
+from rehit.engine.pages.table import Origin, PageTable
 from rehit.engine.runtime import Runtime
-from rehit.kv.table import Origin, PageTable
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.engine.models import load_truth, run, true_logits
 
 GPT2 = "openai-community/gpt2"

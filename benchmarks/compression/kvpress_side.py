@@ -11,7 +11,7 @@ import kvpress
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
-SPEED = runpy.run_path(str(Path(__file__).parents[2] / "src/rehit/kv/compression/evaluation/speed.py"))
+SPEED = runpy.run_path(str(Path(__file__).parents[2] / "src/rehit/kv/evaluation/speed.py"))
 MODEL, DTYPE, RATIO = sys.argv[1], sys.argv[2], 1 - float(sys.argv[3])
 PRESSES = {
     "streaming": lambda: kvpress.StreamingLLMPress(RATIO),

@@ -17,15 +17,15 @@ import torch
 from benchmarks.peers import peer_environment
 from rehit.engine import Engine
 from rehit.engine.options import DEFAULT_MODEL as MODEL
-from rehit.kv.compression import calibration, corpus, finetuning
 from rehit.kv.compression.assembly import assemble
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder, load_model
-from rehit.kv.compression.evaluation import runner, tasks
-from rehit.kv.compression.evaluation.quality import Outcome, try_passage
 from rehit.kv.compression.history import History, Progress, held_bytes
 from rehit.kv.compression.recipe import Selection
 from rehit.kv.compression.recording import Recording
+from rehit.kv.evaluation import runner, tasks
+from rehit.kv.evaluation.quality import Outcome, try_passage
+from rehit.kv.fitting import calibration, corpus, finetuning
 from rehit.kv.methods.aqua import Aqua
 from rehit.kv.methods.base import Layer, Prompt, Uniform
 from rehit.kv.methods.integer import Integer

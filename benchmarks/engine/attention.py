@@ -14,9 +14,9 @@ from rehit.engine.kernels.attention import attend, merge
 from rehit.engine.kernels.target import OPTIONS
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.models.config import ModelConfig
-from rehit.kv.layout import PAGE_TOKENS, PageLayout
-from rehit.kv.memory import HostMemory
-from rehit.kv.pool import RECENT_PAGES
+from rehit.engine.pages.layout import PAGE_TOKENS, PageLayout
+from rehit.engine.pages.memory import HostMemory
+from rehit.engine.pages.pool import RECENT_PAGES
 
 LENGTH = 8192
 _SWEEPS = 10

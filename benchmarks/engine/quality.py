@@ -10,12 +10,12 @@ from benchmarks.engine.common import FOLDER, HALF, MODEL, Q8, THREADS, llama_cpp
 from benchmarks.report import DATA
 from rehit.core.entry import Scope
 from rehit.engine.options import EngineOptions
+from rehit.engine.pages.layout import BITS, PAGE_TOKENS, PageLayout
+from rehit.engine.pages.memory import HostMemory
+from rehit.engine.pages.paging import Pager
+from rehit.engine.pages.prefixes import PrefixCache
+from rehit.engine.pages.table import Origin, PageTable
 from rehit.engine.runtime import Runtime
-from rehit.kv.layout import BITS, PAGE_TOKENS, PageLayout
-from rehit.kv.memory import HostMemory
-from rehit.kv.paging import Pager
-from rehit.kv.prefixes import PrefixCache
-from rehit.kv.table import Origin, PageTable
 from tests.engine.models import Job, mean_kl, run_all, true_logits, used_bytes
 
 _PROMPT, _SCORED, _PASSAGES, _FACTS = 1000, 128, 3, 5

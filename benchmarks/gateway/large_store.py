@@ -7,10 +7,10 @@ from pathlib import Path
 
 from benchmarks.load import ANSWER, API_KEY, CHAT, request_body
 from benchmarks.report import ROOT
-from rehit.cache.exchange import Call, Reply, Request
-from rehit.cache.options import PipelineOptions
-from rehit.cache.pipeline import Pipeline
-from rehit.stores.opening import open_store
+from rehit.pipeline.exchange import Call, Reply, Request
+from rehit.pipeline.options import PipelineOptions
+from rehit.pipeline.pipeline import Pipeline
+from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 
 SERVICE = "benchmark"

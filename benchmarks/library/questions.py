@@ -21,7 +21,7 @@ def texts() -> list[str]:
 @functools.cache
 def embedder():
     """Its vectors are kept between runs."""
-    from rehit.semantic.embedders.opening import open_embedder
+    from rehit.semantic.embedders.factory import open_embedder
 
     model = open_embedder()
     cache = rehit.Cache(Path(tempfile.gettempdir()) / "rehit-benchmark-vectors")

@@ -3,8 +3,8 @@
 import hashlib
 import json
 
-from rehit.cache.exchange import Call, Reply, Request
 from rehit.core.entry import Scope
+from rehit.pipeline.exchange import Call, Reply, Request
 from rehit.protocols.registry import api_named
 
 MIN_TOKENS, MAX_BREAKPOINTS, LOOK_BACK = 1024, 4, 20

@@ -1,9 +1,9 @@
 """Kinds of traffic. Each yields request bodies."""
 
 from benchmarks.prompt_caching.provider import CachingProvider, Clock, call_for
-from rehit.gateway.prompt_caching.upstream import PromptCaching
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
+from rehit.upstreams.prompt_caching.upstream import PromptCaching
 
 TURN_TOKENS = 100
 DOCUMENT_TOKENS = 100 * TURN_TOKENS

@@ -6,11 +6,11 @@ import json
 from collections import OrderedDict
 from typing import NamedTuple
 
-from rehit.cache.exchange import Call, Reply, Request
 from rehit.core.entry import Scope
-from rehit.gateway.routing.router import Router
+from rehit.pipeline.exchange import Call, Reply, Request
 from rehit.protocols.registry import api_named
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
+from rehit.upstreams.routing.router import Router
 
 NUM_REPLICAS, BLOCKS_EACH = 8, 5000
 CHARS_PER_BLOCK = 2048  # a block is 512 tokens

@@ -11,13 +11,13 @@ import numpy as np
 from benchmarks.report import ROOT
 from benchmarks.semantic.traffic import Asked, Wording
 from rehit.core.entry import FOREVER, Entry, Layer, Scope
-from rehit.semantic.cache import SemanticCache
 from rehit.semantic.embedders.base import Embedder
-from rehit.semantic.embedders.opening import Models, open_embedder
+from rehit.semantic.embedders.factory import Models, open_embedder
+from rehit.semantic.lookup.cache import SemanticCache
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.questions import Answered, Question
 from rehit.semantic.records import name_of
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 
 
 class Remembering(Embedder):

@@ -3,7 +3,7 @@
 from benchmarks.semantic.sampling import sample_answers
 from benchmarks.semantic.traffic import rows
 from rehit.semantic.embedders.base import Embedder
-from rehit.semantic.judge import LocalJudge
+from rehit.semantic.judging.local import LocalJudge
 
 
 def measure(embedder: Embedder) -> dict[str, list[int]]:

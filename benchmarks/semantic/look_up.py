@@ -9,14 +9,14 @@ import numpy as np
 from benchmarks.semantic.in_process import Remembering
 from benchmarks.semantic.traffic import banking
 from rehit.core.entry import FOREVER, Entry, Layer, Scope
-from rehit.semantic.cache import SemanticCache
-from rehit.semantic.embedders.opening import Models, open_embedder
+from rehit.semantic.embedders.factory import Models, open_embedder
 from rehit.semantic.index import Index
+from rehit.semantic.lookup.cache import SemanticCache
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.questions import Question
 from rehit.semantic.records import Record, entry_of, record_key
 from rehit.semantic.vectors import normalised, packed
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 
 ENTRIES, REAL, ASKED = 100_000, 5000, 300
 

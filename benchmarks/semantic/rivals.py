@@ -10,7 +10,7 @@ from statistics import NormalDist
 import numpy as np
 
 from benchmarks.peers import peer_environment
-from rehit.semantic.risk import logistic
+from rehit.semantic.learning.risk import logistic
 
 _EPSILONS = np.linspace(0.01, 0.99, 50)
 _QUANTILES = np.array([NormalDist().inv_cdf(1 - epsilon) for epsilon in _EPSILONS])

@@ -7,8 +7,8 @@ from rehit.core.errors import ConfigError, InputError, MissingExtraError, RehitE
 
 if TYPE_CHECKING:
     from rehit import engine, kv, training
-    from rehit.cache.library.cache import Cache
-    from rehit.cache.library.notices import CacheWarning
+    from rehit.library.cache import Cache
+    from rehit.library.notices import CacheWarning
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,7 +25,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `import rehit` costs next to nothing.
-_CLASSES = {"Cache": "rehit.cache.library.cache", "CacheWarning": "rehit.cache.library.notices"}
+_CLASSES = {"Cache": "rehit.library.cache", "CacheWarning": "rehit.library.notices"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from rehit.core.entry import Layer
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.stores.helpers import entry
 from tests.support.gateway import Gateway, cache_status, is_hit, rehit, wait_for
 from tests.support.provider import Provider, Scripted

@@ -1,10 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rehit.cache.context import Contexts
-from rehit.cache.exchange import Request
-from rehit.cache.options import PipelineOptions
 from rehit.core.keys import derive_key, fingerprint
+from rehit.pipeline.exchange import Request
+from rehit.pipeline.options import PipelineOptions
+from rehit.pipeline.request.context import Contexts
 from rehit.protocols.registry import find_api
 
 # A tiny alphabet, so that lists which differ only in where they are cut turn up often.

@@ -10,7 +10,7 @@ import pytest
 
 from rehit.core.entry import Selector
 from rehit.core.errors import ConfigError, InputError, RehitError
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.engine.models import END, edit_json, num_used, tokens
 from tests.engine.test_scheduler import PAGE_BYTES
 

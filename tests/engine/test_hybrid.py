@@ -5,7 +5,7 @@ import pytest
 
 from rehit.core.entry import Selector
 from rehit.engine import hybrid
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.engine.models import load_truth, run, save_model, tokens
 
 MODELS = {

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from rehit.core.entry import Layer, Scope, Selector
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 from tests.engine.models import Job, edit_json, num_cached, run, run_all, save_model, tokens
 from tests.engine.test_scheduler import PAGE_BYTES, count_computed

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rehit.core.entry import Scope, Selector
 from rehit.engine.options import EngineOptions
 from rehit.engine.runtime import Runtime
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.engine.models import Job, mean_kl, num_cached, num_used, run, run_all, tokens
 
 PAGE_BYTES = 2 * 2 * 2 * 32 * 32 * 2  # of the tiny model

@@ -8,9 +8,9 @@ import pytest
 
 from rehit.core.entry import Layer, Selector
 from rehit.engine import Engine
+from rehit.engine.openai_api.upstream import EngineUpstream
 from rehit.engine.options import EngineOptions
-from rehit.gateway.engine_upstream import EngineUpstream
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.engine.models import edit_json, save_model
 from tests.support.gateway import Gateway, is_hit, wait_for
 

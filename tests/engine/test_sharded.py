@@ -11,7 +11,7 @@ import pytest
 
 from rehit.core.entry import Layer, Selector
 from rehit.core.errors import ConfigError, RehitError
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.engine.models import Job, load_truth, run, run_all, save_model, tokens
 from tests.engine.test_serving import CHAT, chat
 from tests.support.gateway import REHIT, Gateway, is_hit, wait_for

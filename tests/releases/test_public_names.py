@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rehit.cli import main
 from rehit.gateway.admin import Admin
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 
 MODULES = (
     "rehit",

@@ -3,9 +3,9 @@ from decimal import Decimal
 
 import pytest
 
-from rehit.cache.options import PipelineOptions
 from rehit.core.errors import InputError
 from rehit.files.rows import Row
+from rehit.pipeline.options import PipelineOptions
 from rehit.replay.formats import Logged, read_requests, requests_in
 from rehit.replay.keying import Keyer
 

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from rehit.cache.exchange import Reply, Request
-from rehit.cache.options import PipelineOptions
-from rehit.cache.rules import Exclusion
 from rehit.core.errors import ConfigError
+from rehit.pipeline.exchange import Reply, Request
+from rehit.pipeline.options import PipelineOptions
+from rehit.pipeline.request.rules import Exclusion
 from rehit.replay import recorder as recording
 from rehit.replay.formats import read_requests
 from rehit.replay.recorder import Recorder

@@ -9,7 +9,7 @@ import openpyxl
 import pytest
 
 from rehit.core.errors import InputError
-from rehit.semantic.faq_import import read_faq
+from rehit.semantic.faq.importing import read_faq
 from tests.semantic.support import questions
 from tests.support.gateway import cache_status, is_hit, rehit, text_of, wait_for
 

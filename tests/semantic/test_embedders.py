@@ -5,10 +5,10 @@ import pytest
 
 from rehit.core.errors import ConfigError, InputError
 from rehit.semantic.embedders.base import EmbedderError
+from rehit.semantic.embedders.factory import open_embedder, open_models
 from rehit.semantic.embedders.models import DEFAULT_MODEL, _download
-from rehit.semantic.embedders.opening import open_embedder, open_models
+from rehit.semantic.embedders.projection import Projection
 from rehit.semantic.options import SemanticOptions
-from rehit.semantic.projection import Projection
 from tests.semantic.support import word_vectors
 
 TEXTS = ["Where is my parcel?", "How do volcanoes form?"]

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from rehit.core.errors import ConfigError, InputError
+from rehit.semantic.calibration.training import best_threshold, loss_and_gradient, scores_at, train
+from rehit.semantic.embedders.projection import Projection
 from rehit.semantic.pairs import EmbeddedPairs
-from rehit.semantic.projection import Projection
-from rehit.semantic.training import best_threshold, loss_and_gradient, scores_at, train
 from rehit.semantic.vectors import normalised
 from tests.semantic.support import questions, word_vectors
 

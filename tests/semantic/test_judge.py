@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from rehit.semantic.embedders.opening import open_embedder
-from rehit.semantic.judge import LocalJudge, facts_of
+from rehit.semantic.embedders.factory import open_embedder
+from rehit.semantic.judging.local import LocalJudge, facts_of
+from rehit.semantic.learning.wording import CANNED, study_wording
 from rehit.semantic.records import Record
 from rehit.semantic.vectors import packed
-from rehit.semantic.wording import CANNED, study_wording
 from tests.semantic.support import canned, questions, topic_of, varied, word_vectors
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rehit.semantic.interval import error_interval
-from rehit.semantic.risk import Label, RiskModel, logistic
+from rehit.semantic.learning.risk import Label, RiskModel, logistic
 
 
 def taught(count, noise=0.0):

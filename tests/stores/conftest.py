@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 from tests.stores import servers
 from tests.stores.helpers import SECRET

@@ -15,7 +15,7 @@ from tests.stores.servers import wait_for
 
 PRELUDE = """
 import os, sys, time
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.stores.helpers import entry, sized
 """
 

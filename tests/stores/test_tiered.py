@@ -9,7 +9,7 @@ import pytest
 
 from rehit.core.entry import Selector
 from rehit.stores.base import Lost, Purged, Removed, Written
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.stores.helpers import Clock, entry, keys_in, sized
 from tests.stores.servers import wait_for
 

@@ -13,11 +13,11 @@ from torch import nn
 
 from rehit.core.entry import Selector
 from rehit.core.errors import ConfigError, InputError
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from rehit.training import FrozenFeatures, cache_lower_layers
 from tests.training.conftest import tiny_decoder
 
-pytestmark = pytest.mark.filterwarnings("error::rehit.cache.library.notices.CacheWarning")
+pytestmark = pytest.mark.filterwarnings("error::rehit.library.notices.CacheWarning")
 
 
 def frozen(module):

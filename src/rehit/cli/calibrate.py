@@ -12,7 +12,7 @@ from rehit.core.extras import needs_extra
 from rehit.semantic.options import SemanticOptions, upstream_model
 
 if TYPE_CHECKING:
-    from rehit.semantic.calibration import Calibration
+    from rehit.semantic.calibration.thresholds import Calibration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +36,8 @@ def run(args: argparse.Namespace) -> None:
     from rich.progress import Progress
 
     with needs_extra("semantic", "Calibration"):
-        from rehit.semantic.calibration import calibrate, plot
-        from rehit.semantic.embedders.opening import open_models
+        from rehit.semantic.calibration.thresholds import calibrate, plot
+        from rehit.semantic.embedders.factory import open_models
         from rehit.semantic.pairs import read_pairs
 
     settings = settings_from(args)

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rehit.cache.settings import folder_of, read_config
 from rehit.core.errors import ConfigError, StoreError
-from rehit.core.settings import build, fields_of, suggestion
-from rehit.gateway.settings import Settings
-from rehit.stores.tiered import TieredStore
+from rehit.settings.cache import folder_of, read_config
+from rehit.settings.gateway import Settings
+from rehit.settings.sources import build, fields_of, suggestion
+from rehit.stores.tiered.store import TieredStore
 
 DEFAULT_CONFIG = "rehit.toml"
 _PREFIX = "setting_"  # keeps a setting apart from a command's own flag of the same name

@@ -6,7 +6,7 @@ import re
 
 import msgspec
 
-from rehit.cache.inspection import find_entry
+from rehit.admin.inspection import find_entry
 from rehit.cli.common import add_store_arguments, opened_store, print_json, settings_from
 from rehit.core.errors import InputError
 from rehit.replay.explain.comparison import Explanation, Parting

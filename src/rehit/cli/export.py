@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from rehit.cache.transfer import export_store
+from rehit.admin.transfer import export_store
 from rehit.cli.common import add_store_arguments, opened_store, print_json
 from rehit.core.errors import InputError
-from rehit.stores.tiered import TieredStore
+from rehit.stores.tiered.store import TieredStore
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from rehit.cli.common import opened_store, print_json, settings_from
 from rehit.core.entry import INTERNAL_TAG
 from rehit.core.errors import ConfigError, MissingExtraError, RehitError
 from rehit.core.extras import needs_extra
-from rehit.semantic.faq import ANY
+from rehit.semantic.faq.rows import ANY
 from rehit.semantic.options import upstream_model
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ def run(args: argparse.Namespace, path: Path) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    from rehit.cache.paraphrases.superseded import drop_superseded
-    from rehit.semantic.faq_import import Pinning, pin_rows, read_faq
+    from rehit.semantic.faq.importing import Pinning, pin_rows, read_faq
+    from rehit.semantic.faq.superseded import drop_superseded
 
     if not args.model:
         raise ConfigError("--faq needs --model: the model whose requests the rows answer, or '*' for any")
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace, path: Path) -> None:
 def _embedder(name: str) -> "Embedder | None":
     try:
         with needs_extra("semantic", "Embedding"):
-            from rehit.semantic.embedders.opening import open_embedder
+            from rehit.semantic.embedders.factory import open_embedder
         return open_embedder("" if upstream_model(name) else name)
     except MissingExtraError:
         return None  # the rows still answer their exact questions

@@ -4,11 +4,11 @@ import argparse
 import os
 from pathlib import Path
 
-from rehit.cache.settings import folder_of
-from rehit.cache.transfer import check_origin, import_store
+from rehit.admin.transfer import check_origin, import_store
 from rehit.cli import faq
 from rehit.cli.common import add_store_arguments, opened_store, print_json, settings_from
 from rehit.core.errors import ConfigError
+from rehit.settings.cache import folder_of
 from rehit.stores.identity import secret_from
 
 

@@ -5,7 +5,7 @@ import json
 import re
 from urllib.parse import quote
 
-from rehit.cache.inspection import inspect
+from rehit.admin.inspection import inspect
 from rehit.cli.common import opened_store, print_json
 from rehit.cli.remote import add_target_arguments, ask, target_url
 from rehit.core.errors import InputError

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from rehit.cache.purging import FILTERS, purge, purge_report
+from rehit.admin.purging import FILTERS, purge, purge_report
 from rehit.cli.common import opened_store, print_json, settings_from, store_name
 from rehit.cli.remote import add_target_arguments, ask, target_url
 

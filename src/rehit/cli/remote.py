@@ -9,10 +9,10 @@ from contextlib import suppress
 from http.client import HTTPException
 from typing import Any
 
-from rehit.cache.services import service_root
 from rehit.cli.common import add_store_arguments, settings_from
 from rehit.core.errors import ConfigError, RehitError
-from rehit.gateway.token import VARIABLE, admin_token, token_file
+from rehit.gateway.admin_token import VARIABLE, admin_token, token_file
+from rehit.upstreams.services import service_root
 
 _TIMEOUT_SECONDS = 120
 

@@ -6,7 +6,6 @@ import sys
 
 import msgspec
 
-from rehit.cache.services import service_root
 from rehit.cli.common import (
     add_setting_arguments,
     config_file,
@@ -15,10 +14,11 @@ from rehit.cli.common import (
     warn_of_mistyped_variables,
 )
 from rehit.engine.options import follow_if_launched
-from rehit.gateway import token
-from rehit.gateway.directory import replica_urls
+from rehit.gateway import admin_token
 from rehit.gateway.server import serve
-from rehit.gateway.settings import Settings
+from rehit.gateway.services import replica_urls
+from rehit.settings.gateway import Settings
+from rehit.upstreams.services import service_root
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _banner(settings: Settings, url: str, config: str | None) -> str:
-    kept_in = f"${token.VARIABLE}" if os.environ.get(token.VARIABLE) else token.token_file(settings.store)
+    kept_in = (
+        f"${admin_token.VARIABLE}"
+        if os.environ.get(admin_token.VARIABLE)
+        else admin_token.token_file(settings.store)
+    )
     upstreams = [service_root(url) for service in settings.all_services() for url in replica_urls(service)]
     rows = {
         "upstream": ", ".join(upstreams),

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from rehit.cache.stats import read_stats
+from rehit.admin.stats import read_stats
 from rehit.cli.common import opened_store, print_json
 from rehit.cli.remote import add_target_arguments, ask, target_url
 from rehit.core.units import format_size

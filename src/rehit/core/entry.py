@@ -7,6 +7,7 @@ import msgspec
 ANONYMOUS: Final = "anonymous"
 FOREVER: Final = 1e12  # a time that never comes; unlike infinity, JSON can hold it
 INTERNAL_TAG: Final = "rehit:"  # tags that rehit adds itself start with this; users' tags may not
+FAQ_TAG: Final = f"{INTERNAL_TAG}faq"  # marks the operator's pinned rows
 OVERHEAD_BYTES: Final = 200  # what each entry counts toward a size limit, besides its value and request
 
 

@@ -12,8 +12,8 @@ from rehit.core.entry import ANONYMOUS, Scope
 from rehit.core.errors import ConfigError, InputError, RehitError
 from rehit.core.extras import needs_extra
 from rehit.engine.options import DEFAULT_MODEL, EngineOptions, follow_if_launched
-from rehit.stores.opening import open_store
-from rehit.stores.tiered import TieredStore
+from rehit.stores.factory import open_store
+from rehit.stores.tiered.store import TieredStore
 
 with needs_extra("engine", "The embedded engine"):
     from rehit.engine.prompts import RECOMPUTE, Prompts

@@ -16,10 +16,10 @@ import numpy as np
 
 from rehit.engine.backends.base import Backend, Segment
 from rehit.engine.models.config import ModelConfig
+from rehit.engine.pages.layout import PAGE_TOKENS, Array
+from rehit.engine.pages.paging import Pager
+from rehit.engine.pages.table import PageTable
 from rehit.engine.sequence import Sequence
-from rehit.kv.layout import PAGE_TOKENS, Array
-from rehit.kv.paging import Pager
-from rehit.kv.table import PageTable
 
 _PROBED_LAYERS = 2
 

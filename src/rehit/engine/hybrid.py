@@ -19,9 +19,9 @@ from rehit.core.errors import StoreError
 from rehit.engine.backends.base import Backend
 from rehit.engine.models.config import ModelConfig
 from rehit.engine.options import EngineOptions
-from rehit.kv.layout import PAGE_TOKENS
-from rehit.kv.offload import Rebuilder
-from rehit.stores.tiered import TieredStore
+from rehit.engine.pages.layout import PAGE_TOKENS
+from rehit.engine.pages.offload import Rebuilder
+from rehit.stores.tiered.store import TieredStore
 
 _PROBES = 3
 

@@ -8,10 +8,10 @@ from itertools import accumulate, chain
 from rehit.core.errors import InputError, RehitError
 from rehit.engine.documents import Documents
 from rehit.engine.models.config import ModelConfig
+from rehit.engine.pages.index import common_length
 from rehit.engine.sampling import check_number
 from rehit.engine.sequence import Prompt
 from rehit.engine.vocabulary import CUT, Message, Vocabulary
-from rehit.kv.index import common_length
 
 RECOMPUTE = 0.16  # of blended tokens, by default
 

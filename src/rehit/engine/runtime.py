@@ -11,25 +11,25 @@ from rehit.core.eviction.registry import policy_class
 from rehit.core.keys import derive_key
 from rehit.core.units import parse_duration
 from rehit.engine.backends.base import Segment
-from rehit.engine.backends.opening import open_backend
+from rehit.engine.backends.factory import open_backend
 from rehit.engine.blending import Blender
 from rehit.engine.documents import Documents
 from rehit.engine.hybrid import make_rebuilder
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.models.config import ModelConfig
 from rehit.engine.options import EngineOptions
+from rehit.engine.pages.layout import LAYOUT_VERSION, PAGE_TOKENS
+from rehit.engine.pages.offload import Offload
+from rehit.engine.pages.paging import Pager
+from rehit.engine.pages.prefixes import PrefixCache
+from rehit.engine.pages.table import PUBLIC, Origin, PageTable
 from rehit.engine.prompts import ContextError, Prompts
 from rehit.engine.sampling import Sampling
 from rehit.engine.scheduler import Pruner, Scheduler
 from rehit.engine.sequence import Generation, Piece, Prompt, Sequence
 from rehit.engine.vocabulary import Vocabulary
 from rehit.engine.worker import Worker
-from rehit.kv.layout import LAYOUT_VERSION, PAGE_TOKENS
-from rehit.kv.offload import Offload
-from rehit.kv.paging import Pager
-from rehit.kv.prefixes import PrefixCache
-from rehit.kv.table import PUBLIC, Origin, PageTable
-from rehit.stores.tiered import TieredStore
+from rehit.stores.tiered.store import TieredStore
 
 # Raise it when the same weights, settings and request would give another answer or other pages.
 ENGINE_VERSION = 1

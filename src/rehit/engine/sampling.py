@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from rehit.core.errors import InputError
-from rehit.kv.layout import Array
+from rehit.engine.pages.layout import Array
 
 MAX_CHOICES = 128
 MAX_STOPS = 64

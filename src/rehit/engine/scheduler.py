@@ -15,10 +15,10 @@ from rehit.core.errors import InputError
 from rehit.engine.backends.base import Backend, Segment
 from rehit.engine.blending import Blender
 from rehit.engine.options import EngineOptions
+from rehit.engine.pages.layout import PAGE_TOKENS, Array
+from rehit.engine.pages.paging import Pager
+from rehit.engine.pages.table import PageTable, pages_for
 from rehit.engine.sequence import Sequence
-from rehit.kv.layout import PAGE_TOKENS, Array
-from rehit.kv.paging import Pager
-from rehit.kv.table import PageTable, pages_for
 
 PRUNING_WINDOW = 32  # a prompt's last tokens, whose queries a pruner sees
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rehit.engine.output import TextStream
+from rehit.engine.pages.layout import Array
+from rehit.engine.pages.table import Origin, PageTable
 from rehit.engine.sampling import Odds, Sampler, Sampling, odds_of
 from rehit.engine.vocabulary import Vocabulary
-from rehit.kv.layout import Array
-from rehit.kv.table import Origin, PageTable
 
 _LEAD_IN = 4  # tokens of a plain prompt that its continuation is decoded after
 

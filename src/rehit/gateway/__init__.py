@@ -1,1 +1,1 @@
-"""The ASGI app: proxy, routing, admin routes and dashboard."""
+"""The HTTP server, access checks, admin routes and dashboard."""

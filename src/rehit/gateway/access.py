@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
-from rehit.cache import replies
-from rehit.cache.credentials import Credentials
-from rehit.cache.exchange import Call, Reply, Request, Upstream, header_value
-from rehit.cache.groups import Callers, digest_name
 from rehit.gateway.app import Handler
+from rehit.pipeline.exchange import Call, Reply, Request, Upstream, header_value
+from rehit.pipeline.reply import replies
+from rehit.pipeline.request.credentials import Credentials
+from rehit.pipeline.request.groups import Callers, digest_name
 from rehit.protocols.registry import find_api
 
 _NAME = r"[\w:@-][\w.:@-]*"

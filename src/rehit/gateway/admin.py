@@ -15,15 +15,15 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rehit import __version__
-from rehit.cache import exchange
-from rehit.cache.inspection import find_entry, inspect
-from rehit.cache.matcher import Matcher
-from rehit.cache.pipeline import Pipeline
-from rehit.cache.purging import purge, purge_report
+from rehit.admin.inspection import find_entry, inspect
+from rehit.admin.purging import purge, purge_report
 from rehit.core.errors import InputError, StoreError
 from rehit.gateway import metrics
 from rehit.gateway.dashboard.routes import api_routes, page_routes
-from rehit.stores.tiered import TieredStore
+from rehit.pipeline import exchange
+from rehit.pipeline.matcher import Matcher
+from rehit.pipeline.pipeline import Pipeline
+from rehit.stores.tiered.store import TieredStore
 
 Body = TypeVar("Body")
 

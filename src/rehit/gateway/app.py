@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
 from time import perf_counter
 from typing import Any
 
-from rehit.cache import replies, status
-from rehit.cache.exchange import Chunks, Reply, Request, UpstreamError, header_value
 from rehit.core.units import format_size
+from rehit.pipeline.exchange import Chunks, Reply, Request, UpstreamError, header_value
+from rehit.pipeline.reply import replies, status
 from rehit.protocols.registry import find_api
 
 log = logging.getLogger("rehit")

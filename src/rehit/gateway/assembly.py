@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from rehit.cache.exchange import Remainder, Reply, Request
-from rehit.cache.paraphrases.opening import open_matcher
-from rehit.cache.pipeline import Pipeline
-from rehit.cache.stats import read_stats
+from rehit.admin.stats import read_stats
 from rehit.core.errors import ConfigError
 from rehit.gateway.access import is_loopback, refusing_foreign_pages, requiring_keys
 from rehit.gateway.admin import Admin
+from rehit.gateway.admin_token import admin_token
 from rehit.gateway.app import App, Gateway, Handler
-from rehit.gateway.directory import Services, own_key, replica_urls
-from rehit.gateway.quick_hits import Begin
-from rehit.gateway.settings import Settings
-from rehit.gateway.token import admin_token
+from rehit.gateway.fast_path import Begin
+from rehit.gateway.services import Services, own_key, replica_urls
+from rehit.pipeline.exchange import Remainder, Reply, Request
+from rehit.pipeline.pipeline import Pipeline
+from rehit.semantic.factory import open_matcher
+from rehit.settings.gateway import Settings
 
 if TYPE_CHECKING:
     from rehit.replay.recorder import Recorder

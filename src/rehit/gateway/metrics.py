@@ -8,9 +8,9 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from rehit.cache.stats import Sums, read_numbers
+from rehit.admin.stats import Sums, read_numbers
 from rehit.core.counters import LATENCY_BOUNDS, split_series
-from rehit.stores.tiered import TieredStore
+from rehit.stores.tiered.store import TieredStore
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -18,8 +18,8 @@ import uvicorn
 
 from rehit.core.errors import ConfigError, RehitError
 from rehit.gateway.assembly import check, running_gateway
-from rehit.gateway.quick_hits import protocol_for
-from rehit.gateway.settings import Settings
+from rehit.gateway.fast_path import protocol_for
+from rehit.settings.gateway import Settings
 
 log = logging.getLogger("rehit")
 

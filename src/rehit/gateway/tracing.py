@@ -4,10 +4,10 @@ import os
 from typing import TYPE_CHECKING
 
 from rehit import __version__
-from rehit.cache import status
-from rehit.cache.exchange import header_value
 from rehit.core.extras import needs_extra
 from rehit.gateway.app import App, Message, Receive, Send
+from rehit.pipeline.exchange import header_value
+from rehit.pipeline.reply import status
 from rehit.protocols.registry import find_api
 
 with needs_extra("tracing", "--tracing"):

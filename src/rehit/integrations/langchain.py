@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from rehit.cache.library.cache import Cache, checked_cache
-from rehit.cache.library.notices import warn
-from rehit.cache.library.result_types import ResultTypes
-from rehit.cache.library.results import MISSING, ResultCodec
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.core.extras import needs_extra
-from rehit.core.fingerprint import value_digest
 from rehit.integrations.misses import Misses
 from rehit.integrations.settings import settings_digest
+from rehit.library.cache import Cache, checked_cache
+from rehit.library.fingerprint import value_digest
+from rehit.library.functions.result_types import ResultTypes
+from rehit.library.functions.results import MISSING, ResultCodec
+from rehit.library.notices import warn
 
 with needs_extra("langchain", "rehit.integrations.langchain"):
     from langchain_core.caches import BaseCache

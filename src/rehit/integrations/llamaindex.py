@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from rehit.cache.library.cache import Cache, checked_cache
-from rehit.cache.library.result_types import ResultTypes
-from rehit.cache.library.results import MISSING, ResultCodec
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.core.extras import needs_extra
 from rehit.integrations.misses import Misses
 from rehit.integrations.settings import settings_digest
+from rehit.library.cache import Cache, checked_cache
+from rehit.library.functions.result_types import ResultTypes
+from rehit.library.functions.results import MISSING, ResultCodec
 
 with needs_extra("llamaindex", "rehit.integrations.llamaindex"):
     from llama_index.core.base.embeddings.base import BaseEmbedding

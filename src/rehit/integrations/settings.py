@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from rehit.core.errors import ConfigError
-from rehit.core.fingerprint import UnstableValueError, value_digest
+from rehit.library.fingerprint import UnstableValueError, value_digest
 
 # Settings that say how to reach a model, not which vectors it gives.
 _PLUMBING = re.compile(

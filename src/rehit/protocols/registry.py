@@ -3,14 +3,14 @@
 import re
 from urllib.parse import unquote
 
+from rehit.protocols.anthropic.messages import MessagesApi
 from rehit.protocols.base import Api
-from rehit.protocols.chat import ChatApi
-from rehit.protocols.completions import CompletionsApi
-from rehit.protocols.embeddings import EmbeddingsApi
-from rehit.protocols.kserve import KServeApi
-from rehit.protocols.messages import MessagesApi
-from rehit.protocols.responses import ResponsesApi
-from rehit.protocols.transcriptions import TranscriptionsApi
+from rehit.protocols.kserve.infer import KServeApi
+from rehit.protocols.openai.chat import ChatApi
+from rehit.protocols.openai.completions import CompletionsApi
+from rehit.protocols.openai.embeddings import EmbeddingsApi
+from rehit.protocols.openai.responses import ResponsesApi
+from rehit.protocols.openai.transcriptions import TranscriptionsApi
 
 _BY_ENDING: dict[str, Api] = {
     "/chat/completions": ChatApi(),

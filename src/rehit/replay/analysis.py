@@ -6,7 +6,6 @@ from functools import partial
 
 import msgspec
 
-from rehit.cache.options import PipelineOptions
 from rehit.core.entry import Layer
 from rehit.core.errors import InputError, RehitError
 from rehit.core.eviction.base import worth
@@ -14,6 +13,7 @@ from rehit.core.eviction.registry import policy_names
 from rehit.core.units import parse_duration
 from rehit.files.rows import BadRow
 from rehit.files.source import StrPath
+from rehit.pipeline.options import PipelineOptions
 from rehit.replay.advice import advise
 from rehit.replay.curves import Plan, chain_curves, key_curves
 from rehit.replay.formats import read_requests

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from rehit.cache.context import Context, Contexts
-from rehit.cache.exchange import Request
-from rehit.cache.options import PipelineOptions
-from rehit.cache.rules import Rules
 from rehit.files.rows import excerpt
+from rehit.pipeline.exchange import Request
+from rehit.pipeline.options import PipelineOptions
+from rehit.pipeline.request.context import Context, Contexts
+from rehit.pipeline.request.rules import Rules
 from rehit.protocols.base import Api, BadRequest, Query
 from rehit.protocols.registry import find_api, model_in
 from rehit.replay.formats import Logged

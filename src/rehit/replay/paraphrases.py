@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import msgspec
 
-from rehit.cache import status
-from rehit.cache.exchange import Call, Reply, header_value, whole_body
-from rehit.cache.options import PipelineOptions
-from rehit.cache.pipeline import Pipeline
 from rehit.core.entry import Layer
 from rehit.core.errors import RehitError
 from rehit.core.prices import Usage
+from rehit.pipeline.exchange import Call, Reply, header_value, whole_body
+from rehit.pipeline.options import PipelineOptions
+from rehit.pipeline.pipeline import Pipeline
+from rehit.pipeline.reply import status
 from rehit.protocols.base import Answer
 from rehit.protocols.text import TextApi
 from rehit.replay.formats import Logged
@@ -19,7 +19,7 @@ from rehit.replay.keying import Keyed, Keyer, request_of
 from rehit.replay.report import LayerReport
 from rehit.replay.traffic import Traffic
 from rehit.semantic.options import SemanticOptions
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 
 _BLIND_SIMILARITY = 0.9  # where the file has no answers to learn from
@@ -110,7 +110,7 @@ async def _match(
     progress: Callable[[int, int], None],
 ) -> dict[int, bool]:
     """For each question that was served another's answer, whether that was as good as its own."""
-    from rehit.cache.paraphrases.opening import open_matcher
+    from rehit.semantic.factory import open_matcher
 
     store = open_store("memory", StoreOptions(eviction="lru", encryption_key=""))
     try:

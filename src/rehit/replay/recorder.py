@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rehit.cache import status
-from rehit.cache.context import Context, Contexts
-from rehit.cache.credentials import names_credential, split_query
-from rehit.cache.exchange import Chunks, Reply, Request, header_value
-from rehit.cache.options import PipelineOptions
-from rehit.cache.rules import Rules
-from rehit.cache.screening import all_text
 from rehit.core.errors import ConfigError
 from rehit.files.json_rows import parse_json
+from rehit.pipeline.exchange import Chunks, Reply, Request, header_value
+from rehit.pipeline.options import PipelineOptions
+from rehit.pipeline.reply import status
+from rehit.pipeline.request.context import Context, Contexts
+from rehit.pipeline.request.credentials import names_credential, split_query
+from rehit.pipeline.request.rules import Rules
 from rehit.protocols.base import Answer, Api, BadRequest
 from rehit.protocols.json_text import dumps
 from rehit.protocols.registry import find_api, model_in
+from rehit.protocols.screening import all_text
 from rehit.protocols.text import TextApi
 from rehit.replay.log import LOG_VERSION, LogRecord
 from rehit.replay.masking import masked

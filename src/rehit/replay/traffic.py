@@ -5,12 +5,12 @@ from collections import defaultdict
 
 from blake3 import blake3
 
-from rehit.cache.ledger import Ledger
-from rehit.cache.options import PipelineOptions
 from rehit.core.counters import Counters
 from rehit.core.entry import OVERHEAD_BYTES, Layer
 from rehit.core.prices import Usage
-from rehit.protocols.embeddings import EmbeddingsApi
+from rehit.pipeline.options import PipelineOptions
+from rehit.pipeline.reply.ledger import Ledger
+from rehit.protocols.openai.embeddings import EmbeddingsApi
 from rehit.protocols.registry import find_api
 from rehit.protocols.text import TextApi
 from rehit.replay.formats import Blocks, Logged

@@ -6,11 +6,11 @@ from typing import TypeVar
 import msgspec
 
 from rehit.core.entry import Entry, Scope
-from rehit.semantic.faq import faq_row
-from rehit.semantic.hits import asked_keys
-from rehit.semantic.mismatches import mismatch_entry
+from rehit.semantic.faq.mismatches import mismatch_entry
+from rehit.semantic.faq.rows import faq_row
+from rehit.semantic.lookup.hits import asked_keys
 from rehit.semantic.records import Record, entry_of, record_key, value_of
-from rehit.stores.tiered import TieredStore
+from rehit.stores.tiered.store import TieredStore
 
 Result = TypeVar("Result")
 

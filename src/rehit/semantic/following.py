@@ -10,7 +10,7 @@ from typing import Protocol
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import StoreError
 from rehit.stores.base import Change, Lost, Purged, Removed, Written
-from rehit.stores.tiered import TieredStore
+from rehit.stores.tiered.store import TieredStore
 
 log = logging.getLogger("rehit")
 

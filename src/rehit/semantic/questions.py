@@ -3,7 +3,7 @@
 import msgspec
 
 from rehit.core.entry import Entry, Scope
-from rehit.semantic.faq import Audience
+from rehit.semantic.faq.rows import Audience
 from rehit.semantic.records import History, Record
 
 

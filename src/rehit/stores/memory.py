@@ -13,10 +13,10 @@ from rehit.core.eviction.base import Policy, worth
 from rehit.core.eviction.registry import make_policy
 from rehit.stores import lifecycle
 from rehit.stores.base import Change, Holding, Lost, Purged, Removed, Store, Written
-from rehit.stores.feed import MAX_REMOVALS, removals
+from rehit.stores.changes.feed import MAX_REMOVALS, removals
+from rehit.stores.changes.tombstones import Tombstones, with_tags
 from rehit.stores.options import StoreOptions
 from rehit.stores.shares import excess_by_layer
-from rehit.stores.tombstones import Tombstones, with_tags
 
 
 class _Account:

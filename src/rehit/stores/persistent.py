@@ -9,8 +9,8 @@ import msgspec
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import ConfigError
 from rehit.stores.base import Store
+from rehit.stores.changes.tombstones import with_tags
 from rehit.stores.records import RecordCodec
-from rehit.stores.tombstones import with_tags
 
 _REKEY_ENTRIES = 64
 

@@ -8,7 +8,7 @@ from blake3 import blake3
 from torch import Tensor
 
 from rehit.core.errors import ConfigError, InputError
-from rehit.core.fingerprint import UnstableValueError, value_digest
+from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.training.outputs import raw_bytes
 
 _Name = int | str  # a position or a keyword

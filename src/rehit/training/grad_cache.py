@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rehit.cache.library.checks import checked_count
 from rehit.core.errors import ConfigError, InputError
+from rehit.library.checks import checked_count
 from rehit.training.randomness import RandomState, devices_of, is_close, uses_batch_statistics
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rehit.core.fingerprint import origins
+from rehit.library.fingerprint import origins
 
 _SETTINGS = (str, int, float, type(None), Tensor)
 

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from rehit.cache.library.checks import checked_count
-from rehit.cache.library.result_types import ResultTypes
-from rehit.cache.library.results import MISSING, ResultCodec
 from rehit.core.entry import FOREVER, Entry, Layer
 from rehit.core.errors import ConfigError, InputError
-from rehit.core.fingerprint import UnstableValueError, value_digest
 from rehit.core.units import parse_duration
+from rehit.library.checks import checked_count
+from rehit.library.fingerprint import UnstableValueError, value_digest
+from rehit.library.functions.result_types import ResultTypes
+from rehit.library.functions.results import MISSING, ResultCodec
 from rehit.training.storage import Storage
 
 

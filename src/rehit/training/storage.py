@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from rehit.cache.library.cache import Cache
-from rehit.cache.library.checks import checked_tags
-from rehit.cache.library.notices import warn
-from rehit.cache.library.section import Section
 from rehit.core.entry import Entry
 from rehit.core.errors import ConfigError
 from rehit.core.units import format_size, parse_size
-from rehit.stores.opening import open_store
+from rehit.library.cache import Cache
+from rehit.library.checks import checked_tags
+from rehit.library.notices import warn
+from rehit.library.section import Section
+from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 
 _Value = TypeVar("_Value")

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rehit.cache.library.notices import warn
 from rehit.core.errors import ConfigError
-from rehit.core.fingerprint import FunctionFingerprint, UnstableValueError, origins, value_digest
+from rehit.library.fingerprint import FunctionFingerprint, UnstableValueError, origins, value_digest
+from rehit.library.notices import warn
 from rehit.training.hooks import hook_parts, is_installed
 from rehit.training.randomness import has_dropout_on, uses_batch_statistics
 

@@ -1,6 +1,6 @@
 from rehit.core.entry import FOREVER, Entry, Layer
 from rehit.gateway.dashboard import browsing
-from rehit.stores.opening import open_store
+from rehit.stores.factory import open_store
 from tests.support.gateway import cache_status, wait_for
 
 

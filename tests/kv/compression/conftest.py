@@ -1,6 +1,6 @@
 import pytest
 
-from rehit.kv.compression import calibration
+from rehit.kv.fitting import calibration
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from rehit.cli.main import main
 from rehit.engine import Engine
 from rehit.kv import compress
-from rehit.kv.compression import conversion, corpus
 from rehit.kv.compression.decoder import Decoder
+from rehit.kv.fitting import conversion, corpus
 from tests.kv.compression import tiny
 from tests.kv.compression.tiny import assert_close, full_bytes, text_ids
 

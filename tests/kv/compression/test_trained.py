@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from rehit.core.errors import InputError
 from rehit.kv import compress
-from rehit.kv.compression import calibration, finetuning
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import held_bytes
 from rehit.kv.compression.recording import Recording
+from rehit.kv.fitting import calibration, finetuning
 from rehit.kv.methods.anchorcoder import AnchorAdapter
 from rehit.kv.methods.aqua import Aqua, Predictor
 from tests.kv.compression import tiny

@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_torch()
-    from rehit.kv.compression import calibration, corpus
     from rehit.kv.compression.saved import check_writable
+    from rehit.kv.fitting import calibration, corpus
 
     documents = corpus.read_documents(args.text, ".txt") if args.text else None
     decoder = open_decoder_for_fitting(args)

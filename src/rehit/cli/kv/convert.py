@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_torch()
-    from rehit.kv.compression import conversion, corpus
     from rehit.kv.compression.saved import check_new_folder
+    from rehit.kv.fitting import conversion, corpus
 
     check_new_folder(args.out)
     documents = corpus.read_documents(args.text, ".txt") if args.text else None

@@ -38,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_torch()
-    from rehit.kv.compression import corpus
-    from rehit.kv.compression.evaluation import plot, runner, summary, tasks
     from rehit.kv.compression.names import METHODS
     from rehit.kv.compression.saved import check_writable
+    from rehit.kv.evaluation import plot, runner, summary, tasks
+    from rehit.kv.fitting import corpus
 
     names = [name for each in args.methods or (*METHODS, "kvzip+int4") for name in each.split(",")]
     budgets = runner.budgets_to_try(names, args.keep)

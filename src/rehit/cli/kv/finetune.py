@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_torch()
-    from rehit.kv.compression import corpus, finetuning
     from rehit.kv.compression.saved import check_writable
+    from rehit.kv.fitting import corpus, finetuning
 
     check_writable(args.out)
     source = corpus.read_documents(args.code, ".py") if args.code else None

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from rehit.kv.layout import Array
-from rehit.kv.memory import PageMemory
+from rehit.engine.pages.layout import Array
+from rehit.engine.pages.memory import PageMemory
 
 
 @dataclass(slots=True)

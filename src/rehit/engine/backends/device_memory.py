@@ -1,4 +1,4 @@
-"""The pool's pages as tensors on a torch device, laid out as in kv/layout.py."""
+"""The pool's pages as tensors on a torch device, laid out as in engine/pages/layout.py."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from rehit.engine.backends.base import Segment
-from rehit.kv.layout import PAGE_TOKENS, Array, PageLayout
+from rehit.engine.pages.layout import PAGE_TOKENS, Array, PageLayout
 
 _LARGEST_HALF = torch.finfo(torch.float16).max
 

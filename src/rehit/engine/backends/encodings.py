@@ -12,7 +12,7 @@ import numpy as np
 from rehit.engine.kernels.target import HAS_AVX512
 from rehit.engine.kernels.vector import LANES
 from rehit.engine.models.weights import Weights, quantise
-from rehit.kv.layout import Array
+from rehit.engine.pages.layout import Array
 
 _HALF = LANES // 2
 _MOST_STRAYS = 0.002

@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 
 from rehit.engine.backends.split import Part
-from rehit.kv.layout import Array
+from rehit.engine.pages.layout import Array
 
 PATIENCE = timedelta(seconds=120)  # with a rank that has stopped answering; one that has died fails at once
 _IDLE = timedelta(days=3650)

@@ -9,8 +9,8 @@ from rehit.engine.kernels.dense import Matrix
 from rehit.engine.kernels.step import Model
 from rehit.engine.kernels.vector import LANES
 from rehit.engine.models.weights import Affine, Layer, Weights
-from rehit.kv.layout import Array
-from rehit.kv.memory import aligned_zeros
+from rehit.engine.pages.layout import Array
+from rehit.engine.pages.memory import aligned_zeros
 
 
 def padded(size: int) -> int:

@@ -16,7 +16,7 @@ from rehit.engine.backends.device_memory import DeviceMemory, Table
 from rehit.engine.backends.links import Links
 from rehit.engine.backends.split import Part
 from rehit.engine.models.weights import Affine, Weights, quantise
-from rehit.kv.layout import Array, PageLayout
+from rehit.engine.pages.layout import Array, PageLayout
 
 # Ranks divide the first kind of projection by outputs, and the second by inputs, adding up its results.
 _WIDENING, _NARROWING = ("query", "key", "value", "gate", "up"), ("out", "down")

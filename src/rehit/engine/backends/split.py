@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from rehit.core.errors import ConfigError
 from rehit.engine.models.config import ModelConfig
-from rehit.kv.layout import PageLayout
+from rehit.engine.pages.layout import PageLayout
 
 
 @dataclass(frozen=True)

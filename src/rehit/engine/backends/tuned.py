@@ -12,8 +12,8 @@ from rehit.engine.kernels.step import PHASES_AFTER_LAYERS, PHASES_PER_LAYER, Act
 from rehit.engine.kernels.vector import LANES
 from rehit.engine.models.config import ModelConfig
 from rehit.engine.models.weights import Weights
-from rehit.kv.layout import PAGE_TOKENS, Array
-from rehit.kv.memory import HostMemory, aligned_zeros
+from rehit.engine.pages.layout import PAGE_TOKENS, Array
+from rehit.engine.pages.memory import HostMemory, aligned_zeros
 
 _BAND_ROWS = 36  # of attention: their scores over a span fit the first-level cache
 _SKEW = 16  # floats added to a row, so that successive rows fall into different sets of the cache

@@ -22,7 +22,7 @@ _FLOOR = -1e30  # where a running maximum starts: far above _HIDDEN, far below a
 
 
 class Pages(NamedTuple):
-    """The pool as 32 × 32 tiles, in the order of kv/layout.py."""
+    """The pool as 32 × 32 tiles, in the order of engine/pages/layout.py."""
 
     exact: Any  # [tile, line, 32]
     codes: Any  # the same for packed pages, or None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rehit.core.errors import ConfigError
-from rehit.kv.layout import Array
+from rehit.engine.pages.layout import Array
 
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 ARCHITECTURES = (*LLAMA_FAMILY, "gpt2")

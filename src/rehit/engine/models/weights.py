@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from rehit.core.errors import ConfigError
 from rehit.engine.models.checkpoint import Checkpoint
-from rehit.kv.layout import Array
+from rehit.engine.pages.layout import Array
 
 _DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 

@@ -4,14 +4,14 @@ import time
 from itertools import islice
 from typing import Any
 
-from rehit.cache.answers import stored_answer
-from rehit.cache.inspection import find_entry, inspect
+from rehit.admin.inspection import find_entry, inspect
 from rehit.core.entry import INTERNAL_TAG, Entry, Layer, Selector
+from rehit.pipeline.reply.answers import stored_answer
 from rehit.protocols.base import BadRequest
 from rehit.protocols.conversation import Segment
 from rehit.protocols.registry import api_named
 from rehit.protocols.text import TextApi
-from rehit.stores.tiered import TieredStore
+from rehit.stores.tiered.store import TieredStore
 
 PAGE_SIZE = 50
 SEARCH_SECONDS = 1.0  # then a search returns what it has, and where to go on from

@@ -12,7 +12,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from rehit.gateway.dashboard.browsing import list_entries, show_entry
-from rehit.stores.tiered import TieredStore
+from rehit.stores.tiered.store import TieredStore
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -79,7 +79,7 @@ def api_routes(store: TieredStore) -> list[Route]:
         return _json(wanted)
 
     def semantic_hits(_: Request) -> Response:
-        from rehit.semantic.hits import recent_hits
+        from rehit.semantic.lookup.hits import recent_hits
 
         names = ("time", "tenant", "namespace", "model", "key", "question", "matched", "similarity", "detail")
         return _json({"hits": [{name: getattr(hit, name) for name in names} for hit in recent_hits(store)]})

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rehit.core.errors import ConfigError
-from rehit.kv.compression.calibration import find_predictors
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder
-from rehit.kv.compression.finetuning import load_adapter
 from rehit.kv.compression.names import Names, parse_names
 from rehit.kv.compression.recipe import make_selection
+from rehit.kv.fitting.calibration import find_predictors
+from rehit.kv.fitting.finetuning import load_adapter
 from rehit.kv.methods.anchorcoder import AnchoredCompressor
 from rehit.kv.methods.aqua import Aqua
 from rehit.kv.methods.base import Quantiser

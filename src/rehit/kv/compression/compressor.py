@@ -10,8 +10,8 @@ from rehit.core.errors import ConfigError
 from rehit.kv.compression.attention import attend, attend_and_tally, visibility
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History
-from rehit.kv.compression.intake import Intake
 from rehit.kv.compression.names import tokens_within
+from rehit.kv.compression.prefill import Intake
 from rehit.kv.compression.recipe import Selection
 from rehit.kv.methods.base import Prompt, Quantiser
 

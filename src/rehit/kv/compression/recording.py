@@ -11,7 +11,7 @@ from rehit.kv.compression.attention import attend, visibility
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History, Progress
-from rehit.kv.compression.intake import Intake
+from rehit.kv.compression.prefill import Intake
 from rehit.kv.methods.base import Layer, Prompt
 
 

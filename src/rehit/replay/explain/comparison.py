@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from rehit.protocols.conversation import SYSTEM_ROLES, Segment
-from rehit.protocols.embeddings import EmbeddingsApi
 from rehit.protocols.ignore import IgnoreRule
 from rehit.protocols.json_text import dumps
+from rehit.protocols.openai.embeddings import EmbeddingsApi
 from rehit.protocols.text import TextApi
 from rehit.replay.explain.differences import Difference, common_length, differences
 from rehit.replay.explain.volatile import Volatile, find_volatile, names_volatile_field

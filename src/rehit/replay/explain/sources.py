@@ -6,18 +6,18 @@ from itertools import islice
 
 import msgspec
 
-from rehit.cache.options import PipelineOptions
 from rehit.core.entry import ANONYMOUS, Entry, Selector
 from rehit.core.errors import InputError
 from rehit.files.reading import read_rows
 from rehit.files.source import StrPath
+from rehit.pipeline.options import PipelineOptions
 from rehit.protocols.json_text import dumps
 from rehit.protocols.registry import find_api
 from rehit.protocols.text import TextApi
 from rehit.replay.explain.comparison import Explanation, compare
 from rehit.replay.formats import Logged, guess_path, requests_in
 from rehit.replay.keying import Keyed, Keyer
-from rehit.stores.tiered import TieredStore
+from rehit.stores.tiered.store import TieredStore
 
 MAX_SEARCHED = 20_000  # of the newest entries
 

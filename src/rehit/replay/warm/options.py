@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from rehit.cache.options import PipelineOptions
+from rehit.pipeline.options import PipelineOptions
 from rehit.replay.warm.off_peak import Window
 
 

@@ -9,14 +9,14 @@ from datetime import datetime
 import aiohttp
 import msgspec
 
-from rehit.cache import status
-from rehit.cache.credentials import names_credential, split_query
-from rehit.cache.ledger import Ledger
-from rehit.cache.screening import all_text
 from rehit.core.counters import Counters
 from rehit.core.errors import RehitError
 from rehit.core.prices import Usage
+from rehit.pipeline.reply import status
+from rehit.pipeline.reply.ledger import Ledger
+from rehit.pipeline.request.credentials import names_credential, split_query
 from rehit.protocols.base import Answer, Unfit
+from rehit.protocols.screening import all_text
 from rehit.protocols.text import TextApi
 from rehit.replay.formats import Logged
 from rehit.replay.keying import Keyed, Keyer

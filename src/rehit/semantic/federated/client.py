@@ -10,11 +10,11 @@ import numpy as np
 
 from rehit.core.errors import ConfigError, InputError, RehitError
 from rehit.files.rows import excerpt
-from rehit.semantic.embedders.opening import open_embedder
+from rehit.semantic.calibration.training import best_threshold, held_out, scores_at, train
+from rehit.semantic.embedders.factory import open_embedder
+from rehit.semantic.embedders.projection import Projection
 from rehit.semantic.federated.flower import NumPyClient, RpcError, start_client
 from rehit.semantic.pairs import Pair, embed_pairs
-from rehit.semantic.projection import Projection
-from rehit.semantic.training import best_threshold, held_out, scores_at, train
 from rehit.semantic.vectors import Vectors
 
 _CONNECT_SECONDS = 120

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from rehit.core.errors import ConfigError, RehitError
+from rehit.semantic.embedders.projection import Projection
 from rehit.semantic.federated.flower import FedAvg, ServerConfig, parameters_to_ndarrays, start_server
-from rehit.semantic.projection import Projection
 from rehit.semantic.records import Space
 from rehit.semantic.vectors import Vectors
 

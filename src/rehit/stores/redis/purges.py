@@ -4,7 +4,7 @@ Redis replicates and saves behind its writes, so a failover or a restart can und
 checked against this list, and the list is written back to a server that has lost it.
 """
 
-from rehit.stores.tombstones import REMEMBER_SECONDS
+from rehit.stores.changes.tombstones import REMEMBER_SECONDS
 
 
 class KnownPurges:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 
 from rehit.core.errors import StoreError
 from rehit.stores.base import Change, Lost, Purged
+from rehit.stores.changes.feed import FEED_SECONDS, FeedCodec
+from rehit.stores.changes.tombstones import REMEMBER_SECONDS
 from rehit.stores.encryption import Keyring
-from rehit.stores.feed import FEED_SECONDS, FeedCodec
 from rehit.stores.identity import marks_to_add
 from rehit.stores.redis import scripts
 from rehit.stores.redis.layout import HOME, SHARDS
 from rehit.stores.redis.purges import KnownPurges
 from rehit.stores.redis.shards import Shards
-from rehit.stores.tombstones import REMEMBER_SECONDS
 
 _FEED_PAGE = 200
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from rehit.core.entry import FOREVER, Entry, Selector
 from rehit.core.errors import StoreError
 from rehit.stores.base import Change, Holding, Purged, Removed, Written
-from rehit.stores.feed import removals
+from rehit.stores.changes.feed import removals
 from rehit.stores.identity import retired_marks
 from rehit.stores.options import StoreOptions
 from rehit.stores.persistent import PersistentStore

@@ -10,11 +10,11 @@ import orjson
 
 from rehit.core.entry import Entry
 from rehit.stores.base import Change, Purged, Removed, Written
-from rehit.stores.feed import FeedCodec
+from rehit.stores.changes.feed import FeedCodec
+from rehit.stores.changes.tombstones import REMEMBER_SECONDS, Tombstones
 from rehit.stores.records import Record
 from rehit.stores.sqlite.database import insert_rows
 from rehit.stores.sqlite.schema import EVERYONE, as_json, tags_text
-from rehit.stores.tombstones import REMEMBER_SECONDS, Tombstones
 
 IN_LIST = "IN (SELECT value FROM json_each(?))"
 

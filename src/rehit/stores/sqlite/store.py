@@ -12,7 +12,7 @@ import orjson
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import StoreError
 from rehit.stores.base import Change, Holding, Lost, Purged, Removed
-from rehit.stores.feed import FeedCodec, removals
+from rehit.stores.changes.feed import FeedCodec, removals
 from rehit.stores.identity import marks_to_add, retired_marks
 from rehit.stores.options import StoreOptions
 from rehit.stores.persistent import PersistentStore

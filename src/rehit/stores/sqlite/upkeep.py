@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from rehit.core.entry import INTERNAL_TAG, Selector
 from rehit.core.errors import StoreError
-from rehit.stores.feed import FEED_SECONDS
+from rehit.stores.changes.feed import FEED_SECONDS
 from rehit.stores.sqlite.database import Database
 
 logger = logging.getLogger("rehit")

@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 from filelock import FileLock, Timeout
 
-from rehit.cache.library.notices import warn
 from rehit.core.errors import ConfigError, InputError
-from rehit.core.fingerprint import FunctionFingerprint
 from rehit.files.rows import BadRow
 from rehit.files.source import Progress, suffix_of
+from rehit.library.fingerprint import FunctionFingerprint
+from rehit.library.notices import warn
 from rehit.training.dataset import folder as layout
 from rehit.training.dataset.documents import DocumentReader
 from rehit.training.dataset.encoding import Document

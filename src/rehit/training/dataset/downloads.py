@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from rehit.core.errors import InputError
 from rehit.core.units import parse_size
-from rehit.stores.opening import default_folder
+from rehit.stores.factory import default_folder
 from rehit.training.dataset.folder import file_digest, key_of, read_checked, write_checked
 from rehit.training.dataset.inputs import Input
 from rehit.training.dataset.options import BuildOptions

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from rehit.cache.library.checks import checked_count
 from rehit.core.errors import ConfigError
 from rehit.core.units import parse_size
+from rehit.library.checks import checked_count
 
 FORMATS = ("auto", "rows", "lines", "paragraphs", "whole")
 

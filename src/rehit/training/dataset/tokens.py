@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from rehit.cache.library.checks import checked_count
 from rehit.core.errors import ConfigError
+from rehit.library.checks import checked_count
 from rehit.training.dataset.corpus import Corpus, whole_document_rows
 from rehit.training.dataset.loader import BatchLoader, Rows, split
 from rehit.training.dataset.order import shuffled

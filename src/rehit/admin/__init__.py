@@ -1,0 +1,1 @@
+"""What an operator does with a store: purge, stats, inspect, export and import."""

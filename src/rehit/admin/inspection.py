@@ -1,0 +1,54 @@
+"""An entry as people read it."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from rehit.core.entry import FOREVER, INTERNAL_TAG, Entry, Selector
+from rehit.stores.tiered.store import TieredStore
+
+
+def find_entry(store: TieredStore, key: str) -> Entry | None:
+    """Unlike `get`, this does not count as a use, and a failing store raises."""
+    if not key.isascii():
+        return None
+    return next((entry for entry in store.scan(Selector(key=key)) if entry.key == key), None)
+
+
+def inspect(store: TieredStore, key: str) -> dict[str, Any] | None:
+    entry = find_entry(store, key)
+    return None if entry is None else _described(entry, store.clock())
+
+
+def _described(entry: Entry, now: float) -> dict[str, Any]:
+    return {
+        "key": entry.key,
+        "layer": entry.layer,
+        "tenant": entry.tenant,
+        "namespace": entry.namespace,
+        "model": entry.model,
+        "tags": [tag for tag in entry.tags if not tag.startswith(INTERNAL_TAG)],
+        "created_at": _moment(entry.created_at),
+        "fresh_until": None if entry.pinned else _moment(entry.fresh_until),
+        "fresh": entry.is_fresh(now),
+        "pinned": entry.pinned,
+        "bytes": entry.size,
+        "cost": entry.cost or None,
+        "seconds": round(entry.seconds, 6),
+        "meta": entry.meta,
+        "request": _text(entry.request),
+        "value": _text(entry.value),
+    }
+
+
+def _moment(seconds: float) -> str | None:
+    if not 0 <= seconds < FOREVER / 5:  # beyond what a calendar date can say
+        return None
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _text(data: bytes | None) -> str | None:
+    """None for vectors, tensors and other bytes that are not text."""
+    try:
+        return None if data is None or b"\0" in data else data.decode()
+    except UnicodeDecodeError:
+        return None

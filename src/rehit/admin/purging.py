@@ -1,0 +1,45 @@
+"""The one purge, as the CLI, the admin route and the library ask for it."""
+
+from rehit.core.entry import Layer, Selector
+from rehit.core.errors import InputError
+from rehit.pipeline.request.credentials import credential_tag
+from rehit.stores.tiered.store import TieredStore
+
+FILTERS = ("key", "tag", "namespace", "model", "tenant", "credential")
+
+
+def purge(
+    store: TieredStore,
+    *,
+    key: str | None = None,
+    tag: str | None = None,
+    namespace: str | None = None,
+    model: str | None = None,
+    tenant: str | None = None,
+    credential: str | None = None,
+    all: bool = False,
+) -> dict[str, int]:
+    """Erase the entries that match every filter given, in every layer. Returns counts by layer."""
+    values = zip(FILTERS, (key, tag, namespace, model, tenant, credential), strict=True)
+    given = {name: value for name, value in values if value is not None}
+    for name, value in given.items():
+        # An empty filter is most often an unset shell variable.
+        if not isinstance(value, str) or not value.strip():
+            raise InputError(f"the purge filter {name} must be text, and not empty")
+    if all and given:
+        raise InputError(f"a purge takes either all or filters, not all with {', '.join(given)}")
+    if not all and not given:
+        raise InputError(f"a purge needs a filter ({', '.join(FILTERS)}), or all to erase everything")
+    tags = [tag] if tag else []
+    if credential:
+        tags.append(credential_tag(store.secret, credential))
+    return store.purge(Selector(key=key, tenant=tenant, namespace=namespace, model=model, tags=tuple(tags)))
+
+
+def purge_report(by_layer: dict[str, int]) -> dict[str, object]:
+    return {"purged": total_of(by_layer), "layers": by_layer}
+
+
+def total_of(by_layer: dict[str, int]) -> int:
+    """A count of entries, less the records that only describe other entries."""
+    return sum(count for layer, count in by_layer.items() if layer not in Layer.AUXILIARY)

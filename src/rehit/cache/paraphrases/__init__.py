@@ -1,1 +1,0 @@
-"""The semantic cache and pinned rows, as the pipeline sees them."""

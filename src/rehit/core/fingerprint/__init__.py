@@ -1,6 +1,0 @@
-"""Hashes of values and functions that are the same in every process, or an error that says why not."""
-
-from rehit.core.fingerprint.functions import FunctionFingerprint, ValueHasher, value_digest
-from rehit.core.fingerprint.values import UnstableValueError
-
-__all__ = ["FunctionFingerprint", "UnstableValueError", "ValueHasher", "value_digest"]

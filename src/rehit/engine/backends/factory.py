@@ -1,0 +1,65 @@
+"""Chooses a back end and gives it its pool."""
+
+from rehit.core.errors import ConfigError
+from rehit.core.extras import needs_extra
+from rehit.core.machine import usable_cores
+from rehit.core.units import parse_size
+from rehit.engine.backends.base import Backend
+from rehit.engine.backends.split import Part, check_split
+from rehit.engine.models.checkpoint import Checkpoint
+from rehit.engine.models.config import LLAMA_FAMILY, ModelConfig
+from rehit.engine.models.weights import Weights
+from rehit.engine.options import EngineOptions
+from rehit.engine.pages.layout import BITS, PageLayout
+from rehit.engine.pages.memory import HostMemory
+from rehit.engine.pages.pool import count_slots
+
+_MOST_THREADS = 16  # by default; more would only contend for memory
+
+
+def open_backend(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
+    config = checkpoint.config
+    suits_numba = config.architecture in LLAMA_FAMILY and options.device == "cpu" and options.num_ranks == 1
+    if options.backend == "numba" and not suits_numba:
+        raise ConfigError(
+            f"the numba back end runs {', '.join(LLAMA_FAMILY)} on the CPU in one process, not "
+            f"{config.architecture} on {options.device} in {options.num_ranks}; use the torch back end"
+        )
+    check_split(config, Part(0, options.tensor_parallel, options.pipeline_parallel))
+    return (_open_numba if suits_numba and options.backend != "torch" else _open_torch)(checkpoint, options)
+
+
+def page_plan(config: ModelConfig, options: EngineOptions) -> tuple[PageLayout, tuple[int, int]]:
+    """The layout of a page, and how many exact and packed ones the pool has."""
+    layout = PageLayout(config.num_layers, config.num_kv_heads, config.head_size, BITS[options.kv])
+    return layout, count_slots(layout, parse_size(options.pool_size, "pool_size"))
+
+
+def count_threads(options: EngineOptions) -> int:
+    return options.threads or min(usable_cores(), _MOST_THREADS)
+
+
+def _open_numba(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
+    with needs_extra("engine", "The embedded engine"):
+        from rehit.engine.backends.tuned import NumbaBackend
+    layout, slots = page_plan(checkpoint.config, options)
+    try:
+        memory = HostMemory(layout, *slots)
+    except MemoryError as error:
+        raise ConfigError(f"there is not enough memory for a pool_size of {options.pool_size}") from error
+    return NumbaBackend(Weights(checkpoint), memory, options.weights == "int8", count_threads(options))
+
+
+def _open_torch(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
+    with needs_extra("torch", "The torch back end, which runs GPT-2, GPUs and sharded models,"):
+        import torch
+
+        from rehit.engine.backends.reference import TorchBackend
+    if options.num_ranks > 1:
+        from rehit.engine.backends.sharded import ShardedBackend
+
+        return ShardedBackend(checkpoint, options)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    layout, slots = page_plan(checkpoint.config, options)
+    return TorchBackend(Weights(checkpoint), layout, slots, options.weights == "int8", options.device, Part())

@@ -1,0 +1,195 @@
+"""The embedded engine as an upstream that speaks OpenAI's chat completions, completions and models."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import unquote
+
+from rehit.core.errors import InputError, RehitError
+from rehit.core.extras import needs_extra
+from rehit.engine.options import EngineOptions
+from rehit.pipeline.exchange import Call, PagedUpstream, Reply, UpstreamError
+from rehit.protocols.base import BadRequest
+from rehit.protocols.errors import openai_error
+from rehit.protocols.json_text import dumps
+from rehit.protocols.registry import find_api
+from rehit.protocols.sse import DONE, event
+from rehit.stores.tiered.store import TieredStore
+
+with needs_extra("engine", "--model"):
+    from rehit.engine.openai_api.replies import Writer, usage_of
+    from rehit.engine.openai_api.requests import Order, read_order
+    from rehit.engine.prompts import ContextError
+    from rehit.engine.runtime import Runtime
+    from rehit.engine.sequence import Generation, Piece, Prompt
+
+_JSON = (b"content-type", b"application/json")
+_NEEDS = {"chat": "a list of messages", "completions": "a prompt"}
+
+
+class EngineUpstream(PagedUpstream):
+    def __init__(self, model: str, options: EngineOptions, store: TieredStore) -> None:
+        """Downloads, loads and compiles the model, so it may take a while."""
+        self.model = model
+        self._runtime = Runtime(model, options, store)
+        self._created = int(store.clock())
+        self._capacity = options.max_batch + options.max_queue
+        self._num_taken = 0
+        # Another model's name is refused: this one's answer would be taken, cached and priced as that one's.
+        self._names = {"", "default", model.casefold(), PurePath(model).name.casefold()}
+
+    @property
+    def service(self) -> str:
+        return f"engine:{self._runtime.identity}"
+
+    async def send(self, call: Call) -> Reply:
+        request = call.request
+        api = call.api or find_api(request.method, request.path)
+        try:
+            if api is None or api.name not in _NEEDS:
+                return self._describe(request.method, unquote(request.path).rstrip("/"))
+            query = call.query or api.parse(request.body, {})
+            if query is None or not query.body:
+                raise InputError(f"the body must be a JSON object with {_NEEDS[api.name]}")
+            self._check_name(query.body.get("model"))
+            return await self._generate(call, read_order(query.body, is_chat=api.name == "chat"))
+        except RehitError as error:
+            status = _status_of(error)
+            headers = [_JSON, (b"retry-after", b"1")] if status == 429 else [_JSON]
+            return Reply(status, headers, (api.error_body if api else openai_error)(status, str(error)))
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self._runtime.close)
+
+    def _check_name(self, name: Any) -> None:
+        if not isinstance(name, str | None) or (name or "").casefold() not in self._names:
+            raise BadRequest(
+                f"the model {name!r:.200} is not here; ask for {self.model!r}, or 'default'", 404
+            )
+
+    def _check_health(self) -> None:
+        if failure := self._runtime.failure:
+            raise BadRequest(failure, 503)
+
+    def _describe(self, method: str, path: str) -> Reply:
+        if path == "/health":  # where routers look for it
+            self._check_health()
+            return Reply(200, [_JSON], dumps({"status": "ok"}))
+        _, is_models, name = f"{path}/".partition("/models/")
+        if method not in ("GET", "HEAD") or not is_models:
+            routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+            raise BadRequest(
+                f"the embedded engine does not serve {method} {path:.200}; it serves {routes}", 404
+            )
+        if name and name.strip("/") != self.model.strip("/"):
+            self._check_name(name.rstrip("/"))
+        model = {
+            "id": self.model,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "rehit",
+            "max_model_len": self._runtime.prompts.max_tokens,
+        }
+        return Reply(200, [_JSON], dumps(model if name else {"object": "list", "data": [model]}))
+
+    async def _generate(self, call: Call, order: Order) -> Reply:
+        self._check_health()
+        if self._num_taken >= self._capacity:
+            raise BadRequest(
+                f"the engine is overloaded: {self._num_taken} requests are running or queued", 429
+            )
+        self._num_taken += 1
+        runtime = self._runtime
+        writer = Writer(self.model, bool(order.messages), runtime.clock(), runtime.vocabulary.spell)
+        run = _Run(order, writer, self._give_place_back)
+        try:
+            began_at = call.began_at or runtime.clock()
+            for index, prompt in enumerate(await asyncio.to_thread(self._encode, order)):
+                listener = partial(run.hear, index * order.sampling.n)
+                run.generations.append(
+                    runtime.prepare(prompt, order.sampling, call.scope, began_at, listener)
+                )
+            runtime.start(run.generations)
+            if order.stream:
+                return Reply(200, [(b"content-type", b"text/event-stream; charset=utf-8")], run)
+            return Reply(200, [_JSON], await run.whole())
+        except BaseException:
+            await run.aclose()
+            raise
+
+    def _encode(self, order: Order) -> list[Prompt]:
+        prompts = self._runtime.prompts
+        if order.parts:
+            return [prompts.blended_chat(order.messages, order.parts, order.recompute)]
+        return [prompts.chat(order.messages)] if order.messages else list(map(prompts.plain, order.prompts))
+
+    def _give_place_back(self) -> None:
+        self._num_taken -= 1
+
+
+class _Run:
+    """Carries one request's pieces from the engine's thread to the event loop."""
+
+    def __init__(self, order: Order, writer: Writer, on_end: Callable[[], None]) -> None:
+        self.generations: list[Generation] = []
+        self._order, self._writer = order, writer
+        self._on_end: Callable[[], None] | None = on_end
+        self._loop = asyncio.get_running_loop()
+        self._batches: asyncio.Queue[list[tuple[int, Piece]] | Exception] = asyncio.Queue()
+        self._unsent: list[tuple[int, Piece]] = []
+        self._num_tokens = 0
+
+    def hear(self, first_index: int, piece: Piece | Exception) -> None:
+        """On the engine's thread. The loop is woken only when it has something to send."""
+        with suppress(RuntimeError):  # the loop has closed
+            if isinstance(piece, Exception):
+                self._loop.call_soon_threadsafe(self._batches.put_nowait, piece)
+                return
+            self._unsent.append((first_index + piece.choice, piece))
+            if self._order.stream or piece.finish_reason:
+                batch, self._unsent = self._unsent, []
+                self._loop.call_soon_threadsafe(self._batches.put_nowait, batch)
+
+    async def whole(self) -> bytes:
+        choices: list[list[Piece]] = [[] for _ in range(self._order.num_choices)]
+        async for index, piece in self._pieces():
+            choices[index].append(piece)
+        return dumps(self._writer.whole(choices, usage_of(self.generations, self._num_tokens)))
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for index, piece in self._pieces():
+                if chunks := self._writer.chunks(index, piece):
+                    yield b"".join(map(event, chunks))
+        except RehitError as error:
+            raise UpstreamError(str(error), _status_of(error)) from error
+        usage = self._writer.chunk([]) | {"usage": usage_of(self.generations, self._num_tokens)}
+        yield event(usage) + DONE if self._order.streams_usage else DONE
+
+    async def aclose(self) -> None:
+        for generation in self.generations:
+            generation.is_cancelled = True
+        if self._on_end:
+            self._on_end()
+            self._on_end = None
+
+    async def _pieces(self) -> AsyncIterator[tuple[int, Piece]]:
+        num_open = self._order.num_choices
+        while num_open:
+            batch = await self._batches.get()
+            if isinstance(batch, Exception):
+                raise batch
+            for index, piece in batch:
+                self._num_tokens += len(piece.token_ids)
+                num_open -= piece.finish_reason is not None
+                yield index, piece
+        await self.aclose()
+
+
+def _status_of(error: RehitError) -> int:
+    if isinstance(error, InputError):
+        return error.status if isinstance(error, BadRequest) else 400
+    return 503 if isinstance(error, ContextError) else 500

@@ -1,0 +1,1 @@
+"""The paged KV cache: the pool, page tables, prefix reuse and offload."""

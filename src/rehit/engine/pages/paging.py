@@ -1,0 +1,137 @@
+"""The life of a sequence's pages: reuse, growth with copy on write, forks and release."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rehit.engine.pages.layout import PAGE_TOKENS, Array
+from rehit.engine.pages.pool import RECENT_PAGES
+from rehit.engine.pages.prefixes import PrefixCache
+from rehit.engine.pages.table import PageTable, pages_for
+
+
+class Pager:
+    def __init__(self, cache: PrefixCache) -> None:
+        self.cache = cache
+        self.pool = cache.pool
+
+    def survey(self, table: PageTable) -> tuple[int, int]:
+        """How many of the table's leading pages are in the pool, and how many slots it would take up."""
+        found = shared = 0
+        while found < len(table.token_ids) // PAGE_TOKENS and (page := self.cache.peek(table.key(found))):
+            found += 1
+            shared += page.refs > 0
+        return found, pages_for(len(table.token_ids)) - shared
+
+    def reuse(self, table: PageTable, stop: int) -> None:
+        """Start an empty table on the longest known prefix of its first `stop` tokens."""
+        self.cache.take_full(table, min(pages_for(stop), len(table.token_ids) // PAGE_TOKENS))
+        table.length = len(table.pages) * PAGE_TOKENS
+        if table.length < stop:
+            table.length += self.cache.take_part(table, stop)
+        self.cache.tag(table)
+        if table.length > stop:  # the last page runs past the tokens that must be computed again
+            table.length = stop
+            self.cache.note_use(table)  # the table is about to part with it, and may be its first user
+            if table.pages[-1].is_packed:
+                self.pool.release(table.pages.pop())
+                table.length = len(table.pages) * PAGE_TOKENS
+        table.num_offered = table.length // PAGE_TOKENS
+
+    def reserve(self, table: PageTable, count: int) -> int:
+        """Make room for up to `count` more tokens, in pages of the table's own. Returns how many fit."""
+        if table.length % PAGE_TOKENS and not self._own(table, table.length // PAGE_TOKENS):
+            return 0
+        while len(table.pages) < pages_for(table.length + count) and (page := self.pool.allocate()):
+            table.pages.append(page)
+        return min(count, len(table.pages) * PAGE_TOKENS - table.length)
+
+    def advance(self, table: PageTable, count: int, inputs: Array | None = None) -> None:
+        """That many more tokens have been written. `inputs`, [layer, token, channel], may be offloaded."""
+        if inputs is not None:
+            self._keep_inputs(table, inputs)
+        elif table.length % PAGE_TOKENS:  # the inputs of only some of its tokens would rebuild a wrong page
+            table.pages[table.length // PAGE_TOKENS].inputs = None
+        table.length += count
+        num_full = table.length // PAGE_TOKENS
+        for index in range(table.num_offered, num_full):
+            self.cache.offer(table, index)
+        if table.num_offered < num_full:
+            self._pack(table, num_full - RECENT_PAGES)
+        table.num_offered = num_full
+
+    def fork(self, table: PageTable, token_ids: list[int]) -> PageTable:
+        pages = [self.pool.share(page) for page in table.pages]
+        return replace(table, token_ids=token_ids, pages=pages, _keys=[])
+
+    def release(self, table: PageTable) -> None:
+        """Empty the table. What may be reused stays cached, the open page included."""
+        if table.length % PAGE_TOKENS and table.pages[table.length // PAGE_TOKENS].refs == 1:
+            self.cache.offer(table, table.length // PAGE_TOKENS)
+        if table.origin.scope.may_store and not table.num_pruned:
+            self._pack(table, table.length // PAGE_TOKENS)
+        self.cache.note_use(table)
+        for page in table.pages:
+            self.pool.release(page)
+        table.pages, table.length, table.num_pruned, table.num_offered = [], 0, 0, 0
+
+    def protect(self, table: PageTable) -> None:
+        """Exempt the table's full pages from expiry and purges, before they are computed. No others are."""
+        self.cache.pinned = {table.key(index) for index in range(len(table.token_ids) // PAGE_TOKENS)}
+
+    def settle(self, table: PageTable) -> None:
+        """Pack and save the pages of a table that will be held, and will not grow."""
+        self._pack(table, table.length // PAGE_TOKENS)
+        self.cache.save_later(table)
+
+    def read(self, table: PageTable, layers: slice = slice(None)) -> tuple[Array, Array]:
+        """The stored keys and values, each [layer, KV head, token, channel]."""
+        memory = self.pool.memory
+        pages = [memory.layout.to_tokens(memory.read(page.slot)[layers]) for page in table.pages]
+        keys, values = (
+            np.concatenate(side, axis=2)[:, :, : table.length] for side in zip(*pages, strict=True)
+        )
+        return keys, values
+
+    def rewrite(self, table: PageTable, keys: Array, values: Array) -> bool:
+        """Exchange the table's pages for private ones with fewer tokens. False if there is no room."""
+        memory, num_seen, num_kept = self.pool.memory, table.position, keys.shape[2]
+        assert num_kept < num_seen
+        self.release(table)
+        table.num_pruned = num_seen - num_kept
+        for start in range(0, num_kept, PAGE_TOKENS):
+            count = self.reserve(table, min(PAGE_TOKENS, num_kept - start))
+            if not count:
+                return False
+            part = (slice(None), slice(None), slice(start, start + count))
+            memory.write(table.pages[-1].slot, memory.layout.from_tokens(keys[part], values[part]))
+            self.advance(table, count)
+        return True
+
+    def _keep_inputs(self, table: PageTable, inputs: Array) -> None:
+        for token in range(inputs.shape[1]):
+            index, place = divmod(table.length + token, PAGE_TOKENS)
+            page = table.pages[index]
+            if not place:
+                page.inputs = np.zeros((len(inputs), PAGE_TOKENS, inputs.shape[2]), inputs.dtype)
+            if page.inputs is not None:  # a copy of a saved page has none, and is saved as keys and values
+                page.inputs[:, place] = inputs[:, token]
+
+    def _own(self, table: PageTable, index: int) -> bool:
+        """Copy on write."""
+        page = table.pages[index]
+        if page.refs == 1 and page.label is None:
+            return True
+        if copy := self.pool.copy(page):
+            table.pages[index] = copy
+            self.pool.release(page)
+        elif page.refs == 1 and page.label:  # no room for a copy, and nobody else is reading it
+            self.cache.drop(page.label.key)
+        else:
+            return False
+        return True
+
+    def _pack(self, table: PageTable, stop: int) -> None:
+        if self.pool.packs:
+            for page in table.pages[1 : max(stop, 0)]:
+                self.pool.pack(page)

@@ -1,0 +1,180 @@
+"""The prefix cache: which pages others may reuse, for how long, and what a purge takes away."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+from msgspec.structs import replace
+
+from rehit.core.entry import Entry, Layer, Selector
+from rehit.core.errors import StoreError
+from rehit.core.eviction.prefix import PrefixPolicy
+from rehit.engine.pages.index import PrefixIndex
+from rehit.engine.pages.layout import PAGE_TOKENS
+from rehit.engine.pages.memory import PageMemory
+from rehit.engine.pages.offload import Offload
+from rehit.engine.pages.pool import Page, PagePool
+from rehit.engine.pages.table import PageTable, page_key
+
+_MAX_TAGS = 256  # a page that would gather more is dropped, so that a purge by any of them still holds
+_REMEMBERED_PURGES = 256
+
+
+class PrefixCache:
+    """Not safe across threads: the engine's own thread makes every call."""
+
+    def __init__(
+        self, memory: PageMemory, offload: Offload | None, *, model: str, eviction: str, ttl_seconds: float
+    ) -> None:
+        self.pool = PagePool(memory, self._evict)
+        self.offload = offload
+        self.clock = time.time if offload is None else offload.store.clock
+        self.pinned: set[str] = set()  # keys whose pages neither expire nor fall to a purge
+        self._model, self._ttl_seconds = model, ttl_seconds
+        self._index = index = PrefixIndex()
+        self._policy = PrefixPolicy[str](eviction, self.pool.num_slots, lambda key: index.pages[key].refs > 0)
+        self._purges: deque[tuple[float, Selector]] = deque()
+
+    def peek(self, key: str) -> Page | None:
+        page = self._index.pages.get(key)
+        if page and page.label and not page.label.is_fresh(self.clock()) and key not in self.pinned:
+            self.drop(key)
+            return None
+        return page
+
+    def take_full(self, table: PageTable, count: int) -> None:
+        """Give an empty table as many of its first `count` pages as the pool and the store have."""
+        while len(table.pages) < count:
+            if page := self.peek(table.key(len(table.pages))):
+                table.pages.append(self.pool.share(page))
+            elif not self._load(table, count):
+                break
+
+    def take_part(self, table: PageTable, stop: int) -> int:
+        """Add the page that shares most of the table's next tokens before `stop`. Returns how many."""
+        index = len(table.pages)
+        count, key = self._index.closest(table.fork_at(index), table.page_tokens(index, stop))
+        page = self.peek(key) if count else None
+        if page is None or page.is_packed:  # to extend a packed page would quantise its tokens twice
+            return 0
+        table.pages.append(self.pool.share(page))
+        return count
+
+    def offer(self, table: PageTable, index: int) -> None:
+        """Let others find one of the table's pages, whether full or not."""
+        page, scope = table.pages[index], table.origin.scope_of(index)
+        if page.label or not scope.may_store or table.num_pruned:
+            return
+        fork, token_ids = table.fork_at(index), table.page_tokens(index, table.length)
+        key = page_key(fork, token_ids)
+        if twin := self.peek(key):
+            if len(token_ids) == PAGE_TOKENS:
+                table.pages[index] = self.pool.share(twin)
+                self.pool.release(page)
+            self._tag([twin], scope.tags)
+            return
+        label = self._label(key, table, index)
+        is_purged = any(when > label.created_at and purge.matches(label) for when, purge in self._purges)
+        if is_purged and key not in self.pinned:
+            return
+        count, closest = self._index.closest(fork, token_ids)
+        if count and count == self._index.num_tokens(closest):
+            self.drop(closest)  # an open page that this one continues
+        elif count == len(token_ids):
+            return
+        page.label = label
+        self._index.add(key, page, fork, token_ids)
+
+    def tag(self, table: PageTable) -> None:
+        """The pages that a request reuses take its tags."""
+        if table.origin.scope.may_store:
+            self._tag(table.pages[table.origin.num_public :], table.origin.scope.tags)
+
+    def note_use(self, table: PageTable) -> None:
+        """Call before a table lets go of its pages, so that they can be evicted and are saved."""
+        labelled = {page.label.key: page for page in table.pages if page.label}
+        self._policy.use(list(labelled))
+        self.save_later(table)
+
+    def save_later(self, table: PageTable) -> None:
+        if self.offload and table.origin.scope.may_store:
+            for page in table.pages[: table.length // PAGE_TOKENS]:
+                if page.label:
+                    self.offload.schedule(page.label.key, page)
+
+    def purge(self, selector: Selector, when: float) -> None:
+        """Requests that began earlier go on with the pages that they hold, but leave none behind."""
+        self._purges.append((when, selector))
+        if len(self._purges) > _REMEMBERED_PURGES:
+            self._purges.popleft()
+            self._purges[0] = (self._purges[0][0], Selector())  # the oldest now stands for all before it
+        for key, page in list(self._index.pages.items()):
+            if page.label and selector.matches(page.label) and key not in self.pinned:
+                self.drop(key)
+                if not page.refs:
+                    self.pool.memory.write(page.slot, np.zeros_like(self.pool.memory.read(page.slot)))
+
+    def drop(self, key: str) -> None:
+        self._policy.remove(key)
+        self.pool.unlabel(self._index.remove(key))
+        if self.offload:
+            self.offload.forget(key)
+
+    def _evict(self) -> bool:
+        if (key := self._policy.evict()) is None:
+            return False
+        if self.offload and self._index.num_tokens(key) == PAGE_TOKENS:
+            self.offload.save(key, self._index.pages[key])
+        self.drop(key)
+        return True
+
+    def _load(self, table: PageTable, count: int) -> bool:
+        if self.offload is None:
+            return False
+        start = stop = len(table.pages)
+        while stop < count and table.key(stop) not in self._index.pages:
+            stop += 1
+        for label, content in self.offload.load([table.key(index) for index in range(start, stop)], start):
+            if (page := self.pool.allocate(packed=content.dtype == np.uint8)) is None:
+                break
+            self.pool.memory.write(page.slot, content)
+            page.label, index = label, len(table.pages)
+            self._index.add(label.key, page, table.fork_at(index), table.page_tokens(index))
+            self.offload.mark_saved(label.key)
+            table.pages.append(page)
+        return len(table.pages) == stop
+
+    def _label(self, key: str, table: PageTable, index: int) -> Entry:
+        scope = table.origin.scope_of(index)
+        asked_seconds = self._ttl_seconds if scope.ttl_seconds is None else scope.ttl_seconds
+        end = self.clock() + min(asked_seconds, self._ttl_seconds)
+        return Entry(
+            key=key,
+            layer=Layer.KV,
+            value=b"",
+            created_at=table.origin.began_at,
+            fresh_until=end,
+            keep_until=end,
+            tenant=scope.tenant,
+            namespace=scope.namespace,
+            model=self._model,
+            tags=scope.tags,
+        )
+
+    def _tag(self, pages: Iterable[Page], tags: tuple[str, ...]) -> None:
+        tagged, overfull = [], []
+        for page in pages:
+            if page.label and (new := tuple(tag for tag in tags if tag not in page.label.tags)):
+                page.label = replace(page.label, tags=page.label.tags + new)
+                tagged.append(page.label.key)
+                if len(page.label.tags) > _MAX_TAGS:
+                    overfull.append(page.label.key)
+        if self.offload:
+            self.offload.add_tags(tagged, tags)
+        for key in overfull:
+            self.drop(key)
+        if self.offload and overfull:
+            with suppress(StoreError):  # the stored page then stays, with every tag
+                self.offload.store.delete(overfull)

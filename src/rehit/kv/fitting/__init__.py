@@ -1,0 +1,1 @@
+"""Fits predictors, adapters and converted models to sample text."""

@@ -1,0 +1,295 @@
+"""`rehit.Cache`."""
+
+import functools
+import os
+import re
+import weakref
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+import msgspec
+
+from rehit.admin import purging
+from rehit.core.entry import Layer
+from rehit.core.errors import ConfigError
+from rehit.core.extras import needs_extra
+from rehit.core.units import parse_duration
+from rehit.library.approximate.factory import EMBEDDER_MATCHES, FUNCTION_MATCHES, open_lookalikes
+from rehit.library.checks import checked_namespace, checked_tags, is_async
+from rehit.library.fingerprint.identity import versioned
+from rehit.library.fingerprint.origins import qualified_name
+from rehit.library.flights import Flights
+from rehit.library.functions.batch import run_async_batch, run_batch
+from rehit.library.functions.memoize import AsyncMemo, Decorator, Memoized, Parameters, Result, SyncMemo
+from rehit.library.section import Section
+from rehit.settings.cache import CacheSettings, cache_settings
+from rehit.settings.sources import suggestion
+
+if TYPE_CHECKING:
+    from rehit.library.clients.pipeline_thread import PipelineThread
+    from rehit.library.vectors.embedder import AsyncEmbedder, Embedder
+
+Client = TypeVar("Client")
+Duration = str | float | None
+
+
+class Cache:
+    """The gateway's pipeline, store and keys inside a program. Safe across threads, forks and event loops.
+
+    `store` is a folder, "memory" or a Redis URL; None is the user's cache folder. `settings` are the keys
+    of rehit.toml, such as `ttl="1h"`, `max_size="200MB"`, `compress=True` or `semantic=True`. They beat
+    the REHIT_* variables, which beat the file that `config` names.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | None = None,
+        *,
+        namespace: str = "",
+        config: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> None:
+        if store is not None and not (isinstance(store, str | os.PathLike) and os.fspath(store).strip()):
+            raise ConfigError(f"the store must be a folder, 'memory' or a Redis URL, not {store!r}")
+        self._arguments = {"store": store, "namespace": namespace, "config": config, **settings}
+        self._namespace = checked_namespace(namespace)
+        functions = {
+            name: settings.pop(name) for name in ("embedder", "judge") if callable(settings.get(name))
+        }
+        given = {name: value for name, value in settings.items() if value is not None}
+        if store is not None:
+            given["store"] = store if isinstance(store, str) else os.path.abspath(os.path.expanduser(store))
+        self._settings = _read_settings(config, given)
+        self._semantic = msgspec.structs.replace(self._settings.semantic_options(), **functions)
+        self._store = self._settings.open_store()
+        self._arguments["store"] = self._store.folder or self._settings.store
+        self._flights = Flights(self._store)
+        self._token = os.urandom(16)
+        _open_caches[self._token] = self
+
+    def wrap(
+        self,
+        client: Client,
+        *,
+        ttl: Duration = None,
+        tags: Iterable[str] = (),
+        namespace: str | None = None,
+        service: str | None = None,
+    ) -> Client:
+        """A copy of an OpenAI or Anthropic client, sync or async, that answers from the cache.
+
+        `service` is what keys call the upstream, as with `rehit serve --service`.
+        """
+        is_client = all(hasattr(client, name) for name in ("_client", "copy", "base_url"))
+        if not is_client or isinstance(client, type):
+            raise ConfigError(
+                f"wrap takes an OpenAI or Anthropic client, such as openai.OpenAI(), not {client!r}"
+            )
+        from rehit.library.clients.wrap import wrap
+
+        controls = {
+            b"rehit-ttl": "" if ttl is None else f"{parse_duration(ttl, 'ttl'):f}",
+            b"rehit-tags": ", ".join(checked_tags(tags)),
+            b"rehit-namespace": self._namespace if namespace is None else checked_namespace(namespace),
+        }
+        headers = [(name, value.encode()) for name, value in controls.items() if value]
+        return wrap(client, self._pipeline, service, headers)  # type: ignore[no-any-return]
+
+    @overload
+    def memoize(
+        self, function: Callable[Parameters, Result], /, **options: Any
+    ) -> Memoized[Parameters, Result]: ...
+
+    @overload
+    def memoize(self, /, **options: Any) -> Decorator: ...
+
+    def memoize(  # type: ignore[misc]
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        ttl: Duration = None,
+        tags: Iterable[str] = (),
+        version: object = None,
+        ignore: Collection[str] = (),
+        validate: Callable[[Any], Any] | None = None,
+        retries: int = 0,
+        match: str = "exact",
+    ) -> Any:
+        """Cache a function's results, sync or async. The function gains `refresh` and `batch`.
+
+        `version` stands in for the fingerprint of its code and captured values. `ignore` names arguments
+        to leave out of the key. A result that fails `validate` is tried `retries` times more, and is
+        returned but not stored. `match` may be "image" or "audio".
+        """
+        tags = checked_tags(tags)
+
+        def decorate(function: Callable[..., Any]) -> Any:
+            if not callable(function) or isinstance(function, classmethod | staticmethod):
+                raise ConfigError(f"memoize takes a function, and its options by name; got {function!r}")
+            section = self._section(Layer.FUNCTION, qualified_name(function), ttl, tags)
+            kind, batch = (AsyncMemo, run_async_batch) if is_async(function) else (SyncMemo, run_batch)
+            memo: Any = kind(
+                function,
+                section,
+                self._flights,
+                version=version,
+                ignore=ignore,
+                validate=validate,
+                retries=retries,
+                lookalikes=open_lookalikes(section, match, FUNCTION_MATCHES),
+            )
+            wrapper = memo.wrapper()
+            wrapper.refresh, wrapper.batch = memo.refresh, functools.partial(batch, memo)
+            if version is not None:
+                versioned[wrapper] = memo.identity.digest()
+            return wrapper
+
+        return decorate if function is None else decorate(function)
+
+    @overload
+    def embedder(self, source: Callable[..., Awaitable[Any]], /, **options: Any) -> "AsyncEmbedder": ...
+
+    @overload
+    def embedder(self, source: object, /, **options: Any) -> "Embedder": ...
+
+    def embedder(  # type: ignore[misc]
+        self,
+        source: Any,
+        /,
+        *,
+        model: str | None = None,
+        role: str = "",
+        match: str = "exact",
+        ttl: Duration = None,
+        tags: Iterable[str] = (),
+    ) -> Any:
+        """Cache the vectors of a function from n items to an (n, d) array, or of a SentenceTransformer.
+
+        `model` names all that decides the vectors. Each `role`, such as "query" or "document", has entries
+        of its own. `match` may be "near-duplicate", "sentences", "image" or "audio".
+        """
+        with needs_extra("embeddings", "cache.embedder"):
+            from rehit.library.vectors.embedder import AsyncEmbedder, Embedder
+            from rehit.library.vectors.encoders import encoder_for
+
+        encoder = encoder_for(source, model, role)
+        section = self._section(Layer.EMBEDDING, encoder.model, ttl, tags)
+        lookalikes = open_lookalikes(section, match, EMBEDDER_MATCHES)
+        kind = AsyncEmbedder if is_async(encoder.function) else Embedder
+        return kind(encoder, section, role=role, match=match, lookalikes=lookalikes)
+
+    def retriever(
+        self,
+        search: Callable[..., Any],
+        /,
+        *,
+        name: str,
+        min_similarity: float = 0.95,
+        version: object = None,
+        index: str = "flat",
+        capacity: int = 2000,
+        rerank: Callable[[Any, Any], Any] | None = None,
+        ttl: Duration = None,
+        tags: Iterable[str] = (),
+    ) -> Any:
+        """Cache a search from a query vector to documents, for queries within a cosine of an earlier one.
+
+        `name` and `version` name the corpus. `index` is "flat" or "lsh", and holds `capacity` queries.
+        `rerank(vector, documents)` is applied to every result, stored or new.
+        """
+        with needs_extra("embeddings", "cache.retriever"):
+            from rehit.library.vectors.retriever import AsyncRetriever, Retriever
+
+        if not callable(search) or not isinstance(name, str) or not name.strip():
+            raise ConfigError("retriever takes a function of a query vector, and name= for the corpus")
+        section = self._section(Layer.RETRIEVAL, name, ttl, tags)
+        return (AsyncRetriever if is_async(search) else Retriever)(
+            search,
+            section,
+            version=version,
+            min_similarity=min_similarity,
+            index=index,
+            capacity=capacity,
+            rerank=rerank,
+        )
+
+    def purge(
+        self,
+        *,
+        key: str | None = None,
+        tag: str | None = None,
+        namespace: str | None = None,
+        model: str | None = None,
+        tenant: str | None = None,
+        credential: str | None = None,
+        all: bool = False,
+    ) -> int:
+        """Erase the entries that match every filter given, in every layer and process. Returns how many."""
+        filters = dict(zip(purging.FILTERS, (key, tag, namespace, model, tenant, credential), strict=True))
+        return purging.total_of(purging.purge(self._store, **filters, all=all))
+
+    def stats(self) -> dict[str, Any]:
+        """What `rehit stats --json` prints: totals for every process that uses the store."""
+        from rehit.admin.stats import read_stats
+
+        return read_stats(self._store)
+
+    def close(self) -> None:
+        """Write what is queued and stop the threads. This also happens when the program ends."""
+        if "_pipeline" in vars(self):
+            self._pipeline.close()
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __cache_key__(self) -> str:
+        return "rehit.Cache"  # a function's results do not depend on which cache it mentions
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the same store, so a cache can be handed to a pool's workers."""
+        return _reopened, (self._token, self._arguments)
+
+    @functools.cached_property
+    def _pipeline(self) -> "PipelineThread":
+        from rehit.library.clients.pipeline_thread import PipelineThread
+
+        options = msgspec.structs.replace(self._settings.pipeline_options(), leases=self._store.is_shared)
+        return PipelineThread(self._store, options, self._semantic)
+
+    def _section(self, layer: str, model: str, ttl: Duration, tags: Iterable[str]) -> Section:
+        seconds = self._settings.ttl if ttl is None else parse_duration(ttl, "ttl")
+        return Section(self._store, layer, self._namespace, model, seconds, checked_tags(tags))
+
+
+def checked_cache(cache: Any) -> Cache:
+    if not isinstance(cache, Cache):
+        raise ConfigError(f"cache must be a rehit.Cache, not a {type(cache).__name__}")
+    return cache
+
+
+def _read_settings(config: str | os.PathLike[str] | None, given: dict[str, Any]) -> CacheSettings:
+    known = CacheSettings.__struct_fields__
+    for name in given.keys() - known:
+        raise ConfigError(f"Cache has no setting {name!r}{suggestion(name, known)}")
+    try:
+        settings = cache_settings(None if config is None else os.fspath(config), given)
+        settings.semantic_options()
+    except ConfigError as error:  # it names flags, and here they are arguments
+        raise ConfigError(
+            re.sub(r"(?<!\S)--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
+        ) from None
+    return settings
+
+
+_open_caches: "weakref.WeakValueDictionary[bytes, Cache]" = weakref.WeakValueDictionary()
+
+
+def _reopened(token: bytes, arguments: dict[str, Any]) -> Cache:
+    if (cache := _open_caches.get(token)) is None:
+        cache = _open_caches[token] = Cache(**arguments)
+    return cache

@@ -1,0 +1,1 @@
+"""`cache.wrap`: the pipeline behind an SDK client."""

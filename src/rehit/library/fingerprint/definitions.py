@@ -1,0 +1,74 @@
+"""What the author of one function or class wrote, as plain values, without paths or line numbers."""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from rehit.library.fingerprint.values import without_addresses
+
+
+def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from code_objects(constant)
+
+
+def bytecode(code: types.CodeType) -> tuple[Any, ...]:
+    constants = [... if isinstance(item, types.CodeType) else item for item in code.co_consts]
+    arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+    names = code.co_names, code.co_varnames, code.co_freevars
+    return sys.implementation.cache_tag, code.co_code, code.co_exceptiontable, constants, arguments, names
+
+
+def description(code: Any) -> str:
+    """A docstring reaches a model as the description of a schema or a tool. A proxy's may be a property."""
+    return without_addresses(code.__doc__) if isinstance(code.__doc__, str) else ""
+
+
+def printed_annotations(function: types.FunctionType) -> str:
+    """They reach a model as a tool's parameters. A script's module goes by several names, so by none here."""
+    try:
+        printed = without_addresses(repr(function.__annotations__))
+    except NameError:  # from Python 3.14 they are evaluated here
+        return ""
+    return re.sub(rf"\b{re.escape(str(function.__module__))}\.", "", printed)
+
+
+def members(kind: type) -> Iterator[tuple[str, Any]]:
+    """What the class's author wrote, without what dataclasses, Pydantic and the like have added."""
+    yield "__doc__", description(kind)
+    yield "__annotations__", inspect.get_annotations(kind)
+    for name, field in getattr(kind, "__pydantic_fields__", {}).items():
+        yield name, (field.annotation, without_addresses(repr(field)))
+    for name, field in getattr(kind, "__dataclass_fields__", {}).items():
+        defaults = field.default, field.default_factory
+        yield name, [default for default in defaults if default is not dataclasses.MISSING]
+    for field in getattr(kind, "__attrs_attrs__", ()):
+        yield field.name, getattr(field.default, "factory", field.default)
+    yield "defaults", getattr(kind, "__struct_defaults__", None) or getattr(kind, "_field_defaults", None)
+    is_enum = issubclass(kind, enum.Enum)
+    for name, member in vars(kind).items():
+        if isinstance(member, staticmethod | classmethod):
+            member = member.__func__
+        if isinstance(member, property):
+            yield name, member.fget
+        elif isinstance(member, functools.cached_property):
+            yield name, member.func
+        elif isinstance(member, types.FunctionType):
+            written = inspect.unwrap(member)
+            source = getattr(getattr(written, "__code__", None), "co_qualname", "")
+            if not name.startswith("__") or source.startswith(f"{kind.__qualname__}."):
+                yield name, member
+        elif not (
+            name.startswith(("__", "_abc_"))
+            or (is_enum and name.startswith("_"))
+            or (inspect.isdatadescriptor(member) and not isinstance(member, enum.Enum))
+        ):
+            yield name, member

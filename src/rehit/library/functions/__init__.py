@@ -1,0 +1,1 @@
+"""`cache.memoize`: the results of functions."""

@@ -1,0 +1,124 @@
+"""The part of a store that one memoised function, embedder, retriever or training cache uses."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import msgspec
+from blake3 import blake3
+
+from rehit.core.entry import ANONYMOUS, Entry, Layer
+from rehit.core.keys import KEY_BYTES, derive_key
+from rehit.stores.tiered.store import TieredStore
+
+_Record = TypeVar("_Record", bound=msgspec.Struct)
+
+# Set during a refresh or a retry: results and answers from before this time are not wanted.
+refreshing_since: ContextVar[float] = ContextVar("refreshing_since", default=-1.0)
+
+# Work that took longer is written through, so that even a killed process keeps it.
+WORTH_A_WRITE_SECONDS = 0.002
+
+
+def write_through(store: TieredStore) -> None:
+    if store.is_shared and store.problem is None:
+        store.flush()
+
+
+class Section:
+    def __init__(
+        self,
+        store: TieredStore,
+        layer: str,
+        namespace: str,
+        model: str,
+        ttl_seconds: float,
+        tags: tuple[str, ...],
+    ) -> None:
+        self.store = store
+        self.layer = layer
+        self.namespace = namespace
+        self.model = model
+        self._ttl_seconds = ttl_seconds
+        self.tags = tags
+        self.clock = store.clock
+        self.meter = store.counters.meter(layer)
+        self._obeys_refresh = layer in (Layer.FUNCTION, Layer.ANSWER)
+
+    def key(self, *parts: bytes | str) -> str:
+        return derive_key(self.layer, ANONYMOUS, self.namespace, *parts)
+
+    def keys_under(self, *parts: bytes | str) -> Callable[[bytes], str]:
+        """For many keys that differ in one last part: the others are hashed once."""
+        seed = blake3(self.key(*parts).encode()).digest()
+        return lambda last: blake3(last, key=seed).hexdigest(KEY_BYTES)
+
+    def get(self, key: str) -> Entry | None:
+        return self._used(self.store.peek(key) or self.store.get(key))
+
+    async def aget(self, key: str) -> Entry | None:
+        return self._used(self.store.peek(key) or (await self.store.aget_many((key,)))[0])
+
+    def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
+        now = self.clock()
+        found = [
+            entry if entry and self._is_fresh(entry, now) else None for entry in self.store.get_many(keys)
+        ]
+        if self.tags and (untagged := [entry.key for entry in found if entry and self._lacks_tags(entry)]):
+            self.store.add_tags(untagged, self.tags)
+        return found
+
+    def read(self, key: str, kind: type[_Record]) -> _Record | None:
+        """An entry whose value is MessagePack. None if it is absent or of another form."""
+        entry = self.get(key)
+        try:
+            return None if entry is None else msgspec.msgpack.decode(entry.value, type=kind)
+        except msgspec.DecodeError:
+            return None
+
+    def entry(self, key: str, value: bytes, began_at: float, seconds: float, **fields: Any) -> Entry:
+        until = self.clock() + self._ttl_seconds
+        return Entry(
+            key=key,
+            layer=fields.pop("layer", self.layer),
+            value=value,
+            created_at=began_at,
+            fresh_until=until,
+            keep_until=until,
+            namespace=self.namespace,
+            model=self.model,
+            tags=self.tags,
+            seconds=seconds,
+            **fields,
+        )
+
+    def put(self, entries: Sequence[Entry], seconds: float) -> None:
+        if entries and self._ttl_seconds:
+            self.store.put_many(entries)
+            if seconds > WORTH_A_WRITE_SECONDS:
+                write_through(self.store)
+
+    async def aput(self, entries: Sequence[Entry], seconds: float) -> None:
+        if entries and self._ttl_seconds:
+            await self.store.aput_many(entries)
+            if seconds > WORTH_A_WRITE_SECONDS:
+                await asyncio.to_thread(write_through, self.store)
+
+    def _used(self, entry: Entry | None) -> Entry | None:
+        if entry is None or not self._is_fresh(entry, self.clock()):
+            return None
+        if entry.tags != self.tags and self._lacks_tags(entry):
+            self.store.add_tags((entry.key,), self.tags)
+        return entry
+
+    def _is_fresh(self, entry: Entry, now: float) -> bool:
+        if self._obeys_refresh and entry.created_at <= refreshing_since.get():
+            return False
+        # The entry may come from a run with a longer TTL than this one's.
+        return entry.pinned or (
+            now < entry.fresh_until and now < entry.created_at + entry.seconds + self._ttl_seconds
+        )
+
+    def _lacks_tags(self, entry: Entry) -> bool:
+        return any(tag not in entry.tags for tag in self.tags)

@@ -1,0 +1,1 @@
+"""`cache.embedder` and `cache.retriever`."""

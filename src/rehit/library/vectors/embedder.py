@@ -1,0 +1,131 @@
+"""`cache.embedder`: only the items without a stored vector reach the model."""
+
+import asyncio
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rehit.core.errors import InputError
+from rehit.library.approximate.sentences import compose
+from rehit.library.fingerprint import UnstableValueError, value_digest
+from rehit.library.fingerprint.foreign import is_instance
+from rehit.library.fingerprint.identity import describe_argument
+from rehit.library.section import Section
+from rehit.library.vectors import folders, profiles
+from rehit.library.vectors.encoders import Encoder
+from rehit.library.vectors.encoding import Matrix
+from rehit.library.vectors.vector_cache import Steps, T, VectorCache
+
+if TYPE_CHECKING:
+    from rehit.library.approximate.lookalikes import LookAlikes
+
+_HARMLESS_OPTIONS = ("batch_size", "show_progress_bar")
+
+
+class BaseEmbedder:
+    """Keyword options go to the function, and count in the key."""
+
+    def __init__(
+        self, encoder: Encoder, section: Section, *, role: str, match: str, lookalikes: "LookAlikes | None"
+    ) -> None:
+        self._encoder = encoder
+        self._section = section
+        self._role = role
+        self._match = match
+        self._lookalikes = lookalikes
+
+    def __cache_key__(self) -> object:
+        return self._encoder.identity(), self._role, self._match
+
+    def _vectors(self, options: dict[str, Any]) -> VectorCache:
+        counted = {name: options[name] for name in sorted(options) if name not in _HARMLESS_OPTIONS}
+        try:
+            identity = value_digest((self._encoder.identity(), self._role, counted), describe_argument)
+        except UnstableValueError as error:
+            raise UnstableValueError(
+                f"the options {', '.join(counted)} have no stable key: they hold {error}. "
+                "Pass plain data, or bind them inside the embedding function."
+            ) from None
+        return VectorCache(self._section, identity, self._lookalikes)
+
+    def _embed(self, items: Any, options: dict[str, Any]) -> Steps[Matrix]:
+        is_single = isinstance(items, str | bytes | os.PathLike) or is_instance(items, "PIL.Image", "Image")
+        if not is_single and (isinstance(items, dict) or not isinstance(items, Iterable)):
+            raise InputError(f"an embedder takes a text or a list of items, not a {type(items).__name__}")
+        listed, vectors = [items] if is_single else list(items), self._vectors(options)
+        matrix = yield from compose(vectors, listed) if self._match == "sentences" else vectors.embed(listed)
+        return matrix[0] if is_single else matrix
+
+    def _sync(
+        self, folder: folders.Folder, include: Sequence[str], name: str | None, max_chars: int
+    ) -> Steps[folders.FolderSync]:
+        return folders.sync(
+            self._vectors({}), lambda texts: self._embed(texts, {}), folder, include, name, max_chars
+        )
+
+    def _profile(self, user: str, history: Sequence[Any], decay: float) -> Steps[Matrix]:
+        return profiles.update(
+            self._vectors({}), lambda new: self._embed(new, {}), user, history, decay, self._match
+        )
+
+
+class Embedder(BaseEmbedder):
+    def __call__(self, items: Any, /, **options: Any) -> Matrix:
+        """An array of shape (n, d) for n items, or of shape (d,) for one text, picture or file."""
+        return self._run(self._embed(items, options), options)
+
+    def sync(
+        self,
+        folder: folders.Folder,
+        include: Sequence[str] = ("*",),
+        *,
+        name: str | None = None,
+        max_chars: int = folders.MAX_CHUNK_CHARS,
+    ) -> folders.FolderSync:
+        """Embed a folder's text files in chunks, and say what is new and what has vanished."""
+        return self._run(self._sync(folder, include, name, max_chars), {})
+
+    def profile(self, user: str, history: Sequence[Any], *, decay: float = 0.9) -> Matrix:
+        """The unit vector of a user's whole history, oldest first. Only new messages are folded in."""
+        return self._run(self._profile(user, history, decay), {})
+
+    def _run(self, steps: Steps[T], options: dict[str, Any]) -> T:
+        wanted, result = _advance(steps, None)
+        while wanted is not None:
+            wanted, result = _advance(steps, self._encoder.function(wanted, **options))
+        return result  # type: ignore[no-any-return]
+
+
+class AsyncEmbedder(BaseEmbedder):
+    """The same for an async function. Files and the store are read off the event loop."""
+
+    async def __call__(self, items: Any, /, **options: Any) -> Matrix:
+        return await self._run(self._embed(items, options), options)
+
+    async def sync(
+        self,
+        folder: folders.Folder,
+        include: Sequence[str] = ("*",),
+        *,
+        name: str | None = None,
+        max_chars: int = folders.MAX_CHUNK_CHARS,
+    ) -> folders.FolderSync:
+        return await self._run(self._sync(folder, include, name, max_chars), {})
+
+    async def profile(self, user: str, history: Sequence[Any], *, decay: float = 0.9) -> Matrix:
+        return await self._run(self._profile(user, history, decay), {})
+
+    async def _run(self, steps: Steps[T], options: dict[str, Any]) -> T:
+        wanted, result = await asyncio.to_thread(_advance, steps, None)
+        while wanted is not None:
+            vectors = await self._encoder.function(wanted, **options)
+            wanted, result = await asyncio.to_thread(_advance, steps, vectors)
+        return result  # type: ignore[no-any-return]
+
+
+def _advance(steps: Steps[Any], vectors: Any) -> tuple[list[Any] | None, Any]:
+    """The next items to embed, or else the job's result."""
+    try:
+        return steps.send(vectors), None
+    except StopIteration as finished:
+        return None, finished.value

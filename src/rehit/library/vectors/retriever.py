@@ -1,0 +1,223 @@
+"""`cache.retriever`: a search's documents, reused for the same or a nearby query vector.
+
+An entry holds a version byte, its group, the query's length, the query as float32, and the documents.
+A group is the corpus version and the call's other arguments, so neither is ever matched loosely.
+"""
+
+import asyncio
+import math
+import struct
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rehit.core.entry import Entry
+from rehit.core.errors import ConfigError, InputError
+from rehit.library.checks import checked_count
+from rehit.library.fingerprint import UnstableValueError, value_digest
+from rehit.library.fingerprint.identity import describe_argument
+from rehit.library.functions.result_types import ResultTypes
+from rehit.library.functions.results import MISSING, ResultCodec
+from rehit.library.index_feed import IndexFeed
+from rehit.library.section import Section
+from rehit.library.vectors.proximity import Proximity, Vector
+from rehit.library.watching import watch_forks
+
+_VERSION = b"\1"
+_HEADER = struct.Struct("<c20sI")
+
+
+class _Query(NamedTuple):
+    key: str
+    group: bytes
+    vector: Vector
+    began_at: float
+    started: float
+
+
+class _KnownQueries:
+    """The queries that any process has stored, for any thread."""
+
+    def __init__(self, section: Section, proximity: Proximity) -> None:
+        self._feed = IndexFeed(section, section.layer)
+        self._proximity = proximity
+        self._lock = threading.Lock()
+        watch_forks(self)
+
+    def after_fork(self) -> None:
+        if self._lock.locked():  # by a thread that is gone, perhaps halfway through a change
+            self._lock = threading.Lock()
+            self._proximity.clear()
+
+    def nearest(self, group: bytes, unit: Vector) -> str | None:
+        with self._lock:
+            self._catch_up()
+            return self._proximity.nearest(group, unit)
+
+    def add(self, key: str, group: bytes, unit: Vector) -> None:
+        with self._lock:
+            self._proximity.add(key, group, unit)
+
+    def touch(self, key: str) -> None:
+        with self._lock:
+            self._proximity.touch(key)
+
+    def remove(self, key: str) -> None:
+        with self._lock:
+            self._proximity.remove(key)
+
+    def _catch_up(self) -> None:
+        if (news := self._feed.news(self._proximity.homes)) is None:
+            return
+        if news.is_reset:
+            self._proximity.clear()
+        for key in news.removed:
+            self._proximity.remove(key)
+        for entry in sorted(news.entries, key=lambda entry: entry.created_at):
+            try:
+                version, group, length = _HEADER.unpack_from(entry.value)
+                unit = _unit(np.frombuffer(entry.value, "<f4", length, _HEADER.size))
+            except (struct.error, ValueError):
+                continue
+            if version == _VERSION and unit is not None:
+                self._proximity.add(entry.key, group, unit)
+
+
+class BaseRetriever:
+    """Set `version` when the corpus changes, or make it a function that returns the corpus's version."""
+
+    def __init__(
+        self,
+        search: Callable[..., Any],
+        section: Section,
+        *,
+        version: object,
+        min_similarity: float,
+        index: str,
+        capacity: int,
+        rerank: Callable[[Any, Any], Any] | None,
+    ) -> None:
+        if index not in ("flat", "lsh"):
+            raise ConfigError(f"index must be 'flat' or 'lsh', not {index!r}")
+        if not isinstance(min_similarity, int | float | np.floating) or not 0 < min_similarity <= 1:
+            raise ConfigError(f"min_similarity is a cosine above 0 and up to 1, not {min_similarity!r}")
+        if rerank is not None and not callable(rerank):
+            raise ConfigError(f"rerank must be a function of a vector and its documents, not {rerank!r}")
+        self.version = version
+        self._search = search
+        self._key = section.keys_under("query")
+        self._section = section
+        self._min_similarity = min_similarity
+        self._rerank = rerank
+        self._codec = ResultCodec(ResultTypes.returned_by(search))
+        proximity = Proximity(checked_count("capacity", capacity), min_similarity, lsh=index == "lsh")
+        self._known = _KnownQueries(section, proximity)
+        self._last_group: tuple[object, bytes] = (MISSING, b"")
+
+    def __cache_key__(self) -> object:
+        return (
+            self._section.namespace,
+            self._section.model,
+            self._min_similarity,
+            self._version(),
+            self._rerank,
+        )
+
+    def _version(self) -> object:
+        return self.version() if callable(self.version) else self.version
+
+    def _query(self, vector: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Query:
+        started, began_at = time.perf_counter(), self._section.clock()
+        vector, group = _as_vector(vector), self._group(args, kwargs)
+        if vector.ndim == 2:  # a batch of one, as FAISS wants; its search answers with a batch too
+            vector, group = vector[0], bytes.fromhex(value_digest(("batch", group)))
+        return _Query(self._key(group + vector.tobytes()), group, vector, began_at, started)
+
+    def _group(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        version = self._version()
+        is_plain = not args and not kwargs and (version is None or type(version) in (str, int))
+        last_version, group = self._last_group
+        if is_plain and version == last_version:
+            return group
+        parts = []
+        for name, value in (("version", version), *enumerate(args, start=2), *sorted(kwargs.items())):
+            try:
+                parts.append((name, value_digest(value, describe_argument)))
+            except UnstableValueError as error:
+                raise UnstableValueError(
+                    f"argument {name!r} of the retriever {self._section.model} has no stable key: it holds "
+                    f"{error}. Pass plain data, or give the class a __cache_key__() method."
+                ) from None
+        group = bytes.fromhex(value_digest((self._section.model, parts)))
+        if is_plain:
+            self._last_group = version, group
+        return group
+
+    def _look_up(self, query: _Query) -> Any:
+        if (documents := self._served(query, self._section.get(query.key), "exact")) is not MISSING:
+            return documents
+        if self._min_similarity == 1 or (unit := _unit(query.vector)) is None:
+            return MISSING
+        while (key := self._known.nearest(query.group, unit)) is not None:
+            if (documents := self._served(query, self._section.get(key), "approximate")) is not MISSING:
+                return documents
+            self._known.remove(key)
+        return MISSING
+
+    def _served(self, query: _Query, entry: Entry | None, match: str) -> Any:
+        if entry is None or entry.value[:1] != _VERSION:
+            return MISSING
+        documents = self._codec.decode(entry.value[_HEADER.size + query.vector.nbytes :])
+        if documents is not MISSING:
+            self._known.touch(entry.key)
+            self._section.meter.hit(time.perf_counter() - query.started, match)
+            self._section.meter.saved(entry.seconds)
+        return documents
+
+    def _entries(self, query: _Query, documents: Any) -> tuple[list[Entry], float]:
+        seconds = time.perf_counter() - query.started
+        self._section.meter.miss(seconds)
+        encoded = self._codec.encode(documents, f"The result of the retriever {self._section.model}")
+        if encoded is None:
+            return [], 0
+        if self._min_similarity < 1 and (unit := _unit(query.vector)) is not None:
+            self._known.add(query.key, query.group, unit)
+        value = _HEADER.pack(_VERSION, query.group, len(query.vector)) + query.vector.tobytes() + encoded
+        return [self._section.entry(query.key, value, query.began_at, seconds)], seconds
+
+
+class Retriever(BaseRetriever):
+    def __call__(self, vector: Any, /, *args: Any, **kwargs: Any) -> Any:
+        query = self._query(vector, args, kwargs)
+        if (documents := self._look_up(query)) is MISSING:
+            documents = self._search(vector, *args, **kwargs)
+            self._section.put(*self._entries(query, documents))
+        return documents if self._rerank is None else self._rerank(vector, documents)
+
+
+class AsyncRetriever(BaseRetriever):
+    async def __call__(self, vector: Any, /, *args: Any, **kwargs: Any) -> Any:
+        query = self._query(vector, args, kwargs)
+        if (documents := await asyncio.to_thread(self._look_up, query)) is MISSING:
+            documents = await self._search(vector, *args, **kwargs)
+            await self._section.aput(*self._entries(query, documents))
+        return documents if self._rerank is None else self._rerank(vector, documents)
+
+
+def _as_vector(given: Any) -> Vector:
+    """A copy, since the search or its caller may write to the original."""
+    try:
+        vector = np.asarray(given.detach().float().cpu() if hasattr(given, "detach") else given, "<f4")
+    except (TypeError, ValueError):
+        raise InputError(f"a retriever takes a query's vector, not a {type(given).__name__}") from None
+    if not vector.ndim or not vector.size or vector.shape[:-1] not in ((), (1,)):
+        raise InputError(f"a retriever takes one query's vector, not an array of shape {vector.shape}")
+    return vector.copy()
+
+
+def _unit(vector: Vector) -> Vector | None:
+    length = math.sqrt(vector @ vector)
+    return vector / np.float32(length) if 0 < length < math.inf else None

@@ -1,0 +1,143 @@
+"""The decisions behind `cache.embedder`, written once for sync and async.
+
+Each job is a generator. It yields the items that must be embedded and is sent their vectors.
+"""
+
+import os
+import time
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from rehit.library.fingerprint import UnstableValueError, value_digest
+from rehit.library.fingerprint.identity import describe_argument
+from rehit.library.notices import warn
+from rehit.library.section import Section
+from rehit.library.vectors.encoding import Matrix, Table, as_matrix, encode_rows, is_vector
+
+if TYPE_CHECKING:
+    from rehit.library.approximate.lookalikes import LookAlikes, Probe
+
+T = TypeVar("T")
+Steps = Generator[list[Any], Any, T]
+
+_BLOCK_ROWS = 256  # read at a time, so that the bytes reach the array while the processor still has them
+
+
+class VectorCache:
+    """The vectors of one model under one set of options, which `identity` names."""
+
+    def __init__(self, section: Section, identity: str, lookalikes: "LookAlikes | None") -> None:
+        self.section = section
+        self.identity = identity
+        self._lookalikes = lookalikes
+
+    def keys(self, items: Sequence[Any]) -> list[str]:
+        of_text, of_data = (self.section.keys_under(self.identity, kind) for kind in ("text", "data"))
+        return [
+            of_text(item.encode("utf-8", "surrogatepass"))
+            if isinstance(item, str)
+            else of_data(_digest(item, index).encode())
+            for index, item in enumerate(items)
+        ]
+
+    def embed(self, items: Sequence[Any]) -> Steps[Matrix]:
+        if not items:
+            return np.empty((0, 0), np.float32)
+        started = time.perf_counter()
+        keys = self.keys(items)
+        distinct = dict(zip(keys, items, strict=True))
+        table = Table(len(distinct))
+        missing = self._read(list(distinct), table)
+        self._count_hits(started, "exact", len(keys) - len(missing))
+        probes = self._borrow(missing, distinct, table)
+        if missing:
+            values = yield from self._compute({key: distinct[key] for key in missing}, probes)
+            table.fill(dict(zip(missing.values(), values, strict=True)))
+        if table.is_ragged:
+            warn(
+                f"The stored vectors of {self.section.model} differ in length from its new ones, so the "
+                "batch was embedded again. Give each model a name of its own."
+            )
+            table = Table(len(distinct))
+            table.fill(dict(enumerate((yield from self._compute(distinct, probes)))))
+        if len(distinct) == len(keys):
+            return table.matrix
+        rows = {key: row for row, key in enumerate(distinct)}
+        return table.matrix[[rows[key] for key in keys]]
+
+    def _read(self, keys: list[str], table: Table) -> dict[str, int]:
+        """Fills in the stored vectors, and returns the rows of the others by key."""
+        missing, seconds = {}, 0.0
+        for start in range(0, len(keys), _BLOCK_ROWS):
+            values = {}
+            for row, entry in enumerate(self.section.get_many(keys[start : start + _BLOCK_ROWS]), start):
+                if entry is not None and is_vector(entry.value):
+                    values[row] = entry.value
+                    seconds += entry.seconds
+                else:
+                    missing[keys[row]] = row
+            table.fill(values)
+        self.section.meter.saved(seconds)
+        return missing
+
+    def _borrow(
+        self, missing: dict[str, int], items: dict[str, Any], table: Table
+    ) -> "dict[str, Probe | None]":
+        """Fills in the vectors of look-alikes, and takes their items out of `missing`."""
+        if self._lookalikes is None:
+            return {}
+        started, values = time.perf_counter(), {}
+        probes = {key: self._lookalikes.probe(self.identity, items[key]) for key in missing}
+        for key, probe in probes.items():
+            if (entry := self._lookalikes.find(probe)) and is_vector(entry.value):
+                values[missing.pop(key)] = entry.value
+        table.fill(values)
+        self._count_hits(started, "approximate", len(values))
+        return probes
+
+    def _compute(self, items: dict[str, Any], probes: "dict[str, Probe | None]") -> Steps[list[bytes]]:
+        section = self.section
+        began_at, started = section.clock(), time.perf_counter()
+        matrix = as_matrix((yield list(items.values())), len(items))
+        seconds = time.perf_counter() - started
+        section.meter.miss(seconds, count=len(items))
+        values = encode_rows(matrix)
+        is_finite: Any = np.isfinite(matrix).all(axis=1).tolist()
+        if not all(is_finite):
+            warn(f"{section.model} returned vectors that hold NaN or infinity. They were not cached.")
+        entries = [
+            section.entry(key, value, began_at, seconds / len(items))
+            for key, value, is_sound in zip(items, values, is_finite, strict=True)
+            if is_sound and not self._has_changed(items[key], key)
+        ]
+        if (lookalikes := self._lookalikes) is not None:
+            entries += [lookalikes.add(probe, entry) for entry in entries if (probe := probes.get(entry.key))]
+        section.put(entries, seconds)
+        return values
+
+    def _has_changed(self, item: Any, key: str) -> bool:
+        """A file that was edited while the model ran may have given the vector of its new content."""
+        return isinstance(item, Path) and os.path.isfile(item) and self.keys([item]) != [key]
+
+    def _count_hits(self, started: float, match: str, count: int) -> None:
+        if count:
+            self.section.meter.hit(time.perf_counter() - started, match, count)
+
+
+def _digest(item: Any, index: int) -> str:
+    try:
+        return value_digest(item, _describe_item)
+    except UnstableValueError as error:
+        raise UnstableValueError(
+            f"item {index} has no stable key: it holds {error}. Pass text, bytes, paths, pictures or arrays, "
+            "or give the class a __cache_key__() method."
+        ) from None
+
+
+def _describe_item(value: Any) -> Any:
+    """A file's vector follows its content, whatever it is called."""
+    described = describe_argument(value)
+    return ("content", value.suffix, described[2]) if described and described[0] == "path" else described

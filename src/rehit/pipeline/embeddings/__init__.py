@@ -1,0 +1,1 @@
+"""APIs that are cached input by input."""

@@ -1,0 +1,1 @@
+"""Sends misses upstream and stores their answers."""

@@ -1,0 +1,138 @@
+"""One upstream reply, read once and heard by every caller that waits for it."""
+
+import asyncio
+from collections import deque
+from typing import Self
+
+from rehit.pipeline.exchange import Headers, UpstreamError
+
+_BACKLOG_BYTES = 256 * 1024
+
+
+class Flight:
+    """Holds the whole body, so that a late joiner gets all of it.
+
+    A body that outgrows `max_bytes` is no longer held or joined: from then on the slowest listener sets
+    the pace, and memory stays bounded. When the last listener leaves, the call is abandoned.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self.task: asyncio.Task[None] | None = None
+        self.status = 0
+        self.headers: Headers = []
+        self.body: bytes | None = None  # set where the reply came whole
+        self.error: UpstreamError | None = None
+        self.done = False
+        self.overflowed = False
+        self.abandoned = False
+        self._max_bytes = max_bytes
+        self._chunks: list[bytes] = []
+        self._size = 0
+        self._listeners: set[Listener] = set()
+        self._room: asyncio.Future[None] | None = None
+
+    @property
+    def joinable(self) -> bool:
+        return not (self.done or self.overflowed or self.abandoned)
+
+    def listen(self) -> "Listener":
+        listener = Listener(self, self._chunks)
+        self._listeners.add(listener)
+        return listener
+
+    def begin(self, status: int, headers: Headers) -> None:
+        """The reply will be relayed in chunks."""
+        self.status, self.headers = status, headers
+        self._wake()
+
+    def complete(self, status: int, headers: Headers, body: bytes) -> None:
+        self.status, self.headers, self.body = status, headers, body
+        self.finish()
+
+    async def feed(self, chunk: bytes) -> None:
+        self._size += len(chunk)
+        if self._size > self._max_bytes:
+            self.overflowed = True
+            self._chunks.clear()
+        else:
+            self._chunks.append(chunk)
+        for listener in self._listeners:
+            listener.offer(chunk)
+        while self.overflowed and any(listener.backlog > _BACKLOG_BYTES for listener in self._listeners):
+            self._room = asyncio.get_running_loop().create_future()
+            await self._room
+
+    def held(self) -> bytes:
+        return b"".join(self._chunks)
+
+    def finish(self, error: UpstreamError | None = None) -> None:
+        if not self.done:
+            self.done, self.error = True, error
+            self._wake()
+
+    def make_room(self) -> None:
+        if self._room is not None and not self._room.done():
+            self._room.set_result(None)
+
+    def leave(self, listener: "Listener") -> None:
+        self._listeners.discard(listener)
+        self.make_room()
+        if not self._listeners and not self.done and self.task is not None:
+            self.abandoned = True
+            self.task.cancel()
+
+    def _wake(self) -> None:
+        for listener in self._listeners:
+            listener.wake()
+
+
+class Listener:
+    """One caller's view of a flight. As a reply's body, it is `Chunks`."""
+
+    def __init__(self, flight: Flight, earlier: list[bytes]) -> None:
+        self._flight = flight
+        self._unread = deque(earlier)
+        self.backlog = sum(map(len, earlier))
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def until_headers(self) -> None:
+        """Raises UpstreamError if there will be none."""
+        flight = self._flight
+        try:
+            while not flight.status:
+                if flight.error is not None:
+                    raise flight.error
+                await self._wait()
+        except BaseException:
+            flight.leave(self)
+            raise
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        flight = self._flight
+        while not self._unread:
+            if flight.done:
+                raise flight.error or StopAsyncIteration
+            await self._wait()
+        chunk = self._unread.popleft()
+        self.backlog -= len(chunk)
+        flight.make_room()
+        return chunk
+
+    async def aclose(self) -> None:
+        self._flight.leave(self)
+
+    def offer(self, chunk: bytes) -> None:
+        self._unread.append(chunk)
+        self.backlog += len(chunk)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _wait(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter

@@ -1,0 +1,1 @@
+"""Finds stored answers."""

@@ -1,0 +1,43 @@
+"""How the pipeline behaves. Durations are seconds."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+
+from rehit.core.prices import Price
+from rehit.pipeline.request.groups import Group
+from rehit.pipeline.request.rules import Exclusion, Screen
+from rehit.protocols.ignore import IgnoreRule
+
+
+class RefreshOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The `[refresh]` table: renewing popular entries before they expire."""
+
+    min_hits: Annotated[int, msgspec.Meta(ge=1)] = 10  # near its end, for an entry to count as popular
+    ahead: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0  # in this last share of its life, renew at once
+    tokens_per_hour: Annotated[float, msgspec.Meta(ge=0)] = 100_000  # 0 turns renewal off
+    money_per_hour: Annotated[float, msgspec.Meta(ge=0)] | None = None
+
+    def shared_by(self, workers: int) -> "RefreshOptions":
+        """One worker's part of the limits."""
+        money = None if self.money_per_hour is None else self.money_per_hour / workers
+        return RefreshOptions(self.min_hits, self.ahead, self.tokens_per_hour / workers, money)
+
+
+class PipelineOptions(msgspec.Struct, frozen=True, kw_only=True):
+    ttl: float = 7 * 86_400
+    keep_stale: float = 3600  # how long past its life an entry stays, for callers who accept stale answers
+    max_answer_bytes: int = 32_000_000  # a longer reply is delivered and not stored
+    store_requests: bool = True
+    prices: Mapping[str, Price] = {}
+    exclude: tuple[Exclusion | Screen, ...] = ()
+    ignore: tuple[IgnoreRule, ...] = ()
+    groups: tuple[Group, ...] = ()
+    credential_headers: tuple[str, ...] = ()
+    vary_headers: tuple[str, ...] = ()
+    recheck_credentials: float = 0  # ask the upstream this often whether a credential still works; 0: never
+    leases: bool = False  # collapse identical calls across processes too
+    shadow: bool = False
+    retire_versions: bool = True
+    refresh: RefreshOptions = RefreshOptions()

@@ -1,0 +1,1 @@
+"""Builds replies, and counts what they cost and save."""

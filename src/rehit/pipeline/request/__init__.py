@@ -1,0 +1,1 @@
+"""Reads a request: its tenant, its controls and its key."""

@@ -1,0 +1,1 @@
+"""OpenAI's APIs, which many other servers also speak."""

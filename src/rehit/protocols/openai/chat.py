@@ -1,0 +1,83 @@
+"""POST …/chat/completions"""
+
+from typing import Any
+
+from rehit.core.prices import Usage
+from rehit.protocols.base import Query
+from rehit.protocols.canonical import COMMON_SHAPERS, canonical_turns
+from rehit.protocols.conversation import Content, text_of
+from rehit.protocols.openai.choices import ChoicesApi, is_searching_model
+from rehit.protocols.text import OPENAI_HARMLESS, is_blank
+
+_CLIENT_TOOLS = ("function", "custom")
+_SEARCH_FIELDS = frozenset(
+    {"web_search_options", "plugins", "data_sources", "search_parameters", "enable_search"}
+)
+_SUBSTANCE = ("tool_calls", "function_call", "refusal", "audio", "images")
+
+
+class ChatApi(ChoicesApi):
+    name = "chat"
+    turns_field = "messages"
+    harmless = OPENAI_HARMLESS
+    shapers = COMMON_SHAPERS | {"messages": canonical_turns}
+    reply_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
+
+    def _has_shape(self, fields: dict[str, Any]) -> bool:
+        return type(fields.get("messages")) is list
+
+    def _bypass(self, fields: dict[str, Any], model: str) -> str:
+        if is_searching_model(model):
+            return "hosted-tool"
+        if not _SEARCH_FIELDS.isdisjoint(fields) and any(
+            fields.get(name) not in (None, False, []) for name in _SEARCH_FIELDS
+        ):
+            return "hosted-tool"
+        tools = fields.get("tools")
+        if type(tools) is list and not all(map(_runs_on_client, tools)):
+            return "hosted-tool"
+        return ""
+
+    def _is_empty(self, choice: dict[str, Any]) -> bool:
+        message = choice.get("message") or {}
+        return is_blank(message.get("content")) and not any(map(message.get, _SUBSTANCE))
+
+    def _pieces(self, choice: dict[str, Any]) -> list[dict[str, Any]] | None:
+        delta = dict(choice.pop("message"))
+        if delta.get("audio") or not isinstance(delta.get("content"), str | None):
+            return None
+        if delta.get("tool_calls"):
+            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
+        opening = {"role": delta.pop("role", "assistant"), "content": delta.get("content") and ""}
+        piece = {"index": choice["index"], "logprobs": None, "finish_reason": None}
+        return [
+            piece | {"delta": opening},
+            piece | {"delta": delta, "logprobs": choice.get("logprobs")},
+            choice | {"delta": {}, "logprobs": None},
+        ]
+
+    def _content(self, reply: dict[str, Any]) -> Content:
+        messages = [choice["message"] for choice in reply["choices"]]
+        reasons = [choice["finish_reason"] for choice in reply["choices"]]
+        calls = [
+            call.get("function") or call["custom"] for m in messages for call in m.get("tool_calls") or ()
+        ]
+        calls += [message["function_call"] for message in messages if message.get("function_call")]
+        return Content(
+            text="\n".join(text_of(m.get("content")) or m.get("refusal") or "" for m in messages),
+            calls=tuple(f"{call['name']}({call.get('arguments', call.get('input', ''))})" for call in calls),
+            refused="content_filter" in reasons or any(message.get("refusal") for message in messages),
+            num_choices=len(messages),
+        )
+
+    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
+        message = {"role": "assistant", "content": text, "refusal": None}
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
+        return self._envelope(query, f"chatcmpl-{name}", created, usage) | {"choices": [choice]}
+
+
+def _runs_on_client(tool: Any) -> bool:
+    return (
+        type(tool) is dict and tool.get("type", "function" if "function" in tool else None) in _CLIENT_TOOLS
+    )

@@ -1,0 +1,147 @@
+"""What chat and completions share: a list of choices, streamed as chunks that end in [DONE]."""
+
+import re
+from abc import abstractmethod
+from typing import Any, ClassVar, Final
+
+from rehit.core.prices import Usage
+from rehit.protocols import sse
+from rehit.protocols.base import PLAIN, STREAM, STREAM_TYPE, Answer, Query
+from rehit.protocols.canonical import canonical_fields
+from rehit.protocols.json_text import loads
+from rehit.protocols.openai.chunks import fold
+from rehit.protocols.text import Assembly, Events, TextApi
+from rehit.protocols.usage import input_tokens
+
+STREAM_WITH_USAGE: Final = "stream+usage"
+
+_FINISHED = frozenset(
+    {"stop", "tool_calls", "function_call", "content_filter", "length", "max_tokens", "model_length"}
+    | {"eos", "eos_token", "stop_sequence", "end_turn", "tool_use"}  # other servers' words
+)
+_FORM_OPTIONS = ("include_usage", "include_obfuscation")
+_ON_EVERY_CHUNK = ("id", "object", "created", "model", "service_tier", "system_fingerprint")
+_SEARCHING_MODEL = re.compile(r"(^|[-_/])search($|[-_:])|deep-research|:online|(^|/)(sonar|compound)($|[-:])")
+
+
+class ChoicesApi(TextApi):
+    reply_kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
+
+    def is_ending(self, tail: bytes) -> bool:
+        tail = tail[-256:]
+        return b"[DONE]" in tail and any(data.rstrip() == b"[DONE]" for _, data in sse.parse_events(tail))
+
+    def _canonical(self, fields: dict[str, Any]) -> dict[str, Any]:
+        canonical = canonical_fields(fields, self.harmless, self.shapers)
+        if "stream_options" in canonical:
+            options = canonical.pop("stream_options")
+            if type(options) is dict:
+                options = {name: options[name] for name in sorted(options) if name not in _FORM_OPTIONS}
+            if options:
+                canonical["stream_options"] = options
+        return canonical
+
+    def _form(self, fields: dict[str, Any], stream: bool) -> str:
+        if not stream:
+            return PLAIN
+        return STREAM_WITH_USAGE if _wants_usage(fields) else STREAM
+
+    def _bypass(self, fields: dict[str, Any], model: str) -> str:
+        return "hosted-tool" if is_searching_model(model) else ""
+
+    def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
+        return fold(events, self.reply_kind, self._num_choices(request), _wants_usage(request))
+
+    def _num_choices(self, request: dict[str, Any]) -> int:
+        count = request.get("n")
+        return count if type(count) is int and count > 0 else 1
+
+    def _fault(self, reply: dict[str, Any]) -> str:
+        choices = reply["choices"]
+        if not choices:
+            return "empty"
+        for choice in choices:
+            reason = choice.get("finish_reason")
+            if reason == "error" or choice.get("error"):
+                return "error"
+            if reason not in _FINISHED:
+                return "unfinished"
+            if self._is_empty(choice):
+                return "empty"
+        return ""
+
+    def _convert(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+        if query.form == STREAM_WITH_USAGE and answer.usage is None:
+            return None
+        if query.stream and answer.form != PLAIN:
+            return STREAM_TYPE, _with_usage_moved(answer.body, query.form == STREAM_WITH_USAGE)
+        return super()._convert(query, answer)
+
+    def _stream(self, reply: dict[str, Any], form: str) -> list[bytes] | None:
+        envelope = {name: reply[name] for name in _ON_EVERY_CHUNK if name in reply}
+        envelope["object"] = self.chunk_kind
+        chunks = []
+        for position, choice in enumerate(reply["choices"]):
+            pieces = self._pieces({"index": position} | choice)
+            if pieces is None:
+                return None
+            chunks += [envelope | {"choices": [piece]} for piece in pieces]
+        chunks[0] |= {name: reply[name] for name in reply if name not in (*envelope, "choices", "usage")}
+        if form == STREAM_WITH_USAGE:
+            chunks = [chunk | {"usage": None} for chunk in chunks]
+            chunks.append(envelope | {"choices": [], "usage": reply["usage"]})
+        return [*map(sse.event, chunks), sse.DONE]
+
+    def _envelope(self, query: Query, name: str, created: int, usage: Usage) -> dict[str, Any]:
+        counts = {
+            "prompt_tokens": input_tokens(usage),
+            "completion_tokens": usage.output,
+            "total_tokens": usage.total,
+            "prompt_tokens_details": {"cached_tokens": usage.cache_read},
+        }
+        return {
+            "id": name,
+            "object": self.reply_kind,
+            "created": created,
+            "model": query.model,
+            "usage": counts,
+        }
+
+    @abstractmethod
+    def _is_empty(self, choice: dict[str, Any]) -> bool: ...
+
+    @abstractmethod
+    def _pieces(self, choice: dict[str, Any]) -> list[dict[str, Any]] | None:
+        """A whole choice as it would be streamed; None if it cannot be."""
+
+
+def is_searching_model(model: str) -> bool:
+    """Models that look things up by themselves."""
+    return bool(_SEARCHING_MODEL.search(model))
+
+
+def _wants_usage(fields: dict[str, Any]) -> bool:
+    options = fields.get("stream_options")
+    return type(options) is dict and bool(options.get("include_usage"))
+
+
+def _with_usage_moved(body: bytes, wants_usage: bool) -> bytes:
+    """The same chunks, with the usage in one chunk of its own at the end, or nowhere."""
+    events: list[bytes] = []
+    usage_chunk: dict[str, Any] = {}
+    for name, data in sse.parse_events(body):
+        if name == b"ping" or data.rstrip() == b"[DONE]":
+            continue
+        chunk = loads(data)
+        if usage := chunk.pop("usage", None):
+            usage_chunk = {n: chunk[n] for n in _ON_EVERY_CHUNK if n in chunk} | {
+                "choices": [],
+                "usage": usage,
+            }
+            if not chunk.get("choices") and chunk.keys() <= {*_ON_EVERY_CHUNK, "choices", "obfuscation"}:
+                continue
+        events.append(sse.event(chunk))
+    if wants_usage:
+        events.append(sse.event(usage_chunk))
+    return b"".join((*events, sse.DONE))

@@ -1,0 +1,49 @@
+"""POST …/completions"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rehit.core.prices import Usage
+from rehit.protocols.base import Query
+from rehit.protocols.canonical import COMMON_SHAPERS
+from rehit.protocols.conversation import Content
+from rehit.protocols.openai.choices import ChoicesApi
+from rehit.protocols.text import is_blank
+
+
+class CompletionsApi(ChoicesApi):
+    name = "completions"
+    turns_field = "prompt"
+    harmless = frozenset({"stream", "user"})
+    shapers = COMMON_SHAPERS
+    reply_kind = chunk_kind = "text_completion"
+
+    def _has_shape(self, fields: dict[str, Any]) -> bool:
+        return type(fields.get("prompt")) in (str, list)
+
+    def _labelled_turns(self, fields: dict[str, Any]) -> Iterable[tuple[str, Any]]:
+        # A list holds token ids or several prompts, and is no conversation.
+        return [("prompt", {"content": fields.get("prompt"), "role": "user"})]
+
+    def _num_choices(self, request: dict[str, Any]) -> int:
+        prompt = request.get("prompt")
+        is_batch = type(prompt) is list and bool(prompt) and type(prompt[0]) is not int
+        return super()._num_choices(request) * (len(request["prompt"]) if is_batch else 1)
+
+    def _is_empty(self, choice: dict[str, Any]) -> bool:
+        return is_blank(choice.get("text"))
+
+    def _pieces(self, choice: dict[str, Any]) -> list[dict[str, Any]] | None:
+        return [choice]
+
+    def _content(self, reply: dict[str, Any]) -> Content:
+        reasons = [choice["finish_reason"] for choice in reply["choices"]]
+        return Content(
+            text="\n".join(choice["text"] for choice in reply["choices"]),
+            refused="content_filter" in reasons,
+            num_choices=len(reasons),
+        )
+
+    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
+        choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": "stop"}
+        return self._envelope(query, f"cmpl-{name}", created, usage) | {"choices": [choice]}

@@ -1,0 +1,241 @@
+"""POST …/responses"""
+
+from collections.abc import Iterator
+from typing import Any, Final
+
+from rehit.core.prices import Usage
+from rehit.protocols import sse
+from rehit.protocols.base import PLAIN, STREAM, Answer, Query
+from rehit.protocols.canonical import COMMON_SHAPERS, canonical_fields, canonical_turns
+from rehit.protocols.conversation import Content
+from rehit.protocols.json_text import loads
+from rehit.protocols.openai.choices import is_searching_model
+from rehit.protocols.text import OPENAI_HARMLESS, Assembly, Events, TextApi, is_blank
+from rehit.protocols.usage import input_tokens
+
+# Ends the form of a request with `store: false`: its reply's id cannot be a `previous_response_id`.
+_UNSTORED: Final = "+unstored"
+
+_STATE_FIELDS = ("previous_response_id", "conversation", "background", "prompt")
+_CLIENT_TOOLS = ("function", "custom", "local_shell", "apply_patch")
+_HOSTED_CALLS = ("clock_call", "web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
+_ENDINGS = {"response.completed": "", "response.incomplete": "unfinished", "response.failed": "error"}
+# By the type of a part or an item: the field that is streamed, and the name of its events.
+_STREAMED = {
+    "output_text": ("text", "output_text"),
+    "refusal": ("refusal", "refusal"),
+    "reasoning_text": ("text", "reasoning_text"),
+    "summary_text": ("text", "reasoning_summary_text"),
+    "function_call": ("arguments", "function_call_arguments"),
+    "custom_tool_call": ("input", "custom_tool_call_input"),
+}
+_PART_EVENTS = {"summary": "reasoning_summary_part", "content": "content_part"}
+
+_Event = tuple[str, dict[str, Any]]
+
+
+class ResponsesApi(TextApi):
+    name = "responses"
+    turns_field = "input"
+    system_field = "instructions"
+    harmless = OPENAI_HARMLESS | {"stream_options"}
+    shapers = COMMON_SHAPERS | {"input": canonical_turns}
+
+    def is_ending(self, tail: bytes) -> bool:
+        if not tail.endswith((b"\n", b"\r")):
+            return False
+        events = sse.last_events(tail, 2)
+        if not events:  # the last event repeats the request, and can be longer than the tail
+            return len(tail) >= 60_000 and tail.endswith((b"\n\n", b"\r\n\r\n", b"\r\r"))
+        return any(data == b"[DONE]" or b'"response.completed"' in data for _, data in events)
+
+    def _has_shape(self, fields: dict[str, Any]) -> bool:
+        return type(fields.get("input")) in (str, list) or any(map(fields.get, _STATE_FIELDS))
+
+    def _canonical(self, fields: dict[str, Any]) -> dict[str, Any]:
+        canonical = canonical_fields(fields, self.harmless, self.shapers)
+        # Models drop replayed reasoning that another end user's call made.
+        if fields.get("safety_identifier") and any(
+            item.get("type") == "reasoning" for item in _items(fields)
+        ):
+            canonical["safety_identifier"] = fields["safety_identifier"]
+        options = fields.get("stream_options")
+        if options and not (
+            type(options) is dict and options.keys() <= {"include_obfuscation", "include_usage"}
+        ):
+            canonical["stream_options"] = options
+        return canonical
+
+    def _form(self, fields: dict[str, Any], stream: bool) -> str:
+        return (STREAM if stream else PLAIN) + (_UNSTORED if fields.get("store") is False else "")
+
+    def _bypass(self, fields: dict[str, Any], model: str) -> str:
+        items = _items(fields)
+        if any(map(fields.get, _STATE_FIELDS)) or any(map(_is_reference, items)):
+            return "stateful"
+        options = fields.get("prompt_cache_options")
+        if type(options) is dict and options.get("prewarm"):
+            return "prewarm"
+        if (
+            is_searching_model(model)
+            or fields.get("plugins")
+            or not all(map(_has_client_tools, (fields, *items)))
+        ):
+            return "hosted-tool"
+        return ""
+
+    def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
+        reply: dict[str, Any] = {}
+        fault, finished_items = "cut", {}
+        for name, data in events:
+            if data == b"[DONE]":
+                fault = "unfinished" if fault == "cut" else fault
+                continue
+            event = loads(b'{"type":"error"}' if name == b"error" else data)
+            kind = event.get("type")
+            if kind in ("error", "response.error") or event.get("error"):
+                return Assembly(reply, "error")
+            if kind == "response.output_item.done":
+                finished_items[event["output_index"]] = event["item"]
+            elif kind in _ENDINGS and fault in ("cut", ""):
+                reply, fault = event["response"], _ENDINGS[kind]
+        if not fault and not reply.get("output"):  # some servers do not repeat the items at the end
+            reply["output"] = [finished_items[index] for index in sorted(finished_items)]
+        return Assembly(reply, fault)
+
+    def _fault(self, reply: dict[str, Any]) -> str:
+        if reply["status"] != "completed":
+            return "error" if reply["status"] == "failed" else "unfinished"
+        if any(item["type"] in _HOSTED_CALLS for item in reply["output"]):
+            return "hosted-tool"  # some need no mention in the request
+        return "" if any(map(_has_substance, reply["output"])) else "empty"
+
+    def _convert(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+        if answer.form.endswith(_UNSTORED) and not query.form.endswith(_UNSTORED):
+            return None
+        if query.stream == answer.form.startswith(STREAM):
+            return answer.content_type, answer.body
+        return super()._convert(query, answer)
+
+    def _stream(self, reply: dict[str, Any], form: str) -> list[bytes] | None:
+        begun: dict[str, Any] = reply | {"status": "in_progress", "output": [], "usage": None}
+        events: list[_Event] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+        for index, item in enumerate(reply["output"]):
+            events += _item_events(item, index)
+        events.append(("completed", {"response": reply}))
+        return [
+            sse.event({"type": f"response.{kind}", **fields, "sequence_number": number}, f"response.{kind}")
+            for number, (kind, fields) in enumerate(events)
+        ]
+
+    def _content(self, reply: dict[str, Any]) -> Content:
+        parts = [part for item in reply["output"] if item["type"] == "message" for part in item["content"]]
+        return Content(
+            text="".join(part.get("text") or part.get("refusal") or "" for part in parts),
+            calls=tuple(
+                _call(item) for item in reply["output"] if item["type"] not in ("message", "reasoning")
+            ),
+            refused=any(part["type"] == "refusal" for part in parts),
+        )
+
+    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
+        message = {"id": f"msg_{name}", "type": "message", "status": "completed", "role": "assistant"}
+        return {
+            "id": f"resp_{name}",
+            "object": "response",
+            "created_at": created,
+            "status": "completed",
+            "error": None,
+            "incomplete_details": None,
+            "model": query.model,
+            "output": [message | {"content": [{"type": "output_text", "text": text, "annotations": []}]}],
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
+            "store": False,
+            "usage": {
+                "input_tokens": input_tokens(usage),
+                "input_tokens_details": {
+                    "cached_tokens": usage.cache_read,
+                    "cache_write_tokens": usage.cache_write,
+                },
+                "output_tokens": usage.output,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": usage.total,
+            },
+        }
+
+
+def _items(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    items = fields.get("input")
+    return [item for item in items if type(item) is dict] if type(items) is list else []
+
+
+def _is_reference(item: dict[str, Any]) -> bool:
+    kind = item.get("type")
+    return kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
+
+
+def _has_client_tools(owner: dict[str, Any]) -> bool:
+    tools = owner.get("tools")
+    return type(tools) is not list or all(map(_runs_on_client, tools))
+
+
+def _runs_on_client(tool: Any) -> bool:
+    kind = tool.get("type") if type(tool) is dict else None
+    if kind == "namespace":
+        return _has_client_tools(tool)
+    if kind == "shell":
+        environment = tool.get("environment")
+        return type(environment) is dict and environment.get("type") == "local"
+    if kind == "tool_search":
+        return bool(tool.get("execution") == "client")
+    return kind in _CLIENT_TOOLS or (type(kind) is str and kind.startswith("computer"))
+
+
+def _has_substance(item: dict[str, Any]) -> bool:
+    if item["type"] != "message":
+        return bool(item["type"] != "reasoning")
+    return any(part["type"] != "output_text" or not is_blank(part["text"]) for part in item["content"])
+
+
+def _call(item: dict[str, Any]) -> str:
+    rest = {name: value for name, value in item.items() if name not in ("id", "call_id", "status", "type")}
+    return f"{item.get('name', item['type'])}({item.get('arguments', item.get('input', rest))})"
+
+
+def _item_events(item: dict[str, Any], index: int) -> Iterator[_Event]:
+    place = {"item_id": item.get("id"), "output_index": index}
+    has_parts = item["type"] in ("message", "reasoning")
+    lists = [name for name in _PART_EVENTS if has_parts and item.get(name)]
+    begun: dict[str, Any] = _emptied(item) | {name: [] for name in lists}
+    if "status" in item:
+        begun["status"] = "in_progress"
+    yield "output_item.added", {"output_index": index, "item": begun}
+    yield from _text_events(item, place)
+    for name in lists:
+        for position, part in enumerate(item[name]):
+            part_place = place | {f"{name}_index": position}
+            yield f"{_PART_EVENTS[name]}.added", part_place | {"part": _emptied(part)}
+            yield from _text_events(part, part_place)
+            yield f"{_PART_EVENTS[name]}.done", part_place | {"part": part}
+    yield "output_item.done", {"output_index": index, "item": item}
+
+
+def _emptied(whole: dict[str, Any]) -> dict[str, Any]:
+    if whole["type"] not in _STREAMED:
+        return whole
+    lists: dict[str, Any] = {name: [] for name in ("annotations", "logprobs") if whole.get(name)}
+    return whole | lists | {_STREAMED[whole["type"]][0]: ""}
+
+
+def _text_events(whole: dict[str, Any], place: dict[str, Any]) -> Iterator[_Event]:
+    if whole["type"] not in _STREAMED:
+        return
+    field, kind = _STREAMED[whole["type"]]
+    extra = {"logprobs": whole.get("logprobs") or []} if kind == "output_text" else {}
+    yield f"{kind}.delta", place | extra | {"delta": whole[field]}
+    for position, note in enumerate(whole.get("annotations") or ()):
+        yield f"{kind}.annotation.added", place | {"annotation_index": position, "annotation": note}
+    name = {"name": whole["name"]} if "name" in whole else {}
+    yield f"{kind}.done", place | extra | name | {field: whole[field]}

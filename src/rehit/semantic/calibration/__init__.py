@@ -1,0 +1,1 @@
+"""Measures and fits a matcher on labelled pairs."""

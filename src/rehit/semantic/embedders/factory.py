@@ -1,0 +1,47 @@
+"""Finds the embedder that a setting names."""
+
+from importlib.metadata import entry_points
+from typing import Any, NamedTuple
+
+from rehit.core.errors import MissingExtraError
+from rehit.semantic.embedders.base import Embedder, EmbedderError, FunctionEmbedder
+from rehit.semantic.embedders.projection import ProjectedEmbedder, Projection
+from rehit.semantic.options import SemanticOptions, upstream_model
+
+ENTRY_POINTS = "rehit.embedders"
+
+
+class Models(NamedTuple):
+    embedder: Embedder  # for questions
+    reader: Embedder  # a local one, for answers and pinned rows
+
+
+def open_models(
+    options: SemanticOptions, remote: Embedder | None = None, reader: Embedder | None = None
+) -> Models:
+    """The two are one model, unless questions go to a `remote` one or through a projection."""
+    reader = reader or open_embedder("" if upstream_model(options.embedder) else options.embedder)
+    embedder = remote or reader
+    if options.projection:
+        embedder = ProjectedEmbedder(embedder, Projection.load(options.projection))
+    return Models(embedder, reader)
+
+
+def open_embedder(setting: Any = "") -> Embedder:
+    """A function, a plugin's `name` or `name:argument`, a folder, or a hub model. Empty is the default."""
+    try:
+        if callable(setting):
+            return FunctionEmbedder(setting, getattr(setting, "__qualname__", type(setting).__qualname__))
+        if isinstance(setting, Embedder):
+            return setting
+        name, _, argument = setting.partition(":")
+        for plugin in entry_points(group=ENTRY_POINTS, name=name) if name else ():
+            return FunctionEmbedder(plugin.load()(argument) if argument else plugin.load()(), setting)
+        from rehit.semantic.embedders.models import DEFAULT_MODEL, ModelEmbedder
+
+        return ModelEmbedder(setting or DEFAULT_MODEL)
+    except (EmbedderError, MissingExtraError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise EmbedderError(f"The embedder {setting or '(default)'} cannot be loaded: {cause}") from error

@@ -1,0 +1,1 @@
+"""Pinned question and answer rows."""

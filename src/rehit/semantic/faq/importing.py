@@ -1,0 +1,83 @@
+"""Pins the rows of a table of questions and answers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from rehit.core.entry import Entry
+from rehit.core.errors import InputError, StoreError
+from rehit.files.reading import read_rows
+from rehit.semantic.faq.rows import FaqRow, faq_entry, tidied
+from rehit.semantic.records import FORMAT
+from rehit.stores.tiered.store import TieredStore
+
+if TYPE_CHECKING:
+    from rehit.semantic.embedders.base import Embedder
+
+_COLUMNS = {
+    "question": ("questions", "q", "prompt", "query", "input", "faq"),
+    "answer": ("answers", "a", "response", "reply", "completion", "output"),
+}
+_BATCH = 500
+
+
+class Pinning(NamedTuple):
+    """Whom the rows answer. Each of the first three may be `*`."""
+
+    tenants: Sequence[str]
+    models: Sequence[str]
+    system: str
+    tags: tuple[str, ...] = ()
+
+
+def read_faq(path: Path, encoding: str | None = None) -> dict[str, str]:
+    """Answers by question. The whole file is checked before anything is pinned."""
+    answers: dict[str, str] = {}
+    lines: dict[str, int] = {}
+    for row in read_rows(path, required=_COLUMNS, encoding=encoding):
+        question, answer = tidied(row.text("question")), row.text("answer").replace("\r\n", "\n")
+        if answers.setdefault(question, answer) != answer:
+            raise row.error(f"this question has another answer on line {lines[question]}")
+        lines.setdefault(question, row.line)
+    if not answers:
+        raise InputError(f"{path} has no rows of a question and an answer")
+    return answers
+
+
+def pin_rows(
+    store: TieredStore,
+    answers: dict[str, str],
+    pinning: Pinning,
+    embedder: "Embedder | None" = None,
+    advance: Callable[[int], None] = lambda _: None,
+) -> int:
+    """Returns the number of entries. Without an embedder, each gateway embeds the questions as it starts."""
+    questions, count = list(answers), 0
+    for start in range(0, len(questions), _BATCH):
+        batch = questions[start : start + _BATCH]
+        entries = [
+            entry
+            for question in batch
+            for entry in _entries(question, answers[question], pinning, embedder, store.clock())
+        ]
+        taken = store.restore(entries)
+        count += sum(taken)
+        if not all(taken):
+            question = entries[taken.index(False)].meta["question"]
+            raise StoreError(f"No room to pin {question[:60]!r}, after {count} entries. Raise --max-size")
+        advance(len(batch))
+    return count
+
+
+def _entries(
+    question: str, answer: str, pinning: Pinning, embedder: "Embedder | None", now: float
+) -> Iterator[Entry]:
+    space, vector = None, b""
+    if embedder is not None and embedder.reads_whole(question):
+        from rehit.semantic.vectors import packed
+
+        space, vector = embedder.space, packed(embedder.embed([question])[0])
+    row = FaqRow(faq=FORMAT, question=question, system=tidied(pinning.system), space=space, vector=vector)
+    for tenant, model in product(pinning.tenants, pinning.models):
+        yield faq_entry(row, answer, tenant, model, pinning.tags, now)

@@ -1,0 +1,95 @@
+"""Finds the pinned row that a question paraphrases."""
+
+import threading
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rehit.core.entry import Entry
+from rehit.semantic.embedders.base import Embedder
+from rehit.semantic.faq.rows import FAQ_PREFIX, FAQ_ROWS, Audience, answer_digest, faq_row
+from rehit.semantic.following import Follower, Later
+from rehit.semantic.guards.vetoes import veto
+from rehit.semantic.index import Index
+from rehit.semantic.vectors import Vectors, unpacked
+from rehit.stores.tiered.store import TieredStore
+
+_TRIED = 6
+_MARGIN = 0.04  # over a row with another answer; any closer, and the question could mean either
+
+
+class Row(NamedTuple):
+    key: str
+    audience: Audience
+    question: str
+    answer: str  # a digest
+
+
+class FaqIndex:
+    def __init__(self, store: TieredStore, embedder: Embedder, soon: Later | None) -> None:
+        self._embedder = embedder
+        self._lock = threading.Lock()
+        self._rows: dict[str, Row] = {}
+        self._indexes: dict[Audience, Index[Row]] = {}
+        self.follower = Follower(store, self, FAQ_ROWS, FAQ_PREFIX, soon)
+
+    def serves(self, audiences: list[Audience]) -> bool:
+        return any(audience in self._indexes for audience in audiences)
+
+    def find(
+        self, audiences: list[Audience], question: str, vector: Vectors, least: float
+    ) -> tuple[Row, float] | None:
+        near: dict[str, tuple[Row, float]] = {}
+        with self._lock:
+            for index in filter(None, map(self._indexes.get, audiences)):
+                rows, cosines, _ = index.nearest(vector, _TRIED)
+                for row, cosine in zip(rows, cosines.tolist(), strict=True):
+                    # A narrower audience's row hides a wider one's.
+                    near.setdefault(row.question, (row, cosine))
+        margin = _MARGIN * (1 - self._embedder.baseline)
+        best, vetoed = None, set()
+        for row, cosine in sorted(near.values(), key=lambda pair: -pair[1]):
+            if cosine < (best[1] - margin if best else least):
+                break
+            if best and row.answer == best[0].answer:
+                continue
+            if row.answer in vetoed or veto(question, row.question):
+                vetoed.add(row.answer)
+            elif best:
+                return None
+            else:
+                best = row, cosine
+        return best
+
+    def reset(self, entries: Iterable[Entry]) -> None:
+        kept = set()
+        for entry in entries:
+            self.take([entry])
+            kept.add(entry.key)
+        self.drop([key for key in self._rows if key not in kept])
+
+    def take(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self.drop([entry.key])
+            stored = faq_row(entry)
+            if stored is None:
+                continue
+            if stored.space and self._embedder.made(stored.space):
+                (vector,) = unpacked([stored.vector])
+            elif self._embedder.reads_whole(stored.question):
+                (vector,) = self._embedder.embed([stored.question])
+            else:
+                continue
+            audience = (entry.tenant, entry.model, stored.system)
+            row = Row(entry.key, audience, stored.question, answer_digest(entry))
+            with self._lock:
+                self._rows[row.key] = row
+                if row.audience not in self._indexes:
+                    self._indexes[row.audience] = Index(len(vector))
+                self._indexes[row.audience].add(row, vector)
+
+    def drop(self, keys: list[str], is_purge: bool = False) -> None:
+        with self._lock:
+            for row in filter(None, [self._rows.pop(key, None) for key in keys]):
+                self._indexes[row.audience].remove(row)
+                if not self._indexes[row.audience]:
+                    del self._indexes[row.audience]

@@ -1,0 +1,122 @@
+"""Answers a pinned row's exact question, which needs no embedder."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+
+from rehit.core.entry import Entry
+from rehit.core.errors import StoreError
+from rehit.core.prices import Price
+from rehit.pipeline.exchange import Call, Upstream
+from rehit.pipeline.matcher import Match
+from rehit.protocols.base import Answer
+from rehit.protocols.conversation import Conversation
+from rehit.protocols.text import TextApi
+from rehit.semantic.faq.rows import FAQ_PREFIX, FAQ_ROWS, Audience, audiences, faq_key, faq_row
+from rehit.semantic.judging.judges import open_judge
+from rehit.semantic.options import SemanticOptions
+from rehit.semantic.upstream_calls import Helpers
+from rehit.stores.base import Change, Lost, Written
+from rehit.stores.tiered.store import TieredStore
+
+log = logging.getLogger("rehit")
+
+_APIS = ("chat", "messages", "responses")
+
+
+class Outcome:
+    """A match that has nothing to learn."""
+
+    def __init__(self, detail: str, answer: Answer | None = None, entry: Entry | None = None) -> None:
+        self.detail, self.answer, self.entry = detail, answer, entry
+        self.similarity: float | None = None
+        self.audit_behind = False
+
+    def served(self) -> None:
+        pass
+
+    async def learn(self, answer: Answer, entry: Entry | None) -> None:
+        pass
+
+
+class PinnedMatcher:
+    def __init__(self, store: TieredStore, options: SemanticOptions, prices: Mapping[str, Price]) -> None:
+        self._store = store
+        self._helpers = Helpers(store.counters, prices)
+        self._judge = open_judge(options.judge, self._helpers)
+        self._may_have_rows: bool | None = None  # None until the store has been asked
+        self._unsubscribe = store.subscribe(self._hear)
+
+    @property
+    def problem(self) -> str | None:
+        return None
+
+    async def start(self) -> None:
+        if self._may_have_rows is None:
+            self._may_have_rows = False
+            with suppress(StoreError):  # a store that comes back says Lost
+                if await asyncio.to_thread(lambda: any(self._store.scan(FAQ_ROWS))):
+                    self._may_have_rows = True
+
+    async def look_up(
+        self, call: Call, service: str, key: str, max_error: float | None, upstream: Upstream
+    ) -> Match | None:
+        if self._may_have_rows is False:
+            return None
+        conversation = conversation_of(call)
+        return await self._exact_row(call, conversation) if conversation else None
+
+    async def same_answer(self, call: Call, upstream: Upstream, one: str, other: str) -> bool | None:
+        if one.split() == other.split():
+            return True
+        if self._judge is None:
+            return None
+        conversation = conversation_of(call)
+        try:
+            return await self._judge(
+                call, upstream, conversation.question if conversation else "", one, other
+            )
+        except Exception as error:
+            log.warning("The judge failed: %s", error)
+            self._store.counters.add("semantic_failures", part="judge")
+            return None
+
+    async def aclose(self) -> None:
+        self._unsubscribe()
+
+    async def _exact_row(self, call: Call, conversation: Conversation) -> Match | None:
+        await PinnedMatcher.start(self)
+        if not self._may_have_rows:
+            return None
+        keys = [faq_key(audience, conversation.question) for audience in audiences_of(call, conversation)]
+        rows = await self._store.aget_many(keys) if keys else ()
+        entry = next((entry for entry in rows if faq_row(entry)), None)
+        return Outcome("pinned", pinned_answer(call, entry), entry) if entry else None
+
+    def _hear(self, change: Change) -> None:
+        if isinstance(change, Written) and change.key.startswith(FAQ_PREFIX):
+            self._may_have_rows = True
+        elif isinstance(change, Lost):
+            self._may_have_rows = None
+
+
+def conversation_of(call: Call) -> Conversation | None:
+    """None unless the call asks one question for one answer, outside an agent's loop."""
+    if not isinstance(call.api, TextApi) or call.api.name not in _APIS or call.query is None:
+        return None
+    conversation = call.api.conversation(call.query)
+    is_plain = not conversation.is_agent_turn and conversation.num_choices == 1
+    return conversation if is_plain and conversation.question.strip() else None
+
+
+def audiences_of(call: Call, conversation: Conversation) -> list[Audience]:
+    """Empty where a fixed text cannot be the answer."""
+    if conversation.turns or conversation.has_tools or conversation.has_schema or conversation.has_media:
+        return []
+    return audiences(call.scope.tenant, call.query.model if call.query else "", conversation.system)
+
+
+def pinned_answer(call: Call, row: Entry) -> Answer:
+    assert isinstance(call.api, TextApi) and call.query is not None
+    return call.api.compose(call.query, row.value.decode(errors="replace"), row.created_at)

@@ -1,0 +1,1 @@
+"""The judges that decide whether a semantic hit is right."""

@@ -1,0 +1,1 @@
+"""Learns, for each tenant, how likely a semantic hit is to be wrong."""

@@ -1,0 +1,135 @@
+"""Turns the upstream's answers into records and verdicts."""
+
+import msgspec
+
+from rehit.core.counters import Counters
+from rehit.core.entry import Entry
+from rehit.semantic.judging.local import LocalJudge, Said, digest_of
+from rehit.semantic.learning.learner import Learner
+from rehit.semantic.learning.tenants import Tenant, Tenants
+from rehit.semantic.learning.wording import CANNED
+from rehit.semantic.options import LOCAL_JUDGE, SemanticOptions
+from rehit.semantic.questions import Answered, Finding, Question
+from rehit.semantic.records import Record, entry_of, record_key
+from rehit.semantic.vectors import unpacked
+
+_JUDGED_GROUPS = 2
+_JUDGED_MEMBERS = 4
+
+
+class Teacher:
+    def __init__(
+        self, tenants: Tenants, judge: LocalJudge, options: SemanticOptions, counters: Counters
+    ) -> None:
+        self._tenants, self._judge, self._options, self._counters = tenants, judge, options, counters
+
+    def learn(self, question: Question, finding: Finding, answered: Answered) -> list[list[str]]:
+        """Returns, by group, the keys of the answers that another judge is to compare this one with."""
+        entry, is_local = answered.entry, self._options.judge == LOCAL_JUDGE
+        if finding.asked is None or (entry is None and not finding.is_audit):
+            return []
+        said = self._judge.read(answered.text) if is_local else Said(digest_of(answered.text))
+        fresh_until = entry.fresh_until if entry and answered.may_serve else 0.0
+        record = msgspec.structs.replace(finding.asked, fresh_until=fresh_until, **said._asdict())
+        finding.asked = record
+        tenant = self._tenants.get(record.tenant)
+        with tenant.lock:
+            rivals = [] if is_local else self._rivals(tenant, record, finding)
+            record.is_judged = not rivals
+            if entry is not None:
+                record.group = tenant.add(record)
+            if finding.is_audit and finding.matched is not None and not rivals:
+                self._note_verdict(
+                    tenant, record, not self._agree(tenant.learner, record, finding.matched, answered)
+                )
+            if entry is not None:
+                self._save(tenant, question, record, entry)
+        return rivals
+
+    def settle(self, question: Question, finding: Finding, entry: Entry | None, same_as: str) -> None:
+        """Takes another judge's verdict: the key of an answer that says the same, or none."""
+        unjudged, tenant = finding.asked, self._tenants.find(question.scope.tenant)
+        if unjudged is None or tenant is None:
+            return
+        with tenant.lock:
+            tenant.is_judge_failing = False
+            learner, twin = tenant.learner, tenant.records.get(same_as)
+            group = learner.group_of(twin) if twin else None
+            record = msgspec.structs.replace(unjudged, is_judged=True, group=group.name if group else "")
+            is_kept = tenant.records.get(record.key) is unjudged
+            if is_kept:
+                record.group = tenant.add(record)
+            if finding.is_audit and finding.matched is not None:
+                self._note_verdict(
+                    tenant, record, group is None or learner.group_of(finding.matched) is not group
+                )
+            if is_kept and entry is not None:
+                self._save(tenant, question, record, entry)
+
+    def judge_failed(self, tenant_name: str) -> None:
+        """Hits cannot be checked, so none is served until the judge next gives a verdict."""
+        self._counters.add("semantic_failures", part="judge")
+        if tenant := self._tenants.find(tenant_name):
+            tenant.is_judge_failing = True
+
+    def same_answer(self, tenant_name: str, one: str, other: str) -> bool:
+        """The local judge's verdict on two answers, by what it has learned of the tenant's wording."""
+        if tenant := self._tenants.find(tenant_name):
+            with tenant.lock:
+                if tenant.learner.wording is CANNED:
+                    return digest_of(one) == digest_of(other)
+        return self._judge.same(one, other)
+
+    def _agree(self, learner: Learner, record: Record, matched: Record, answered: Answered) -> bool:
+        if record.digest == matched.digest:
+            return True
+        ours, theirs = learner.group_of(record), learner.group_of(matched)
+        has_groups = ours is not None and theirs is not None
+        if record.gist and answered.audited is not None and (learner.wording is None or not has_groups):
+            return self._judge.same(answered.audited, answered.text)
+        return has_groups and ours is theirs
+
+    def _rivals(self, tenant: Tenant, record: Record, finding: Finding) -> list[list[str]]:
+        """Another judge costs money, so it is asked only where its verdict is a label or an audit."""
+        learner = tenant.learner
+        is_wanted = finding.is_audit or self._options.similarity is None
+        is_known = learner.group_saying(record.context, record.digest) is not None
+        if not tenant.is_judge_failing and (is_known or not is_wanted):
+            return []
+        near, candidate = learner.assess(record, unpacked([record.vector])[0])
+        audited = learner.group_of(finding.matched) if finding.matched else None
+        groups = dict.fromkeys(filter(None, [audited, *(candidate.evidence.groups if candidate else ())]))
+        rivals = []
+        for group in list(groups)[:_JUDGED_GROUPS]:
+            members = [
+                member
+                for member in (*(near.records if near else ()), *group.latest())
+                if member in group.members
+            ]
+            keys = dict.fromkeys(
+                member.key for member in members if member.digest and member.key != record.key
+            )
+            rivals.append(list(keys)[:_JUDGED_MEMBERS])
+        return [keys for keys in rivals if keys]
+
+    def _note_verdict(self, tenant: Tenant, record: Record, is_wrong: bool) -> None:
+        record.was_wrong = is_wrong
+        if tenant.records.get(record.key) is record:
+            tenant.count(record, 1)
+        self._counters.add("semantic_audits", kind=record.role, verdict="wrong" if is_wrong else "right")
+
+    def _save(self, tenant: Tenant, question: Question, record: Record, answer: Entry) -> None:
+        entry = entry_of(
+            record_key(record.key),
+            record,
+            question.scope,
+            model=answer.model,
+            parent=answer.key,
+            since=question.began_at,
+            until=answer.keep_until,
+        )
+        self._tenants.own(record)
+        if not self._tenants.follower.put(entry):  # a purge came while the answer was on its way
+            tenant.remove(record.key, is_purge=False)
+        tenant.study_if_due()
+        self._tenants.publish(tenant)

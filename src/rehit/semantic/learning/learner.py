@@ -1,0 +1,170 @@
+"""All that one tenant's records teach: groups, a metric for questions, and the risk of a hit."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from rehit.semantic.judging.local import facts_conflict
+from rehit.semantic.learning.clustering import ESTABLISHED
+from rehit.semantic.learning.evidence import NEIGHBOURS, Evidence, Neighbours, Screening, screen, weigh
+from rehit.semantic.learning.groups import Group, Pool
+from rehit.semantic.learning.histories import Histories
+from rehit.semantic.learning.risk import Label, RiskModel
+from rehit.semantic.learning.wording import Wording
+from rehit.semantic.records import Record
+from rehit.semantic.vectors import Vectors, Whitening, group_means, unpacked
+
+STUDIED = 3000  # the latest records, from which the wording, the metric and the risk model are learned
+
+_RELATED_COSINE = 0.5  # below it, a stored question is no candidate at all
+_FIRST_METRIC = 100
+_METRIC_GROWTH = 0.3
+_METRIC_DIMENSIONS = 128
+_JUDGE_ALLOWANCE = 0.8  # of the budget, where answers vary: the rest is for errors that the judge overlooks
+
+
+class Candidate(NamedTuple):
+    evidence: Evidence
+    screening: Screening
+
+    @property
+    def is_servable(self) -> bool:
+        """An answer that only one question got may belong to that question alone."""
+        return self.screening.row is not None and len(self.evidence.groups[0]) > 1
+
+
+class Assessment(NamedTuple):
+    near: Neighbours | None = None
+    candidate: Candidate | None = None
+
+
+class Learner:
+    """Not safe across threads: its owner holds a lock."""
+
+    def __init__(
+        self, scaled: Callable[[float], float], wording: Wording | None, ignoring_facts: set[str]
+    ) -> None:
+        self._ignoring_facts = ignoring_facts
+        self.wording = wording
+        self.risk = RiskModel()
+        self.histories = Histories()
+        self.records: dict[str, Record] = {}  # by key, oldest first
+        self._related = scaled(_RELATED_COSINE)
+        self._pools: dict[str, Pool] = {}
+        self._metric: Whitening | None = None
+        self._until_metric = _FIRST_METRIC
+        self._assessed: tuple[str, Assessment] | None = None  # a look-up's, until the records change
+
+    def cut_off(self, budget: float) -> float:
+        varies = self.wording is not None and self.wording.whiten is not None
+        return self.risk.cut_off(budget * _JUDGE_ALLOWANCE if varies else budget)
+
+    def neighbours(self, context: str, vector: Vectors) -> Neighbours | None:
+        pool = self._pools.get(context)
+        if pool is None:
+            return None
+        records, cosines, vectors = pool.index.nearest(vector, NEIGHBOURS)
+        return Neighbours(records, [pool.group_of[record] for record in records], cosines.tolist(), vectors)
+
+    def assess(self, asked: Record, vector: Vectors) -> Assessment:
+        near, candidate = self.neighbours(asked.context, vector), None
+        if near is not None and near.cosines[0] >= self._related:
+            if self._until_metric <= 0:
+                self._fit_metric()
+            evidence = weigh(asked.question, vector, near, self._metric)
+            if evidence.cosine >= self._related:
+                candidate = Candidate(evidence, screen(asked, near, evidence.groups[0]))
+        self._assessed = asked.key, Assessment(near, candidate)
+        return self._assessed[1]
+
+    def knows(self, context: str) -> bool:
+        return context in self._pools
+
+    def group_of(self, record: Record) -> Group | None:
+        pool = self._pools.get(record.context)
+        return pool.group_of.get(record) if pool else None
+
+    def group_saying(self, context: str, digest: str) -> Group | None:
+        pool = self._pools.get(context)
+        return pool.group_saying(digest) if pool else None
+
+    def add(self, record: Record, group: str = "", *, is_replay: bool = False) -> str:
+        """Learns from the record and files it. Returns its group, which it finds unless told."""
+        self.remove(record.key, is_purge=False)
+        (vector,) = unpacked([record.vector])
+        key, assessment = self._assessed or ("", Assessment())
+        near, candidate = assessment if key == record.key else self.assess(record, vector)
+        group = group or self._place(record, near)
+        if candidate and record.is_judged:
+            best, features = candidate.evidence.groups[0], candidate.evidence.features
+            is_wrong = best.name != group
+            if candidate.screening.objection:
+                best.note_veto(candidate.screening.objection, was_right=is_wrong)
+            if candidate.screening.row is not None:
+                label = Label(features, is_wrong, candidate.is_servable)
+                self.risk.add(record.key, label, is_surprise=is_wrong and record.role != "miss")
+            if is_replay and candidate.is_servable:
+                self.risk.note_look_up(features, record.weight)
+        self._file(record, vector, group)
+        return group
+
+    def add_unstudied(self, records: Sequence[Record]) -> None:
+        """Files records in the groups that they name, and takes no labels from them."""
+        for record, vector in zip(records, unpacked([record.vector for record in records]), strict=True):
+            self._file(record, vector, self._place(record, None))
+
+    def remove(self, key: str, is_purge: bool) -> None:
+        record = self.records.pop(key, None)
+        if record is None:
+            return
+        pool = self._pools[record.context]
+        pool.remove(record)
+        if not pool.index:
+            del self._pools[record.context]
+        self.risk.remove(key, is_purge)
+        self.histories.remove(record)
+        self._assessed = None
+        if is_purge and self._metric is not None:
+            self._metric, self._until_metric = None, 0
+
+    def _file(self, record: Record, vector: Vectors, group: str) -> None:
+        if record.context not in self._pools:
+            self._pools[record.context] = Pool(len(vector))
+        self._pools[record.context].add(record, vector, group)
+        self.records[record.key] = record
+        self.histories.add(record)
+        self._assessed = None
+        self._until_metric -= 1
+
+    def _place(self, record: Record, near: Neighbours | None) -> str:
+        if (known := self.group_saying(record.context, record.digest)) is not None:
+            return known.name
+        if near is None or not record.gist or self.wording is None:
+            return record.group or record.digest or record.key
+        if self.wording.whiten is None:
+            return record.digest
+        (answer,) = self.wording.whiten(unpacked([record.gist]))
+        joinable = []
+        for group in dict.fromkeys(near.groups):
+            mean, is_established = group.mean_answer(self.wording.whiten), len(group) >= ESTABLISHED
+            agrees = group.name in self._ignoring_facts or not facts_conflict(record.facts, group.facts)
+            if mean is not None and agrees:
+                score = float(answer @ mean)
+                if score >= (self.wording.loose if is_established else self.wording.tight):
+                    joinable.append((is_established, score, group.name))
+        return max(joinable)[2] if joinable else record.digest
+
+    def _fit_metric(self) -> None:
+        latest = list(islice(reversed(self.records.values()), STUDIED))
+        self._until_metric = max(_FIRST_METRIC // 2, int(_METRIC_GROWTH * len(latest)))
+        groups = [self._pools[record.context].group_of[record] for record in latest]
+        numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+        freedom = len(latest) - len(numbers)
+        if freedom >= _FIRST_METRIC // 4:
+            vectors = unpacked([record.vector for record in latest])
+            rows = np.array([numbers[group] for group in groups])
+            residuals = vectors - group_means(vectors, rows)[rows]
+            self._metric = Whitening(vectors.mean(axis=0), residuals, shrinkage=1.5 + 1200 / freedom)
+            self._metric.keep_principal(vectors, _METRIC_DIMENSIONS)

@@ -1,0 +1,46 @@
+"""Builds a tenant's learner from its records, by living through the latest of them again.
+
+Each label is taken from what was known before its record, as it would be live, so the risk model sees
+no evidence that a real look-up would lack.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rehit.semantic.learning.learner import STUDIED, Learner
+from rehit.semantic.learning.wording import Wording, study_wording
+from rehit.semantic.records import Record
+
+_BATCH = 2000
+
+
+class Grouping(NamedTuple):
+    wording: Wording | None
+    groups: dict[str, str]  # by record, where the wording varies
+    ignoring_facts: set[str]  # the groups whose figures are mere wording
+
+
+def regroup(records: Sequence[Record], scaled: Callable[[float], float]) -> Grouping:
+    """`records` are oldest first."""
+    wording, clusters = study_wording([record for record in records[-STUDIED:] if record.gist], scaled)
+    grouping, taken = Grouping(wording, {}, set()), set()
+    for members, ignores_facts in sorted(clusters, key=lambda cluster: -len(cluster.members)):
+        # A group keeps its name if it can, since older records know it by that.
+        context, known = members[0].context, Counter(member.group or member.digest for member in members)
+        name = next((name for name, _ in known.most_common() if (context, name) not in taken), members[0].key)
+        taken.add((context, name))
+        grouping.groups.update((member.key, name) for member in members)
+        if ignores_facts:
+            grouping.ignoring_facts.add(name)
+    return grouping
+
+
+def replay(records: Sequence[Record], scaled: Callable[[float], float], grouping: Grouping) -> Learner:
+    learner = Learner(scaled, grouping.wording, grouping.ignoring_facts)
+    older = records[:-STUDIED]
+    for start in range(0, len(older), _BATCH):
+        learner.add_unstudied(older[start : start + _BATCH])
+    for record in records[-STUDIED:]:
+        learner.add(record, grouping.groups.get(record.key, ""), is_replay=True)
+    return learner

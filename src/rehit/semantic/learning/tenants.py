@@ -1,0 +1,204 @@
+"""Each tenant's records and learner, kept true to the store."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+from rehit.core.entry import Entry, Layer, Selector
+from rehit.semantic.embedders.base import Embedder
+from rehit.semantic.following import Follower, Later
+from rehit.semantic.learning.learner import Learner
+from rehit.semantic.learning.rebuild import regroup, replay
+from rehit.semantic.learning.wording import CANNED
+from rehit.semantic.options import SemanticOptions
+from rehit.semantic.records import RECORD_PREFIX, Record, record_key, value_of
+from rehit.semantic.stats import Standing, publish_standing
+from rehit.stores.tiered.store import TieredStore
+
+_FIRST_STUDY = 60
+_STUDY_GROWTH = 0.4
+_PURGE_WEIGHT = 5  # a purged record brings the next study this much nearer than a new one
+_PUBLISH_EVERY = 20
+
+
+class Tenant:
+    """Hold `lock` to use anything here."""
+
+    def __init__(self, name: str, scaled: Callable[[float], float], later: Later | None) -> None:
+        self.name = name
+        self.lock = threading.RLock()
+        self.records: dict[str, Record] = {}
+        self.verdicts: Counter[bool] = Counter()  # of the random audits among the records
+        self.published: Standing | None = None
+        self.is_judge_failing = False
+        self._scaled, self._later = scaled, later
+        self._learner: Learner | None = None
+        self._until_study = _FIRST_STUDY
+        self._is_studying = False
+        self._was_purged = False  # since the last study
+
+    @property
+    def learner(self) -> Learner:
+        if self._learner is None:
+            records = self._begin_study()
+            self._learner = replay(records, self._scaled, regroup(records, self._scaled))
+        return self._learner
+
+    def add(self, record: Record) -> str:
+        """Returns the record's group, once the tenant has a learner."""
+        self.remove(record.key, is_purge=False)
+        group = self._learner.add(record) if self._learner else ""
+        self.records[record.key] = record
+        self.count(record, 1)
+        self._until_study -= 1
+        return group
+
+    def remove(self, key: str, is_purge: bool) -> None:
+        if (record := self.records.pop(key, None)) is not None:
+            self.count(record, -1)
+            if self._learner:
+                self._learner.remove(key, is_purge)
+            self._until_study -= _PURGE_WEIGHT * is_purge
+            self._was_purged |= is_purge
+
+    def count(self, record: Record, step: int) -> None:
+        if record.role == "audit" and record.was_wrong is not None:
+            self.verdicts[record.was_wrong] += step
+
+    def study_if_due(self) -> None:
+        """Learns the wording again as the records grow, beside the learner that goes on serving."""
+        if self._until_study <= 0 and self._learner and not self._is_studying:
+            self._is_studying = True
+            if self._later:
+                self._later(self._study)
+            else:
+                self._study()
+
+    def _begin_study(self) -> list[Record]:
+        self._until_study = max(_FIRST_STUDY, int(_STUDY_GROWTH * len(self.records)))
+        return sorted(self.records.values(), key=lambda record: record.time)
+
+    def _study(self) -> None:
+        try:
+            with self.lock:
+                records, current = self._begin_study(), self.learner
+                must_forget, self._was_purged = self._was_purged, False
+            grouping = regroup(records, self._scaled)
+            wording = grouping.wording
+            if wording is None and not must_forget:
+                return
+            if wording is CANNED and not must_forget and current.wording in (None, CANNED):
+                current.wording = wording  # the groups stay as they are
+                return
+            learner = replay(records, self._scaled, grouping)
+            with self.lock:
+                for key in learner.records.keys() - self.records.keys():
+                    learner.remove(key, is_purge=True)
+                for key, record in self.records.items():
+                    if learner.records.get(key) is not record:
+                        learner.add(record, is_replay=True)
+                self._learner = learner
+        finally:
+            self._is_studying = False
+
+
+class Tenants:
+    def __init__(
+        self,
+        store: TieredStore,
+        options: SemanticOptions,
+        embedder: Embedder,
+        soon: Later | None,
+        later: Later | None,
+    ) -> None:
+        self._store, self._options, self._embedder, self._later = store, options, embedder, later
+        self._tenants: dict[str, Tenant] = {}
+        self._owners: dict[str, str] = {}  # the tenant of each record's entry
+        self.follower = Follower(store, self, Selector(layer=Layer.SEMANTIC), RECORD_PREFIX, soon)
+
+    def find(self, name: str) -> Tenant | None:
+        return self._tenants.get(name)
+
+    def get(self, name: str) -> Tenant:
+        return self._tenants.get(name) or self._tenants.setdefault(name, self._new(name))
+
+    def own(self, record: Record) -> None:
+        self._owners[record_key(record.key)] = record.tenant
+
+    def is_learning(self, tenant: Tenant) -> bool:
+        budget = self._options.budget_of(tenant.name)
+        return self._options.similarity is None and tenant.learner.cut_off(budget) == 0
+
+    def publish(self, tenant: Tenant, is_forced: bool = False) -> None:
+        """Leaves the tenant's standing where stats find it. Call it with the tenant's lock."""
+        if not tenant.records:
+            return
+        standing = Standing(
+            learning=self.is_learning(tenant),
+            max_error=None if self._options.similarity is not None else self._options.budget_of(tenant.name),
+            questions=len(tenant.records),
+            labels=len(tenant.learner.risk.labels),
+            audits=tenant.verdicts.total(),
+            audits_wrong=tenant.verdicts[True],
+        )
+        last = tenant.published
+        is_news = last is None or (last.learning, last.audits) != (standing.learning, standing.audits)
+        if (
+            is_forced
+            or is_news
+            or (last and abs(standing.questions - last.questions) >= min(_PUBLISH_EVERY, last.questions / 10))
+        ):
+            tenant.published = standing
+            publish_standing(self._store, standing, record_key(next(reversed(tenant.records))))
+
+    def study_all(self) -> None:
+        for tenant in list(self._tenants.values()):
+            with tenant.lock:
+                self.publish(tenant)
+
+    def reset(self, entries: Iterable[Entry]) -> None:
+        tenants: dict[str, Tenant] = {}
+        owners = {}
+        for record in self._ours(entries):
+            if record.tenant not in tenants:
+                tenants[record.tenant] = self._new(record.tenant)
+            tenants[record.tenant].add(record)
+            owners[record_key(record.key)] = record.tenant
+        self._tenants, self._owners = tenants, owners
+        if self._later:
+            self._later(self.study_all)
+
+    def take(self, entries: list[Entry]) -> None:
+        for record in self._ours(entries):
+            tenant = self.get(record.tenant)
+            with tenant.lock:
+                self.own(record)
+                tenant.add(record)
+                tenant.study_if_due()
+                if record.role == "complaint":
+                    self.publish(tenant, is_forced=True)
+
+    def drop(self, keys: list[str], is_purge: bool) -> None:
+        by_tenant = defaultdict(list)
+        for key in keys:
+            by_tenant[self._owners.pop(key, None)].append(key.removeprefix(RECORD_PREFIX))
+        for name, dropped in by_tenant.items():
+            if name is not None and (tenant := self.find(name)):
+                with tenant.lock:
+                    for key in dropped:
+                        tenant.remove(key, is_purge)
+                    if not tenant.records:
+                        self._tenants.pop(name, None)
+                    tenant.study_if_due()
+                    self.publish(tenant, is_forced=is_purge)
+
+    def _new(self, name: str) -> Tenant:
+        return Tenant(name, self._embedder.scaled, self._later)
+
+    def _ours(self, entries: Iterable[Entry]) -> Iterable[Record]:
+        """Another embedder's records stay in the store, for workers that use it, and are never searched."""
+        for entry in entries:
+            record = value_of(entry, Record)
+            if record and record.tenant == entry.tenant and self._embedder.made(record.space):
+                record.space = self._embedder.space
+                yield record

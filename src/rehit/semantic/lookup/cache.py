@@ -1,0 +1,168 @@
+"""The semantic cache's look-up. It blocks, so call it off the event loop."""
+
+import msgspec
+
+from rehit.core.entry import Entry
+from rehit.semantic.embedders.factory import Models
+from rehit.semantic.faq.index import FaqIndex
+from rehit.semantic.faq.mismatch_index import MismatchIndex
+from rehit.semantic.following import Later
+from rehit.semantic.judging.local import LocalJudge
+from rehit.semantic.learning.answer_recorder import Teacher
+from rehit.semantic.learning.histories import is_same_chain
+from rehit.semantic.learning.tenants import Tenant, Tenants
+from rehit.semantic.lookup.audits import RETRY_COSINE, Auditor
+from rehit.semantic.lookup.selection import Choice, above_threshold, within_budget
+from rehit.semantic.options import SemanticOptions
+from rehit.semantic.questions import Finding, Question
+from rehit.semantic.records import History, Record, record_key
+from rehit.semantic.vectors import Vectors, normalised, packed
+from rehit.stores.tiered.store import TieredStore
+
+_CHAIN_COSINE = 0.8
+_MAX_GONE = 3  # answers found missing in one look-up
+
+
+class SemanticCache:
+    def __init__(
+        self,
+        store: TieredStore,
+        options: SemanticOptions,
+        models: Models,
+        soon: Later | None = None,
+        later: Later | None = None,
+    ) -> None:
+        """`soon` runs short tasks in the background, and `later` long ones. By default, they run in line."""
+        self._store, self._options, (self._embedder, self._reader) = store, options, models
+        self._auditor = Auditor(options, self._embedder.scaled(RETRY_COSINE))
+        self._judge = LocalJudge(self._reader)
+        self._tenants = Tenants(store, options, self._embedder, soon, later)
+        self._faq = FaqIndex(store, self._reader, soon)
+        self._mismatches = MismatchIndex(store, self._reader, soon)
+        self._followers = (self._tenants.follower, self._faq.follower, self._mismatches.follower)
+        self.teacher = Teacher(self._tenants, self._judge, options, store.counters)
+        self._catch_up()
+
+    def close(self) -> None:
+        for follower in self._followers:
+            follower.close()
+
+    def look_up(self, question: Question) -> Finding:
+        if not self._embedder.reads_whole(question.text):
+            return Finding(detail="too-long")
+        self._catch_up()
+        (vector,) = self._embedder.embed([question.text])
+        tenant = self._tenants.find(question.scope.tenant)
+        context, history = self._resolve(tenant, question)
+        asked = Record(
+            space=self._embedder.space,
+            tenant=question.scope.tenant,
+            key=question.key,
+            context=context,
+            question=question.text,
+            vector=packed(vector),
+            time=question.began_at,
+            history=history,
+        )
+        if pinned := self._pinned(question, asked, vector):
+            return pinned
+        last_hit = self._auditor.take_last_hit(context)
+        if tenant is None:
+            return Finding(
+                detail="learning" if self._options.similarity is None else "dissimilar", asked=asked
+            )
+        found = self._stored(tenant, asked, vector, question.max_error)
+        if isinstance(found, str):
+            return Finding(detail=found, asked=asked)
+        (matched, similarity), entry = found
+        if question.may_audit and question.scope.may_store and matched.key != asked.key:
+            self._auditor.draw(asked, matched, last_hit)
+        return Finding(
+            detail="audit" if asked.role != "miss" and self._options.similarity is None else "semantic",
+            asked=asked,
+            entry=entry,
+            matched=matched,
+            matched_text=matched.question,
+            similarity=min(similarity, 1.0),
+        )
+
+    def served(self, question: Question, finding: Finding) -> None:
+        """Quick enough for the event loop."""
+        if finding.asked is not None and finding.matched is not None and question.scope.may_store:
+            self._auditor.note_hit(finding.asked, finding.matched)
+
+    def _catch_up(self) -> None:
+        for follower in self._followers:
+            follower.catch_up()
+
+    def _resolve(self, tenant: Tenant | None, question: Question) -> tuple[str, History | None]:
+        """The context to search: the question's own, or that of a history which its own rewords."""
+        history = question.history
+        if history is None or not all(map(self._embedder.reads_whole, history.asked)):
+            return question.context, None
+        vector = normalised(self._embedder.embed(history.asked).sum(axis=0))
+        least, others = self._options.similarity or self._embedder.scaled(_CHAIN_COSINE), []
+        if tenant is not None and question.max_error != 0:
+            with tenant.lock:
+                if not tenant.learner.knows(question.context):
+                    others = tenant.learner.histories.near(history.settings, vector, least)
+        for other in others:
+            if other.history and is_same_chain(
+                history, other.history, self._embedder, least, self._judge.interchangeable
+            ):
+                return other.context, msgspec.structs.replace(history, replied=())
+        return question.context, msgspec.structs.replace(history, vector=packed(vector))
+
+    def _pinned(self, question: Question, asked: Record, vector: Vectors) -> Finding | None:
+        # No audit can vouch for a pinned row, so a request for a tighter budget gets no loose match with one.
+        budget = question.max_error
+        is_tighter = budget is not None and (budget == 0 or budget < self._options.budget_of(asked.tenant))
+        if is_tighter or not self._faq.serves(question.audiences):
+            return None
+        least = self._reader.scaled(self._options.faq_similarity)
+        if self._reader is self._embedder:
+            least = self._options.similarity or least
+        elif self._reader.reads_whole(question.text):
+            (vector,) = self._reader.embed([question.text])
+        else:
+            return None
+        row, similarity = self._faq.find(question.audiences, question.text, vector, least) or (None, 0.0)
+        if row is None or self._mismatches.objects(asked.tenant, row, vector, similarity):
+            return None
+        if (entry := self._store.get(row.key)) is None:
+            return None
+        return Finding(
+            detail="pinned", asked=asked, entry=entry, matched_text=row.question, similarity=similarity
+        )
+
+    def _stored(
+        self, tenant: Tenant, asked: Record, vector: Vectors, max_error: float | None
+    ) -> tuple[Choice, Entry] | str:
+        """The chosen question and its answer, or the reason for a miss."""
+        for _ in range(_MAX_GONE):
+            choice = self._choose(tenant, asked, vector, max_error)
+            if isinstance(choice, str):
+                return choice
+            # Reading the record too keeps it from eviction as long as the answer that it leads to.
+            entry, _record = self._store.get_many((choice.record.key, record_key(choice.record.key)))
+            if entry is not None and entry.is_fresh(asked.time):
+                return choice, entry
+            if not self._store.problem:
+                choice.record.fresh_until = 0.0
+        return "absent"
+
+    def _choose(
+        self, tenant: Tenant, asked: Record, vector: Vectors, max_error: float | None
+    ) -> Choice | str:
+        threshold, budget = self._options.similarity, self._options.budget_of(tenant.name)
+        if tenant.is_judge_failing:
+            return "judge-error"
+        if threshold is not None and max_error is None:
+            with tenant.lock:
+                near = tenant.learner.neighbours(asked.context, vector)
+            return above_threshold(self._embedder, asked, near, threshold) if near else "dissimilar"
+        with tenant.lock:
+            choice = within_budget(
+                tenant.learner, asked, vector, budget if max_error is None else min(budget, max_error)
+            )
+        return "dissimilar" if isinstance(choice, Choice) and choice.similarity < (threshold or 0) else choice

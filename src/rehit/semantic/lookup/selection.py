@@ -1,0 +1,73 @@
+"""The two rules that choose a stored question: a risk that fits the budget, or a fixed similarity."""
+
+from typing import NamedTuple
+
+from rehit.semantic.embedders.base import Embedder
+from rehit.semantic.guards.vetoes import veto
+from rehit.semantic.learning.evidence import Neighbours
+from rehit.semantic.learning.learner import Learner
+from rehit.semantic.records import Record
+from rehit.semantic.vectors import Vectors
+
+_TRIED = 4
+_FOLLOW_UP_COSINE = 0.45  # the least between two follow-ups on their own
+_SHORT_TURN_WORDS = 20  # a longer turn would drown the follow-up that is read with it
+
+
+class Choice(NamedTuple):
+    record: Record
+    similarity: float
+
+
+def within_budget(learner: Learner, asked: Record, vector: Vectors, budget: float) -> Choice | str:
+    """Or the reason for a miss. Hold the tenant's lock."""
+    near, candidate = learner.assess(asked, vector)
+    if candidate is not None and candidate.is_servable:
+        learner.risk.note_look_up(candidate.evidence.features)
+    cut_off = learner.cut_off(budget)
+    if cut_off == 0 and budget > 0:
+        return "learning"
+    if near is None or candidate is None:
+        return "dissimilar"
+    row, evidence, risk = candidate.screening.row, candidate.evidence, learner.risk
+    if row is None:
+        return "guarded"
+    if (
+        not candidate.is_servable
+        or evidence.cosine < risk.least_cosine
+        or risk.risk(evidence.features) > cut_off
+    ):
+        return "risky"
+    return Choice(near.records[row], near.cosines[row])
+
+
+def above_threshold(embedder: Embedder, asked: Record, near: Neighbours, threshold: float) -> Choice | str:
+    """Or the reason for a miss."""
+    vetoed, reason = [], "dissimilar"
+    for record, group, cosine in list(zip(near.records, near.groups, near.cosines, strict=True))[:_TRIED]:
+        if cosine < threshold:
+            cosine = _in_context(embedder, asked, record, cosine, threshold)
+        if cosine < threshold:
+            continue
+        if record.role == "complaint":
+            return "guarded"
+        if group in vetoed or veto(asked.question, record.question, asked.earlier):
+            vetoed.append(group)
+            reason = "guarded"
+        elif record.fresh_until > asked.time:
+            return Choice(record, cosine)
+    return reason
+
+
+def _in_context(embedder: Embedder, asked: Record, stored: Record, cosine: float, threshold: float) -> float:
+    """A follow-up says little alone, so two of them are also compared after the turn before them.
+
+    The shared turn raises any pair's cosine, which a higher bar and a least cosine of their own make up for.
+    """
+    texts = (asked.earlier, asked.question, stored.question)
+    least = embedder.scaled(_FOLLOW_UP_COSINE + max(0.0, threshold - 0.8) * 2)
+    if not asked.earlier or cosine < least or any(len(text.split()) > _SHORT_TURN_WORDS for text in texts):
+        return cosine
+    one, other = embedder.embed([f"{asked.earlier} {question}" for question in texts[1:]])
+    together = float(one @ other)
+    return together if together >= threshold + (1 - threshold) / 4 else cosine

@@ -1,0 +1,131 @@
+"""Runs the semantic cache in threads beside the event loop, and keeps its failures from requests."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from rehit.core.errors import InputError, MissingExtraError
+from rehit.pipeline.exchange import Call, Upstream
+from rehit.semantic.embedders.base import Embedder, FunctionEmbedder
+from rehit.semantic.embedders.factory import open_embedder, open_models
+from rehit.semantic.lookup.cache import SemanticCache
+from rehit.semantic.options import SemanticOptions, upstream_model
+from rehit.semantic.upstream_calls import Helpers
+from rehit.stores.tiered.store import TieredStore
+
+log = logging.getLogger("rehit")
+
+Result = TypeVar("Result")
+
+_PATIENCE_SECONDS = 10
+_PAUSE_SECONDS = 10  # after a model hung, or would not load
+_LOG_SECONDS = 60
+
+
+class Runner:
+    def __init__(self, store: TieredStore, options: SemanticOptions, helpers: Helpers, offline: bool) -> None:
+        self.problem: str | None = None
+        self._store, self._options, self._helpers, self._offline = store, options, helpers, offline
+        self._remote_model = upstream_model(options.embedder)
+        self._threads = ThreadPoolExecutor(16 if self._remote_model else 4, "rehit-semantic")
+        self._following = ThreadPoolExecutor(1, "rehit-semantic-feed")
+        self._studying = ThreadPoolExecutor(1, "rehit-semantic-study")
+        self._current = threading.local()  # on whose behalf a thread reaches the upstream
+        self.cache: SemanticCache | None = None
+        self._opening = threading.Lock()
+        self._reader: Embedder | None = None  # kept while an embedder behind the upstream keeps failing
+        self._paused_until: dict[str, float] = {}  # by tenant for such an embedder, else under ""
+        self._logged_at = -float(_LOG_SECONDS)
+
+    async def start(self) -> None:
+        """An embedder behind the upstream needs a caller's credentials, so it waits for the first."""
+        if not self._remote_model:
+            try:
+                await asyncio.get_running_loop().run_in_executor(self._threads, self._opened)
+            except (MissingExtraError, InputError):
+                raise
+            except Exception as error:
+                self._failed(error)
+
+    async def run(
+        self, work: Callable[[SemanticCache], Result], call: Call, upstream: Upstream
+    ) -> Result | None:
+        """None if it failed or took too long."""
+        caller = call.scope.tenant if self._remote_model else ""
+        if time.monotonic() < self._paused_until.get(caller, 0):
+            return None
+        loop = asyncio.get_running_loop()
+
+        def in_thread() -> Result:
+            self._current.caller = (loop, call, upstream)
+            try:
+                return work(self.cache or self._opened())
+            finally:
+                self._current.caller = None
+
+        try:
+            async with asyncio.timeout(None if self._offline else _PATIENCE_SECONDS):
+                result = await loop.run_in_executor(self._threads, in_thread)
+        except Exception as error:
+            self._failed(error, caller)
+            return None
+        self.problem = None
+        return result
+
+    def close(self) -> None:
+        if self.cache is not None:
+            self.cache.close()
+        for threads in (self._threads, self._following, self._studying):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _opened(self) -> SemanticCache:
+        with self._opening:
+            if self.cache is None:
+                remote = (
+                    FunctionEmbedder(self._embed_upstream, self._options.embedder)
+                    if self._remote_model
+                    else None
+                )
+                if remote is not None and self._reader is None:
+                    self._reader = open_embedder()
+                models = open_models(self._options, remote, self._reader)
+                soon, later = (
+                    (None, None) if self._offline else map(_logging, (self._following, self._studying))
+                )
+                self.cache = SemanticCache(self._store, self._options, models, soon, later)
+            return self.cache
+
+    def _embed_upstream(self, texts: list[str]) -> Any:
+        loop, call, upstream = self._current.caller
+        vectors = self._helpers.embed(call, upstream, self._remote_model, texts)
+        return asyncio.run_coroutine_threadsafe(vectors, loop).result(_PATIENCE_SECONDS)
+
+    def _failed(self, error: Exception, caller: str = "") -> None:
+        self._store.counters.add("semantic_failures", part="embedder")
+        cause, now = str(error) or type(error).__name__, time.monotonic()
+        self.problem = f"Caching exactly only, since the embedder failed: {cause}"
+        if isinstance(error, TimeoutError) or (self.cache is None and not self._remote_model):
+            self._paused_until = {name: until for name, until in self._paused_until.items() if until > now}
+            self._paused_until[caller] = now + _PAUSE_SECONDS
+        if now - self._logged_at >= _LOG_SECONDS:
+            self._logged_at = now
+            log.warning("%s", self.problem, exc_info=log.isEnabledFor(logging.DEBUG))
+
+
+def _logging(threads: ThreadPoolExecutor) -> Callable[[Callable[[], object]], None]:
+    def attempt(task: Callable[[], object]) -> None:
+        try:
+            task()
+        except Exception:
+            log.exception("The semantic cache's background work failed.")
+
+    def submit(task: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # it has been closed
+            threads.submit(attempt, task)
+
+    return submit

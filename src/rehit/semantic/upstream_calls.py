@@ -1,0 +1,86 @@
+"""The semantic cache's own calls to the upstream, with the credentials of the request that needs them."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from rehit.core.counters import Counters
+from rehit.core.prices import Price, Usage, cost_of
+from rehit.pipeline.exchange import Call, Request, Upstream, UpstreamError, header_value, whole_body
+from rehit.protocols.base import Answer, Api, Query
+from rehit.protocols.json_text import dumps, loads
+from rehit.protocols.openai.embeddings import EmbeddingsApi, Rows
+from rehit.protocols.registry import api_named
+from rehit.protocols.text import TextApi
+from rehit.semantic.stats import count_cost
+
+_ROUTES = {"chat": "/chat/completions", "messages": "/messages", "responses": "/responses"}
+_BODY_HEADERS = (
+    b"content-encoding",
+    b"content-length",
+    b"content-digest",
+    b"idempotency-key",
+    b"x-idempotency-key",
+)
+_JUDGE_SECONDS = 60
+_EMBED_SECONDS = 5
+
+
+class Helpers:
+    def __init__(self, counters: Counters, prices: Mapping[str, Price]) -> None:
+        self._counters, self._prices = counters, prices
+
+    def count(self, purpose: str, model: str, usage: Usage | None) -> None:
+        count_cost(self._counters, purpose, usage.total if usage else 0, cost_of(self._prices, model, usage))
+
+    async def ask(self, call: Call, upstream: Upstream, model: str, prompt: str) -> str:
+        """The model's reply, on the API that the call itself uses."""
+        api = call.api
+        assert isinstance(api, TextApi)
+        turns = [{"role": "user", "content": prompt}]
+        # Reasoning models refuse a temperature, and would run out of a small limit on tokens.
+        fields: dict[str, Any] = {"model": model, "messages": turns}
+        if api.name == "responses":
+            fields = {"model": model, "input": turns, "store": False}
+        elif api.name == "messages":
+            fields["max_tokens"] = 64
+        query, content_type, body = await self._send(
+            call, upstream, api, call.request.path, fields, _JUDGE_SECONDS
+        )
+        answer = api.read(query, content_type, body)
+        self.count("helper", model, answer.usage)
+        text = api.answer_text(answer) if isinstance(answer, Answer) else None
+        if text is None:
+            raise UpstreamError(f"{model} gave no text")
+        return text
+
+    async def embed(self, call: Call, upstream: Upstream, model: str, texts: list[str]) -> list[Any]:
+        api = api_named("embeddings")
+        assert isinstance(api, EmbeddingsApi) and call.api is not None
+        path = call.request.path.rstrip("/").removesuffix(_ROUTES[call.api.name]) + "/embeddings"
+        query, _, body = await self._send(
+            call, upstream, api, path, {"model": model, "input": texts}, _EMBED_SECONDS
+        )
+        rows = api.read_rows(query, len(texts), body)
+        self.count("helper", model, rows.usage)
+        if not isinstance(rows, Rows):
+            raise UpstreamError(f"{model} gave no vectors ({rows.reason})")
+        return [row["embedding"] for row in loads(api.build(query, rows.vectors))["data"]]
+
+    @staticmethod
+    async def _send(
+        call: Call, upstream: Upstream, api: Api, path: str, fields: dict[str, Any], timeout_seconds: float
+    ) -> tuple[Query, str, bytes]:
+        headers = [header for header in call.request.headers if header[0] not in _BODY_HEADERS]
+        request = Request("POST", path, call.request.query_string, headers, dumps(fields))
+        query = api.parse(request.body, {})
+        assert query is not None
+        scope = msgspec.structs.replace(call.scope, may_store=False)
+        async with asyncio.timeout(timeout_seconds):
+            reply = await upstream.send(Call(request, scope, api, query, call.began_at))
+            body = await whole_body(reply)
+        if reply.status != 200:
+            raise UpstreamError(f"the upstream answered {reply.status} for {fields['model']}")
+        return query, header_value(reply.headers, b"content-type"), body

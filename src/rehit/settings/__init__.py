@@ -1,0 +1,1 @@
+"""Every setting, and how flags, variables and rehit.toml fill them."""

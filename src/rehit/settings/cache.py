@@ -1,0 +1,127 @@
+"""The settings that the gateway, the commands and the library share, and the parts built from them."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from rehit.core.errors import ConfigError, InputError
+from rehit.core.prices import Price
+from rehit.core.units import parse_size
+from rehit.pipeline.options import PipelineOptions, RefreshOptions
+from rehit.pipeline.request.groups import Group
+from rehit.pipeline.request.rules import Exclusion
+from rehit.protocols.ignore import IgnoreRule
+from rehit.semantic.options import SemanticOptions
+from rehit.settings.sources import Duration, Flag, Size, build
+from rehit.stores.factory import default_folder, open_store
+from rehit.stores.options import StoreOptions
+from rehit.stores.tiered.store import TieredStore
+
+MAX_FILE_BYTES = 1_000_000
+
+# What rehit.toml may also hold for `rehit serve`. The library passes over these.
+GATEWAY_KEYS = frozenset(
+    (
+        "upstream service services upstream_key upstream_key_header upstream_timeout client_keys "
+        "allowed_hosts recheck_credentials host port workers max_body verbose tracing routing "
+        "prompt_caching prompt_cache health_check shadow record model kv weights context backend device "
+        "threads pool_size max_batch max_queue prune keep "
+        "prefill_chunk tensor_parallel pipeline_parallel offload"
+    ).split()
+)
+
+
+class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
+    store: Annotated[
+        str, Flag("WHERE", "a folder, memory, or a redis://, rediss:// or redis+cluster:// URL")
+    ] = ""
+    ttl: Annotated[Duration, Flag("TIME", "how long an entry lives (7d)")] = 7 * 86_400
+    keep_stale: Annotated[Duration, Flag("TIME", "how long after that it may be served as stale (1h)")] = 3600
+    max_size: Annotated[Size, Flag("SIZE", "the store's limit (1GB)")] = 10**9
+    memory_size: Annotated[
+        Size, Flag("SIZE", "the memory tier's limit, for each worker; 0 is off (64MB)")
+    ] = 64 * 10**6
+    eviction: Annotated[str, Flag("POLICY", "auto, lru, lfu, s3fifo, gdsf or learned (auto)")] = "auto"
+    compress: Annotated[bool, Flag("", "compress entries in the store")] = False
+    store_requests: Annotated[bool, Flag("", "keep each request beside its answer (on)")] = True
+    retire_versions: Annotated[
+        bool, Flag("", "drop a model's entries when it answers as a new version (on)")
+    ] = True
+
+    semantic: Annotated[bool, Flag("", "also answer paraphrases")] = False
+    max_error: Annotated[float, Flag("SHARE", "the share of semantic hits that may be wrong (0.02)")] = 0.02
+    similarity: Annotated[float | None, Flag("COSINE", "a fixed threshold in place of --max-error")] = None
+    embedder: Annotated[str, Flag("NAME", "a hub model, a folder or upstream:MODEL (MiniLM)")] = ""
+    judge: Annotated[str, Flag("NAME", "local, upstream:MODEL or module:function (local)")] = "local"
+    audit_rate: Annotated[float, Flag("SHARE", "the share of semantic hits checked upstream (0.05)")] = 0.05
+    projection: Annotated[str, Flag("FILE", "a fitted matcher, from calibration or federated training")] = ""
+    faq_similarity: float = 0.8
+    seed: int | None = None  # of the choice of audits
+    tenant_max_error: dict[str, float] = {}
+
+    prices: dict[str, Price] = {}
+    exclude: tuple[Exclusion, ...] = ()
+    ignore: tuple[IgnoreRule, ...] = ()
+    groups: tuple[Group, ...] = ()
+    credential_headers: tuple[str, ...] = ()
+    vary_headers: tuple[str, ...] = ()
+    refresh: RefreshOptions = RefreshOptions()
+    quotas: dict[str, str | int] = {}  # by tenant; "*" is for all others
+    shares: dict[str, float] = {}
+
+    def open_store(self) -> TieredStore:
+        return open_store(self.store or None, self.store_options())
+
+    def store_options(self) -> StoreOptions:
+        quotas = {tenant: parse_size(size, f"quotas.{tenant}") for tenant, size in self.quotas.items()}
+        return StoreOptions(
+            max_bytes=self.max_size,
+            memory_bytes=self.memory_size,
+            eviction=self.eviction,
+            compress=self.compress,
+            layer_shares=self.shares,
+            tenant_max_bytes=quotas.pop("*", None),
+            tenant_quotas=quotas,
+        )
+
+    def pipeline_options(self) -> PipelineOptions:
+        shared = set(PipelineOptions.__struct_fields__) & set(self.__struct_fields__)
+        return PipelineOptions(**{name: getattr(self, name) for name in shared})
+
+    def semantic_options(self) -> SemanticOptions:
+        if self.similarity is not None and not self.semantic:
+            raise ConfigError("--similarity goes with --semantic")
+        shared = set(SemanticOptions.__struct_fields__) & set(self.__struct_fields__)
+        return SemanticOptions(enabled=self.semantic, **{name: getattr(self, name) for name in shared})
+
+
+def folder_of(store: str) -> Path | None:
+    """None for a store that is not a folder."""
+    if store == "memory" or "://" in store:
+        return None
+    return Path(store).expanduser() if store else default_folder()
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    from rehit.files.text import read_text
+
+    try:
+        return tomllib.loads(
+            read_text(path, max_bytes=MAX_FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+        )
+    except InputError as error:
+        raise ConfigError(str(error)) from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply") from None
+
+
+def cache_settings(config: str | Path | None = None, overrides: Mapping[str, Any] = {}) -> CacheSettings:
+    """For the library: arguments, then variables, then the file."""
+    table = {} if config is None else read_config(config)
+    return build(CacheSettings, overrides, os.environ, table, str(config), others=GATEWAY_KEYS)

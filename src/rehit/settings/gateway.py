@@ -1,0 +1,107 @@
+"""Every setting of `rehit serve`."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from rehit.engine.options import EngineOptions
+from rehit.settings.cache import CacheSettings
+from rehit.settings.sources import Duration, Flag, Size
+from rehit.upstreams.prompt_caching.options import PromptCacheOptions
+from rehit.upstreams.routing.options import HealthOptions
+
+_ENGINE = EngineOptions()
+_Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Service(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One `[[services]]` table. The first whose patterns fit a request takes it."""
+
+    upstream: str | tuple[str, ...]  # several are replicas
+    name: str = ""
+    paths: tuple[str, ...] = ("*",)
+    models: tuple[str, ...] = ("*",)
+    client: Literal["any", "openai", "anthropic"] = "any"  # Anthropic's clients send `anthropic-version`
+    key: str = ""
+    key_header: str = "authorization"
+
+
+class Settings(CacheSettings, frozen=True, kw_only=True):
+    upstream: Annotated[
+        tuple[str, ...], Flag("URL", "the service to cache: a URL, openai or anthropic; repeat for replicas")
+    ] = ()
+    service: Annotated[str, Flag("NAME", "what keys call the upstream (its URL, less /v1)")] = ""
+    services: tuple[Service, ...] = ()
+    host: Annotated[str, Flag("HOST", "the address to listen on (127.0.0.1)")] = "127.0.0.1"
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535), Flag("PORT", "the port to listen on (8484)")] = 8484
+    workers: Annotated[_Positive, Flag("N", "processes that share the port and the store (1)")] = 1
+    verbose: Annotated[bool, Flag("", "log one line for each request")] = False
+    max_body: Annotated[Size, Flag("SIZE", "the longest request on a cached route (64MB)")] = 64 * 10**6
+    upstream_timeout: Annotated[Duration, Flag("TIME", "the longest silence from the upstream (10m)")] = 600
+    routing: Annotated[
+        Literal["cache-aware", "round-robin", "least-loaded"],
+        Flag("POLICY", "among replicas: cache-aware, round-robin or least-loaded (cache-aware)"),
+    ] = "cache-aware"
+    health_check: HealthOptions = HealthOptions()
+    prompt_cache: PromptCacheOptions = PromptCacheOptions()
+    prompt_caching: Annotated[
+        Literal["off", "auto"], Flag("MODE", "auto places the provider's cache breakpoints (off)")
+    ] = "off"
+    shadow: Annotated[bool, Flag("", "forward everything, and count what would have hit")] = False
+    record: Annotated[str, Flag("FILE", "log requests for `rehit replay`")] = ""
+    tracing: Annotated[bool, Flag("", "send OpenTelemetry spans")] = False
+
+    upstream_key: Annotated[str, Flag("KEY", "the gateway's own key for the upstream, best as env:NAME")] = ""
+    upstream_key_header: Annotated[str, Flag("NAME", "the header that carries it (Authorization)")] = (
+        "authorization"
+    )
+    client_keys: Annotated[
+        tuple[str, ...],
+        Flag("KEY", "the keys that clients must bring: each a key, env:NAME or sha256:DIGEST"),
+    ] = ()
+    allowed_hosts: Annotated[
+        tuple[str, ...], Flag("NAME", "with --upstream-key: names that clients call it by")
+    ] = ()
+    recheck_credentials: Annotated[
+        Duration, Flag("TIME", "a revoked key stops getting hits within this time; 0 is never (10m)")
+    ] = 600
+
+    model: Annotated[str, Flag("NAME", "a Hugging Face name or folder for the embedded engine to run")] = ""
+    context: Annotated[
+        tuple[str, ...], Flag("FILE", "documents that the model reads once and answers from")
+    ] = ()
+    kv: Annotated[str, Flag("FORMAT", "of KV pages: auto (16 bits), int8 or int4")] = _ENGINE.kv
+    weights: Annotated[str, Flag("FORMAT", "auto (unchanged) or int8")] = _ENGINE.weights
+    backend: Annotated[str, Flag("NAME", "auto, numba or torch")] = _ENGINE.backend
+    device: Annotated[str, Flag("NAME", "a torch device (cpu)")] = _ENGINE.device
+    threads: Annotated[int, Flag("N", "for the engine (one for each core)")] = _ENGINE.threads
+    pool_size: Annotated[Size, Flag("SIZE", "memory for KV pages (1GB)")] = 10**9
+    max_batch: Annotated[int, Flag("N", f"sequences that run at once ({_ENGINE.max_batch})")] = (
+        _ENGINE.max_batch
+    )
+    max_queue: Annotated[int, Flag("N", f"requests that may wait ({_ENGINE.max_queue})")] = _ENGINE.max_queue
+    prefill_chunk: Annotated[int, Flag("N", f"prompt tokens in one step ({_ENGINE.prefill_chunk})")] = (
+        _ENGINE.prefill_chunk
+    )
+    tensor_parallel: Annotated[int, Flag("N", "processes that divide each layer's heads (1)")] = 1
+    pipeline_parallel: Annotated[int, Flag("N", "processes that divide the layers (1)")] = 1
+    offload: Annotated[str, Flag("FORM", "of stored pages: kv, or hybrid for some as layer inputs (kv)")] = (
+        _ENGINE.offload
+    )
+    prune: Annotated[str | None, Flag("METHOD", "drop part of each request's own KV pages; lossy")] = None
+    keep: Annotated[float, Flag("SHARE", f"how much of a prompt --prune keeps ({_ENGINE.keep})")] = (
+        _ENGINE.keep
+    )
+
+    def engine_options(self) -> EngineOptions:
+        shared = set(EngineOptions.__struct_fields__) & set(self.__struct_fields__)
+        return EngineOptions(**{name: getattr(self, name) for name in shared})
+
+    def all_services(self) -> tuple[Service, ...]:
+        """`--upstream` comes last, and takes what no table does."""
+        if not self.upstream:
+            return self.services
+        fallback = Service(
+            self.upstream, self.service, key=self.upstream_key, key_header=self.upstream_key_header
+        )
+        return (*self.services, fallback)

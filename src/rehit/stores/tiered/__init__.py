@@ -1,0 +1,1 @@
+"""A memory tier in front of another store."""

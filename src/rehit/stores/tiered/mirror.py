@@ -1,0 +1,132 @@
+"""What one process holds of a store: its memory tier, its unwritten puts, and its place in the feed."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from rehit.core.entry import Entry, Selector
+from rehit.stores.base import Change, Lost, Purged, Store, Written
+from rehit.stores.changes.tombstones import Tombstones
+from rehit.stores.options import StoreOptions
+from rehit.stores.tiered.health import Health
+from rehit.stores.tiered.memory_tier import MemoryTier
+
+TRUST_SECONDS = 0.8  # after the feed was last read; so nothing purged elsewhere is served a second later
+
+_MAX_UNDELIVERED = 500_000
+
+
+class Mirror:
+    def __init__(self, backing: Store, options: StoreOptions, health: Health) -> None:
+        self.lock = threading.Lock()  # guards the tier, `pending` and `version`; never held during I/O
+        self.tier = MemoryTier(min(options.memory_bytes, options.max_bytes))
+        self.pending: dict[str, Entry] = {}  # in the order of their puts
+        self.pending_bytes = 0
+        self.version = 0  # changes whenever something read earlier may have become untrue
+        self.trusted_until = 0.0
+        # A purge may have been missed before this, so older work is not served until the store has taken it.
+        self.lost_at = 0.0
+        self.tombstones = Tombstones()
+        self.undelivered: deque[Change] = deque()
+        self.echoes: set[str] = set()  # own writes that have yet to come back through the feed
+        self._backing, self._health, self._clock = backing, health, options.clock
+        self._following = threading.Lock()
+        self._cursor: str | None = None
+        self._has_failed = False
+
+    def add(self, entry: Entry) -> None:
+        """Under the lock."""
+        self.unqueue(entry.key)
+        self.pending[entry.key] = entry
+        self.pending_bytes += entry.size
+        if entry.created_at >= self.lost_at:
+            self.tier.add(entry)
+        else:
+            self.tier.drop(entry.key)
+        self.version += 1
+
+    def unqueue(self, key: str) -> None:
+        """Under the lock."""
+        if old := self.pending.pop(key, None):
+            self.pending_bytes -= old.size
+
+    def forget(self, keys: Iterable[str]) -> None:
+        with self.lock:
+            for key in keys:
+                self.tier.drop(key)
+            self.version += 1
+
+    def promote(self, entries: Sequence[Entry | None], version: int) -> None:
+        with self.lock:
+            if version == self.version:
+                for entry in entries:
+                    if entry:
+                        self.tier.add(entry)
+
+    def follow(self, wait_seconds: float = -1) -> bool:
+        """Read the feed and apply it. False if that failed, or another thread is at it for too long."""
+        if not self._following.acquire(timeout=wait_seconds):
+            return False
+        try:
+            began = time.time()
+            try:
+                cursor, changes = self._backing.changes(self._cursor)
+            except Exception as error:
+                self._health.failed("feed", error)
+                self._has_failed = True
+                return False
+            if self._cursor is None and self._has_failed:
+                changes = [Lost()]  # whatever was loaded before the store came up is incomplete
+            self._cursor = cursor
+            self.apply(changes)
+            self.trusted_until = began + TRUST_SECONDS
+            self._health.worked("feed")
+            return True
+        finally:
+            self._following.release()
+
+    def apply(self, changes: Sequence[Change]) -> None:
+        if not changes:
+            return
+        with self.lock:
+            for change in changes:
+                if isinstance(change, Purged):
+                    self._apply_purge(change)
+                elif isinstance(change, Lost):
+                    self.lost_at = self._clock()
+                    self.tier.clear()
+                    self.echoes.clear()
+                elif isinstance(change, Written) and change.key in self.echoes:
+                    self.echoes.remove(change.key)
+                    continue
+                else:
+                    self.tier.drop(change.key)
+                self.version += 1
+        if len(self.undelivered) > _MAX_UNDELIVERED:
+            self.undelivered.clear()
+            self.undelivered.append(Lost())
+        self.undelivered.extend(changes)
+
+    def restart_in_child(self) -> None:
+        """Another thread may have been halfway through a change at the fork. The parent writes the queue."""
+        self.lock, self._following = threading.Lock(), threading.Lock()
+        self.tier.clear()
+        for entry in self.pending.values():
+            if entry.created_at >= self.lost_at:
+                self.tier.add(entry)
+        self.pending.clear()
+        self.pending_bytes = 0
+        self.echoes.clear()
+        self.trusted_until = 0.0
+
+    def _apply_purge(self, purge: Purged) -> None:
+        selector = purge.selector
+        self.tombstones.add(purge)
+        if selector.key is not None and selector == Selector(key=selector.key):
+            self.tier.drop(selector.key)  # its children follow as Removed
+        else:
+            self.tier.drop_where(selector.matches)
+        for entry in [e for e in self.pending.values() if e.created_at < purge.at and selector.matches(e)]:
+            self.unqueue(entry.key)
+            self.tier.drop(entry.key)

@@ -1,0 +1,124 @@
+"""A tiered store's two threads: one writes what is queued, and one follows the feed and tells listeners."""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+from rehit.stores.base import Change, Store
+from rehit.stores.tiered.health import Health
+from rehit.stores.tiered.mirror import Mirror
+from rehit.stores.tiered.writer import Writer
+
+logger = logging.getLogger("rehit")
+
+_BATCH_SECONDS = 0.025
+_FOLLOW_SECONDS = 0.04
+_TICK_SECONDS = 0.25
+
+
+class Background:
+    def __init__(self, backing: Store, mirror: Mirror, writer: Writer, health: Health) -> None:
+        self._backing, self._mirror, self._writer, self._health = backing, mirror, writer, health
+        self._listeners: list[Callable[[Change], None]] = []
+        self._ticked_at = 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        """At the start, and in a forked child, where no thread has come along."""
+        self.delivering = threading.RLock()
+        self._wake, self._stop = threading.Event(), threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stop.is_set()
+
+    def subscribe(self, listener: Callable[[Change], None]) -> Callable[[], None]:
+        def unsubscribe() -> None:
+            self._listeners = [other for other in self._listeners if other is not listener]
+
+        self._listeners = [*self._listeners, listener]
+        return unsubscribe
+
+    def deliver(self) -> None:
+        undelivered = self._mirror.undelivered
+        with self.delivering:
+            while undelivered:
+                change = undelivered.popleft()
+                for listener in self._listeners:
+                    try:
+                        listener(change)
+                    except Exception:
+                        logger.exception("A listener to the store failed")
+
+    def wake(self) -> None:
+        if not self._threads:
+            self.start()
+        if not self._wake.is_set():
+            self._wake.set()
+
+    def start(self) -> None:
+        # The threads hold this weakly, so a store that its owner forgets is still collected.
+        steps = {"writer": (Background._write, self._wake), "watcher": (Background._watch, None)}
+        with self._mirror.lock:
+            if self._threads:
+                return
+            self._threads = [
+                threading.Thread(
+                    None, _repeat, f"rehit-store-{name}", (weakref.ref(self), *step, self._stop), daemon=True
+                )
+                for name, step in steps.items()
+            ]
+        with suppress(RuntimeError):  # the interpreter is shutting down
+            for thread in self._threads:
+                thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._wake.set()
+
+    def join(self) -> None:
+        for thread in self._threads:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(1)
+
+    def _write(self) -> float:
+        """A lone put is written at once; under load, the pause that this returns gathers a batch."""
+        is_written = self._writer.try_write()
+        if time.monotonic() - self._ticked_at >= _TICK_SECONDS:
+            self._ticked_at = time.monotonic()
+            self._writer.save_counts()
+            try:
+                self._backing.maintain()
+            except Exception as error:
+                self._health.failed("upkeep", error)
+            else:
+                for operation in ("upkeep", "read", "lease"):
+                    self._health.worked(operation)
+        return _BATCH_SECONDS if is_written else _TICK_SECONDS
+
+    def _watch(self) -> float:
+        is_followed = self._mirror.follow()
+        self.deliver()
+        return _FOLLOW_SECONDS if is_followed else _TICK_SECONDS
+
+
+def _repeat(
+    owner: "weakref.ref[Background]",
+    step: Callable[[Background], float],
+    wake: threading.Event | None,
+    stop: threading.Event,
+) -> None:
+    pause = 0.0 if wake else _FOLLOW_SECONDS
+    while not stop.wait(pause):
+        if wake:
+            wake.wait(_TICK_SECONDS)
+            wake.clear()
+        background = owner()
+        if background is None or stop.is_set():
+            return
+        pause = step(background)
+        del background

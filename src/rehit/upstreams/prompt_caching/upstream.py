@@ -1,0 +1,106 @@
+"""An upstream whose requests get the provider's cache breakpoints."""
+
+import logging
+import re
+from fnmatch import fnmatchcase
+from functools import partial
+
+import msgspec
+
+from rehit.pipeline.exchange import Call, Reply, Upstream
+from rehit.protocols.json_text import dumps
+from rehit.stores.tiered.store import TieredStore
+from rehit.upstreams.body_observer import discard, watch
+from rehit.upstreams.prompt_caching.layout import has_breakpoints, markable_blocks, with_breakpoints
+from rehit.upstreams.prompt_caching.options import PromptCacheOptions
+from rehit.upstreams.prompt_caching.planner import ANTHROPIC, OPENAI, Planner, Terms
+from rehit.upstreams.prompt_caching.reuse_statistics import Habits
+from rehit.upstreams.prompt_memory import Owner, Purges
+
+log = logging.getLogger("rehit")
+
+_DEFAULT_OPTIONS = PromptCacheOptions()
+_PAUSE_SECONDS = 3600.0
+_MISSES_TO_PAUSE = 4
+_READ_TOKENS = re.compile(rb'"(?:cache_read_input|cached)_tokens"\s*:\s*(\d+)')
+_WRITTEN_TOKENS = re.compile(rb'"(?:cache_creation_input|cache_write)_tokens"\s*:\s*[1-9]')
+
+
+class PromptCaching:
+    def __init__(
+        self, upstream: Upstream, store: TieredStore, options: PromptCacheOptions = _DEFAULT_OPTIONS
+    ) -> None:
+        self._upstream, self._options, self._clock = upstream, options, store.clock
+        self._planner = Planner(options)
+        self._purges = Purges(store, self._planner.forget)
+
+    @property
+    def service(self) -> str:
+        return self._upstream.service
+
+    async def send(self, call: Call) -> Reply:
+        self._purges.apply()
+        api, query, now = call.api, call.query, self._clock()
+        if api is None or query is None or (terms := self._terms(api.name, query.model)) is None:
+            return await self._upstream.send(call)
+        # A breakpoint asks the provider to keep the prompt, which `no-store` forbids.
+        if (
+            query.bypass not in ("", "hosted-tool")
+            or not self._purges.may_remember(call)
+            or has_breakpoints(query.body)
+        ):
+            return await self._upstream.send(call)
+        owner, min_tokens = Owner.of(call), self._options.min_tokens_of(query.model)
+        blocks = markable_blocks(api.name, query.body, hash((owner.root, call.request.path)))
+        blocks = [block for block in blocks if block.num_tokens >= min_tokens]
+        if not blocks or (habits := self._planner.habits_of(owner)).paused_until > now:
+            return await self._upstream.send(call)
+        plan = self._planner.plan(owner, blocks, terms, now)
+        if not plan.marks:
+            return await self._upstream.send(call)
+        request = msgspec.structs.replace(
+            call.request, body=dumps(with_breakpoints(api.name, query.body, plan.marks))
+        )
+        status = 0
+        try:
+            reply = await self._upstream.send(msgspec.structs.replace(call, request=request))
+            status = reply.status
+        finally:
+            plan.settle(now, is_taken=status == 200)
+        if status in (400, 422):
+            await discard(reply)
+            return await self._send_unmarked(call, habits)
+        return watch(reply, partial(self._check_read, habits)) if plan.expects_read else reply
+
+    async def aclose(self) -> None:
+        self._purges.close()
+        await self._upstream.aclose()
+
+    def _terms(self, api_name: str, model: str) -> Terms | None:
+        if api_name == "messages":
+            return ANTHROPIC
+        if api_name in ("chat", "responses") and any(
+            fnmatchcase(model, p) for p in self._options.openai_models
+        ):
+            return OPENAI
+        return None
+
+    async def _send_unmarked(self, call: Call, habits: Habits) -> Reply:
+        """The breakpoints may be what the upstream refused, and they must never fail a request."""
+        reply = await self._upstream.send(call)
+        if reply.status == 200:
+            self._pause(habits, "refuses them")
+        return reply
+
+    def _check_read(self, habits: Habits, first_bytes: bytes) -> None:
+        read = _READ_TOKENS.search(first_bytes)
+        if read and read[1].strip(b"0"):
+            habits.misses_in_a_row = 0
+        elif _WRITTEN_TOKENS.search(first_bytes):
+            habits.misses_in_a_row += 1
+            if habits.misses_in_a_row >= _MISSES_TO_PAUSE:
+                self._pause(habits, "charges for writes and never reads them")
+
+    def _pause(self, habits: Habits, why: str) -> None:
+        habits.paused_until, habits.misses_in_a_row = self._clock() + _PAUSE_SECONDS, 0
+        log.warning("No cache breakpoints for one tenant's model for an hour: %s %s.", self.service, why)

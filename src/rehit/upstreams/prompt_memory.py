@@ -1,0 +1,110 @@
+"""What the gateway remembers of prompts: hashes only, each with an owner by which a purge finds it."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from rehit.core.entry import Selector
+from rehit.pipeline.exchange import Call
+from rehit.stores.base import Change, Lost, Purged
+from rehit.stores.tiered.store import TieredStore
+
+Value = TypeVar("Value")
+
+_MAX_TAGS = 64
+_MAX_WAITING = 100
+
+
+class Owner(NamedTuple):
+    tenant: str
+    namespace: str
+    model: str
+    tags: frozenset[str] | None  # None once there were too many to keep: any tag may be among them
+
+    @classmethod
+    def of(cls, call: Call) -> "Owner":
+        scope = call.scope
+        return cls(
+            scope.tenant, scope.namespace, call.query.model if call.query else "", frozenset(scope.tags)
+        )
+
+    @property
+    def root(self) -> int:
+        """Where a chain of prefix hashes starts. Python keys its string hash anew in each process."""
+        return hash(self[:3])
+
+    def joined(self, other: "Owner") -> "Owner":
+        if self.tags is None or (other.tags is not None and other.tags <= self.tags):
+            return self
+        tags = None if other.tags is None else self.tags | other.tags
+        return self._replace(tags=tags if tags and len(tags) <= _MAX_TAGS else None)
+
+    def is_picked_by(self, selector: Selector) -> bool:
+        return (
+            selector.tenant in (None, self.tenant)
+            and selector.namespace in (None, self.namespace)
+            and selector.model in (None, self.model)
+            and (self.tags is None or self.tags.issuperset(selector.tags))
+        )
+
+
+class Memory(Generic[Value]):
+    """A map that forgets what was least recently put."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._values: OrderedDict[Hashable, tuple[Owner, Value]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._values
+
+    def get(self, key: Hashable) -> Value | None:
+        item = self._values.get(key)
+        return None if item is None else item[1]
+
+    def put(self, key: Hashable, owner: Owner, value: Value) -> None:
+        held = self._values.pop(key, None)
+        self._values[key] = (owner if held is None else held[0].joined(owner), value)
+        if len(self._values) > self._capacity:
+            self._values.popitem(last=False)
+
+    def discard(self, key: Hashable) -> None:
+        self._values.pop(key, None)
+
+    def clear(self) -> None:
+        self._values.clear()
+
+    def purge(self, selectors: Sequence[Selector]) -> None:
+        owners = {owner for owner, _ in self._values.values()}
+        if picked := {owner for owner in owners if any(map(owner.is_picked_by, selectors))}:
+            self._values = OrderedDict(item for item in self._values.items() if item[1][0] not in picked)
+
+
+class Purges:
+    """Carries purges from whichever thread hears of them to the one that owns the memories."""
+
+    def __init__(self, store: TieredStore, forget: Callable[[Sequence[Selector]], None]) -> None:
+        self._forget = forget
+        self._waiting: deque[Selector] = deque(maxlen=_MAX_WAITING)
+        self._last_at = float("-inf")
+        self.close = store.subscribe(self._hear)
+
+    def apply(self) -> None:
+        if self._waiting:
+            selectors = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            self._forget(selectors if len(selectors) < _MAX_WAITING else [Selector()])  # some were dropped
+
+    def may_remember(self, call: Call) -> bool:
+        """A call that began before a purge must not bring back what the purge erased."""
+        return call.scope.may_store and call.began_at >= self._last_at
+
+    def _hear(self, change: Change) -> None:
+        # A purge by key concerns one answer, not the prefix that its prompt shares with others.
+        if isinstance(change, Purged) and change.selector.key is None:
+            self._last_at = max(self._last_at, change.at)
+            self._waiting.append(change.selector)
+        elif isinstance(change, Lost):
+            self._waiting.append(Selector())

@@ -1,0 +1,62 @@
+"""Notes in the store of where each prompt went, so that another process can send its next turn there too."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from rehit.core.entry import Entry, Layer
+from rehit.core.keys import derive_key
+from rehit.pipeline.exchange import Call
+from rehit.protocols.conversation import SYSTEM_ROLES, Segment
+from rehit.stores.tiered.store import TieredStore
+from rehit.upstreams.prompt_memory import Owner
+
+_FORMAT = "replica 1"
+_KEEP_SECONDS = 3600.0
+_ASKING_ROLES = ("user", "tool", "function", "tools", *SYSTEM_ROLES)
+
+
+class Trail:
+    def __init__(self, store: TieredStore, service: str) -> None:
+        self._store, self._service = store, service
+
+    async def leave(self, call: Call, segments: Sequence[Segment], replica_name: str) -> None:
+        scope, until = call.scope, call.began_at + _KEEP_SECONDS
+        note = Entry(
+            key=self._key(call, segments),
+            layer=Layer.ROUTE,
+            value=replica_name.encode(),
+            created_at=call.began_at,
+            fresh_until=until,
+            keep_until=until,
+            tenant=scope.tenant,
+            namespace=scope.namespace,
+            model=Owner.of(call).model,
+            tags=scope.tags,
+        )
+        await self._store.aput_many((note,))
+
+    async def follow(self, call: Call, segments: Sequence[Segment]) -> str:
+        """The name of the replica that took the previous turn, or nothing. A note is followed once."""
+        end = len(segments)
+        while end and _is_asking(segments[end - 1]):
+            end -= 1
+        while end and not _is_asking(segments[end - 1]):
+            end -= 1
+        if not end:
+            return ""
+        (entry,) = await self._store.aget_many((self._key(call, segments[:end]),))
+        if entry is None or not entry.value:
+            return ""
+        await self._store.aput_many((msgspec.structs.replace(entry, value=b""),))
+        return entry.value.decode(errors="replace")
+
+    def _key(self, call: Call, segments: Sequence[Segment]) -> str:
+        tenant, namespace, model, _ = Owner.of(call)
+        texts = (part for segment in segments for part in (segment.role, segment.text))
+        return derive_key(Layer.ROUTE, tenant, namespace, _FORMAT, self._service, model, *texts)
+
+
+def _is_asking(segment: Segment) -> bool:
+    """Whether the caller wrote it, and not the model."""
+    return segment.role in _ASKING_ROLES or segment.role.endswith("_output")

@@ -1,0 +1,86 @@
+"""One replica: its load, its health, and the prefixes that it was sent."""
+
+import asyncio
+import logging
+
+from rehit.core.entry import Scope
+from rehit.pipeline.exchange import Call, Request, Upstream, UpstreamError
+from rehit.upstreams.body_observer import discard
+from rehit.upstreams.prompt_memory import Memory, Owner
+from rehit.upstreams.routing.options import HealthOptions
+from rehit.upstreams.routing.prompts import Prompt
+
+log = logging.getLogger("rehit")
+
+FAILING = frozenset({500, 502, 503, 504, 529})
+
+_INDEX_BLOCKS = 50_000  # up to 25 million characters, more than a replica's KV cache holds
+_FAILURES_TO_REST = 3
+_SILENCES_TO_LOSE = 2
+
+
+class Replica:
+    def __init__(self, name: str, upstream: Upstream) -> None:
+        self.name, self.upstream = name, upstream
+        self.is_healthy = True
+        self.in_flight = 0
+        self.recent_calls = 0.0  # this and the next fade as the service takes more calls
+        self.recent_chars = 0.0  # of prompt text that it did not hold yet
+        self.prefixes: Memory[int] = Memory(_INDEX_BLOCKS)  # how many conversations share each
+        self.waits: set[asyncio.Timeout] = set()  # of calls that could still go elsewhere
+        self.num_calls = self.num_failures = self.prompt_chars = self.held_chars = 0
+        self._failures_in_a_row = self._silences_in_a_row = 0
+
+    def remember(self, prompt: Prompt, owner: Owner, is_next_turn: bool) -> None:
+        # From the end, so that a prefix is never forgotten before what follows it.
+        for link in reversed(prompt.hashes):
+            self.prefixes.put(link, owner, max(1, (self.prefixes.get(link) or 0) + (not is_next_turn)))
+        if prompt.hashes:
+            self.prefixes.put(("end", prompt.hashes[-1]), owner, 1)
+
+    def succeeded(self) -> None:
+        self._failures_in_a_row = 0
+
+    def failed(self, why: str, is_unreachable: bool = False) -> None:
+        self.num_failures += 1
+        self._failures_in_a_row += 1
+        if is_unreachable or self._failures_in_a_row >= _FAILURES_TO_REST:
+            self._take_out(why)
+
+    async def check(self, options: HealthOptions) -> bool:
+        """Ask the replica how it is. False if it seems frozen: it takes connections and says nothing.
+
+        Any answer but a server's failure is a good one, since not every server has the route.
+        """
+        path, _, query_string = options.path.partition("?")
+        try:
+            async with asyncio.timeout(options.timeout):
+                reply = await self.upstream.send(Call(Request("GET", path, query_string, [], b""), Scope()))
+                await discard(reply)
+        except TimeoutError:
+            self._silences_in_a_row += 1
+            if self._silences_in_a_row < _SILENCES_TO_LOSE:
+                return True
+            self._take_out("It does not answer health checks.")
+            return False
+        except UpstreamError as error:
+            self.prefixes.clear()  # it will come back with an empty cache
+            self._take_out(str(error))
+            return True
+        self._silences_in_a_row = 0
+        if reply.status in FAILING:
+            self._take_out(f"Its health check gave status {reply.status}.")
+        elif not self.is_healthy:
+            self.is_healthy = True
+            log.warning("The replica %s is back.", self.name)
+        return True
+
+    def give_up_waiting(self) -> None:
+        for wait in self.waits:
+            if not wait.expired():
+                wait.reschedule(0)
+
+    def _take_out(self, why: str) -> None:
+        if self.is_healthy:
+            log.warning("The replica %s gets no calls for now. %s", self.name, why)
+        self.is_healthy = False
