@@ -20,7 +20,7 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 Handler = Callable[[Request], Awaitable[Reply]]
 
-REMAINDER = "rehit.remainder"  # in the state of a request that was read and begun ahead of ASGI
+CONTINUATION = "rehit.continuation"  # in the state of a request that was read and begun ahead of ASGI
 
 _HELD_UPLOAD_BYTES = 1 << 20  # on a route that is not cached, a longer body is passed on as it comes
 _SLICE_BYTES = 1 << 18  # a long reply waits for a slow client here, not in a copy in its socket's buffer
@@ -48,9 +48,9 @@ class Gateway:
         request = Request(scope["method"], path, query_string, scope["headers"], b"")
         reply = None
         try:
-            if remainder := scope["state"].get(REMAINDER):
+            if continuation := scope["state"].get(CONTINUATION):
                 self._watch.add(receive)
-                reply = await remainder()
+                reply = await continuation()
             elif (reply := await self._read_body(request, receive)) is None:
                 if request.rest is None:
                     self._watch.add(receive)

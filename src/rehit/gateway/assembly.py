@@ -15,7 +15,7 @@ from rehit.gateway.admin_token import admin_token
 from rehit.gateway.app import App, Gateway, Handler
 from rehit.gateway.fast_path import Begin
 from rehit.gateway.services import Services, own_key, replica_urls
-from rehit.pipeline.exchange import Remainder, Reply, Request
+from rehit.pipeline.exchange import Continuation, Reply, Request
 from rehit.pipeline.pipeline import Pipeline
 from rehit.semantic.factory import open_matcher
 from rehit.settings.gateway import Settings
@@ -86,7 +86,7 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
             request.path = services.full_path(request.path)
             return pipeline.handle(request, upstream)
 
-        def begin(request: Request) -> Reply | Remainder:
+        def begin(request: Request) -> Reply | Continuation:
             request.path = services.full_path(request.path)
             return pipeline.begin(request, upstream)
 

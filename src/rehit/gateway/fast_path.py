@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from rehit.gateway.app import REMAINDER
-from rehit.pipeline.exchange import Remainder, Reply, Request
+from rehit.gateway.app import CONTINUATION
+from rehit.pipeline.exchange import Continuation, Reply, Request
 
-Begin = Callable[[Request], Reply | Remainder]
+Begin = Callable[[Request], Reply | Continuation]
 
 _MAX_BYTES = 1 << 18  # of a request that is held here
 
@@ -67,7 +67,7 @@ def protocol_for(begin: Begin, max_body_bytes: int) -> type[HttpToolsProtocol]:
                 return False
             if not isinstance(reply, Reply):
                 if path.startswith("/") and b"#" not in self.url:  # or uvicorn reads the URL differently
-                    self.scope["state"][REMAINDER] = reply
+                    self.scope["state"][CONTINUATION] = reply
                 return False
             assert isinstance(reply.body, bytes)
             head = b"\r\n".join(map(b": ".join, reply.headers))

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from rehit.core.errors import ConfigError
 from rehit.gateway.access import CachedRoutesOnly
-from rehit.pipeline.exchange import Directory, Request, Upstream, header_value
+from rehit.pipeline.exchange import Request, ServiceSelector, Upstream, header_value
 from rehit.pipeline.request.credentials import secret_value
 from rehit.protocols.base import BadRequest
 from rehit.settings.gateway import Service, Settings
@@ -32,7 +32,7 @@ class _Route(NamedTuple):
     client: str = "any"
 
 
-class Services(Directory):
+class Services(ServiceSelector):
     def __init__(self, settings: Settings, store: TieredStore) -> None:
         self._settings, self._store = settings, store
         self._routers: list[Router] = []
@@ -50,7 +50,7 @@ class Services(Directory):
             if not settings.upstream:
                 self._routes.append(_Route(("*",), ("*",), engine))
 
-    def simplest(self) -> Upstream | Directory:
+    def simplest(self) -> Upstream | ServiceSelector:
         """One service needs no choosing."""
         last = self._routes[-1]
         alone = all(route.upstream is last.upstream for route in self._routes)

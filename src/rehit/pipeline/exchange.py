@@ -55,7 +55,7 @@ class Reply(msgspec.Struct):
     body: bytes | Chunks
 
 
-Remainder = Callable[[], Awaitable[Reply]]  # of the work on a request that has been read
+Continuation = Callable[[], Awaitable[Reply]]  # of the work on a request that has been read
 
 
 class Call(msgspec.Struct):
@@ -87,7 +87,7 @@ class PagedUpstream:
     model: str  # what its pages are labelled with
 
 
-class Directory(ABC):
+class ServiceSelector(ABC):
     """Several services, of which a request's path and model pick one."""
 
     @abstractmethod

@@ -12,25 +12,25 @@ from rehit.pipeline.embeddings.batch import is_too_large
 from rehit.pipeline.embeddings.per_input import Embeddings
 from rehit.pipeline.exchange import (
     Call,
-    Directory,
-    Remainder,
+    Continuation,
     Reply,
     Request,
+    ServiceSelector,
     Upstream,
     UpstreamError,
     discard,
 )
 from rehit.pipeline.forward.forwarder import SERVER_FAILURES, Forwarder
-from rehit.pipeline.lookup.fast_path import Shortcuts
-from rehit.pipeline.lookup.lookup import Finder, Found
+from rehit.pipeline.lookup.fast_path import FastPath
+from rehit.pipeline.lookup.lookup import Found, Lookup
 from rehit.pipeline.lookup.refresh import Refresher
-from rehit.pipeline.lookup.store_access import Shelf
+from rehit.pipeline.lookup.store_access import StoreAccess
 from rehit.pipeline.matcher import Matcher
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply import replies, status
 from rehit.pipeline.reply.answers import answer_headers
 from rehit.pipeline.request.context import Context, Contexts
-from rehit.pipeline.request.state import Job
+from rehit.pipeline.request.state import RequestState
 from rehit.pipeline.shadow import Shadow
 from rehit.protocols.base import Api, BadRequest
 from rehit.protocols.openai.embeddings import EmbeddingsApi
@@ -50,20 +50,20 @@ class Pipeline:
         self._store = store
         self._options = options
         self._matcher = matcher
-        self._shelf = Shelf(store, options)
-        self._finder = Finder(self._shelf, matcher)
-        self._forwarder = Forwarder(self._shelf)
-        self._embeddings = Embeddings(self._shelf)
+        self._access = StoreAccess(store, options)
+        self._lookup = Lookup(self._access, matcher)
+        self._forwarder = Forwarder(self._access)
+        self._embeddings = Embeddings(self._access)
         self._refresher = Refresher(options.refresh)
-        self._shortcuts = Shortcuts(self._shelf, self._refresher)
-        self._shadow = Shadow(self._shelf, matcher) if options.shadow else None
+        self._fast_path = FastPath(self._access, self._refresher)
+        self._shadow = Shadow(self._access, matcher) if options.shadow else None
 
-    async def handle(self, request: Request, upstream: Upstream | Directory) -> Reply:
+    async def handle(self, request: Request, upstream: Upstream | ServiceSelector) -> Reply:
         """Whoever takes a reply whose body is chunks closes them."""
         begun = self.begin(request, upstream)
         return begun if isinstance(begun, Reply) else await begun()
 
-    def begin(self, request: Request, upstream: Upstream | Directory) -> Reply | Remainder:
+    def begin(self, request: Request, upstream: Upstream | ServiceSelector) -> Reply | Continuation:
         """The part of `handle` that needs no waiting: a plain hit, or else what finishes the request."""
         started = perf_counter()
         api = find_api(request.method, request.path)
@@ -72,7 +72,7 @@ class Pipeline:
             if api is None:
                 return partial(self._pass_through, request, context, _chosen(upstream, request, ""))
             digest = context.digest + blake3(request.body).digest()
-            if reply := self._shortcuts.recall(digest, api, context, upstream, started):
+            if reply := self._fast_path.recall(digest, api, context, upstream, started):
                 return reply
             query = api.parse(request.body, context.headers, self._options.ignore)
             if query is None:
@@ -83,109 +83,113 @@ class Pipeline:
             return partial(_refuse, api, error)
         was_chosen = chosen is not upstream
         if not was_chosen and (
-            reply := self._shortcuts.look_up(digest, api, query, context, chosen, started)
+            reply := self._fast_path.look_up(digest, api, query, context, chosen, started)
         ):
             return reply
         call = Call(_outgoing(request), context.scope, api, query, self._store.clock())
-        job = Job(call, api, query, context, chosen, chosen.service, started)
-        return partial(self._finish, job, digest, was_chosen)
+        state = RequestState(call, api, query, context, chosen, chosen.service, started)
+        return partial(self._finish, state, digest, was_chosen)
 
     def may_change(self, request: Request, entry: Entry) -> bool:
         """Whether the request's credentials are those of a tenant in good standing that owns the entry."""
-        return self._shelf.standing.may_change(self.contexts.of(request, None), entry, self._store.clock())
+        return self._access.credentials.may_change(
+            self.contexts.of(request, None), entry, self._store.clock()
+        )
 
     async def aclose(self) -> None:
-        await self._shelf.background.drain(_DRAIN_SECONDS)
+        await self._access.background.drain(_DRAIN_SECONDS)
         if self._matcher is not None:
             await self._matcher.aclose()
 
-    async def _finish(self, job: Job, digest: bytes, was_chosen: bool) -> Reply:
-        reply = await self._answer(job)
-        self._shortcuts.note(digest, job, was_chosen)
+    async def _finish(self, state: RequestState, digest: bytes, was_chosen: bool) -> Reply:
+        reply = await self._answer(state)
+        self._fast_path.note(digest, state, was_chosen)
         return reply
 
-    async def _answer(self, job: Job) -> Reply:
-        controls = job.context.controls
-        reason = job.query.bypass
-        if not reason and isinstance(job.api, EmbeddingsApi) and is_too_large(job.api, job.query):
+    async def _answer(self, state: RequestState) -> Reply:
+        controls = state.context.controls
+        reason = state.query.bypass
+        if not reason and isinstance(state.api, EmbeddingsApi) and is_too_large(state.api, state.query):
             reason = "too-large"
-        if self._shelf.rules and self._shelf.excludes(job):
+        if self._access.rules and self._access.excludes(state):
             reason = "rule"
-            job.call.scope = msgspec.structs.replace(job.call.scope, may_store=False)
+            state.call.scope = msgspec.structs.replace(state.call.scope, may_store=False)
         if reason:
             if controls.only_if_cached and not self._shadow:
-                return replies.not_cached(job.api)
-            return await self._forwarder.bypass(job, reason)
-        if isinstance(job.api, EmbeddingsApi):
-            return await self._embeddings.answer(job, job.api)
+                return replies.not_cached(state.api)
+            return await self._forwarder.bypass(state, reason)
+        if isinstance(state.api, EmbeddingsApi):
+            return await self._embeddings.answer(state, state.api)
         try:
-            found = await self._finder.find(job)
+            found = await self._lookup.find(state)
         except Exception:
             log.exception("A look-up failed; the request goes upstream.")
-            found, job.store_as = "store-error", ""
+            found, state.store_as = "store-error", ""
         if controls.no_store:
-            job.store_as = ""
+            state.store_as = ""
         if self._shadow:
             if isinstance(found, Found):
-                return await self._forwarder.bypass(job, "shadow-hit", self._shadow.comparison(job, found))
-            return await self._forwarder.bypass(job, "shadow-miss")
+                return await self._forwarder.bypass(
+                    state, "shadow-hit", self._shadow.comparison(state, found)
+                )
+            return await self._forwarder.bypass(state, "shadow-miss")
         if isinstance(found, Found):
-            self._check_behind(job, found)
-            return self._hit(job, found)
+            self._check_behind(state, found)
+            return self._hit(state, found)
         if controls.only_if_cached:
-            self._store.counters.meter(job.api.layer).miss(perf_counter() - job.started, "only-if-cached")
-            return replies.not_cached(job.api)
-        return await self._miss(job, found)
+            self._store.counters.meter(state.api.layer).miss(perf_counter() - state.started, "only-if-cached")
+            return replies.not_cached(state.api)
+        return await self._miss(state, found)
 
-    async def _miss(self, job: Job, reason: str) -> Reply:
-        grace = job.context.controls.stale_if_error
-        if not grace or job.previous is None or reason not in ("expired", "too-old"):
-            return await self._forwarder.miss(job, reason)
-        purges = self._shelf.purges
-        fallback = await self._finder.try_entry(job, job.previous, grace)
-        job.has_fallback = isinstance(fallback, Found)
-        reply = await self._forwarder.miss(job, reason)
+    async def _miss(self, state: RequestState, reason: str) -> Reply:
+        grace = state.context.controls.stale_if_error
+        if not grace or state.previous is None or reason not in ("expired", "too-old"):
+            return await self._forwarder.miss(state, reason)
+        purges = self._access.purges
+        fallback = await self._lookup.try_entry(state, state.previous, grace)
+        state.has_fallback = isinstance(fallback, Found)
+        reply = await self._forwarder.miss(state, reason)
         if not isinstance(fallback, Found) or reply.status not in SERVER_FAILURES:
             return reply
-        if purges != self._shelf.purges and await self._store.aget_many((fallback.entry.key,)) == [None]:
+        if purges != self._access.purges and await self._store.aget_many((fallback.entry.key,)) == [None]:
             return reply
         await discard(reply)
         fallback.detail = "stale"
-        return self._hit(job, fallback)
+        return self._hit(state, fallback)
 
-    def _hit(self, job: Job, found: Found) -> Reply:
-        entry, match = found.entry, job.match
-        job.was_hit = True
-        headers = answer_headers(job.api, found.content_type, found.body)
-        key = job.key if entry is job.previous else entry.key
+    def _hit(self, state: RequestState, found: Found) -> Reply:
+        entry, match = found.entry, state.match
+        state.was_hit = True
+        headers = answer_headers(state.api, found.content_type, found.body)
+        key = state.key if entry is state.previous else entry.key
         if match is not None and entry is match.entry:
             match.served()
             if match.similarity is not None:
                 headers.append((b"rehit-similarity", b"%.4f" % match.similarity))
-        self._shelf.tag(job, (entry,))
-        self._shelf.ledger.saved(
-            job.api.layer, entry.model, found.answer.version, found.answer.usage, entry.seconds
+        self._access.tag(state, (entry,))
+        self._access.ledger.saved(
+            state.api.layer, entry.model, found.answer.version, found.answer.usage, entry.seconds
         )
-        self._store.counters.meter(job.api.layer).hit(perf_counter() - job.started, found.detail)
+        self._store.counters.meter(state.api.layer).hit(perf_counter() - state.started, found.detail)
         return replies.hit(headers, found.body, entry, key, found.detail, self._store.clock())
 
-    def _check_behind(self, job: Job, found: Found) -> None:
+    def _check_behind(self, state: RequestState, found: Found) -> None:
         """Starts the upstream call that a hit may call for: an audit, a revalidation or an early renewal."""
-        controls, entry, now = job.context.controls, found.entry, self._store.clock()
+        controls, entry, now = state.context.controls, found.entry, self._store.clock()
         if controls.only_if_cached or controls.no_store:
             return
-        if job.match is not None and job.match.audit_behind:
-            self._forwarder.behind(job, "audit")
-        elif entry is not job.previous:
+        if state.match is not None and state.match.audit_behind:
+            self._forwarder.behind(state, "audit")
+        elif entry is not state.previous:
             return
         elif not controls.accepts(entry, now):
-            self._forwarder.behind(job, "revalidate")
+            self._forwarder.behind(state, "revalidate")
         elif self._refresher.is_watching(entry, now) and self._refresher.is_due(entry, now):
             usage = found.answer.usage
-            tokens = usage.total if usage else (len(job.call.request.body) + len(entry.value)) / 4
-            money = self._shelf.ledger.cost(job.query.model, found.answer.version, usage)
-            if not self._forwarder.is_fetching(job) and self._refresher.afford(tokens, money, now):
-                self._forwarder.behind(job, "refresh")
+            tokens = usage.total if usage else (len(state.call.request.body) + len(entry.value)) / 4
+            money = self._access.ledger.cost(state.query.model, found.answer.version, usage)
+            if not self._forwarder.is_fetching(state) and self._refresher.afford(tokens, money, now):
+                self._forwarder.behind(state, "refresh")
 
     async def _pass_through(self, request: Request, context: Context, upstream: Upstream) -> Reply:
         self._store.counters.meter(Layer.ANSWER).bypass("route")
@@ -197,8 +201,8 @@ class Pipeline:
         return reply
 
 
-def _chosen(upstream: Upstream | Directory, request: Request, model: str) -> Upstream:
-    return upstream.choose(request, model) if isinstance(upstream, Directory) else upstream
+def _chosen(upstream: Upstream | ServiceSelector, request: Request, model: str) -> Upstream:
+    return upstream.choose(request, model) if isinstance(upstream, ServiceSelector) else upstream
 
 
 async def _refuse(api: Api | None, error: BadRequest) -> Reply:

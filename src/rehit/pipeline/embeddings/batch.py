@@ -8,9 +8,9 @@ import msgspec
 from rehit.core.entry import Entry
 from rehit.core.prices import Usage
 from rehit.pipeline.exchange import Call, Reply, UpstreamError, whole_body
-from rehit.pipeline.lookup.store_access import Shelf
+from rehit.pipeline.lookup.store_access import StoreAccess
 from rehit.pipeline.reply import replies
-from rehit.pipeline.request.state import Job
+from rehit.pipeline.request.state import RequestState
 from rehit.protocols import json_text
 from rehit.protocols.base import Query, Unfit
 from rehit.protocols.openai.embeddings import EmbeddingsApi, Rows
@@ -30,10 +30,12 @@ class Outcome(msgspec.Struct):
 class Batch:
     """A key stands for each distinct input."""
 
-    def __init__(self, job: Job, api: EmbeddingsApi, shelf: Shelf, replaces: bool = False) -> None:
-        self.job, self.api, self._shelf = job, api, shelf
-        identities = api.identities(job.query)
-        self.keys = [job.key_in(job.call.scope.tenant, identity) for identity in identities]
+    def __init__(
+        self, state: RequestState, api: EmbeddingsApi, access: StoreAccess, replaces: bool = False
+    ) -> None:
+        self.state, self.api, self._access = state, api, access
+        identities = api.identities(state.query)
+        self.keys = [state.key_in(state.call.scope.tenant, identity) for identity in identities]
         self._identities = dict(zip(self.keys, identities, strict=True))
         self._positions = {key: position for position, key in enumerate(self.keys)}
         self.rows: dict[str, Entry] = {}
@@ -47,13 +49,17 @@ class Batch:
         return [key for key in self._positions if key not in self.rows]
 
     async def look_up(self, grace: float = 0.0) -> None:
-        job, shelf = self.job, self._shelf
-        for tenant in job.context.placement.reads:
+        state, access = self.state, self._access
+        for tenant in state.context.placement.reads:
             wanted = keys = self.missing()
-            if tenant != job.call.scope.tenant:
-                keys = [job.key_in(tenant, self._identities[key]) for key in wanted]
-            for key, entry in zip(wanted, await shelf.store.aget_many(keys), strict=True):
-                if entry and self.api.is_vector(entry.value) and not await shelf.objection(job, entry, grace):
+            if tenant != state.call.scope.tenant:
+                keys = [state.key_in(tenant, self._identities[key]) for key in wanted]
+            for key, entry in zip(wanted, await access.store.aget_many(keys), strict=True):
+                if (
+                    entry
+                    and self.api.is_vector(entry.value)
+                    and not await access.objection(state, entry, grace)
+                ):
                     self.rows[key] = entry
                 elif entry:
                     self._replaces = True
@@ -73,19 +79,19 @@ class Batch:
         self.rows.update((key, row) for key, row in outcome.rows.items() if key in self._positions)
 
     async def fetch(self, keys: list[str]) -> Outcome:
-        job, api, shelf = self.job, self.api, self._shelf
+        state, api, access = self.state, self.api, self._access
         positions = [self._positions[key] for key in keys]
         began = perf_counter()
         try:
-            reply = await job.upstream.send(self._call_for(positions))
+            reply = await state.upstream.send(self._call_for(positions))
             body = reply.body = await whole_body(reply)
         except UpstreamError as error:
             reply, body = replies.refusal(api, error.status, str(error)), b""
         self.own_reply = reply
-        shelf.standing.note(job.context, job.service, reply.status, job.call.began_at)
+        access.credentials.note(state.context, state.service, reply.status, state.call.began_at)
         if reply.status != 200:
-            return Outcome(reply, job.call.request.body)
-        fresh = api.read_rows(job.query, len(keys), body)
+            return Outcome(reply, state.call.request.body)
+        fresh = api.read_rows(state.query, len(keys), body)
         if isinstance(fresh, Unfit):
             # An unknown shape may be just what the caller expects, if it answers the whole request.
             if fresh.reason == "malformed" and keys != self.keys:
@@ -93,51 +99,51 @@ class Batch:
             if fresh.reason not in ("error", "malformed"):
                 message = f"The upstream did not return one vector for each of {len(keys)} inputs."
                 reply = replies.refusal(api, 502, message)
-            return Outcome(reply, job.call.request.body)
+            return Outcome(reply, state.call.request.body)
         self._fresh = fresh
         self._paid_for.update(keys)
-        shelf.ledger.spent(api.layer, job.query.model, fresh.version, fresh.usage)
+        access.ledger.spent(api.layer, state.query.model, fresh.version, fresh.usage)
         return Outcome(reply, rows=self._entries(keys, fresh, (perf_counter() - began) / len(keys)))
 
     async def keep(self, rows: Iterable[Entry]) -> None:
-        if self.job.call.scope.may_store and (entries := list(rows)):
+        if self.state.call.scope.may_store and (entries := list(rows)):
             identities = [self._identities[entry.key] for entry in entries]
-            self.stored = await self._shelf.put(self.job, entries, identities, self._replaces)
+            self.stored = await self._access.put(self.state, entries, identities, self._replaces)
 
     def body(self) -> bytes:
         """Also credits the rows that this request did not pay for."""
-        job, shelf, fresh = self.job, self._shelf, self._fresh
+        state, access, fresh = self.state, self._access, self._fresh
         reused = [entry for key, entry in self.rows.items() if key not in self._paid_for]
         version = self.rows[self.keys[0]].meta.get("version", "")
         if reused:
-            shelf.tag(job, reused)
+            access.tag(state, reused)
             usage, seconds = Usage(input=tokens_in(reused)), sum(row.seconds for row in reused)
-            shelf.ledger.saved(self.api.layer, job.query.model, version, usage, seconds)
+            access.ledger.saved(self.api.layer, state.query.model, version, usage, seconds)
         num_computed = len(self._paid_for)
-        shelf.store.counters.add("embedding_inputs", len(self.keys) - num_computed, outcome="reused")
-        shelf.store.counters.add("embedding_inputs", num_computed, outcome="computed")
+        access.store.counters.add("embedding_inputs", len(self.keys) - num_computed, outcome="reused")
+        access.store.counters.add("embedding_inputs", num_computed, outcome="computed")
         rows = [self.rows[key] for key in self.keys]
         beyond_fresh = tokens_in(rows) - (fresh.usage.total if fresh and fresh.usage else 0)
-        return self.api.build(job.query, [row.value for row in rows], fresh, version, beyond_fresh)
+        return self.api.build(state.query, [row.value for row in rows], fresh, version, beyond_fresh)
 
     def _call_for(self, positions: list[int]) -> Call:
-        call = self.job.call
+        call = self.state.call
         if len(positions) == len(self.keys):
             return call
-        request = msgspec.structs.replace(call.request, body=self.api.subset(self.job.query, positions))
+        request = msgspec.structs.replace(call.request, body=self.api.subset(self.state.query, positions))
         return msgspec.structs.replace(call, request=request)
 
     def _entries(self, keys: list[str], fresh: Rows, seconds_each: float) -> dict[str, Entry]:
-        job, api, shelf = self.job, self.api, self._shelf
-        positions, inputs = [self._positions[key] for key in keys], api.inputs(job.query)
-        shares = api.share_tokens(job.query, positions, fresh.usage.total if fresh.usage else 0)
+        state, api, access = self.state, self.api, self._access
+        positions, inputs = [self._positions[key] for key in keys], api.inputs(state.query)
+        shares = api.share_tokens(state.query, positions, fresh.usage.total if fresh.usage else 0)
         entries = {}
         for key, position, vector, tokens in zip(keys, positions, fresh.vectors, shares, strict=True):
             usage = {"input": tokens} if fresh.usage else None
             meta = {"api": api.name, "version": fresh.version, "usage": usage}
-            request = json_text.dumps({**job.query.body, "input": inputs[position]})
-            cost = shelf.ledger.cost(job.query.model, fresh.version, Usage(input=tokens))
-            entries[key] = shelf.entry_for(job, key, vector, meta, request, cost, seconds_each)
+            request = json_text.dumps({**state.query.body, "input": inputs[position]})
+            cost = access.ledger.cost(state.query.model, fresh.version, Usage(input=tokens))
+            entries[key] = access.entry_for(state, key, vector, meta, request, cost, seconds_each)
         return entries
 
 

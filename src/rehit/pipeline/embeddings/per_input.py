@@ -9,30 +9,30 @@ from rehit.pipeline.embeddings.batch import Batch, Outcome, tokens_in
 from rehit.pipeline.exchange import Reply
 from rehit.pipeline.forward.forwarder import SERVER_FAILURES
 from rehit.pipeline.forward.leases import turn
-from rehit.pipeline.lookup.store_access import Shelf
+from rehit.pipeline.lookup.store_access import StoreAccess
 from rehit.pipeline.reply import replies, status
-from rehit.pipeline.request.state import Job
+from rehit.pipeline.request.state import RequestState
 from rehit.protocols.openai.embeddings import EmbeddingsApi
 
 _Name = tuple[str, str, int]  # of an input in flight: its key, the account, and the purges before it
 
 
 class Embeddings:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, access: StoreAccess) -> None:
+        self._access = access
         self._calls: dict[_Name, asyncio.Task[Outcome]] = {}
 
-    async def answer(self, job: Job, api: EmbeddingsApi) -> Reply:
-        batch, controls = Batch(job, api, self._shelf), job.context.controls
-        meter = self._shelf.store.counters.meter(api.layer)
+    async def answer(self, state: RequestState, api: EmbeddingsApi) -> Reply:
+        batch, controls = Batch(state, api, self._access), state.context.controls
+        meter = self._access.store.counters.meter(api.layer)
         await batch.look_up(controls.stale_while_revalidate)
-        if self._shelf.options.shadow:
+        if self._access.options.shadow:
             return await self._shadow(batch)
         if not batch.missing():
             self._revalidate(batch)
             return self._hit(batch)
         if controls.only_if_cached:
-            meter.miss(perf_counter() - job.started, "only-if-cached")
+            meter.miss(perf_counter() - state.started, "only-if-cached")
             return replies.not_cached(api)
         if controls.no_cache:
             why, reason = "request", "no-cache"
@@ -45,7 +45,7 @@ class Embeddings:
                 return self._hit(batch)
         own = batch.own_reply
         reply = reply or Reply(200, own.headers if own else [replies.JSON_HEADER], batch.body())
-        meter.miss(perf_counter() - job.started, reason if own else "collapsed")
+        meter.miss(perf_counter() - state.started, reason if own else "collapsed")
         member = status.forwarded(why, reason, batch.keys[0], stored=batch.stored, collapsed=own is None)
         headers = reply.headers if own else replies.without_cookies(reply.headers)
         return Reply(reply.status, status.added_to(headers, member), reply.body)
@@ -56,7 +56,7 @@ class Embeddings:
         A second round fetches what another's failed call left, and rows of an older version of the model.
         If versions still differ, a third asks for every input in one call.
         """
-        controls, asked = batch.job.context.controls, batch.job.call.request.body
+        controls, asked = batch.state.context.controls, batch.state.call.request.body
         for round_number in range(3):
             may_join = round_number == 0 and not (controls.no_store or controls.no_cache)
             joined = {
@@ -77,8 +77,8 @@ class Embeddings:
         return None
 
     def _start(self, batch: Batch, keys: list[str]) -> "asyncio.Task[Outcome]":
-        call = self._shelf.background.start(self._fetch_in_turn(batch, keys))
-        names = self._names(batch, keys) if batch.job.call.scope.may_store else []
+        call = self._access.background.start(self._fetch_in_turn(batch, keys))
+        names = self._names(batch, keys) if batch.state.call.scope.may_store else []
 
         def withdraw(_: object) -> None:
             for name in names:
@@ -90,10 +90,10 @@ class Embeddings:
         return call
 
     def _names(self, batch: Batch, keys: list[str]) -> list[_Name]:
-        return [(key, batch.job.context.account, self._shelf.purges) for key in keys]
+        return [(key, batch.state.context.account, self._access.purges) for key in keys]
 
     async def _fetch_in_turn(self, batch: Batch, keys: list[str]) -> Outcome:
-        shelf, controls = self._shelf, batch.job.context.controls
+        access, controls = self._access, batch.state.context.controls
 
         async def fetch_and_keep() -> Outcome:
             outcome = await batch.fetch(keys)
@@ -102,41 +102,41 @@ class Embeddings:
 
         async def stored_meanwhile() -> Outcome | None:
             rows = {}
-            for entry in await shelf.store.aget_many(keys):
+            for entry in await access.store.aget_many(keys):
                 if (
                     not entry
                     or not batch.api.is_vector(entry.value)
-                    or await shelf.objection(batch.job, entry)
+                    or await access.objection(batch.state, entry)
                 ):
                     return None
                 rows[entry.key] = entry
             return Outcome(Reply(200, [], b""), rows=rows)
 
-        if not shelf.options.leases or controls.no_store or controls.no_cache or batch.own_reply:
+        if not access.options.leases or controls.no_store or controls.no_cache or batch.own_reply:
             return await fetch_and_keep()
         name = blake3("".join(keys).encode()).hexdigest(20)
-        async with turn(shelf.store, name, stored_meanwhile, lambda: batch.stored) as found:
+        async with turn(access.store, name, stored_meanwhile, lambda: batch.stored) as found:
             return found or await fetch_and_keep()
 
     def _revalidate(self, batch: Batch) -> None:
-        job, now = batch.job, self._shelf.store.clock()
-        controls = job.context.controls
+        state, now = batch.state, self._access.store.clock()
+        controls = state.context.controls
         if not controls.stale_while_revalidate or controls.only_if_cached or controls.no_store:
             return
         stale = [key for key, row in batch.rows.items() if not controls.accepts(row, now)]
         if keys := [name[0] for name in self._names(batch, stale) if name not in self._calls]:
-            self._shelf.store.counters.add("background_calls", purpose="revalidate")
-            self._start(Batch(job, batch.api, self._shelf, replaces=True), keys)
+            self._access.store.counters.add("background_calls", purpose="revalidate")
+            self._start(Batch(state, batch.api, self._access, replaces=True), keys)
 
     def _hit(self, batch: Batch) -> Reply:
-        body, now, rows = batch.body(), self._shelf.store.clock(), batch.rows.values()
+        body, now, rows = batch.body(), self._access.store.clock(), batch.rows.values()
         detail = "exact" if all(row.is_fresh(now) for row in rows) else "stale"
-        self._shelf.store.counters.meter(batch.api.layer).hit(perf_counter() - batch.job.started, detail)
+        self._access.store.counters.meter(batch.api.layer).hit(perf_counter() - batch.state.started, detail)
         oldest = min(rows, key=lambda row: row.created_at)
         return replies.hit([replies.JSON_HEADER], body, oldest, batch.rows[batch.keys[0]].key, detail, now)
 
     async def _shadow(self, batch: Batch) -> Reply:
-        counters, missing = self._shelf.store.counters, batch.missing()
+        counters, missing = self._access.store.counters, batch.missing()
         reason = "shadow-miss" if missing else "shadow-hit"
         counters.meter(batch.api.layer).bypass(reason)
         counters.add("shadow_tokens", tokens_in(batch.rows.values()))

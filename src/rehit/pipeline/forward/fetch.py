@@ -11,10 +11,10 @@ import msgspec
 from rehit.core.entry import Entry
 from rehit.pipeline.exchange import Chunks, Reply, UpstreamError, discard, header_value
 from rehit.pipeline.forward.leases import turn
-from rehit.pipeline.forward.shared_reply import Flight
-from rehit.pipeline.lookup.store_access import Shelf
+from rehit.pipeline.forward.shared_reply import SharedReply
+from rehit.pipeline.lookup.store_access import StoreAccess
 from rehit.pipeline.reply.answers import answer_headers, answer_meta, stored_answer
-from rehit.pipeline.request.state import Job
+from rehit.pipeline.request.state import RequestState
 from rehit.protocols.base import Answer, Unfit
 from rehit.protocols.screening import all_text
 
@@ -24,24 +24,24 @@ _TAIL_BYTES = 64 * 1024
 _TRAILER_SECONDS = 1.0  # how long a stream may stay open after its final event
 
 
-class Fetch(Flight):
+class Fetch(SharedReply):
     """It runs in a task of its own, so that it outlives any one of its callers."""
 
-    def __init__(self, job: Job, shelf: Shelf) -> None:
-        super().__init__(shelf.options.max_answer_bytes)
-        self.job = job
-        self.purges = shelf.purges
-        self.tags = dict.fromkeys(job.call.scope.tags)
+    def __init__(self, state: RequestState, access: StoreAccess) -> None:
+        super().__init__(access.options.max_answer_bytes)
+        self.state = state
+        self.purges = access.purges
+        self.tags = dict.fromkeys(state.call.scope.tags)
         self.answer: Answer | None = None
         self.seconds = 0.0
         self.stored = False
         self.collapsed = False  # another process made the call
         self.unstored_because = ""
-        self._shelf = shelf
+        self._access = access
         self._callbacks: list[Callable[[Fetch], None]] | None = []
 
     def start(self) -> None:
-        self.task = self._shelf.background.start(self._run())
+        self.task = self._access.background.start(self._run())
         # A task that is cancelled before its first step runs no `finally`.
         self.task.add_done_callback(self._end)
 
@@ -53,16 +53,18 @@ class Fetch(Flight):
             self._callbacks.append(callback)
 
     async def _run(self) -> None:
-        job = self.job
+        state = self.state
         try:
-            options, store = self._shelf.options, self._shelf.store
-            if options.leases and job.store_as and not (job.context.controls.no_cache or options.shadow):
-                async with turn(store, job.store_as, self._stored_meanwhile, lambda: self.stored) as rendered:
+            options, store = self._access.options, self._access.store
+            if options.leases and state.store_as and not (state.context.controls.no_cache or options.shadow):
+                async with turn(
+                    store, state.store_as, self._stored_meanwhile, lambda: self.stored
+                ) as rendered:
                     if rendered is None:
                         await self._call()
                     else:
                         self._announce()
-                        self.complete(200, answer_headers(job.api, *rendered), rendered[1])
+                        self.complete(200, answer_headers(state.api, *rendered), rendered[1])
             else:
                 await self._call()
         except UpstreamError as error:
@@ -76,22 +78,22 @@ class Fetch(Flight):
 
     async def _stored_meanwhile(self) -> tuple[str, bytes] | None:
         """The content type and body, if another process has stored the answer."""
-        job, shelf = self.job, self._shelf
-        (entry,) = await shelf.store.aget_many((job.store_as,))
-        if entry is None or (job.previous and entry.created_at <= job.previous.created_at):
+        state, access = self.state, self._access
+        (entry,) = await access.store.aget_many((state.store_as,))
+        if entry is None or (state.previous and entry.created_at <= state.previous.created_at):
             return None
         answer = stored_answer(entry)
-        rendered = answer and job.api.render(job.query, answer)
-        if not rendered or await shelf.objection(job, entry):
+        rendered = answer and state.api.render(state.query, answer)
+        if not rendered or await access.objection(state, entry):
             return None
-        shelf.store.add_tags((entry.key,), tuple(self.tags), job.call.began_at)
+        access.store.add_tags((entry.key,), tuple(self.tags), state.call.began_at)
         self.answer, self.seconds, self.collapsed = answer, entry.seconds, True
         return rendered
 
     async def _call(self) -> None:
-        job, began = self.job, perf_counter()
-        reply = await job.upstream.send(job.call)
-        self._shelf.standing.note(job.context, job.service, reply.status, job.call.began_at)
+        state, began = self.state, perf_counter()
+        reply = await state.upstream.send(state.call)
+        self._access.credentials.note(state.context, state.service, reply.status, state.call.began_at)
         try:
             await self._relay(reply, began)
         finally:
@@ -129,7 +131,7 @@ class Fetch(Flight):
         async for chunk in chunks:
             tail = tail[-_TAIL_BYTES:] + chunk
             # `is_ending` is only a quick guess, which an answer's own text can mislead.
-            if not self.overflowed and self.job.api.is_ending(tail):
+            if not self.overflowed and self.state.api.is_ending(tail):
                 outcome = self._judge(content_type, self.held() + chunk)
                 if isinstance(outcome, Answer):
                     if trailer := await _trailer(chunks):
@@ -155,7 +157,9 @@ class Fetch(Flight):
         """A body of None was too long to hold."""
         try:
             return (
-                Unfit("too-large") if body is None else self.job.api.read(self.job.query, content_type, body)
+                Unfit("too-large")
+                if body is None
+                else self.state.api.read(self.state.query, content_type, body)
             )
         except Exception:
             log.exception("An answer could not be read.")
@@ -170,40 +174,42 @@ class Fetch(Flight):
         self._announce()
 
     async def _take(self, outcome: Answer | Unfit) -> None:
-        job, shelf = self.job, self._shelf
+        state, access = self.state, self._access
         if isinstance(outcome, Unfit):
             self.unstored_because = outcome.reason
             if outcome.usage is not None:
-                shelf.ledger.spent(job.api.layer, job.query.model, "", outcome.usage)
+                access.ledger.spent(state.api.layer, state.query.model, "", outcome.usage)
             return
         self.answer = outcome
-        shelf.ledger.spent(job.api.layer, job.query.model, outcome.version, outcome.usage)
-        if not job.store_as:
+        access.ledger.spent(state.api.layer, state.query.model, outcome.version, outcome.usage)
+        if not state.store_as:
             return
-        if shelf.rules.read_answers and shelf.excludes(job, all_text(outcome)):
+        if access.rules.read_answers and access.excludes(state, all_text(outcome)):
             self.unstored_because = "rule"
             return
         entry = self._entry(outcome)
         if entry is not None:
-            self.stored = await shelf.put(job, (entry,), (job.query.identity,), job.previous is not None)
-        if job.match is not None:
-            await job.match.learn(outcome, entry if self.stored else None)
+            self.stored = await access.put(
+                state, (entry,), (state.query.identity,), state.previous is not None
+            )
+        if state.match is not None:
+            await state.match.learn(outcome, entry if self.stored else None)
         if entry is not None and len(self.tags) > len(entry.tags):  # of callers who joined meanwhile
-            shelf.store.add_tags((entry.key,), tuple(self.tags), job.call.began_at)
+            access.store.add_tags((entry.key,), tuple(self.tags), state.call.began_at)
 
     def _entry(self, answer: Answer) -> Entry | None:
-        job = self.job
+        state = self.state
         if len(answer.body) > self._max_bytes:
             self.unstored_because = "too-large"
             return None
-        if job.upstream.service != job.service:
+        if state.upstream.service != state.service:
             return None
-        cost = self._shelf.ledger.cost(job.query.model, answer.version, answer.usage)
-        meta = answer_meta(job.api, answer)
-        entry = self._shelf.entry_for(
-            job, job.store_as, answer.body, meta, job.call.request.body, cost, self.seconds
+        cost = self._access.ledger.cost(state.query.model, answer.version, answer.usage)
+        meta = answer_meta(state.api, answer)
+        entry = self._access.entry_for(
+            state, state.store_as, answer.body, meta, state.call.request.body, cost, self.seconds
         )
-        parent = "" if job.store_as == job.key else job.key
+        parent = "" if state.store_as == state.key else state.key
         return msgspec.structs.replace(entry, tags=tuple(self.tags), parent=parent)
 
     def _announce(self) -> None:

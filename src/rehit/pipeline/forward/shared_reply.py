@@ -9,7 +9,7 @@ from rehit.pipeline.exchange import Headers, UpstreamError
 _BACKLOG_BYTES = 256 * 1024
 
 
-class Flight:
+class SharedReply:
     """Holds the whole body, so that a late joiner gets all of it.
 
     A body that outgrows `max_bytes` is no longer held or joined: from then on the slowest listener sets
@@ -89,7 +89,7 @@ class Flight:
 class Listener:
     """One caller's view of a flight. As a reply's body, it is `Chunks`."""
 
-    def __init__(self, flight: Flight, earlier: list[bytes]) -> None:
+    def __init__(self, flight: SharedReply, earlier: list[bytes]) -> None:
         self._flight = flight
         self._unread = deque(earlier)
         self.backlog = sum(map(len, earlier))

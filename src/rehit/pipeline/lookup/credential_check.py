@@ -18,7 +18,7 @@ _MAX_REMEMBERED = 100_000
 _Caller = tuple[str, str]  # account and service
 
 
-class Standing:
+class CredentialCheck:
     """When each credential last worked.
 
     One that has not been seen to work for `interval` seconds is tried with an empty request, which

@@ -4,14 +4,14 @@ from time import perf_counter
 from typing import NamedTuple
 
 from rehit.core.entry import Entry
-from rehit.pipeline.exchange import Directory, Reply, Upstream
+from rehit.pipeline.exchange import Reply, ServiceSelector, Upstream
 from rehit.pipeline.lookup.lookup import exact_detail
 from rehit.pipeline.lookup.refresh import Refresher
-from rehit.pipeline.lookup.store_access import Shelf
+from rehit.pipeline.lookup.store_access import StoreAccess
 from rehit.pipeline.reply import replies
 from rehit.pipeline.reply.answers import answer_headers, stored_answer
 from rehit.pipeline.request.context import Context
-from rehit.pipeline.request.state import Job
+from rehit.pipeline.request.state import RequestState
 from rehit.protocols.base import Api, Query
 from rehit.protocols.openai.embeddings import EmbeddingsApi
 
@@ -28,26 +28,26 @@ class _Shortcut(NamedTuple):
     service: str
 
 
-class Shortcuts:
+class FastPath:
     """A `digest` stands for a request's body and all of its URL and headers that matters."""
 
-    def __init__(self, shelf: Shelf, refresher: Refresher) -> None:
-        self._shelf = shelf
-        self._store = shelf.store
+    def __init__(self, access: StoreAccess, refresher: Refresher) -> None:
+        self._access = access
+        self._store = access.store
         self._refresher = refresher
         self._known: dict[bytes, _Shortcut] = {}
-        self._may_look_up = not (shelf.store.is_remote or shelf.rules or shelf.options.shadow)
+        self._may_look_up = not (access.store.is_remote or access.rules or access.options.shadow)
         self._is_hitting = False
 
-    def note(self, digest: bytes, job: Job, was_chosen: bool) -> None:
+    def note(self, digest: bytes, state: RequestState, was_chosen: bool) -> None:
         """The full path has dealt with these bytes."""
-        self._is_hitting = job.was_hit
-        if job.store_as and not self._shelf.options.shadow:
-            chosen = job.upstream if was_chosen else None
-            self._remember(digest, _Shortcut(job.store_as, job.query.form, chosen, job.service))
+        self._is_hitting = state.was_hit
+        if state.store_as and not self._access.options.shadow:
+            chosen = state.upstream if was_chosen else None
+            self._remember(digest, _Shortcut(state.store_as, state.query.form, chosen, state.service))
 
     def recall(
-        self, digest: bytes, api: Api, context: Context, upstream: Upstream | Directory, started: float
+        self, digest: bytes, api: Api, context: Context, upstream: Upstream | ServiceSelector, started: float
     ) -> Reply | None:
         """A hit in the memory tier, on bytes seen before."""
         shortcut = self._known.get(digest)
@@ -81,7 +81,7 @@ class Shortcuts:
     def _hit(
         self, entry: Entry, shortcut: _Shortcut, api: Api, context: Context, started: float
     ) -> Reply | None:
-        answer, now, shelf = stored_answer(entry), self._store.clock(), self._shelf
+        answer, now, access = stored_answer(entry), self._store.clock(), self._access
         if (
             answer is None
             or entry.parent
@@ -89,11 +89,11 @@ class Shortcuts:
             or len(answer.body) > _MAX_ANSWER_BYTES
             or (entry.tags != context.scope.tags and not set(entry.tags).issuperset(context.scope.tags))
             or self._refresher.is_watching(entry, now)
-            or shelf.objection_now(context, shortcut.service, entry, now)
+            or access.objection_now(context, shortcut.service, entry, now)
         ):
             return None
         detail = exact_detail(entry, now)
-        shelf.ledger.saved(api.layer, entry.model, answer.version, answer.usage, entry.seconds)
+        access.ledger.saved(api.layer, entry.model, answer.version, answer.usage, entry.seconds)
         self._store.counters.meter(api.layer).hit(perf_counter() - started, detail)
         headers = answer_headers(api, answer.content_type, answer.body)
         return replies.hit(headers, answer.body, entry, entry.key, detail, now)

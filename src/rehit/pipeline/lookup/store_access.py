@@ -10,35 +10,37 @@ from blake3 import blake3
 from rehit.core.entry import FAQ_TAG, Entry, Layer, Selector
 from rehit.pipeline.background import Background
 from rehit.pipeline.exchange import PagedUpstream
-from rehit.pipeline.lookup.credential_check import Standing
+from rehit.pipeline.lookup.credential_check import CredentialCheck
 from rehit.pipeline.lookup.versions import Versions
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.context import Context
 from rehit.pipeline.request.rules import Rules
-from rehit.pipeline.request.state import Job
+from rehit.pipeline.request.state import RequestState
 from rehit.stores.base import Change, Lost, Purged
 from rehit.stores.tiered.store import TieredStore
 
 MAX_ENTRY_TAGS = 1000
 
 
-class Shelf:
+class StoreAccess:
     def __init__(self, store: TieredStore, options: PipelineOptions) -> None:
         self.store = store
         self.options = options
         self.background = Background()
         self.ledger = Ledger(store.counters, options.prices)
         self.rules = Rules(options.exclude)
-        self.standing = Standing(options.recheck_credentials, self.background)
+        self.credentials = CredentialCheck(options.recheck_credentials, self.background)
         self._versions = Versions(store, self.background) if options.retire_versions else None
         self.purges = 0  # a call that began before a purge is not joined after it
         store.subscribe(self._on_change)
 
-    async def objection(self, job: Job, entry: Entry, grace: float = 0.0) -> str:
+    async def objection(self, state: RequestState, entry: Entry, grace: float = 0.0) -> str:
         """Why the entry may not answer this request, as a reason for a miss. Empty if it may."""
-        reason = self.objection_now(job.context, job.service, entry, self.store.clock(), grace)
-        if reason == "credential" and await self.standing.check(job.context, job.call, job.upstream, entry):
+        reason = self.objection_now(state.context, state.service, entry, self.store.clock(), grace)
+        if reason == "credential" and await self.credentials.check(
+            state.context, state.call, state.upstream, entry
+        ):
             return ""
         return reason
 
@@ -56,21 +58,21 @@ class Shelf:
         # A hit could not be purged by its own tags, so the entry is made anew.
         if len(entry.tags) >= MAX_ENTRY_TAGS and not (entry.pinned or {*context.scope.tags} <= {*entry.tags}):
             return "tags"
-        return "" if self.standing.is_good(context, service, entry, now) else "credential"
+        return "" if self.credentials.is_good(context, service, entry, now) else "credential"
 
-    def excludes(self, job: Job, answer: str | None = None) -> bool:
+    def excludes(self, state: RequestState, answer: str | None = None) -> bool:
         """Whether a rule keeps the request out of the store or, given its text, the answer."""
-        query, scope = job.query, job.call.scope
-        if not self.rules.exclude(query.body, query.model, job.call.request.path, scope.namespace, answer):
+        query, scope = state.query, state.call.scope
+        if not self.rules.exclude(query.body, query.model, state.call.request.path, scope.namespace, answer):
             return False
-        if answer is not None and isinstance(job.upstream, PagedUpstream):  # its pages hold the answer too
+        if answer is not None and isinstance(state.upstream, PagedUpstream):  # its pages hold the answer too
             pages = Selector(layer=Layer.KV, tenant=scope.tenant, namespace=scope.namespace)
             self.background.start(asyncio.to_thread(self.store.purge, pages))
         return True
 
-    def tag(self, job: Job, entries: Sequence[Entry]) -> None:
+    def tag(self, state: RequestState, entries: Sequence[Entry]) -> None:
         """A hit adds its tags, though not to what the caller may only read, as the operator's FAQ."""
-        scope, writes = job.call.scope, job.context.placement.writes
+        scope, writes = state.call.scope, state.context.placement.writes
         if not scope.tags or not scope.may_store:
             return
         tags = set(scope.tags)
@@ -79,11 +81,11 @@ class Shelf:
             entry.key for entry in own if not tags.issubset(entry.tags) and len(entry.tags) < MAX_ENTRY_TAGS
         ]
         if keys:
-            self.store.add_tags(keys, scope.tags, job.call.began_at)
+            self.store.add_tags(keys, scope.tags, state.call.began_at)
 
     def entry_for(
         self,
-        job: Job,
+        state: RequestState,
         key: str,
         value: bytes,
         meta: dict[str, Any],
@@ -91,14 +93,14 @@ class Shelf:
         cost: float | None,
         seconds: float,
     ) -> Entry:
-        call, controls, options = job.call, job.context.controls, self.options
+        call, controls, options = state.call, state.context.controls, self.options
         fresh_until = self.store.clock() + (options.ttl if controls.ttl is None else controls.ttl)
         grace = max(options.keep_stale, controls.stale_while_revalidate, controls.stale_if_error)
         meta["path"] = call.request.path
-        meta["source"] = blake3(job.source.encode()).hexdigest(8)
+        meta["source"] = blake3(state.source.encode()).hexdigest(8)
         return Entry(
             key=key,
-            layer=job.api.layer,
+            layer=state.api.layer,
             value=value,
             created_at=call.began_at,
             fresh_until=fresh_until,
@@ -106,7 +108,7 @@ class Shelf:
             tenant=call.scope.tenant,
             namespace=call.scope.namespace,
             # Whatever the client called it, so that one purge by model finds answers and pages.
-            model=job.upstream.model if isinstance(job.upstream, PagedUpstream) else job.query.model,
+            model=state.upstream.model if isinstance(state.upstream, PagedUpstream) else state.query.model,
             tags=call.scope.tags,
             cost=cost or 0.0,
             seconds=seconds,
@@ -115,7 +117,7 @@ class Shelf:
         )
 
     async def put(
-        self, job: Job, entries: Sequence[Entry], identities: Sequence[bytes], replaces: bool
+        self, state: RequestState, entries: Sequence[Entry], identities: Sequence[bytes], replaces: bool
     ) -> bool:
         """Whether all were stored. `replaces` says that the look-up met entries under these keys.
 
@@ -124,11 +126,11 @@ class Shelf:
         if self._versions is not None and not self._versions.is_current(entries[0]):
             return False
         stored = await self._put_over(entries, replaces)
-        for pool in job.context.placement.writes[1:]:
+        for pool in state.context.placement.writes[1:]:
             await self._put_over(
                 [
                     msgspec.structs.replace(
-                        entry, tenant=pool, key=job.key_in(pool, identity), parent=entry.key
+                        entry, tenant=pool, key=state.key_in(pool, identity), parent=entry.key
                     )
                     for entry, identity in zip(entries, identities, strict=True)
                     if not entry.parent

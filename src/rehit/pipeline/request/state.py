@@ -9,7 +9,7 @@ from rehit.pipeline.request.context import Context
 from rehit.protocols.base import Api, Query
 
 
-class Job(Struct):
+class RequestState(Struct):
     call: Call
     api: Api
     query: Query
