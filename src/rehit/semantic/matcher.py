@@ -13,7 +13,7 @@ from rehit.pipeline.matcher import Match
 from rehit.pipeline.reply.answers import stored_answer
 from rehit.protocols.base import Answer
 from rehit.protocols.text import TextApi
-from rehit.semantic.asking import is_text, question_of
+from rehit.semantic.extraction import is_text, question_of
 from rehit.semantic.faq.pinned import Outcome, PinnedMatcher, conversation_of, pinned_answer
 from rehit.semantic.judging.judges import agrees
 from rehit.semantic.judging.local import digest_of

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from rehit.semantic.guards.reading import FUNCTION_WORDS, Reading, stems
+from rehit.semantic.guards.parsing import FUNCTION_WORDS, Reading, stems
 
 _SYMMETRIC = stems(["and", "or", "vs", "versus"])
 _ROLES = {"from": "source", "to": "target", "than": "rival", "by": "agent"}

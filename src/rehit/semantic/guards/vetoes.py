@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rehit.semantic.guards import lexicon
 from rehit.semantic.guards.order import is_reordered
-from rehit.semantic.guards.reading import FUNCTION_WORDS, KIND_WORDS, UNITS, Reading, read, stem, stems
+from rehit.semantic.guards.parsing import FUNCTION_WORDS, KIND_WORDS, UNITS, Reading, read, stem, stems
 
 _LOOK_ALIKE = 0.4  # words that differ, for each that is shared
 _SMALL_EDIT = 0.2  # of the shared content words: so few changed words are an edit, not a rewording

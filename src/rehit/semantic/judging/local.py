@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rehit.semantic.embedders.base import Embedder
-from rehit.semantic.guards.reading import read
+from rehit.semantic.guards.parsing import read
 from rehit.semantic.guards.vetoes import veto, vetoes
 from rehit.semantic.records import name_of
 from rehit.semantic.vectors import Vectors, normalised, packed

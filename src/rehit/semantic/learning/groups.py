@@ -6,7 +6,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from rehit.semantic.guards.reading import read
+from rehit.semantic.guards.parsing import read
 from rehit.semantic.index import Index
 from rehit.semantic.records import Record
 from rehit.semantic.vectors import Vectors, Whitening, unpacked
