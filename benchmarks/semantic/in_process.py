@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.report import ROOT
-from benchmarks.semantic.traffic import Asked, Wording
+from benchmarks.semantic.traffic import Asked, WordingModel
 from rehit.core.entry import FOREVER, Entry, Layer, Scope
 from rehit.semantic.embedders.base import Embedder
 from rehit.semantic.embedders.factory import Models, open_embedder
 from rehit.semantic.lookup.cache import SemanticCache
 from rehit.semantic.options import SemanticOptions
-from rehit.semantic.questions import Answered, Question
+from rehit.semantic.questions import UpstreamAnswer, UserQuestion
 from rehit.semantic.records import name_of
 from rehit.stores.factory import open_store
 
@@ -73,19 +73,19 @@ class Tally(NamedTuple):
         return f"{self.hit_rate:.1%} hits, {self.error:.2%} wrong"
 
 
-def answer_to(asked: Asked, wording: Wording) -> str:
+def answer_to(asked: Asked, wording: WordingModel) -> str:
     return wording(asked.label, random.Random(asked.question))
 
 
 def simulate(
-    stream: Iterable[Asked], wording: Wording, embedder: Embedder, options: SemanticOptions
+    stream: Iterable[Asked], wording: WordingModel, embedder: Embedder, options: SemanticOptions
 ) -> list[bool | None]:
     outcomes, labels = [], {}
     with open_store("memory") as store:
         cache = SemanticCache(store, options, Models(embedder, embedder))
         for asked in stream:
             key, now = name_of(asked.question), store.clock()
-            question = Question(text=asked.question, key=key, context="", scope=Scope(), began_at=now)
+            question = UserQuestion(text=asked.question, key=key, context="", scope=Scope(), began_at=now)
             finding = cache.look_up(question)
             if finding.is_hit:
                 cache.served(question, finding)
@@ -96,6 +96,8 @@ def simulate(
                 entry = Entry(key=key, layer=Layer.ANSWER, value=text.encode(), **times)
                 store.put(entry)
                 audited = finding.entry.value.decode() if finding.is_audit else None
-                cache.teacher.learn(question, finding, Answered(text=text, entry=entry, audited=audited))
+                cache.recorder.record_answer(
+                    question, finding, UpstreamAnswer(text=text, entry=entry, audited=audited)
+                )
         cache.close()
     return outcomes

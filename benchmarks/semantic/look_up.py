@@ -13,7 +13,7 @@ from rehit.semantic.embedders.factory import Models, open_embedder
 from rehit.semantic.index import Index
 from rehit.semantic.lookup.cache import SemanticCache
 from rehit.semantic.options import SemanticOptions
-from rehit.semantic.questions import Question
+from rehit.semantic.questions import UserQuestion
 from rehit.semantic.records import Record, entry_of, record_key
 from rehit.semantic.vectors import normalised, packed
 from rehit.stores.factory import open_store
@@ -72,7 +72,7 @@ def _timed(cache: SemanticCache, embedder, questions: list[str], now: float) -> 
     """Median seconds to embed and to look up. A trailing space keeps either from reusing the other's tokens."""
     times = []
     for text in questions:
-        question = Question(text=text, key=text, context="", scope=Scope(), began_at=now)
+        question = UserQuestion(text=text, key=text, context="", scope=Scope(), began_at=now)
         began = time.perf_counter()
         cache.look_up(question)
         looked_up = time.perf_counter()

@@ -4,7 +4,7 @@ import pytest
 
 from rehit.semantic.embedders.factory import open_embedder
 from rehit.semantic.judging.local import LocalJudge, facts_of
-from rehit.semantic.learning.wording import CANNED, study_wording
+from rehit.semantic.learning.wording import CANNED, fit_wording
 from rehit.semantic.records import Record
 from rehit.semantic.vectors import packed
 from tests.semantic.support import canned, questions, topic_of, varied, word_vectors
@@ -51,7 +51,7 @@ def studied(answer):
         vector, said = packed(embedder.embed([question])[0]), judge.read(answer(question))._asdict()
         where = {"space": embedder.space, "tenant": "", "context": "", "time": number}
         records.append(Record(key=str(number), question=question, vector=vector, **where, **said))
-    return study_wording(records, embedder.scaled)
+    return fit_wording(records, embedder.scaled)
 
 
 def with_reference(question):

@@ -9,7 +9,7 @@ import msgspec
 from rehit.admin.inspection import find_entry
 from rehit.cli.common import add_store_arguments, opened_store, print_json, settings_from
 from rehit.core.errors import InputError
-from rehit.replay.explain.comparison import Explanation, Parting
+from rehit.replay.explain.comparison import Divergence, Explanation
 from rehit.replay.explain.sources import explain_miss, explain_pair, read_one, stored_request
 from rehit.replay.formats import Logged
 
@@ -72,7 +72,7 @@ def _lines(explanation: Explanation) -> list[str]:
     return lines
 
 
-def _about(prefix: Parting) -> str:
+def _about(prefix: Divergence) -> str:
     if not prefix.place and prefix.shared_tokens == prefix.prompt_tokens:
         return "The prompts are the same, so a prefix cache reuses all of it."
     amount = f"about {prefix.shared_tokens:,} of {prefix.prompt_tokens:,} tokens"

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace, path: Path) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    from rehit.semantic.faq.importing import Pinning, pin_rows, read_faq
+    from rehit.semantic.faq.importing import PinScope, pin_rows, read_faq
     from rehit.semantic.faq.superseded import drop_superseded
 
     if not args.model:
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace, path: Path) -> None:
     tenants, models, tags = (
         tuple(dict.fromkeys(names)) for names in (args.tenant or [ANY], args.model, args.tag or ())
     )
-    pinning = Pinning(tenants, models, ANY if args.system is None else args.system, tags)
+    pin_scope = PinScope(tenants, models, ANY if args.system is None else args.system, tags)
     answers = read_faq(path, args.encoding)
     console = Console(stderr=True)
     with (
@@ -59,8 +59,8 @@ def run(args: argparse.Namespace, path: Path) -> None:
     ):
         embedder = _embedder(settings_from(args).embedder) if len(answers) >= _EMBED_FROM else None
         task = progress.add_task("Pinning", total=len(answers))
-        entries = pin_rows(store, answers, pinning, embedder, lambda count: progress.advance(task, count))
-        replaced = drop_superseded(store, answers, pinning)
+        entries = pin_rows(store, answers, pin_scope, embedder, lambda count: progress.advance(task, count))
+        replaced = drop_superseded(store, answers, pin_scope)
     if args.json:
         print_json({"imported": len(answers), "entries": entries, "replaced": replaced})
         return

@@ -18,7 +18,7 @@ from rehit.core.errors import ConfigError, RehitError
 from rehit.replay.warm.off_peak import Window
 from rehit.replay.warm.options import WarmOptions
 from rehit.replay.warm.plan import learn_follow_ups, plan_requests
-from rehit.replay.warm.warmer import Warmed, Warmer
+from rehit.replay.warm.warmer import Warmer, WarmReport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     options = _options(args)
     requests = plan_requests(args.file, options, takes_unowned=bool(args.follow_ups))
     follow_ups = learn_follow_ups(args.follow_ups, options) if args.follow_ups else None
-    result = Warmed(planned=len(requests))
+    result = WarmReport(planned=len(requests))
     if not args.dry_run:
         if options.window and (wait := options.window.seconds_to_open(datetime.now())):
             print(f"Waiting {math.ceil(wait / 60)} minutes for {args.between}.", file=sys.stderr)
@@ -101,7 +101,7 @@ def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
     return number
 
 
-def _summary(result: Warmed) -> str:
+def _summary(result: WarmReport) -> str:
     fetched = f"{result.fetched:,} fetched" + f" ({result.follow_ups:,} follow-ups)" * bool(result.follow_ups)
     spent = f"{result.tokens:,} tokens" + ("" if result.money is None else f", costing {result.money:.4f}")
     stopped = f" Stopped by {result.stopped_by}." if result.stopped_by else ""

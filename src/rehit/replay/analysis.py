@@ -15,7 +15,7 @@ from rehit.files.rows import BadRow
 from rehit.files.source import StrPath
 from rehit.pipeline.options import PipelineOptions
 from rehit.replay.advice import advise
-from rehit.replay.curves import Plan, chain_curves, key_curves
+from rehit.replay.curves import SimulationPlan, chain_curves, key_curves
 from rehit.replay.formats import read_requests
 from rehit.replay.paraphrases import semantic_layer
 from rehit.replay.report import LayerReport, Report
@@ -44,7 +44,7 @@ class ReplayOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 def replay(paths: Sequence[StrPath], options: ReplayOptions, progress: Progress = lambda *_: None) -> Report:
     traffic, notes, num_skipped = _read(paths, options, progress)
-    plan = Plan(options.policies or policy_names(), sorted(set(options.capacities)), progress)
+    plan = SimulationPlan(options.policies or policy_names(), sorted(set(options.capacities)), progress)
     layers: dict[str, LayerReport] = {}
     for layer in sorted(traffic.layers):
         name = "exact" if layer == Layer.ANSWER else layer
@@ -113,7 +113,7 @@ def _read(
     return traffic, notes, num_skipped
 
 
-def _keyed_layer(name: str, stream: KeyStream, plan: Plan) -> LayerReport:
+def _keyed_layer(name: str, stream: KeyStream, plan: SimulationPlan) -> LayerReport:
     def saved(amounts: Sequence[float]) -> float:
         return sum(map(amounts.__getitem__, stream.uses)) - sum(amounts)
 
@@ -148,7 +148,7 @@ def _hits_within(stream: KeyStream, ttl: str) -> int:
     return hits
 
 
-def _prefix_layer(traffic: Traffic, plan: Plan) -> LayerReport:
+def _prefix_layer(traffic: Traffic, plan: SimulationPlan) -> LayerReport:
     stream = traffic.prefix
     num_blocks = len(stream.chains.blocks)
     layer = LayerReport(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rehit.core.eviction.ghosts import scatter
 from rehit.core.machine import usable_cores
 from rehit.replay.report import Curves, Run
-from rehit.replay.simulate import BELADY, Keys, Outcome, simulate
+from rehit.replay.simulate import BELADY, Keys, Savings, simulate
 from rehit.replay.streams import Chains
 
 MAX_USES = 200_000  # a run at a size that nobody asked for is estimated from about this many
@@ -20,46 +20,46 @@ _MIN_SAMPLED_CAPACITY = 300
 _USES_WORTH_PROCESSES = 1_500_000
 
 
-class Plan(NamedTuple):
+class SimulationPlan(NamedTuple):
     policies: Sequence[str]
     capacities: Sequence[int]  # with none, a range is chosen
     progress: Callable[[str, int, int], None]
 
 
-def key_curves(name: str, stream: Keys, num_requests: int, plan: Plan) -> Curves:
+def key_curves(name: str, stream: Keys, num_requests: int, plan: SimulationPlan) -> Curves:
     """Runs on a sample of keys find what a limit loses. What it loses is scaled up, not what it keeps."""
     uses, costs = stream
     num_keys, total_cost = len(costs), sum(map(costs.__getitem__, uses))
-    most = Outcome(len(uses) - num_keys, total_cost - sum(costs))
+    ceiling = Savings(len(uses) - num_keys, total_cost - sum(costs))
     runs: dict[tuple[str, int], Run] = {}
-    capacities, note = plan.capacities or _ladder(num_keys), ""
-    samples: dict[int, tuple[Keys, float, Outcome]] = {}
+    capacities, note = plan.capacities or _default_capacities(num_keys), ""
+    samples: dict[int, tuple[Keys, float, Savings]] = {}
     for capacity in capacities:
         share = 1.0 if plan.capacities else max(MAX_USES / len(uses), _MIN_SAMPLED_CAPACITY / capacity)
-        samples[capacity] = _sample(stream, share) if share < 0.8 else (stream, 1.0, most)
+        samples[capacity] = _sample(stream, share) if share < 0.8 else (stream, 1.0, ceiling)
         if share < 0.8:
             note = "Estimated from a sample of keys. Sizes given by --capacity are run in full."
     jobs = [(sample, max(round(capacity * share), 1)) for capacity, (sample, share, _) in samples.items()]
-    for capacity, outcomes in zip(capacities, _run_all(name, jobs, plan), strict=True):
+    for capacity, all_savings in zip(capacities, _run_all(name, jobs, plan), strict=True):
         _, share, best = samples[capacity]
-        for policy, outcome in outcomes.items():
-            hits = max(most.hits - (best.hits - outcome.hits) / share, 0)
-            saved = max(most.cost_saved - (best.cost_saved - outcome.cost_saved) / share, 0)
+        for policy, savings in all_savings.items():
+            hits = max(ceiling.hits - (best.hits - savings.hits) / share, 0)
+            saved = max(ceiling.cost_saved - (best.cost_saved - savings.cost_saved) / share, 0)
             saved_rate = saved / total_cost if total_cost and policy != BELADY else None
             runs[policy, capacity] = Run(policy, capacity, hits / num_requests, saved_rate)
-    return _curves("entries", most.hits / num_requests, list(runs.values()), note)
+    return _curves("entries", ceiling.hits / num_requests, list(runs.values()), note)
 
 
-def chain_curves(name: str, chains: Chains, max_blocks: int, plan: Plan) -> Curves:
+def chain_curves(name: str, chains: Chains, max_blocks: int, plan: SimulationPlan) -> Curves:
     head = chains.head(max_blocks)
     note = f"From the first {len(head):,} prompts of {len(chains):,}." if len(head) < len(chains) else ""
     num_blocks, num_distinct = len(head.blocks), max(head.blocks) + 1
-    capacities = plan.capacities or _ladder(num_distinct)
+    capacities = plan.capacities or _default_capacities(num_distinct)
     results = _run_all(name, [(head, capacity) for capacity in capacities], plan)
     runs = [
-        Run(policy, capacity, outcome.hits / num_blocks)
-        for capacity, outcomes in zip(capacities, results, strict=True)
-        for policy, outcome in outcomes.items()
+        Run(policy, capacity, savings.hits / num_blocks)
+        for capacity, all_savings in zip(capacities, results, strict=True)
+        for policy, savings in all_savings.items()
     ]
     return _curves("blocks", _leading_reuse(head) / num_blocks, runs, note)
 
@@ -78,41 +78,43 @@ def _curves(unit: str, ceiling: float, runs: list[Run], note: str) -> Curves:
     return Curves(unit, ceiling, [run for run in runs if run.policy != BELADY], belady, note)
 
 
-def _ladder(num_keys: int) -> list[int]:
+def _default_capacities(num_keys: int) -> list[int]:
     """Round sizes below the one that holds everything."""
     sizes = [step * 10**power for power in range(10) for step in (1, 2, 5)]
     return [size for size in sizes if size < num_keys][-_NUM_SIZES:] or [1]
 
 
-def _sample(stream: Keys, share: float) -> tuple[Keys, float, Outcome]:
+def _sample(stream: Keys, share: float) -> tuple[Keys, float, Savings]:
     """The uses of a share of the keys, the share that it came to, and what no limit would give on them."""
     limit, costs = share * 2**64, stream.costs
     is_chosen = bytes(scatter(~key) < limit for key in range(len(costs)))
     uses = array("I", filter(is_chosen.__getitem__, stream.uses))
     first_costs = sum(cost for cost, chosen in zip(costs, is_chosen, strict=True) if chosen)
-    most = Outcome(len(uses) - sum(is_chosen), sum(map(costs.__getitem__, uses)) - first_costs)
-    return Keys(uses, costs), sum(is_chosen) / len(costs), most
+    ceiling = Savings(len(uses) - sum(is_chosen), sum(map(costs.__getitem__, uses)) - first_costs)
+    return Keys(uses, costs), sum(is_chosen) / len(costs), ceiling
 
 
-def _run_all(name: str, jobs: Sequence[tuple[Keys | Chains, int]], plan: Plan) -> list[dict[str, Outcome]]:
+def _run_all(
+    name: str, jobs: Sequence[tuple[Keys | Chains, int]], plan: SimulationPlan
+) -> list[dict[str, Savings]]:
     policies = [*plan.policies, BELADY]
     work = [(stream, policy, capacity) for stream, capacity in jobs for policy in policies]
     num_uses = sum(len(stream.uses if isinstance(stream, Keys) else stream.blocks) for stream, _, _ in work)
     num_workers = min(usable_cores(), len(work), 8)
     progress = partial(plan.progress, f"Simulating {name}")
-    outcomes: list[Outcome] = []
+    all_savings: list[Savings] = []
     progress(0, len(work))
     if num_uses < _USES_WORTH_PROCESSES or num_workers < 2:
         for job in work:
-            outcomes.append(simulate(*job))
-            progress(len(outcomes), len(work))
+            all_savings.append(simulate(*job))
+            progress(len(all_savings), len(work))
     else:
         pool = ProcessPoolExecutor(num_workers, get_context("spawn"))
         try:
-            for outcome in pool.map(simulate, *zip(*work, strict=True)):
-                outcomes.append(outcome)
-                progress(len(outcomes), len(work))
+            for savings in pool.map(simulate, *zip(*work, strict=True)):
+                all_savings.append(savings)
+                progress(len(all_savings), len(work))
         finally:
             pool.shutdown(cancel_futures=True)
-    each = iter(outcomes)
+    each = iter(all_savings)
     return [{policy: next(each) for policy in policies} for _ in jobs]

@@ -25,7 +25,7 @@ from rehit.stores.options import StoreOptions
 _BLIND_SIMILARITY = 0.9  # where the file has no answers to learn from
 
 
-class _Script:
+class _ScriptedUpstream:
     """An upstream that says what it is told to."""
 
     service = "replay"
@@ -115,7 +115,12 @@ async def _match(
     store = open_store("memory", StoreOptions(eviction="lru", encryption_key=""))
     try:
         matcher = open_matcher(store, semantic, offline=True)
-        pipeline, script, keyer, rights = Pipeline(store, options, matcher), _Script(), Keyer(options), {}
+        pipeline, script, keyer, rights = (
+            Pipeline(store, options, matcher),
+            _ScriptedUpstream(),
+            Keyer(options),
+            {},
+        )
         try:
             await matcher.start()
             for at, (logged, text) in enumerate(zip(questions, texts, strict=True)):

@@ -89,7 +89,7 @@ class Recorder:
         if isinstance(reply.body, bytes):
             take(reply.body)
             return reply
-        return Reply(reply.status, reply.headers, _Copied(reply.body, take, self._options.max_answer_bytes))
+        return Reply(reply.status, reply.headers, _TeedBody(reply.body, take, self._options.max_answer_bytes))
 
     def close(self) -> None:
         """Writes what is waiting."""
@@ -203,7 +203,7 @@ def _reads_back(body: dict[str, Any]) -> bool:
         return False
 
 
-class _Copied:
+class _TeedBody:
     """A body that passes through, and is handed over once when it is closed."""
 
     def __init__(self, body: Chunks, take: Callable[[bytes], None], max_bytes: int) -> None:

@@ -17,25 +17,25 @@ class Keys(NamedTuple):
     costs: Sequence[float]  # by key
 
 
-class Outcome(NamedTuple):
+class Savings(NamedTuple):
     hits: float
     cost_saved: float
 
 
-def simulate(stream: Keys | Chains, policy: str, capacity: int) -> Outcome:
+def simulate(stream: Keys | Chains, policy: str, capacity: int) -> Savings:
     if isinstance(stream, Keys):
         if policy == BELADY:
-            return Outcome(_belady(stream.uses, zip(stream.uses), capacity), 0.0)
+            return Savings(_belady(stream.uses, zip(stream.uses), capacity), 0.0)
         return _run_keys(stream, policy, capacity)
     hits = (
         _belady(stream.blocks, stream, capacity)
         if policy == BELADY
         else _run_chains(stream, policy, capacity)
     )
-    return Outcome(hits, hits)
+    return Savings(hits, hits)
 
 
-def _run_keys(stream: Keys, name: str, capacity: int) -> Outcome:
+def _run_keys(stream: Keys, name: str, capacity: int) -> Savings:
     policy, costs = make_policy(name, capacity), stream.costs
     is_held = bytearray(len(costs))
     hits, saved, room = 0, 0.0, capacity
@@ -51,7 +51,7 @@ def _run_keys(stream: Keys, name: str, capacity: int) -> Outcome:
             is_held[policy.evict()] = False
         is_held[key] = True
         policy.add(key, 1, costs[key])
-    return Outcome(hits, saved)
+    return Savings(hits, saved)
 
 
 def _run_chains(chains: Chains, name: str, capacity: int) -> int:

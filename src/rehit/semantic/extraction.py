@@ -3,7 +3,7 @@
 from rehit.pipeline.exchange import Call, header_value
 from rehit.protocols.conversation import Conversation
 from rehit.semantic.faq.pinned import audiences_of
-from rehit.semantic.questions import Question
+from rehit.semantic.questions import UserQuestion
 from rehit.semantic.records import History, name_of
 
 _MAX_CHAIN = 3  # earlier exchanges; a longer history must match exactly
@@ -12,11 +12,11 @@ _MAX_CHAIN_CHARACTERS = 12_000
 
 def question_of(
     call: Call, conversation: Conversation, service: str, key: str, max_error: float | None
-) -> Question:
+) -> UserQuestion:
     assert call.api is not None and call.query is not None
     where = (call.scope.tenant, call.scope.namespace, service, call.api.name)
     directives = header_value(call.request.headers, b"cache-control").lower()
-    return Question(
+    return UserQuestion(
         text=conversation.question,
         key=key,
         context=name_of(*where, conversation.context),

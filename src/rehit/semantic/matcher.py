@@ -14,13 +14,13 @@ from rehit.pipeline.reply.answers import stored_answer
 from rehit.protocols.base import Answer
 from rehit.protocols.text import TextApi
 from rehit.semantic.extraction import is_text, question_of
-from rehit.semantic.faq.pinned import Outcome, PinnedMatcher, conversation_of, pinned_answer
+from rehit.semantic.faq.pinned import FixedMatch, PinnedMatcher, conversation_of, pinned_answer
 from rehit.semantic.judging.judges import agrees
 from rehit.semantic.judging.local import digest_of
 from rehit.semantic.lookup.hits import Hit, HitLog
 from rehit.semantic.options import SemanticOptions
-from rehit.semantic.questions import Answered, Finding, Question
-from rehit.semantic.runner import Runner
+from rehit.semantic.questions import LookupResult, UpstreamAnswer, UserQuestion
+from rehit.semantic.runner import CacheRunner
 from rehit.stores.tiered.store import TieredStore
 
 log = logging.getLogger("rehit")
@@ -37,7 +37,7 @@ class SemanticMatcher(PinnedMatcher):
         if offline and options.seed is None:
             options = msgspec.structs.replace(options, seed=0)
         self._offline = offline
-        self._runner = Runner(store, options, self._helpers, offline)
+        self._runner = CacheRunner(store, options, self._upstream_calls, offline)
         self._hits = HitLog(store)
         self._background = Background()
         self._num_judging = 0
@@ -60,18 +60,18 @@ class SemanticMatcher(PinnedMatcher):
         if row := await self._exact_row(call, conversation):
             return row
         question = question_of(call, conversation, service, key, max_error)
-        finding = await self._runner.run(lambda cache: cache.look_up(question), call, upstream)
-        if finding is None:
-            return Outcome("embedder-error")
-        if finding.asked is None:
-            return Outcome(finding.detail)
-        return _Paraphrase(self, call, upstream, question, finding)
+        result = await self._runner.run(lambda cache: cache.look_up(question), call, upstream)
+        if result is None:
+            return FixedMatch("embedder-error")
+        if result.asked is None:
+            return FixedMatch(result.detail)
+        return _SemanticMatch(self, call, upstream, question, result)
 
     async def same_answer(self, call: Call, upstream: Upstream, one: str, other: str) -> bool | None:
         if self._judge is not None:
             return await super().same_answer(call, upstream, one, other)
         return await self._runner.run(
-            lambda cache: cache.teacher.same_answer(call.scope.tenant, one, other), call, upstream
+            lambda cache: cache.recorder.same_answer(call.scope.tenant, one, other), call, upstream
         )
 
     async def aclose(self) -> None:
@@ -79,10 +79,10 @@ class SemanticMatcher(PinnedMatcher):
         self._runner.close()
         await super().aclose()
 
-    def note_hit(self, question: Question, finding: Finding) -> None:
-        entry, scope, cache = finding.entry, question.scope, self._runner.cache
+    def note_hit(self, question: UserQuestion, result: LookupResult) -> None:
+        entry, scope, cache = result.entry, question.scope, self._runner.cache
         assert entry is not None and cache is not None
-        cache.served(question, finding)
+        cache.served(question, result)
         hit = Hit(
             time=question.began_at,
             tenant=scope.tenant,
@@ -90,58 +90,66 @@ class SemanticMatcher(PinnedMatcher):
             model=question.model,
             key=entry.key,
             question=question.text,
-            matched=finding.matched_text,
-            similarity=finding.similarity or 0.0,
-            detail=finding.detail,
+            matched=result.matched_text,
+            similarity=result.similarity or 0.0,
+            detail=result.detail,
         )
         if scope.may_store:
-            self._background.start(self._hits.note(hit, finding.asked, scope, entry))
+            self._background.start(self._hits.note(hit, result.asked, scope, entry))
 
-    async def learn(self, match: "_Paraphrase", answer: Answer, entry: Entry | None) -> None:
-        question, finding, api = match.question, match.finding, match.call.api
+    async def learn(self, match: "_SemanticMatch", answer: Answer, entry: Entry | None) -> None:
+        question, result, api = match.question, match.result, match.call.api
         assert isinstance(api, TextApi)
-        if finding.is_audit:
-            self._helpers.count("audit", question.model, answer.usage)
+        if result.is_audit:
+            self._upstream_calls.count("audit", question.model, answer.usage)
         content = api.content(answer)
-        if content is None or finding.detail == "pinned":
+        if content is None or result.detail == "pinned":
             return
-        answered = Answered(
+        upstream_answer = UpstreamAnswer(
             text="\n".join((content.text, *content.calls)),
             entry=entry,
             may_serve=not content.calls and not content.refused,
-            audited=_text_of(api, finding.entry) if finding.is_audit else None,
+            audited=_text_of(api, result.entry) if result.is_audit else None,
         )
-        rivals = await self._runner.run(
-            lambda cache: cache.teacher.learn(question, finding, answered), match.call, match.upstream
+        keys_to_judge = await self._runner.run(
+            lambda cache: cache.recorder.record_answer(question, result, upstream_answer),
+            match.call,
+            match.upstream,
         )
-        if rivals and self._offline:
-            await self._judge_among(match, answered, rivals)
-        elif rivals:
-            self._background.start(self._judge_among(match, answered, rivals))
+        if keys_to_judge and self._offline:
+            await self._judge_among(match, upstream_answer, keys_to_judge)
+        elif keys_to_judge:
+            self._background.start(self._judge_among(match, upstream_answer, keys_to_judge))
 
-    async def _judge_among(self, match: "_Paraphrase", answered: Answered, rivals: list[list[str]]) -> None:
+    async def _judge_among(
+        self, match: "_SemanticMatch", upstream_answer: UpstreamAnswer, keys_to_judge: list[list[str]]
+    ) -> None:
         call, upstream, question, cache = match.call, match.upstream, match.question, self._runner.cache
         assert cache is not None
         self._num_judging += 1
         try:
             if self._num_judging > _MAX_JUDGING:
                 raise TimeoutError("it cannot keep up")
-            same_as = await self._first_agreeing(match, answered.text, rivals)
+            same_as = await self._first_agreeing(match, upstream_answer.text, keys_to_judge)
         except Exception as error:
             cause = str(error) or type(error).__name__
             if self._judge_problem is None:
                 log.warning("The judge failed: %s", cause)
             self._judge_problem = f"Caching exactly only, since the judge failed: {cause}"
-            cache.teacher.judge_failed(question.scope.tenant)
+            cache.recorder.judge_failed(question.scope.tenant)
             return
         finally:
             self._num_judging -= 1
         self._judge_problem = None
         await self._runner.run(
-            lambda _: cache.teacher.settle(question, match.finding, answered.entry, same_as), call, upstream
+            lambda _: cache.recorder.record_verdict(question, match.result, upstream_answer.entry, same_as),
+            call,
+            upstream,
         )
 
-    async def _first_agreeing(self, match: "_Paraphrase", text: str, rivals: list[list[str]]) -> str:
+    async def _first_agreeing(
+        self, match: "_SemanticMatch", text: str, keys_to_judge: list[list[str]]
+    ) -> str:
         """The key of a stored answer that says the same as the text, if any."""
         judge, api = self._judge, match.call.api
         assert judge is not None and isinstance(api, TextApi)
@@ -150,7 +158,7 @@ class SemanticMatcher(PinnedMatcher):
             self._store.counters.add("semantic_judge_calls")
             return await judge(match.call, match.upstream, match.question.text, stored, text)
 
-        for keys in rivals:
+        for keys in keys_to_judge:
             entries = await self._store.aget_many(keys)
             texts = {entry.key: stored for entry in entries if entry and (stored := _text_of(api, entry))}
             if (place := await agrees(is_same, list(texts.values()))) is not None:
@@ -158,30 +166,35 @@ class SemanticMatcher(PinnedMatcher):
         return ""
 
 
-class _Paraphrase:
+class _SemanticMatch:
     def __init__(
-        self, matcher: SemanticMatcher, call: Call, upstream: Upstream, question: Question, finding: Finding
+        self,
+        matcher: SemanticMatcher,
+        call: Call,
+        upstream: Upstream,
+        question: UserQuestion,
+        result: LookupResult,
     ) -> None:
         self._matcher, self.call, self.upstream = matcher, call, upstream
-        self.question, self.finding = question, finding
-        self.detail, self.similarity = finding.detail, finding.similarity
-        self.entry = finding.entry if finding.is_hit else None
+        self.question, self.result = question, result
+        self.detail, self.similarity = result.detail, result.similarity
+        self.entry = result.entry if result.is_hit else None
         self.answer: Answer | None = None
         if self.entry is not None:
             self.answer = (
                 pinned_answer(call, self.entry) if self.detail == "pinned" else stored_answer(self.entry)
             )
-        if self.entry is not None and finding.matched is not None:
+        if self.entry is not None and result.matched is not None:
             assert isinstance(call.api, TextApi)
             text = call.api.answer_text(self.answer) if self.answer else None
             # A refresh may have replaced the answer since its record was made.
-            if text is None or digest_of(text) != finding.matched.digest:
-                finding.matched.fresh_until = 0.0
+            if text is None or digest_of(text) != result.matched.digest:
+                result.matched.fresh_until = 0.0
                 self.answer, self.entry, self.detail = None, None, "absent"
-        self.audit_behind = self.answer is not None and finding.is_audit
+        self.audit_behind = self.answer is not None and result.is_audit
 
     def served(self) -> None:
-        self._matcher.note_hit(self.question, self.finding)
+        self._matcher.note_hit(self.question, self.result)
 
     async def learn(self, answer: Answer, entry: Entry | None) -> None:
         await self._matcher.learn(self, answer, entry)

@@ -7,7 +7,7 @@ from rehit.semantic.faq.rows import Audience
 from rehit.semantic.records import History, Record
 
 
-class Question(msgspec.Struct, kw_only=True):
+class UserQuestion(msgspec.Struct, kw_only=True):
     text: str
     key: str  # of its exact entry
     context: str  # names everything else in the request, exactly
@@ -20,7 +20,7 @@ class Question(msgspec.Struct, kw_only=True):
     may_audit: bool = True
 
 
-class Finding(msgspec.Struct, kw_only=True):
+class LookupResult(msgspec.Struct, kw_only=True):
     detail: str
     asked: Record | None = None  # the question's own record, still without an answer
     entry: Entry | None = None  # what to serve or, in an audit, what would have been served
@@ -37,7 +37,7 @@ class Finding(msgspec.Struct, kw_only=True):
         return self.asked is not None and self.asked.role != "miss"
 
 
-class Answered(msgspec.Struct, kw_only=True):
+class UpstreamAnswer(msgspec.Struct, kw_only=True):
     """What the upstream said to a question."""
 
     text: str

@@ -15,30 +15,39 @@ from rehit.semantic.embedders.base import Embedder, FunctionEmbedder
 from rehit.semantic.embedders.factory import open_embedder, open_models
 from rehit.semantic.lookup.cache import SemanticCache
 from rehit.semantic.options import SemanticOptions, upstream_model
-from rehit.semantic.upstream_calls import Helpers
+from rehit.semantic.upstream_calls import UpstreamCalls
 from rehit.stores.tiered.store import TieredStore
 
 log = logging.getLogger("rehit")
 
 Result = TypeVar("Result")
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _PAUSE_SECONDS = 10  # after a model hung, or would not load
 _LOG_SECONDS = 60
 
 
-class Runner:
-    def __init__(self, store: TieredStore, options: SemanticOptions, helpers: Helpers, offline: bool) -> None:
+class CacheRunner:
+    def __init__(
+        self, store: TieredStore, options: SemanticOptions, upstream_calls: UpstreamCalls, offline: bool
+    ) -> None:
         self.problem: str | None = None
-        self._store, self._options, self._helpers, self._offline = store, options, helpers, offline
+        self._store, self._options, self._upstream_calls, self._offline = (
+            store,
+            options,
+            upstream_calls,
+            offline,
+        )
         self._remote_model = upstream_model(options.embedder)
         self._threads = ThreadPoolExecutor(16 if self._remote_model else 4, "rehit-semantic")
-        self._following = ThreadPoolExecutor(1, "rehit-semantic-feed")
-        self._studying = ThreadPoolExecutor(1, "rehit-semantic-study")
+        self._feed_thread = ThreadPoolExecutor(1, "rehit-semantic-feed")
+        self._rebuild_thread = ThreadPoolExecutor(1, "rehit-semantic-rebuild")
         self._current = threading.local()  # on whose behalf a thread reaches the upstream
         self.cache: SemanticCache | None = None
-        self._opening = threading.Lock()
-        self._reader: Embedder | None = None  # kept while an embedder behind the upstream keeps failing
+        self._open_lock = threading.Lock()
+        self._local_embedder: Embedder | None = (
+            None  # kept while an embedder behind the upstream keeps failing
+        )
         self._paused_until: dict[str, float] = {}  # by tenant for such an embedder, else under ""
         self._logged_at = -float(_LOG_SECONDS)
 
@@ -46,7 +55,7 @@ class Runner:
         """An embedder behind the upstream needs a caller's credentials, so it waits for the first."""
         if not self._remote_model:
             try:
-                await asyncio.get_running_loop().run_in_executor(self._threads, self._opened)
+                await asyncio.get_running_loop().run_in_executor(self._threads, self._open_cache)
             except (MissingExtraError, InputError):
                 raise
             except Exception as error:
@@ -64,12 +73,12 @@ class Runner:
         def in_thread() -> Result:
             self._current.caller = (loop, call, upstream)
             try:
-                return work(self.cache or self._opened())
+                return work(self.cache or self._open_cache())
             finally:
                 self._current.caller = None
 
         try:
-            async with asyncio.timeout(None if self._offline else _PATIENCE_SECONDS):
+            async with asyncio.timeout(None if self._offline else _TIMEOUT_SECONDS):
                 result = await loop.run_in_executor(self._threads, in_thread)
         except Exception as error:
             self._failed(error, caller)
@@ -80,30 +89,32 @@ class Runner:
     def close(self) -> None:
         if self.cache is not None:
             self.cache.close()
-        for threads in (self._threads, self._following, self._studying):
+        for threads in (self._threads, self._feed_thread, self._rebuild_thread):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _opened(self) -> SemanticCache:
-        with self._opening:
+    def _open_cache(self) -> SemanticCache:
+        with self._open_lock:
             if self.cache is None:
                 remote = (
                     FunctionEmbedder(self._embed_upstream, self._options.embedder)
                     if self._remote_model
                     else None
                 )
-                if remote is not None and self._reader is None:
-                    self._reader = open_embedder()
-                models = open_models(self._options, remote, self._reader)
+                if remote is not None and self._local_embedder is None:
+                    self._local_embedder = open_embedder()
+                models = open_models(self._options, remote, self._local_embedder)
                 soon, later = (
-                    (None, None) if self._offline else map(_logging, (self._following, self._studying))
+                    (None, None)
+                    if self._offline
+                    else map(_background_submitter, (self._feed_thread, self._rebuild_thread))
                 )
                 self.cache = SemanticCache(self._store, self._options, models, soon, later)
             return self.cache
 
     def _embed_upstream(self, texts: list[str]) -> Any:
         loop, call, upstream = self._current.caller
-        vectors = self._helpers.embed(call, upstream, self._remote_model, texts)
-        return asyncio.run_coroutine_threadsafe(vectors, loop).result(_PATIENCE_SECONDS)
+        vectors = self._upstream_calls.embed(call, upstream, self._remote_model, texts)
+        return asyncio.run_coroutine_threadsafe(vectors, loop).result(_TIMEOUT_SECONDS)
 
     def _failed(self, error: Exception, caller: str = "") -> None:
         self._store.counters.add("semantic_failures", part="embedder")
@@ -117,7 +128,7 @@ class Runner:
             log.warning("%s", self.problem, exc_info=log.isEnabledFor(logging.DEBUG))
 
 
-def _logging(threads: ThreadPoolExecutor) -> Callable[[Callable[[], object]], None]:
+def _background_submitter(threads: ThreadPoolExecutor) -> Callable[[Callable[[], object]], None]:
     def attempt(task: Callable[[], object]) -> None:
         try:
             task()

@@ -14,10 +14,10 @@ from rehit.semantic.options import SemanticOptions
 from rehit.semantic.records import entry_of, name_of, value_of
 from rehit.stores.base import Store
 
-_STANDING_TAG = f"{INTERNAL_TAG}semantic-standing"
+_STATUS_TAG = f"{INTERNAL_TAG}semantic-standing"
 
 
-class Standing(msgspec.Struct, frozen=True):
+class TenantStatus(msgspec.Struct, frozen=True):
     """One tenant's, by the records that it has now."""
 
     learning: bool
@@ -28,23 +28,23 @@ class Standing(msgspec.Struct, frozen=True):
     audits_wrong: int
 
 
-def publish_standing(store: Store, standing: Standing, latest_key: str) -> None:
+def publish_status(store: Store, status: TenantStatus, latest_key: str) -> None:
     """It takes the scope of the tenant's latest record, so that no purge leaves it behind."""
     if (latest := store.get(latest_key)) is not None:
-        scope = Scope(latest.tenant, latest.namespace, (*latest.tags, _STANDING_TAG))
+        scope = Scope(latest.tenant, latest.namespace, (*latest.tags, _STATUS_TAG))
         key = f"standing-{name_of(latest.tenant)}"
         where = {"model": latest.model, "parent": latest.parent}
-        store.put(entry_of(key, standing, scope, **where, since=latest.created_at, until=latest.keep_until))
+        store.put(entry_of(key, status, scope, **where, since=latest.created_at, until=latest.keep_until))
 
 
 def semantic_stats(store: Store, options: SemanticOptions | None = None) -> dict[str, Any]:
     """Totals are since the store began. `options` tell whether an empty cache is learning."""
     counts, tenants = store.counts(), {}
     with suppress(StoreError):
-        for entry in store.scan(Selector(layer=Layer.SEMANTIC, tags=(_STANDING_TAG,))):
-            if standing := value_of(entry, Standing):
-                tenants[entry.tenant] = msgspec.structs.asdict(standing) | _error(
-                    standing.audits_wrong, standing.audits
+        for entry in store.scan(Selector(layer=Layer.SEMANTIC, tags=(_STATUS_TAG,))):
+            if status := value_of(entry, TenantStatus):
+                tenants[entry.tenant] = msgspec.structs.asdict(status) | _error(
+                    status.audits_wrong, status.audits
                 )
 
     def count(name: str, **labels: str) -> int:

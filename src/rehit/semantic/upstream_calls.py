@@ -28,7 +28,7 @@ _JUDGE_SECONDS = 60
 _EMBED_SECONDS = 5
 
 
-class Helpers:
+class UpstreamCalls:
     def __init__(self, counters: Counters, prices: Mapping[str, Price]) -> None:
         self._counters, self._prices = counters, prices
 

@@ -64,7 +64,7 @@ async def test_answers_that_vary_in_wording_still_hit(start, desk):
     desk.answer_with(varied)
     replies = await drive(await start(), TRAFFIC[:600])
     topics = {varied(question): topic for question, topic in TRAFFIC}
-    # Over the whole run, since a study that takes a chance wording for another answer pauses the hits.
+    # Over the whole run, since a rebuild that takes a chance wording for another answer pauses the hits.
     assert hit_rate(replies[100:]) > 0.5
     assert all(topics[got.text] == topic for got, (_, topic) in zip(replies, TRAFFIC, strict=False))
 

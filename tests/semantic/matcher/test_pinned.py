@@ -4,7 +4,7 @@ import pytest
 
 from rehit.admin.purging import purge
 from rehit.core.entry import Layer, Selector
-from rehit.semantic.faq.importing import Pinning, pin_rows
+from rehit.semantic.faq.importing import PinScope, pin_rows
 from rehit.semantic.faq.rows import ANY
 from rehit.semantic.feedback import take_feedback
 
@@ -16,7 +16,7 @@ UNSTORED = {"cache-control": "no-store"}
 
 def pin(worker, rows):
     worker.desk.now += 1
-    pin_rows(worker.store, rows, Pinning([ANY], [ANY], ANY))
+    pin_rows(worker.store, rows, PinScope([ANY], [ANY], ANY))
 
 
 async def is_pinned(worker, question, **options):

@@ -29,14 +29,14 @@ _SCOPE_FIXES = {
 }
 
 
-class Differing(msgspec.Struct):
+class FieldDifference(msgspec.Struct):
     field: str
     a: str | None  # an excerpt; None where the field is absent
     b: str | None
     note: str = ""
 
 
-class Parting(msgspec.Struct):
+class Divergence(msgspec.Struct):
     """Token counts are estimates."""
 
     place: str  # such as `messages[0]`; empty if one prompt is the start of the other
@@ -49,8 +49,8 @@ class Parting(msgspec.Struct):
 class Explanation(msgspec.Struct, kw_only=True):
     same_key: bool
     summary: str
-    differences: list[Differing] = []
-    prefix: Parting | None = None
+    differences: list[FieldDifference] = []
+    prefix: Divergence | None = None
     fixes: list[str] = []
     ignore_rules: str = ""  # to paste into rehit.toml
     rules_suffice: bool = False  # with them, the two share an entry
@@ -65,14 +65,16 @@ def compare(one: Keyed, other: Keyed, configured: Sequence[IgnoreRule] = ()) -> 
     explanation = Explanation(same_key=one.key() == other.key() and not bypass, summary="")
     fixes = [_SCOPE_FIXES[difference.field] for difference in scope if difference.field in _SCOPE_FIXES]
     rules: list[IgnoreRule] = []
-    explanation.differences += (Differing(difference.field, *difference.excerpts()) for difference in scope)
+    explanation.differences += (
+        FieldDifference(difference.field, *difference.excerpts()) for difference in scope
+    )
     for difference in found:
         note, fix, own_rules = _diagnose(difference, one)
-        explanation.differences.append(Differing(difference.field, *difference.excerpts(), note))
+        explanation.differences.append(FieldDifference(difference.field, *difference.excerpts(), note))
         fixes += [fix] if fix else []
         rules += own_rules
     if isinstance(one.api, TextApi) and isinstance(other.api, TextApi):
-        explanation.prefix, fix = _parting(one.api.prefix(one.query), other.api.prefix(other.query))
+        explanation.prefix, fix = _divergence(one.api.prefix(one.query), other.api.prefix(other.query))
         fixes = [fix, *fixes] if fix else fixes
         if one.query.model != other.query.model:
             explanation.prefix = None
@@ -161,24 +163,26 @@ def _role(path: tuple[str | int, ...], keyed: Keyed) -> str:
     return "user"
 
 
-def _parting(one: list[Segment], other: list[Segment]) -> tuple[Parting, str]:
+def _divergence(one: list[Segment], other: list[Segment]) -> tuple[Divergence, str]:
     one, other = ([part._replace(text=shrink_media(part.text)) for part in parts] for parts in (one, other))
     shared, at, character = _shared(one, other)
     total = max(sum(len(part.text) for part in parts) for parts in (one, other))
     is_within = at < min(len(one), len(other))
-    parting = Parting(one[at].label if is_within else "", character, _tokens(shared), _tokens(total))
+    divergence = Divergence(one[at].label if is_within else "", character, _tokens(shared), _tokens(total))
     volatile = _first_volatile(one[at].text, other[at].text) if is_within else []
     if not volatile:
-        return parting, ""
+        return divergence, ""
     potential = _shared(_without(one, volatile), _without(other, volatile))[0]
     potential += len(one[at].text) - len(_without(one[at : at + 1], volatile)[0].text)
-    parting.lost = round(max(1 - shared / potential, 0), 4)
+    divergence.lost = round(max(1 - shared / potential, 0), 4)
     place = "the system prompt" if one[at].role in SYSTEM_ROLES else one[at].label
     fix = (
-        f"{volatile[0].kind.capitalize()} in {place} costs {parting.lost:.0%} of this prefix. "
+        f"{volatile[0].kind.capitalize()} in {place} costs {divergence.lost:.0%} of this prefix. "
         "Remove it, or move it to the end of the prompt: no ignore rule restores a prefix."
     )
-    return parting, fix if parting.lost >= 0.005 and (at < len(one) - 1 or parting.lost >= 0.5) else ""
+    return divergence, fix if divergence.lost >= 0.005 and (
+        at < len(one) - 1 or divergence.lost >= 0.5
+    ) else ""
 
 
 def _first_volatile(one: str, other: str) -> list[Volatile]:

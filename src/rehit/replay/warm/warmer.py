@@ -31,7 +31,7 @@ _MAX_RETRY_SECONDS = 60.0
 _ANTHROPIC_VERSION = "2023-06-01"
 
 
-class Warmed(msgspec.Struct):
+class WarmReport(msgspec.Struct):
     planned: int = 0  # distinct requests, less their follow-ups
     fetched: int = 0
     follow_ups: int = 0  # of those fetched
@@ -53,9 +53,9 @@ class Warmer:
         self._secret_names = {name.lower() for name in options.pipeline.credential_headers}
         self._next_at = 0.0
         self._num_paid_for = self._num_in_flight = self._failures_in_a_row = 0
-        self._result = Warmed()
+        self._result = WarmReport()
 
-    async def run(self, requests: Sequence[Logged]) -> Warmed:
+    async def run(self, requests: Sequence[Logged]) -> WarmReport:
         """Follow-ups come after all of the file's own requests, so that a limit cuts them first."""
         self._result.planned = len(requests)
         while (window := self._options.window) and (wait := window.seconds_to_open(datetime.now())):
@@ -118,7 +118,7 @@ class Warmer:
         url = f"{self._options.gateway}{path}?{public}".removesuffix("?")
         headers = self._headers(logged, keyed)
         for attempt in range(_ATTEMPTS):
-            await self._wait_for_turn()
+            await self._wait_for_rate_limit()
             try:
                 async with session.post(
                     url, data=logged.body, headers=headers, allow_redirects=False
@@ -139,7 +139,7 @@ class Warmer:
             )
         return self._count(keyed, reply, body)
 
-    async def _wait_for_turn(self) -> None:
+    async def _wait_for_rate_limit(self) -> None:
         start = max(self._next_at, time.monotonic())
         self._next_at = start + 1 / self._options.per_second
         await asyncio.sleep(start - time.monotonic())

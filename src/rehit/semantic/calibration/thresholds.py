@@ -59,10 +59,10 @@ def calibrate(
     embedded, projection = embed_pairs(readable, embedder, advance), None
     rows, cosines = np.arange(len(readable)), embedded.cosines()
     if fit:
-        chance = np.random.default_rng(0)
-        is_held = held_out(embedded.same, chance)
+        rng = np.random.default_rng(0)
+        is_held = held_out(embedded.same, rng)
         training, rows = embedded.select(~is_held), rows[is_held]
-        matrix = train(np.eye(training.a.shape[1], dtype=np.float32), training, _EPOCHS, chance)
+        matrix = train(np.eye(training.a.shape[1], dtype=np.float32), training, _EPOCHS, rng)
         projection = Projection(embedder.space, matrix, 0.0)
         if dimensions is not None:
             projection = projection.compressed(np.concatenate([training.a, training.b]), dimensions)

@@ -24,19 +24,19 @@ class Scores(NamedTuple):
     f_half: float  # F0.5, which weighs precision above recall
 
 
-def held_out(same: NDArray[Any], chance: np.random.Generator) -> NDArray[np.bool_]:
+def held_out(same: NDArray[Any], rng: np.random.Generator) -> NDArray[np.bool_]:
     """Which pairs to keep from training for the threshold's sake: a third of either kind."""
     is_held = np.zeros(len(same), dtype=np.bool_)
     for kind in (same, ~same):
-        is_held[chance.permutation(np.flatnonzero(kind))[::3]] = True
+        is_held[rng.permutation(np.flatnonzero(kind))[::3]] = True
     return is_held
 
 
-def train(matrix: Vectors, pairs: EmbeddedPairs, epochs: int, chance: np.random.Generator) -> Vectors:
+def train(matrix: Vectors, pairs: EmbeddedPairs, epochs: int, rng: np.random.Generator) -> Vectors:
     """`matrix` is square: compress it afterwards."""
     matrix, anchor = matrix.copy(), _anchor(pairs)
     for _ in range(epochs):
-        order = chance.permutation(len(pairs.same))
+        order = rng.permutation(len(pairs.same))
         for start in range(0, len(order), _BATCH):
             _, gradient = loss_and_gradient(matrix, pairs.select(order[start : start + _BATCH]))
             matrix -= _LEARNING_RATE * gradient + _DECAY * (matrix - anchor)

@@ -13,18 +13,20 @@ ENTRY_POINTS = "rehit.embedders"
 
 class Models(NamedTuple):
     embedder: Embedder  # for questions
-    reader: Embedder  # a local one, for answers and pinned rows
+    local_embedder: Embedder  # a local one, for answers and pinned rows
 
 
 def open_models(
-    options: SemanticOptions, remote: Embedder | None = None, reader: Embedder | None = None
+    options: SemanticOptions, remote: Embedder | None = None, local_embedder: Embedder | None = None
 ) -> Models:
     """The two are one model, unless questions go to a `remote` one or through a projection."""
-    reader = reader or open_embedder("" if upstream_model(options.embedder) else options.embedder)
-    embedder = remote or reader
+    local_embedder = local_embedder or open_embedder(
+        "" if upstream_model(options.embedder) else options.embedder
+    )
+    embedder = remote or local_embedder
     if options.projection:
         embedder = ProjectedEmbedder(embedder, Projection.load(options.projection))
-    return Models(embedder, reader)
+    return Models(embedder, local_embedder)
 
 
 def open_embedder(setting: Any = "") -> Embedder:

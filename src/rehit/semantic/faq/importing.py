@@ -22,7 +22,7 @@ _COLUMNS = {
 _BATCH = 500
 
 
-class Pinning(NamedTuple):
+class PinScope(NamedTuple):
     """Whom the rows answer. Each of the first three may be `*`."""
 
     tenants: Sequence[str]
@@ -48,7 +48,7 @@ def read_faq(path: Path, encoding: str | None = None) -> dict[str, str]:
 def pin_rows(
     store: TieredStore,
     answers: dict[str, str],
-    pinning: Pinning,
+    pin_scope: PinScope,
     embedder: "Embedder | None" = None,
     advance: Callable[[int], None] = lambda _: None,
 ) -> int:
@@ -59,7 +59,7 @@ def pin_rows(
         entries = [
             entry
             for question in batch
-            for entry in _entries(question, answers[question], pinning, embedder, store.clock())
+            for entry in _entries(question, answers[question], pin_scope, embedder, store.clock())
         ]
         taken = store.restore(entries)
         count += sum(taken)
@@ -71,13 +71,13 @@ def pin_rows(
 
 
 def _entries(
-    question: str, answer: str, pinning: Pinning, embedder: "Embedder | None", now: float
+    question: str, answer: str, pin_scope: PinScope, embedder: "Embedder | None", now: float
 ) -> Iterator[Entry]:
     space, vector = None, b""
     if embedder is not None and embedder.reads_whole(question):
         from rehit.semantic.vectors import packed
 
         space, vector = embedder.space, packed(embedder.embed([question])[0])
-    row = FaqRow(faq=FORMAT, question=question, system=tidied(pinning.system), space=space, vector=vector)
-    for tenant, model in product(pinning.tenants, pinning.models):
-        yield faq_entry(row, answer, tenant, model, pinning.tags, now)
+    row = FaqRow(faq=FORMAT, question=question, system=tidied(pin_scope.system), space=space, vector=vector)
+    for tenant, model in product(pin_scope.tenants, pin_scope.models):
+        yield faq_entry(row, answer, tenant, model, pin_scope.tags, now)

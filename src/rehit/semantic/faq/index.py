@@ -36,7 +36,7 @@ class FaqIndex:
         return any(audience in self._indexes for audience in audiences)
 
     def find(
-        self, audiences: list[Audience], question: str, vector: Vectors, least: float
+        self, audiences: list[Audience], question: str, vector: Vectors, min_cosine: float
     ) -> tuple[Row, float] | None:
         near: dict[str, tuple[Row, float]] = {}
         with self._lock:
@@ -48,7 +48,7 @@ class FaqIndex:
         margin = _MARGIN * (1 - self._embedder.baseline)
         best, vetoed = None, set()
         for row, cosine in sorted(near.values(), key=lambda pair: -pair[1]):
-            if cosine < (best[1] - margin if best else least):
+            if cosine < (best[1] - margin if best else min_cosine):
                 break
             if best and row.answer == best[0].answer:
                 continue

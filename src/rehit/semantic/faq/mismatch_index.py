@@ -23,7 +23,7 @@ class MismatchIndex:
         self._questions: dict[tuple[str, str], dict[str, tuple[str, Vectors]]] = {}  # by those, then by key
         self.follower = Follower(store, self, MISMATCHES, MISMATCH_PREFIX, soon)
 
-    def objects(self, tenant: str, row: Row, vector: Vectors, similarity: float) -> bool:
+    def rules_out(self, tenant: str, row: Row, vector: Vectors, similarity: float) -> bool:
         """A question that has since been pinned with this very answer is no mismatch."""
         with self._lock:
             return any(

@@ -16,7 +16,7 @@ from rehit.protocols.text import TextApi
 from rehit.semantic.faq.rows import FAQ_PREFIX, FAQ_ROWS, Audience, audiences, faq_key, faq_row
 from rehit.semantic.judging.judges import open_judge
 from rehit.semantic.options import SemanticOptions
-from rehit.semantic.upstream_calls import Helpers
+from rehit.semantic.upstream_calls import UpstreamCalls
 from rehit.stores.base import Change, Lost, Written
 from rehit.stores.tiered.store import TieredStore
 
@@ -25,7 +25,7 @@ log = logging.getLogger("rehit")
 _APIS = ("chat", "messages", "responses")
 
 
-class Outcome:
+class FixedMatch:
     """A match that has nothing to learn."""
 
     def __init__(self, detail: str, answer: Answer | None = None, entry: Entry | None = None) -> None:
@@ -43,10 +43,10 @@ class Outcome:
 class PinnedMatcher:
     def __init__(self, store: TieredStore, options: SemanticOptions, prices: Mapping[str, Price]) -> None:
         self._store = store
-        self._helpers = Helpers(store.counters, prices)
-        self._judge = open_judge(options.judge, self._helpers)
+        self._upstream_calls = UpstreamCalls(store.counters, prices)
+        self._judge = open_judge(options.judge, self._upstream_calls)
         self._may_have_rows: bool | None = None  # None until the store has been asked
-        self._unsubscribe = store.subscribe(self._hear)
+        self._unsubscribe = store.subscribe(self._on_change)
 
     @property
     def problem(self) -> str | None:
@@ -92,9 +92,9 @@ class PinnedMatcher:
         keys = [faq_key(audience, conversation.question) for audience in audiences_of(call, conversation)]
         rows = await self._store.aget_many(keys) if keys else ()
         entry = next((entry for entry in rows if faq_row(entry)), None)
-        return Outcome("pinned", pinned_answer(call, entry), entry) if entry else None
+        return FixedMatch("pinned", pinned_answer(call, entry), entry) if entry else None
 
-    def _hear(self, change: Change) -> None:
+    def _on_change(self, change: Change) -> None:
         if isinstance(change, Written) and change.key.startswith(FAQ_PREFIX):
             self._may_have_rows = True
         elif isinstance(change, Lost):

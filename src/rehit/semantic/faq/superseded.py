@@ -6,27 +6,27 @@ from rehit.core.entry import Entry, Layer, Scope, Selector
 from rehit.pipeline.exchange import Call, Request
 from rehit.protocols.base import BadRequest
 from rehit.protocols.registry import api_named
-from rehit.semantic.faq.importing import Pinning
+from rehit.semantic.faq.importing import PinScope
 from rehit.semantic.faq.pinned import audiences_of, conversation_of
 from rehit.semantic.faq.rows import ANY, tidied
 from rehit.semantic.records import record_key
 from rehit.stores.base import Store
 
 
-def drop_superseded(store: Store, questions: Collection[str], pinning: Pinning) -> int:
+def drop_superseded(store: Store, questions: Collection[str], pin_scope: PinScope) -> int:
     """An entry that was stored without its request cannot be told, and stays until it expires."""
     keys = [
         entry.key
-        for model in ([None] if ANY in pinning.models else pinning.models)
+        for model in ([None] if ANY in pin_scope.models else pin_scope.models)
         for entry in store.scan(Selector(layer=Layer.ANSWER, model=model))
-        if not entry.pinned and _is_answered(entry, questions, pinning)
+        if not entry.pinned and _is_answered(entry, questions, pin_scope)
     ]
     if keys:
         store.delete([*keys, *map(record_key, keys)])
     return len(keys)
 
 
-def _is_answered(entry: Entry, questions: Collection[str], pinning: Pinning) -> bool:
+def _is_answered(entry: Entry, questions: Collection[str], pin_scope: PinScope) -> bool:
     api = api_named(str(entry.meta.get("api")))
     if api is None or entry.request is None:
         return False
@@ -39,6 +39,6 @@ def _is_answered(entry: Entry, questions: Collection[str], pinning: Pinning) -> 
     if conversation is None or tidied(conversation.question) not in questions:
         return False
     return any(
-        tenant in pinning.tenants and system == tidied(pinning.system)
+        tenant in pin_scope.tenants and system == tidied(pin_scope.system)
         for tenant, _, system in audiences_of(call, conversation)
     )

@@ -26,10 +26,10 @@ class Client(NumPyClient):
         readable = [pair for pair in checked if model.reads_whole(pair.a) and model.reads_whole(pair.b)]
         if len({pair.same for pair in readable}) < 2:
             raise InputError("A client needs both pairs that are the same and pairs that are not")
-        self._chance = np.random.default_rng(seed)
+        self._rng = np.random.default_rng(seed)
         self._space = model.space
         embedded = embed_pairs(readable, model)
-        is_held = held_out(embedded.same, self._chance)
+        is_held = held_out(embedded.same, self._rng)
         self._training, self._tuning = embedded.select(~is_held), embedded.select(is_held)
         self.projection: Projection | None = None  # the latest shared weights, with this client's threshold
 
@@ -39,7 +39,7 @@ class Client(NumPyClient):
     def fit(
         self, parameters: list[Vectors], config: dict[str, Any]
     ) -> tuple[list[Vectors], int, dict[str, Any]]:
-        matrix = train(parameters[0], self._training, int(config["epochs"]), self._chance)
+        matrix = train(parameters[0], self._training, int(config["epochs"]), self._rng)
         return [matrix], len(self._training.same), {"space": msgspec.msgpack.encode(self._space)}
 
     def evaluate(

@@ -2,20 +2,20 @@
 
 from itertools import pairwise
 
-from rehit.semantic.guards.parsing import FUNCTION_WORDS, Reading, stems
+from rehit.semantic.guards.parsing import FUNCTION_WORDS, ParsedText, stems
 
 _SYMMETRIC = stems(["and", "or", "vs", "versus"])
 _ROLES = {"from": "source", "to": "target", "than": "rival", "by": "agent"}
 _POSSESSIVES = stems(["my", "your", "our", "his", "her", "their", "its", "this", "that"])
 
 
-def is_reordered(one: Reading, other: Reading) -> bool:
+def is_reordered(one: ParsedText, other: ParsedText) -> bool:
     shared = set(one.vocabulary & other.vocabulary - FUNCTION_WORDS)
-    ours, theirs = ([word for word in reading.words if word in shared] for reading in (one, other))
+    ours, theirs = ([word for word in parsed.words if word in shared] for parsed in (one, other))
     if len(shared) < 2:
         return False
     our_words, their_words = (
-        [word for word in reading.words if word not in _POSSESSIVES] for reading in (one, other)
+        [word for word in parsed.words if word not in _POSSESSIVES] for parsed in (one, other)
     )
     if _roles_differ(_roles(our_words, shared), _roles(their_words, shared)):
         return True

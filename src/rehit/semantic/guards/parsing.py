@@ -71,7 +71,7 @@ FUNCTION_WORDS = stems(lexicon.FUNCTION_WORDS + lexicon.NEGATIONS)
 _FRAME = FUNCTION_WORDS.union(stems(lexicon.LIGHT_WORDS), *KIND_WORDS.values())
 
 
-class Reading(msgspec.Struct, gc=False):
+class ParsedText(msgspec.Struct, gc=False):
     words: list[str]  # stems in order, less fillers
     content: list[str]  # those of them that say what the text is about
     vocabulary: frozenset[str]
@@ -83,7 +83,7 @@ class Reading(msgspec.Struct, gc=False):
     literals: set[str]  # identifiers and quoted text, which must recur letter for letter
     text: str
 
-    def without(self, dropped: set[str]) -> "Reading":
+    def without(self, dropped: set[str]) -> "ParsedText":
         return msgspec.structs.replace(
             self,
             words=[word for word in self.words if word not in dropped],
@@ -94,11 +94,11 @@ class Reading(msgspec.Struct, gc=False):
 
 
 @lru_cache(maxsize=8192)
-def read(text: str) -> Reading:
+def parse(text: str) -> ParsedText:
     if not text.isascii():
         text = _DASH_FOR_MINUS.sub("-", _SUPERSCRIPT.sub(r"^\g<0>", text))
         text = unicodedata.normalize("NFKC", text).translate(_QUOTES)
-    found = Reading([], [], frozenset(), [], [], [], 0, set(), set(), text)
+    found = ParsedText([], [], frozenset(), [], [], [], 0, set(), set(), text)
     found.literals.update(["".join(parts).strip(" .,?!") for parts in _QUOTED.findall(text)])
     plain = _PHRASE.sub(lambda match: lexicon.PHRASES.get(match[0].lower(), match[0]), text)
     if "'" in plain or "-" in plain:
@@ -146,13 +146,13 @@ def _is_label(letter: str, before: str, capitals_tell: bool) -> bool:
     return before.isdigit() or (letter.isupper() and capitals_tell)
 
 
-def _add_word(found: Reading, word: str) -> None:
+def _add_word(found: ParsedText, word: str) -> None:
     found.words.append(word)
     if word not in _FRAME:
         found.content.append(word)
 
 
-def _add_number(found: Reading, token: str, after_number: bool) -> None:
+def _add_number(found: ParsedText, token: str, after_number: bool) -> None:
     value = lexicon.NUMBER_WORDS.get(token) or (
         token.replace(",", "") if _THOUSANDS.fullmatch(token) else token
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rehit.semantic.guards import lexicon
 from rehit.semantic.guards.order import is_reordered
-from rehit.semantic.guards.parsing import FUNCTION_WORDS, KIND_WORDS, UNITS, Reading, read, stem, stems
+from rehit.semantic.guards.parsing import FUNCTION_WORDS, KIND_WORDS, UNITS, ParsedText, parse, stem, stems
 
 _LOOK_ALIKE = 0.4  # words that differ, for each that is shared
 _SMALL_EDIT = 0.2  # of the shared content words: so few changed words are an edit, not a rewording
@@ -53,9 +53,9 @@ def veto(asked: str, stored: str, earlier: str = "") -> Veto | None:
 
 
 def vetoes(asked: str, stored: str, earlier: str = "") -> Iterator[Veto]:
-    one, other = read(asked), read(stored)
+    one, other = parse(asked), parse(stored)
     if earlier:
-        one, other = _without_repeats(one, other, read(earlier))
+        one, other = _without_repeats(one, other, parse(earlier))
     ours, theirs = one.vocabulary - other.vocabulary, other.vocabulary - one.vocabulary
     look_alike = max(len(ours), len(theirs)) <= _LOOK_ALIKE * len(one.vocabulary & other.vocabulary)
     if _opposed(ours, theirs):
@@ -85,11 +85,13 @@ def vetoes(asked: str, stored: str, earlier: str = "") -> Iterator[Veto]:
         yield edit
 
 
-def _lacks_literals(one: Reading, other: Reading) -> bool:
+def _lacks_literals(one: ParsedText, other: ParsedText) -> bool:
     return any(text not in other.text for text in one.literals)
 
 
-def _without_repeats(one: Reading, other: Reading, earlier: Reading) -> tuple[Reading, Reading]:
+def _without_repeats(
+    one: ParsedText, other: ParsedText, earlier: ParsedText
+) -> tuple[ParsedText, ParsedText]:
     ours, theirs = (
         set(first.content).intersection(earlier.content) - second.vocabulary
         for first, second in ((one, other), (other, one))
@@ -99,7 +101,7 @@ def _without_repeats(one: Reading, other: Reading, earlier: Reading) -> tuple[Re
     return one.without(ours), other.without(theirs)
 
 
-def _numbers_differ(one: Reading, other: Reading) -> bool:
+def _numbers_differ(one: ParsedText, other: ParsedText) -> bool:
     if one.operators != other.operators:
         return True
     if one.numbers == other.numbers:
@@ -111,11 +113,11 @@ def _numbers_differ(one: Reading, other: Reading) -> bool:
     return sorted(_with_units(one)) != sorted(_with_units(other)) or len(one.content) < len(one.numbers)
 
 
-def _with_units(reading: Reading) -> list[tuple[str, str]]:
-    following = zip(reading.words, [*reading.words[1:], ""], strict=False)
+def _with_units(parsed: ParsedText) -> list[tuple[str, str]]:
+    following = zip(parsed.words, [*parsed.words[1:], ""], strict=False)
     return [
-        (word, after if after in reading.content else str(place))
-        for place, (word, after) in enumerate(pair for pair in following if pair[0] in reading.numbers)
+        (word, after if after in parsed.content else str(place))
+        for place, (word, after) in enumerate(pair for pair in following if pair[0] in parsed.numbers)
     ]
 
 
@@ -148,7 +150,7 @@ def _differ_by_prefix(word: str, other: str) -> bool:
     )
 
 
-def _unmatched_names(one: Reading, other: Reading) -> set[str]:
+def _unmatched_names(one: ParsedText, other: ParsedText) -> set[str]:
     names = one.names - other.vocabulary
     return names and {
         name
@@ -157,7 +159,7 @@ def _unmatched_names(one: Reading, other: Reading) -> set[str]:
     }
 
 
-def _abbreviated(one: Reading, other: Reading) -> set[str]:
+def _abbreviated(one: ParsedText, other: ParsedText) -> set[str]:
     """The words of an acronym in either text, and of what it stands for in the other."""
     words = set()
     for short, long in ((one, other), (other, one)):
@@ -168,23 +170,21 @@ def _abbreviated(one: Reading, other: Reading) -> set[str]:
     return words
 
 
-def _ask_for_different_things(one: Reading, other: Reading) -> bool:
+def _ask_for_different_things(one: ParsedText, other: ParsedText) -> bool:
     ours, theirs = _kinds(one), _kinds(other)
     return bool(ours and theirs) and not ours & theirs and ours | theirs != {"manner", "place"}
 
 
-def _kinds(reading: Reading) -> set[str]:
+def _kinds(parsed: ParsedText) -> set[str]:
     kinds = set()
-    for before, word, after in zip(
-        ["", *reading.words], reading.words, [*reading.words[1:], ""], strict=False
-    ):
-        is_conjunction = word in FUNCTION_WORDS and before in reading.content and after != ""
+    for before, word, after in zip(["", *parsed.words], parsed.words, [*parsed.words[1:], ""], strict=False):
+        is_conjunction = word in FUNCTION_WORDS and before in parsed.content and after != ""
         if word in _KINDS and not is_conjunction and (word != "how" or after in FUNCTION_WORDS):
             kinds |= _KINDS[word]
     return kinds
 
 
-def _edited(one: Reading, other: Reading, ours: frozenset[str], theirs: frozenset[str]) -> Veto | None:
+def _edited(one: ParsedText, other: ParsedText, ours: frozenset[str], theirs: frozenset[str]) -> Veto | None:
     """Catches a sentence that is the other with a word or two replaced, added or left out."""
     explained = _abbreviated(one, other) | _joined(one, other) | _joined(other, one)
     added = _unexplained(ours.intersection(one.content) - explained, theirs)
@@ -205,7 +205,7 @@ def _unexplained(words: Set[str], rivals: Set[str]) -> set[str]:
     return {word for word in words if not any(_alike(word, rival) for rival in rivals)}
 
 
-def _lone_contrast(one: Reading, other: Reading) -> Veto | None:
+def _lone_contrast(one: ParsedText, other: ParsedText) -> Veto | None:
     """The content is the same, but one small word is not: "who is" and "who was"."""
     changed = [pair for pair in zip(one.words, other.words, strict=False) if pair[0] != pair[1]]
     if len(one.words) != len(other.words) or len(changed) != 1:
@@ -219,12 +219,12 @@ def _lone_contrast(one: Reading, other: Reading) -> Veto | None:
     )
 
 
-def _loosely(reading: Reading) -> list[str]:
-    return [_INTERCHANGEABLE.get(word, word) for word in reading.words]
+def _loosely(parsed: ParsedText) -> list[str]:
+    return [_INTERCHANGEABLE.get(word, word) for word in parsed.words]
 
 
-def _frame(reading: Reading) -> list[str]:
-    return [word for word in _loosely(reading) if word in FUNCTION_WORDS]
+def _frame(parsed: ParsedText) -> list[str]:
+    return [word for word in _loosely(parsed) if word in FUNCTION_WORDS]
 
 
 def _differ_in_one_place(ours: list[str], theirs: list[str]) -> bool:
@@ -240,7 +240,7 @@ def _common_start(short: list[str], long: list[str]) -> int:
     return next((place for place, word in enumerate(short) if word != long[place]), len(short))
 
 
-def _joined(one: Reading, other: Reading) -> set[str]:
+def _joined(one: ParsedText, other: ParsedText) -> set[str]:
     """Words written apart in one text and as one in the other."""
     pairs = zip(one.words, one.words[1:], strict=False)
     return {word for pair in pairs if "".join(pair) in other.vocabulary for word in (*pair, "".join(pair))}
@@ -252,10 +252,10 @@ def _alike(word: str, other: str) -> bool:
     if min(len(word), len(other)) < 4 or word[:2] != other[:2] or not (word + other).isalpha():
         return False
     root, other_root = _DERIVING.sub("", word), _DERIVING.sub("", other)
-    return bool({word, root} & {other, other_root}) or _is_slip(word, other)
+    return bool({word, root} & {other, other_root}) or _is_typo(word, other)
 
 
-def _is_slip(word: str, other: str) -> bool:
+def _is_typo(word: str, other: str) -> bool:
     """A doubled letter or two swapped ones. Other single changes too often make another word."""
     if min(len(word), len(other)) < 6:
         return False

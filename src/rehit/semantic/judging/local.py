@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rehit.semantic.embedders.base import Embedder
-from rehit.semantic.guards.parsing import read
+from rehit.semantic.guards.parsing import parse
 from rehit.semantic.guards.vetoes import veto, vetoes
 from rehit.semantic.records import name_of
 from rehit.semantic.vectors import Vectors, normalised, packed
@@ -40,7 +40,7 @@ _THOUSANDS_COMMA = re.compile(r",(?=\d{3}(?!\d))")
 _VERDICT = re.compile(r"\W*(yes|no|true|false)\s*(?:[,.!:;—]|$)", re.IGNORECASE)
 
 
-class Said(NamedTuple):
+class AnswerSignature(NamedTuple):
     digest: str
     gist: bytes = b""
     facts: tuple[str, ...] = ()
@@ -74,17 +74,17 @@ class LocalJudge:
     def __init__(self, embedder: Embedder) -> None:
         self._embedder = embedder
         self._meaning = lru_cache(maxsize=256)(self._embed)
-        self._read: dict[str, Said] = {}  # by digest, since canned answers recur
+        self._signatures: dict[str, AnswerSignature] = {}  # by digest, since canned answers recur
 
-    def read(self, answer: str) -> Said:
+    def read(self, answer: str) -> AnswerSignature:
         digest = digest_of(answer)
-        said = self._read.get(digest)
-        if said is None:
-            if len(self._read) >= _MAX_REMEMBERED:
-                self._read.clear()
+        signature = self._signatures.get(digest)
+        if signature is None:
+            if len(self._signatures) >= _MAX_REMEMBERED:
+                self._signatures.clear()
             gist = np.concatenate([self._meaning(_ends(answer)), _WORD_WEIGHT * _bag_of_words(answer)])
-            said = self._read[digest] = Said(digest, packed(gist), facts_of(answer))
-        return said
+            signature = self._signatures[digest] = AnswerSignature(digest, packed(gist), facts_of(answer))
+        return signature
 
     def same(self, one: str, other: str) -> bool:
         if digest_of(one) == digest_of(other):
@@ -127,9 +127,9 @@ def _is_an_edit(one: str, other: str) -> bool:
     """Short answers that are mostly the same words are held to the guards, as questions are."""
     if max(len(one), len(other)) > _SHORT_CHARACTERS:
         return False
-    ours, theirs = read(one), read(other)
+    ours, theirs = parse(one), parse(other)
     shared = len(ours.vocabulary & theirs.vocabulary)
     if ours.vocabulary <= theirs.vocabulary or theirs.vocabulary <= ours.vocabulary:
         # Words were only added, such as a greeting.
-        return any(objection.kind in ("negation", "order") for objection in vetoes(one, other))
+        return any(found.kind in ("negation", "order") for found in vetoes(one, other))
     return shared >= 0.5 * max(len(ours.vocabulary), len(theirs.vocabulary)) and veto(one, other) is not None

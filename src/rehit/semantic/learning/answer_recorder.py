@@ -4,12 +4,12 @@ import msgspec
 
 from rehit.core.counters import Counters
 from rehit.core.entry import Entry
-from rehit.semantic.judging.local import LocalJudge, Said, digest_of
+from rehit.semantic.judging.local import AnswerSignature, LocalJudge, digest_of
 from rehit.semantic.learning.learner import Learner
 from rehit.semantic.learning.tenants import Tenant, Tenants
 from rehit.semantic.learning.wording import CANNED
 from rehit.semantic.options import LOCAL_JUDGE, SemanticOptions
-from rehit.semantic.questions import Answered, Finding, Question
+from rehit.semantic.questions import LookupResult, UpstreamAnswer, UserQuestion
 from rehit.semantic.records import Record, entry_of, record_key
 from rehit.semantic.vectors import unpacked
 
@@ -17,38 +17,46 @@ _JUDGED_GROUPS = 2
 _JUDGED_MEMBERS = 4
 
 
-class Teacher:
+class AnswerRecorder:
     def __init__(
         self, tenants: Tenants, judge: LocalJudge, options: SemanticOptions, counters: Counters
     ) -> None:
         self._tenants, self._judge, self._options, self._counters = tenants, judge, options, counters
 
-    def learn(self, question: Question, finding: Finding, answered: Answered) -> list[list[str]]:
+    def record_answer(
+        self, question: UserQuestion, result: LookupResult, upstream_answer: UpstreamAnswer
+    ) -> list[list[str]]:
         """Returns, by group, the keys of the answers that another judge is to compare this one with."""
-        entry, is_local = answered.entry, self._options.judge == LOCAL_JUDGE
-        if finding.asked is None or (entry is None and not finding.is_audit):
+        entry, is_local = upstream_answer.entry, self._options.judge == LOCAL_JUDGE
+        if result.asked is None or (entry is None and not result.is_audit):
             return []
-        said = self._judge.read(answered.text) if is_local else Said(digest_of(answered.text))
-        fresh_until = entry.fresh_until if entry and answered.may_serve else 0.0
-        record = msgspec.structs.replace(finding.asked, fresh_until=fresh_until, **said._asdict())
-        finding.asked = record
+        signature = (
+            self._judge.read(upstream_answer.text)
+            if is_local
+            else AnswerSignature(digest_of(upstream_answer.text))
+        )
+        fresh_until = entry.fresh_until if entry and upstream_answer.may_serve else 0.0
+        record = msgspec.structs.replace(result.asked, fresh_until=fresh_until, **signature._asdict())
+        result.asked = record
         tenant = self._tenants.get(record.tenant)
         with tenant.lock:
-            rivals = [] if is_local else self._rivals(tenant, record, finding)
-            record.is_judged = not rivals
+            keys_to_judge = [] if is_local else self._keys_to_judge(tenant, record, result)
+            record.is_judged = not keys_to_judge
             if entry is not None:
                 record.group = tenant.add(record)
-            if finding.is_audit and finding.matched is not None and not rivals:
+            if result.is_audit and result.matched is not None and not keys_to_judge:
                 self._note_verdict(
-                    tenant, record, not self._agree(tenant.learner, record, finding.matched, answered)
+                    tenant, record, not self._agree(tenant.learner, record, result.matched, upstream_answer)
                 )
             if entry is not None:
                 self._save(tenant, question, record, entry)
-        return rivals
+        return keys_to_judge
 
-    def settle(self, question: Question, finding: Finding, entry: Entry | None, same_as: str) -> None:
+    def record_verdict(
+        self, question: UserQuestion, result: LookupResult, entry: Entry | None, same_as: str
+    ) -> None:
         """Takes another judge's verdict: the key of an answer that says the same, or none."""
-        unjudged, tenant = finding.asked, self._tenants.find(question.scope.tenant)
+        unjudged, tenant = result.asked, self._tenants.find(question.scope.tenant)
         if unjudged is None or tenant is None:
             return
         with tenant.lock:
@@ -59,9 +67,9 @@ class Teacher:
             is_kept = tenant.records.get(record.key) is unjudged
             if is_kept:
                 record.group = tenant.add(record)
-            if finding.is_audit and finding.matched is not None:
+            if result.is_audit and result.matched is not None:
                 self._note_verdict(
-                    tenant, record, group is None or learner.group_of(finding.matched) is not group
+                    tenant, record, group is None or learner.group_of(result.matched) is not group
                 )
             if is_kept and entry is not None:
                 self._save(tenant, question, record, entry)
@@ -80,26 +88,32 @@ class Teacher:
                     return digest_of(one) == digest_of(other)
         return self._judge.same(one, other)
 
-    def _agree(self, learner: Learner, record: Record, matched: Record, answered: Answered) -> bool:
+    def _agree(
+        self, learner: Learner, record: Record, matched: Record, upstream_answer: UpstreamAnswer
+    ) -> bool:
         if record.digest == matched.digest:
             return True
         ours, theirs = learner.group_of(record), learner.group_of(matched)
         has_groups = ours is not None and theirs is not None
-        if record.gist and answered.audited is not None and (learner.wording is None or not has_groups):
-            return self._judge.same(answered.audited, answered.text)
+        if (
+            record.gist
+            and upstream_answer.audited is not None
+            and (learner.wording is None or not has_groups)
+        ):
+            return self._judge.same(upstream_answer.audited, upstream_answer.text)
         return has_groups and ours is theirs
 
-    def _rivals(self, tenant: Tenant, record: Record, finding: Finding) -> list[list[str]]:
+    def _keys_to_judge(self, tenant: Tenant, record: Record, result: LookupResult) -> list[list[str]]:
         """Another judge costs money, so it is asked only where its verdict is a label or an audit."""
         learner = tenant.learner
-        is_wanted = finding.is_audit or self._options.similarity is None
+        is_wanted = result.is_audit or self._options.similarity is None
         is_known = learner.group_saying(record.context, record.digest) is not None
         if not tenant.is_judge_failing and (is_known or not is_wanted):
             return []
         near, candidate = learner.assess(record, unpacked([record.vector])[0])
-        audited = learner.group_of(finding.matched) if finding.matched else None
+        audited = learner.group_of(result.matched) if result.matched else None
         groups = dict.fromkeys(filter(None, [audited, *(candidate.evidence.groups if candidate else ())]))
-        rivals = []
+        keys_to_judge = []
         for group in list(groups)[:_JUDGED_GROUPS]:
             members = [
                 member
@@ -109,8 +123,8 @@ class Teacher:
             keys = dict.fromkeys(
                 member.key for member in members if member.digest and member.key != record.key
             )
-            rivals.append(list(keys)[:_JUDGED_MEMBERS])
-        return [keys for keys in rivals if keys]
+            keys_to_judge.append(list(keys)[:_JUDGED_MEMBERS])
+        return [keys for keys in keys_to_judge if keys]
 
     def _note_verdict(self, tenant: Tenant, record: Record, is_wrong: bool) -> None:
         record.was_wrong = is_wrong
@@ -118,7 +132,7 @@ class Teacher:
             tenant.count(record, 1)
         self._counters.add("semantic_audits", kind=record.role, verdict="wrong" if is_wrong else "right")
 
-    def _save(self, tenant: Tenant, question: Question, record: Record, answer: Entry) -> None:
+    def _save(self, tenant: Tenant, question: UserQuestion, record: Record, answer: Entry) -> None:
         entry = entry_of(
             record_key(record.key),
             record,
@@ -131,5 +145,5 @@ class Teacher:
         self._tenants.own(record)
         if not self._tenants.follower.put(entry):  # a purge came while the answer was on its way
             tenant.remove(record.key, is_purge=False)
-        tenant.study_if_due()
+        tenant.rebuild_if_due()
         self._tenants.publish(tenant)

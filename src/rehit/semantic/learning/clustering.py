@@ -23,12 +23,12 @@ def renumbered(clusters: Numbers) -> Numbers:
     return np.unique(clusters, return_inverse=True)[1]
 
 
-def linked(vectors: Vectors, least: float) -> Numbers:
+def linked(vectors: Vectors, min_score: float) -> Numbers:
     """Average linkage: clusters that are each other's nearest merge, until none are close enough."""
     clusters = renumbered((vectors @ vectors.T >= 0.9995).argmax(axis=1))  # or copies would merge one a round
     while True:
         means = group_means(vectors, clusters)
-        merged = _merge_mutual(means @ means.T, least)
+        merged = _merge_mutual(means @ means.T, min_score)
         if merged is None:
             return clusters
         clusters = merged[clusters]
@@ -97,9 +97,9 @@ def _links(clusters: Numbers, neighbours: Numbers, chosen: Numbers) -> tuple[Num
     return across, among * 2 * np.outer(size, size) / (both * (both - 1))
 
 
-def _merge_mutual(scores: Numbers, least: float) -> Numbers | None:
+def _merge_mutual(scores: Numbers, min_score: float) -> Numbers | None:
     """New numbers under which each mutually best pair is one; None if there is no such pair."""
     np.fill_diagonal(scores, -2)
     each, best = np.arange(len(scores)), scores.argmax(axis=1)
-    is_mutual = (best[best] == each) & (scores[each, best] >= least) & (best != each)
+    is_mutual = (best[best] == each) & (scores[each, best] >= min_score) & (best != each)
     return renumbered(np.where(is_mutual, np.minimum(each, best), each)) if is_mutual.any() else None

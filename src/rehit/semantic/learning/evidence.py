@@ -36,7 +36,7 @@ class Evidence(NamedTuple):
 
 class Screening(NamedTuple):
     row: int | None  # of the neighbour whose answer may be served
-    objection: str = ""  # the kind of veto that stood, or that evidence outweighed
+    veto_kind: str = ""  # the kind of veto that stood, or that evidence outweighed
 
 
 def weigh(question: str, vector: Vectors, near: Neighbours, whiten: Whitening | None) -> Evidence:
@@ -94,13 +94,13 @@ def screen(asked: Record, near: Neighbours, group: Group) -> Screening:
     pairs = enumerate(zip(near.groups, near.records, strict=True))
     rows = [row for row, (other, record) in pairs if other is group and record.fresh_until > asked.time]
     for row in rows[:_MEMBERS_TRIED]:
-        objections = list(vetoes(asked.question, near.records[row].question, asked.earlier))
-        standing = [veto for veto in objections if veto.is_firm or not group.overrules(veto.kind)]
-        if not standing:
-            return Screening(row, objections[0].kind if objections else "")
-        if any(veto.is_firm or not veto.words <= group.terms().keys() for veto in standing):
-            return Screening(None, standing[0].kind)
-    return Screening(None, standing[0].kind if rows else "")
+        all_vetoes = list(vetoes(asked.question, near.records[row].question, asked.earlier))
+        upheld = [veto for veto in all_vetoes if veto.is_firm or not group.overrules(veto.kind)]
+        if not upheld:
+            return Screening(row, all_vetoes[0].kind if all_vetoes else "")
+        if any(veto.is_firm or not veto.words <= group.terms().keys() for veto in upheld):
+            return Screening(None, upheld[0].kind)
+    return Screening(None, upheld[0].kind if rows else "")
 
 
 def _word_fit(terms: frozenset[str], group: Group) -> float:

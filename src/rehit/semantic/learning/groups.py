@@ -6,7 +6,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from rehit.semantic.guards.parsing import read
+from rehit.semantic.guards.parsing import parse
 from rehit.semantic.index import Index
 from rehit.semantic.records import Record
 from rehit.semantic.vectors import Vectors, Whitening, unpacked
@@ -18,7 +18,7 @@ _MAX_COUNTED = 500  # members whose words and answers describe a group
 @lru_cache(maxsize=256)
 def terms_of(question: str) -> frozenset[str]:
     """Its words and pairs of words."""
-    words = read(question).words
+    words = parse(question).words
     return frozenset([*words, *map(" ".join, pairwise(words))])
 
 
@@ -92,7 +92,7 @@ class Group:
         return list(islice(self.members, _MAX_COUNTED))
 
 
-class Pool:
+class ContextPool:
     """One context's questions. A look-up never leaves its pool."""
 
     def __init__(self, dimensions: int) -> None:

@@ -15,7 +15,7 @@ from rehit.semantic.vectors import Vectors, unpacked
 _TRIED = 4
 
 
-class Histories:
+class HistoryIndex:
     """Finds the records whose contexts were made for a history like a given one."""
 
     def __init__(self) -> None:
@@ -32,23 +32,27 @@ class Histories:
             if not self._indexes[record.history.settings]:
                 del self._indexes[record.history.settings]
 
-    def near(self, settings: str, vector: Vectors, least: float) -> list[Record]:
+    def near(self, settings: str, vector: Vectors, min_cosine: float) -> list[Record]:
         if settings not in self._indexes:
             return []
         records, cosines, _ = self._indexes[settings].nearest(vector, 4 * _TRIED)
-        close = [record for record, cosine in zip(records, cosines, strict=True) if cosine >= least]
+        close = [record for record, cosine in zip(records, cosines, strict=True) if cosine >= min_cosine]
         return list({record.context: record for record in close}.values())[:_TRIED]
 
 
 def is_same_chain(
-    ours: History, theirs: History, embedder: Embedder, least: float, same_answer: Callable[[str, str], bool]
+    ours: History,
+    theirs: History,
+    embedder: Embedder,
+    min_cosine: float,
+    same_answer: Callable[[str, str], bool],
 ) -> bool:
     reworded = [pair for pair in zip(ours.asked, theirs.asked, strict=True) if pair[0] != pair[1]]
     if any(veto(*pair) for pair in reworded):
         return False
     # A single question is its history's vector, which has been compared already.
     if len(ours.asked) > 1 and any(
-        float(one @ other) < least for one, other in map(embedder.embed, reworded)
+        float(one @ other) < min_cosine for one, other in map(embedder.embed, reworded)
     ):
         return False
     return all(

@@ -9,14 +9,16 @@ import numpy as np
 from rehit.semantic.judging.local import facts_conflict
 from rehit.semantic.learning.clustering import ESTABLISHED
 from rehit.semantic.learning.evidence import NEIGHBOURS, Evidence, Neighbours, Screening, screen, weigh
-from rehit.semantic.learning.groups import Group, Pool
-from rehit.semantic.learning.histories import Histories
+from rehit.semantic.learning.groups import ContextPool, Group
+from rehit.semantic.learning.histories import HistoryIndex
 from rehit.semantic.learning.risk import Label, RiskModel
-from rehit.semantic.learning.wording import Wording
+from rehit.semantic.learning.wording import WordingModel
 from rehit.semantic.records import Record
 from rehit.semantic.vectors import Vectors, Whitening, group_means, unpacked
 
-STUDIED = 3000  # the latest records, from which the wording, the metric and the risk model are learned
+TRAINING_RECORDS = (
+    3000  # the latest records, from which the wording, the metric and the risk model are learned
+)
 
 _RELATED_COSINE = 0.5  # below it, a stored question is no candidate at all
 _FIRST_METRIC = 100
@@ -44,15 +46,15 @@ class Learner:
     """Not safe across threads: its owner holds a lock."""
 
     def __init__(
-        self, scaled: Callable[[float], float], wording: Wording | None, ignoring_facts: set[str]
+        self, scaled: Callable[[float], float], wording: WordingModel | None, ignoring_facts: set[str]
     ) -> None:
         self._ignoring_facts = ignoring_facts
         self.wording = wording
         self.risk = RiskModel()
-        self.histories = Histories()
+        self.histories = HistoryIndex()
         self.records: dict[str, Record] = {}  # by key, oldest first
         self._related = scaled(_RELATED_COSINE)
-        self._pools: dict[str, Pool] = {}
+        self._pools: dict[str, ContextPool] = {}
         self._metric: Whitening | None = None
         self._until_metric = _FIRST_METRIC
         self._assessed: tuple[str, Assessment] | None = None  # a look-up's, until the records change
@@ -96,24 +98,24 @@ class Learner:
         (vector,) = unpacked([record.vector])
         key, assessment = self._assessed or ("", Assessment())
         near, candidate = assessment if key == record.key else self.assess(record, vector)
-        group = group or self._place(record, near)
+        group = group or self._find_group(record, near)
         if candidate and record.is_judged:
             best, features = candidate.evidence.groups[0], candidate.evidence.features
             is_wrong = best.name != group
-            if candidate.screening.objection:
-                best.note_veto(candidate.screening.objection, was_right=is_wrong)
+            if candidate.screening.veto_kind:
+                best.note_veto(candidate.screening.veto_kind, was_right=is_wrong)
             if candidate.screening.row is not None:
                 label = Label(features, is_wrong, candidate.is_servable)
                 self.risk.add(record.key, label, is_surprise=is_wrong and record.role != "miss")
             if is_replay and candidate.is_servable:
                 self.risk.note_look_up(features, record.weight)
-        self._file(record, vector, group)
+        self._insert(record, vector, group)
         return group
 
-    def add_unstudied(self, records: Sequence[Record]) -> None:
+    def add_without_labels(self, records: Sequence[Record]) -> None:
         """Files records in the groups that they name, and takes no labels from them."""
         for record, vector in zip(records, unpacked([record.vector for record in records]), strict=True):
-            self._file(record, vector, self._place(record, None))
+            self._insert(record, vector, self._find_group(record, None))
 
     def remove(self, key: str, is_purge: bool) -> None:
         record = self.records.pop(key, None)
@@ -129,16 +131,16 @@ class Learner:
         if is_purge and self._metric is not None:
             self._metric, self._until_metric = None, 0
 
-    def _file(self, record: Record, vector: Vectors, group: str) -> None:
+    def _insert(self, record: Record, vector: Vectors, group: str) -> None:
         if record.context not in self._pools:
-            self._pools[record.context] = Pool(len(vector))
+            self._pools[record.context] = ContextPool(len(vector))
         self._pools[record.context].add(record, vector, group)
         self.records[record.key] = record
         self.histories.add(record)
         self._assessed = None
         self._until_metric -= 1
 
-    def _place(self, record: Record, near: Neighbours | None) -> str:
+    def _find_group(self, record: Record, near: Neighbours | None) -> str:
         if (known := self.group_saying(record.context, record.digest)) is not None:
             return known.name
         if near is None or not record.gist or self.wording is None:
@@ -157,7 +159,7 @@ class Learner:
         return max(joinable)[2] if joinable else record.digest
 
     def _fit_metric(self) -> None:
-        latest = list(islice(reversed(self.records.values()), STUDIED))
+        latest = list(islice(reversed(self.records.values()), TRAINING_RECORDS))
         self._until_metric = max(_FIRST_METRIC // 2, int(_METRIC_GROWTH * len(latest)))
         groups = [self._pools[record.context].group_of[record] for record in latest]
         numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}

@@ -8,22 +8,22 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rehit.semantic.learning.learner import STUDIED, Learner
-from rehit.semantic.learning.wording import Wording, study_wording
+from rehit.semantic.learning.learner import TRAINING_RECORDS, Learner
+from rehit.semantic.learning.wording import WordingModel, fit_wording
 from rehit.semantic.records import Record
 
 _BATCH = 2000
 
 
 class Grouping(NamedTuple):
-    wording: Wording | None
+    wording: WordingModel | None
     groups: dict[str, str]  # by record, where the wording varies
     ignoring_facts: set[str]  # the groups whose figures are mere wording
 
 
 def regroup(records: Sequence[Record], scaled: Callable[[float], float]) -> Grouping:
     """`records` are oldest first."""
-    wording, clusters = study_wording([record for record in records[-STUDIED:] if record.gist], scaled)
+    wording, clusters = fit_wording([record for record in records[-TRAINING_RECORDS:] if record.gist], scaled)
     grouping, taken = Grouping(wording, {}, set()), set()
     for members, ignores_facts in sorted(clusters, key=lambda cluster: -len(cluster.members)):
         # A group keeps its name if it can, since older records know it by that.
@@ -38,9 +38,9 @@ def regroup(records: Sequence[Record], scaled: Callable[[float], float]) -> Grou
 
 def replay(records: Sequence[Record], scaled: Callable[[float], float], grouping: Grouping) -> Learner:
     learner = Learner(scaled, grouping.wording, grouping.ignoring_facts)
-    older = records[:-STUDIED]
+    older = records[:-TRAINING_RECORDS]
     for start in range(0, len(older), _BATCH):
-        learner.add_unstudied(older[start : start + _BATCH])
-    for record in records[-STUDIED:]:
+        learner.add_without_labels(older[start : start + _BATCH])
+    for record in records[-TRAINING_RECORDS:]:
         learner.add(record, grouping.groups.get(record.key, ""), is_replay=True)
     return learner

@@ -32,7 +32,7 @@ class Label(NamedTuple):
 class RiskModel:
     def __init__(self) -> None:
         self.labels: dict[str, Label] = {}  # by question, oldest first
-        self.least_cosine = 1.0  # below it, the labels hold too few right candidates to go by
+        self.min_cosine = 1.0  # below it, the labels hold too few right candidates to go by
         self._look_ups: deque[list[float]] = deque(maxlen=_MAX_LOOK_UPS)
         self._weights: list[float] = []
         self._bias = 0.0
@@ -84,7 +84,7 @@ class RiskModel:
             return
         weights, self._bias = fit_logistic(features, is_wrong)
         self._weights = weights.tolist()
-        self.least_cosine = float(np.quantile(features[~is_wrong, 0], 0.02))
+        self.min_cosine = float(np.quantile(features[~is_wrong, 0], 0.02))
         self._risks = np.sort(logistic(np.array(self._look_ups) @ weights + self._bias))
         predicted = logistic(features[is_servable] @ weights + self._bias)
         modelled = np.cumsum(self._risks) / np.arange(1, len(self._risks) + 1)

@@ -12,11 +12,11 @@ from rehit.semantic.learning.rebuild import regroup, replay
 from rehit.semantic.learning.wording import CANNED
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.records import RECORD_PREFIX, Record, record_key, value_of
-from rehit.semantic.stats import Standing, publish_standing
+from rehit.semantic.stats import TenantStatus, publish_status
 from rehit.stores.tiered.store import TieredStore
 
-_FIRST_STUDY = 60
-_STUDY_GROWTH = 0.4
+_FIRST_REBUILD = 60
+_REBUILD_GROWTH = 0.4
 _PURGE_WEIGHT = 5  # a purged record brings the next study this much nearer than a new one
 _PUBLISH_EVERY = 20
 
@@ -29,18 +29,18 @@ class Tenant:
         self.lock = threading.RLock()
         self.records: dict[str, Record] = {}
         self.verdicts: Counter[bool] = Counter()  # of the random audits among the records
-        self.published: Standing | None = None
+        self.published: TenantStatus | None = None
         self.is_judge_failing = False
         self._scaled, self._later = scaled, later
         self._learner: Learner | None = None
-        self._until_study = _FIRST_STUDY
-        self._is_studying = False
+        self._until_rebuild = _FIRST_REBUILD
+        self._is_rebuilding = False
         self._was_purged = False  # since the last study
 
     @property
     def learner(self) -> Learner:
         if self._learner is None:
-            records = self._begin_study()
+            records = self._begin_rebuild()
             self._learner = replay(records, self._scaled, regroup(records, self._scaled))
         return self._learner
 
@@ -50,7 +50,7 @@ class Tenant:
         group = self._learner.add(record) if self._learner else ""
         self.records[record.key] = record
         self.count(record, 1)
-        self._until_study -= 1
+        self._until_rebuild -= 1
         return group
 
     def remove(self, key: str, is_purge: bool) -> None:
@@ -58,30 +58,30 @@ class Tenant:
             self.count(record, -1)
             if self._learner:
                 self._learner.remove(key, is_purge)
-            self._until_study -= _PURGE_WEIGHT * is_purge
+            self._until_rebuild -= _PURGE_WEIGHT * is_purge
             self._was_purged |= is_purge
 
     def count(self, record: Record, step: int) -> None:
         if record.role == "audit" and record.was_wrong is not None:
             self.verdicts[record.was_wrong] += step
 
-    def study_if_due(self) -> None:
+    def rebuild_if_due(self) -> None:
         """Learns the wording again as the records grow, beside the learner that goes on serving."""
-        if self._until_study <= 0 and self._learner and not self._is_studying:
-            self._is_studying = True
+        if self._until_rebuild <= 0 and self._learner and not self._is_rebuilding:
+            self._is_rebuilding = True
             if self._later:
-                self._later(self._study)
+                self._later(self._rebuild)
             else:
-                self._study()
+                self._rebuild()
 
-    def _begin_study(self) -> list[Record]:
-        self._until_study = max(_FIRST_STUDY, int(_STUDY_GROWTH * len(self.records)))
+    def _begin_rebuild(self) -> list[Record]:
+        self._until_rebuild = max(_FIRST_REBUILD, int(_REBUILD_GROWTH * len(self.records)))
         return sorted(self.records.values(), key=lambda record: record.time)
 
-    def _study(self) -> None:
+    def _rebuild(self) -> None:
         try:
             with self.lock:
-                records, current = self._begin_study(), self.learner
+                records, current = self._begin_rebuild(), self.learner
                 must_forget, self._was_purged = self._was_purged, False
             grouping = regroup(records, self._scaled)
             wording = grouping.wording
@@ -99,7 +99,7 @@ class Tenant:
                         learner.add(record, is_replay=True)
                 self._learner = learner
         finally:
-            self._is_studying = False
+            self._is_rebuilding = False
 
 
 class Tenants:
@@ -122,7 +122,7 @@ class Tenants:
     def get(self, name: str) -> Tenant:
         return self._tenants.get(name) or self._tenants.setdefault(name, self._new(name))
 
-    def own(self, record: Record) -> None:
+    def note_owner(self, record: Record) -> None:
         self._owners[record_key(record.key)] = record.tenant
 
     def is_learning(self, tenant: Tenant) -> bool:
@@ -133,7 +133,7 @@ class Tenants:
         """Leaves the tenant's standing where stats find it. Call it with the tenant's lock."""
         if not tenant.records:
             return
-        standing = Standing(
+        status = TenantStatus(
             learning=self.is_learning(tenant),
             max_error=None if self._options.similarity is not None else self._options.budget_of(tenant.name),
             questions=len(tenant.records),
@@ -142,16 +142,16 @@ class Tenants:
             audits_wrong=tenant.verdicts[True],
         )
         last = tenant.published
-        is_news = last is None or (last.learning, last.audits) != (standing.learning, standing.audits)
+        has_changed = last is None or (last.learning, last.audits) != (status.learning, status.audits)
         if (
             is_forced
-            or is_news
-            or (last and abs(standing.questions - last.questions) >= min(_PUBLISH_EVERY, last.questions / 10))
+            or has_changed
+            or (last and abs(status.questions - last.questions) >= min(_PUBLISH_EVERY, last.questions / 10))
         ):
-            tenant.published = standing
-            publish_standing(self._store, standing, record_key(next(reversed(tenant.records))))
+            tenant.published = status
+            publish_status(self._store, status, record_key(next(reversed(tenant.records))))
 
-    def study_all(self) -> None:
+    def publish_all(self) -> None:
         for tenant in list(self._tenants.values()):
             with tenant.lock:
                 self.publish(tenant)
@@ -159,22 +159,22 @@ class Tenants:
     def reset(self, entries: Iterable[Entry]) -> None:
         tenants: dict[str, Tenant] = {}
         owners = {}
-        for record in self._ours(entries):
+        for record in self._readable_records(entries):
             if record.tenant not in tenants:
                 tenants[record.tenant] = self._new(record.tenant)
             tenants[record.tenant].add(record)
             owners[record_key(record.key)] = record.tenant
         self._tenants, self._owners = tenants, owners
         if self._later:
-            self._later(self.study_all)
+            self._later(self.publish_all)
 
     def take(self, entries: list[Entry]) -> None:
-        for record in self._ours(entries):
+        for record in self._readable_records(entries):
             tenant = self.get(record.tenant)
             with tenant.lock:
-                self.own(record)
+                self.note_owner(record)
                 tenant.add(record)
-                tenant.study_if_due()
+                tenant.rebuild_if_due()
                 if record.role == "complaint":
                     self.publish(tenant, is_forced=True)
 
@@ -189,13 +189,13 @@ class Tenants:
                         tenant.remove(key, is_purge)
                     if not tenant.records:
                         self._tenants.pop(name, None)
-                    tenant.study_if_due()
+                    tenant.rebuild_if_due()
                     self.publish(tenant, is_forced=is_purge)
 
     def _new(self, name: str) -> Tenant:
         return Tenant(name, self._embedder.scaled, self._later)
 
-    def _ours(self, entries: Iterable[Entry]) -> Iterable[Record]:
+    def _readable_records(self, entries: Iterable[Entry]) -> Iterable[Record]:
         """Another embedder's records stay in the store, for workers that use it, and are never searched."""
         for entry in entries:
             record = value_of(entry, Record)

@@ -30,7 +30,7 @@ _INCIDENTAL_SHARE = 0.25  # of a cluster's twins whose figures differ: then its 
 _ONE_TOPIC_COSINE = 0.45
 
 
-class Wording(NamedTuple):
+class WordingModel(NamedTuple):
     """A score is an answer's mean whitened cosine with the answers of a group."""
 
     whiten: Whitening | None  # None where answers are canned
@@ -43,12 +43,12 @@ class Cluster(NamedTuple):
     ignores_facts: bool = False  # such as a reference number in each answer
 
 
-CANNED = Wording(None)
+CANNED = WordingModel(None)
 
 
-def study_wording(
+def fit_wording(
     records: Sequence[Record], scaled: Callable[[float], float]
-) -> tuple[Wording | None, list[Cluster]]:
+) -> tuple[WordingModel | None, list[Cluster]]:
     """None until enough twins have been seen. There are no clusters unless the wording varies."""
     by_context = defaultdict(list)
     for row, record in enumerate(records):
@@ -85,8 +85,8 @@ def _nearest_questions(questions: Vectors, contexts: list[Numbers]) -> tuple[Num
     return neighbours, best
 
 
-def _twins(records: Sequence[Record], nearest: Numbers, cosines: Numbers, least: float) -> Numbers:
-    rows = [row for row in np.argsort(-cosines).tolist() if cosines[row] >= least]
+def _twins(records: Sequence[Record], nearest: Numbers, cosines: Numbers, min_cosine: float) -> Numbers:
+    rows = [row for row in np.argsort(-cosines).tolist() if cosines[row] >= min_cosine]
     pairs = dict.fromkeys((min(row, int(nearest[row])), max(row, int(nearest[row]))) for row in rows)
     closest = list(pairs)[:_MAX_TWINS]
     return np.array(
@@ -96,7 +96,7 @@ def _twins(records: Sequence[Record], nearest: Numbers, cosines: Numbers, least:
 
 def _cluster(
     gists: Vectors, twins: Numbers, contexts: list[Numbers], neighbours: Numbers
-) -> tuple[Wording | None, Numbers]:
+) -> tuple[WordingModel | None, Numbers]:
     centre, clusters = gists.mean(axis=0), np.arange(len(gists))
     scores = _held_out_scores(gists, centre, twins)
     whitened = _whitening(gists, centre, twins[scores >= np.quantile(scores, 0.2)])(gists)
@@ -117,7 +117,7 @@ def _cluster(
     clusters = split_unmixed(whitened, merge_mixed(whitened, clusters, neighbours), neighbours)
     is_anchor = anchors(clusters, neighbours)
     loose = _loose_score(whitened, clusters, is_anchor, tight)
-    return Wording(whiten, max(tight, loose), loose), _absorb_strays(
+    return WordingModel(whiten, max(tight, loose), loose), _absorb_strays(
         whitened, clusters, is_anchor, contexts, loose
     )
 

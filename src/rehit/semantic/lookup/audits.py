@@ -25,16 +25,18 @@ class LastHit(NamedTuple):
 class Auditor:
     def __init__(self, options: SemanticOptions, retry_cosine: float) -> None:
         self._rate, self._retry_cosine = options.audit_rate, retry_cosine
-        self._chance = random.Random(options.seed)
+        self._rng = random.Random(options.seed)
         self._last_hits: dict[str, LastHit] = {}
-        self._owed: dict[str, int] = {}  # hits by context; a run of one topic must not audit every other hit
+        self._retry_debt: dict[
+            str, int
+        ] = {}  # hits by context; a run of one topic must not audit every other hit
 
     def note_hit(self, asked: Record, matched: Record) -> None:
         if len(self._last_hits) >= _MAX_CONTEXTS:
             self._last_hits.clear()
-            self._owed.clear()
-        if self._owed.get(asked.context):
-            self._owed[asked.context] -= 1
+            self._retry_debt.clear()
+        if self._retry_debt.get(asked.context):
+            self._retry_debt[asked.context] -= 1
         self._last_hits[asked.context] = LastHit(asked.key, asked.time, asked.vector, matched.digest)
 
     def take_last_hit(self, context: str) -> LastHit | None:
@@ -43,12 +45,12 @@ class Auditor:
 
     def draw(self, asked: Record, matched: Record, last: LastHit | None) -> None:
         """Gives the record its role. The random draw comes first, so that those audits are a fair sample."""
-        if self._chance.random() < self._rate:
+        if self._rng.random() < self._rate:
             asked.role, asked.weight = "audit", round(1 / self._rate)
         elif last is not None and self._is_retry(asked, matched, last):
-            owed = self._owed.get(asked.context, 0)
-            if owed < _RETRY_BURST * _HITS_A_RETRY:
-                asked.role, self._owed[asked.context] = "retry", owed + _HITS_A_RETRY
+            debt = self._retry_debt.get(asked.context, 0)
+            if debt < _RETRY_BURST * _HITS_A_RETRY:
+                asked.role, self._retry_debt[asked.context] = "retry", debt + _HITS_A_RETRY
 
     def _is_retry(self, asked: Record, matched: Record, last: LastHit) -> bool:
         if asked.time - last.time > _RETRY_SECONDS or asked.key == last.key:

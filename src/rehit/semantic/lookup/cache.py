@@ -8,13 +8,13 @@ from rehit.semantic.faq.index import FaqIndex
 from rehit.semantic.faq.mismatch_index import MismatchIndex
 from rehit.semantic.following import Later
 from rehit.semantic.judging.local import LocalJudge
-from rehit.semantic.learning.answer_recorder import Teacher
+from rehit.semantic.learning.answer_recorder import AnswerRecorder
 from rehit.semantic.learning.histories import is_same_chain
 from rehit.semantic.learning.tenants import Tenant, Tenants
 from rehit.semantic.lookup.audits import RETRY_COSINE, Auditor
 from rehit.semantic.lookup.selection import Choice, above_threshold, within_budget
 from rehit.semantic.options import SemanticOptions
-from rehit.semantic.questions import Finding, Question
+from rehit.semantic.questions import LookupResult, UserQuestion
 from rehit.semantic.records import History, Record, record_key
 from rehit.semantic.vectors import Vectors, normalised, packed
 from rehit.stores.tiered.store import TieredStore
@@ -33,23 +33,23 @@ class SemanticCache:
         later: Later | None = None,
     ) -> None:
         """`soon` runs short tasks in the background, and `later` long ones. By default, they run in line."""
-        self._store, self._options, (self._embedder, self._reader) = store, options, models
+        self._store, self._options, (self._embedder, self._local_embedder) = store, options, models
         self._auditor = Auditor(options, self._embedder.scaled(RETRY_COSINE))
-        self._judge = LocalJudge(self._reader)
+        self._judge = LocalJudge(self._local_embedder)
         self._tenants = Tenants(store, options, self._embedder, soon, later)
-        self._faq = FaqIndex(store, self._reader, soon)
-        self._mismatches = MismatchIndex(store, self._reader, soon)
+        self._faq = FaqIndex(store, self._local_embedder, soon)
+        self._mismatches = MismatchIndex(store, self._local_embedder, soon)
         self._followers = (self._tenants.follower, self._faq.follower, self._mismatches.follower)
-        self.teacher = Teacher(self._tenants, self._judge, options, store.counters)
+        self.recorder = AnswerRecorder(self._tenants, self._judge, options, store.counters)
         self._catch_up()
 
     def close(self) -> None:
         for follower in self._followers:
             follower.close()
 
-    def look_up(self, question: Question) -> Finding:
+    def look_up(self, question: UserQuestion) -> LookupResult:
         if not self._embedder.reads_whole(question.text):
-            return Finding(detail="too-long")
+            return LookupResult(detail="too-long")
         self._catch_up()
         (vector,) = self._embedder.embed([question.text])
         tenant = self._tenants.find(question.scope.tenant)
@@ -68,16 +68,16 @@ class SemanticCache:
             return pinned
         last_hit = self._auditor.take_last_hit(context)
         if tenant is None:
-            return Finding(
+            return LookupResult(
                 detail="learning" if self._options.similarity is None else "dissimilar", asked=asked
             )
         found = self._stored(tenant, asked, vector, question.max_error)
         if isinstance(found, str):
-            return Finding(detail=found, asked=asked)
+            return LookupResult(detail=found, asked=asked)
         (matched, similarity), entry = found
         if question.may_audit and question.scope.may_store and matched.key != asked.key:
             self._auditor.draw(asked, matched, last_hit)
-        return Finding(
+        return LookupResult(
             detail="audit" if asked.role != "miss" and self._options.similarity is None else "semantic",
             asked=asked,
             entry=entry,
@@ -86,52 +86,52 @@ class SemanticCache:
             similarity=min(similarity, 1.0),
         )
 
-    def served(self, question: Question, finding: Finding) -> None:
+    def served(self, question: UserQuestion, result: LookupResult) -> None:
         """Quick enough for the event loop."""
-        if finding.asked is not None and finding.matched is not None and question.scope.may_store:
-            self._auditor.note_hit(finding.asked, finding.matched)
+        if result.asked is not None and result.matched is not None and question.scope.may_store:
+            self._auditor.note_hit(result.asked, result.matched)
 
     def _catch_up(self) -> None:
         for follower in self._followers:
             follower.catch_up()
 
-    def _resolve(self, tenant: Tenant | None, question: Question) -> tuple[str, History | None]:
+    def _resolve(self, tenant: Tenant | None, question: UserQuestion) -> tuple[str, History | None]:
         """The context to search: the question's own, or that of a history which its own rewords."""
         history = question.history
         if history is None or not all(map(self._embedder.reads_whole, history.asked)):
             return question.context, None
         vector = normalised(self._embedder.embed(history.asked).sum(axis=0))
-        least, others = self._options.similarity or self._embedder.scaled(_CHAIN_COSINE), []
+        min_cosine, others = self._options.similarity or self._embedder.scaled(_CHAIN_COSINE), []
         if tenant is not None and question.max_error != 0:
             with tenant.lock:
                 if not tenant.learner.knows(question.context):
-                    others = tenant.learner.histories.near(history.settings, vector, least)
+                    others = tenant.learner.histories.near(history.settings, vector, min_cosine)
         for other in others:
             if other.history and is_same_chain(
-                history, other.history, self._embedder, least, self._judge.interchangeable
+                history, other.history, self._embedder, min_cosine, self._judge.interchangeable
             ):
                 return other.context, msgspec.structs.replace(history, replied=())
         return question.context, msgspec.structs.replace(history, vector=packed(vector))
 
-    def _pinned(self, question: Question, asked: Record, vector: Vectors) -> Finding | None:
+    def _pinned(self, question: UserQuestion, asked: Record, vector: Vectors) -> LookupResult | None:
         # No audit can vouch for a pinned row, so a request for a tighter budget gets no loose match with one.
         budget = question.max_error
         is_tighter = budget is not None and (budget == 0 or budget < self._options.budget_of(asked.tenant))
         if is_tighter or not self._faq.serves(question.audiences):
             return None
-        least = self._reader.scaled(self._options.faq_similarity)
-        if self._reader is self._embedder:
-            least = self._options.similarity or least
-        elif self._reader.reads_whole(question.text):
-            (vector,) = self._reader.embed([question.text])
+        min_cosine = self._local_embedder.scaled(self._options.faq_similarity)
+        if self._local_embedder is self._embedder:
+            min_cosine = self._options.similarity or min_cosine
+        elif self._local_embedder.reads_whole(question.text):
+            (vector,) = self._local_embedder.embed([question.text])
         else:
             return None
-        row, similarity = self._faq.find(question.audiences, question.text, vector, least) or (None, 0.0)
-        if row is None or self._mismatches.objects(asked.tenant, row, vector, similarity):
+        row, similarity = self._faq.find(question.audiences, question.text, vector, min_cosine) or (None, 0.0)
+        if row is None or self._mismatches.rules_out(asked.tenant, row, vector, similarity):
             return None
         if (entry := self._store.get(row.key)) is None:
             return None
-        return Finding(
+        return LookupResult(
             detail="pinned", asked=asked, entry=entry, matched_text=row.question, similarity=similarity
         )
 

@@ -29,7 +29,7 @@ class Hit(msgspec.Struct, frozen=True):
 class HitLog:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._turns = itertools.count(os.getpid())  # workers start at different slots
+        self._slots = itertools.count(os.getpid())  # workers start at different slots
 
     async def note(self, hit: Hit, asked: Record | None, scope: Scope, served: Entry) -> None:
         values: dict[str, msgspec.Struct] = {f"hit-{next(self._turns) % _RECENT}": hit}

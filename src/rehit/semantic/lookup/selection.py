@@ -34,7 +34,7 @@ def within_budget(learner: Learner, asked: Record, vector: Vectors, budget: floa
         return "guarded"
     if (
         not candidate.is_servable
-        or evidence.cosine < risk.least_cosine
+        or evidence.cosine < risk.min_cosine
         or risk.risk(evidence.features) > cut_off
     ):
         return "risky"
@@ -65,8 +65,12 @@ def _in_context(embedder: Embedder, asked: Record, stored: Record, cosine: float
     The shared turn raises any pair's cosine, which a higher bar and a least cosine of their own make up for.
     """
     texts = (asked.earlier, asked.question, stored.question)
-    least = embedder.scaled(_FOLLOW_UP_COSINE + max(0.0, threshold - 0.8) * 2)
-    if not asked.earlier or cosine < least or any(len(text.split()) > _SHORT_TURN_WORDS for text in texts):
+    min_cosine = embedder.scaled(_FOLLOW_UP_COSINE + max(0.0, threshold - 0.8) * 2)
+    if (
+        not asked.earlier
+        or cosine < min_cosine
+        or any(len(text.split()) > _SHORT_TURN_WORDS for text in texts)
+    ):
         return cosine
     one, other = embedder.embed([f"{asked.earlier} {question}" for question in texts[1:]])
     together = float(one @ other)

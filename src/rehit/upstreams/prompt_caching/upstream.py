@@ -13,8 +13,8 @@ from rehit.stores.tiered.store import TieredStore
 from rehit.upstreams.body_observer import discard, watch
 from rehit.upstreams.prompt_caching.layout import has_breakpoints, markable_blocks, with_breakpoints
 from rehit.upstreams.prompt_caching.options import PromptCacheOptions
-from rehit.upstreams.prompt_caching.planner import ANTHROPIC, OPENAI, Planner, Terms
-from rehit.upstreams.prompt_caching.reuse_statistics import Habits
+from rehit.upstreams.prompt_caching.planner import ANTHROPIC, OPENAI, Planner, ProviderRules
+from rehit.upstreams.prompt_caching.reuse_statistics import ReuseStatistics
 from rehit.upstreams.prompt_memory import Owner, Purges
 
 log = logging.getLogger("rehit")
@@ -41,7 +41,7 @@ class PromptCaching:
     async def send(self, call: Call) -> Reply:
         self._purges.apply()
         api, query, now = call.api, call.query, self._clock()
-        if api is None or query is None or (terms := self._terms(api.name, query.model)) is None:
+        if api is None or query is None or (rules := self._rules_for(api.name, query.model)) is None:
             return await self._upstream.send(call)
         # A breakpoint asks the provider to keep the prompt, which `no-store` forbids.
         if (
@@ -53,9 +53,9 @@ class PromptCaching:
         owner, min_tokens = Owner.of(call), self._options.min_tokens_of(query.model)
         blocks = markable_blocks(api.name, query.body, hash((owner.root, call.request.path)))
         blocks = [block for block in blocks if block.num_tokens >= min_tokens]
-        if not blocks or (habits := self._planner.habits_of(owner)).paused_until > now:
+        if not blocks or (statistics := self._planner.statistics_of(owner)).paused_until > now:
             return await self._upstream.send(call)
-        plan = self._planner.plan(owner, blocks, terms, now)
+        plan = self._planner.plan(owner, blocks, rules, now)
         if not plan.marks:
             return await self._upstream.send(call)
         request = msgspec.structs.replace(
@@ -69,14 +69,14 @@ class PromptCaching:
             plan.settle(now, is_taken=status == 200)
         if status in (400, 422):
             await discard(reply)
-            return await self._send_unmarked(call, habits)
-        return watch(reply, partial(self._check_read, habits)) if plan.expects_read else reply
+            return await self._send_unmarked(call, statistics)
+        return watch(reply, partial(self._check_read, statistics)) if plan.expects_read else reply
 
     async def aclose(self) -> None:
         self._purges.close()
         await self._upstream.aclose()
 
-    def _terms(self, api_name: str, model: str) -> Terms | None:
+    def _rules_for(self, api_name: str, model: str) -> ProviderRules | None:
         if api_name == "messages":
             return ANTHROPIC
         if api_name in ("chat", "responses") and any(
@@ -85,22 +85,22 @@ class PromptCaching:
             return OPENAI
         return None
 
-    async def _send_unmarked(self, call: Call, habits: Habits) -> Reply:
+    async def _send_unmarked(self, call: Call, statistics: ReuseStatistics) -> Reply:
         """The breakpoints may be what the upstream refused, and they must never fail a request."""
         reply = await self._upstream.send(call)
         if reply.status == 200:
-            self._pause(habits, "refuses them")
+            self._pause(statistics, "refuses them")
         return reply
 
-    def _check_read(self, habits: Habits, first_bytes: bytes) -> None:
+    def _check_read(self, statistics: ReuseStatistics, first_bytes: bytes) -> None:
         read = _READ_TOKENS.search(first_bytes)
         if read and read[1].strip(b"0"):
-            habits.misses_in_a_row = 0
+            statistics.misses_in_a_row = 0
         elif _WRITTEN_TOKENS.search(first_bytes):
-            habits.misses_in_a_row += 1
-            if habits.misses_in_a_row >= _MISSES_TO_PAUSE:
-                self._pause(habits, "charges for writes and never reads them")
+            statistics.misses_in_a_row += 1
+            if statistics.misses_in_a_row >= _MISSES_TO_PAUSE:
+                self._pause(statistics, "charges for writes and never reads them")
 
-    def _pause(self, habits: Habits, why: str) -> None:
-        habits.paused_until, habits.misses_in_a_row = self._clock() + _PAUSE_SECONDS, 0
+    def _pause(self, statistics: ReuseStatistics, why: str) -> None:
+        statistics.paused_until, statistics.misses_in_a_row = self._clock() + _PAUSE_SECONDS, 0
         log.warning("No cache breakpoints for one tenant's model for an hour: %s %s.", self.service, why)

@@ -13,14 +13,14 @@ from rehit.upstreams.prompt_memory import Owner
 
 _FORMAT = "replica 1"
 _KEEP_SECONDS = 3600.0
-_ASKING_ROLES = ("user", "tool", "function", "tools", *SYSTEM_ROLES)
+_CALLER_ROLES = ("user", "tool", "function", "tools", *SYSTEM_ROLES)
 
 
-class Trail:
+class AffinityLog:
     def __init__(self, store: TieredStore, service: str) -> None:
         self._store, self._service = store, service
 
-    async def leave(self, call: Call, segments: Sequence[Segment], replica_name: str) -> None:
+    async def record(self, call: Call, segments: Sequence[Segment], replica_name: str) -> None:
         scope, until = call.scope, call.began_at + _KEEP_SECONDS
         note = Entry(
             key=self._key(call, segments),
@@ -36,12 +36,12 @@ class Trail:
         )
         await self._store.aput_many((note,))
 
-    async def follow(self, call: Call, segments: Sequence[Segment]) -> str:
+    async def take_previous_replica(self, call: Call, segments: Sequence[Segment]) -> str:
         """The name of the replica that took the previous turn, or nothing. A note is followed once."""
         end = len(segments)
-        while end and _is_asking(segments[end - 1]):
+        while end and _is_from_caller(segments[end - 1]):
             end -= 1
-        while end and not _is_asking(segments[end - 1]):
+        while end and not _is_from_caller(segments[end - 1]):
             end -= 1
         if not end:
             return ""
@@ -57,6 +57,6 @@ class Trail:
         return derive_key(Layer.ROUTE, tenant, namespace, _FORMAT, self._service, model, *texts)
 
 
-def _is_asking(segment: Segment) -> bool:
+def _is_from_caller(segment: Segment) -> bool:
     """Whether the caller wrote it, and not the model."""
-    return segment.role in _ASKING_ROLES or segment.role.endswith("_output")
+    return segment.role in _CALLER_ROLES or segment.role.endswith("_output")

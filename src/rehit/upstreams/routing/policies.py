@@ -87,10 +87,10 @@ def best_prefix(replicas: Sequence[Replica], prompt: Prompt, held: dict[Replica,
 
 
 def count_call(replicas: Sequence[Replica], chosen: Replica, length: int, held: int) -> None:
-    fading = 1 - 1 / (_CALLS_REMEMBERED * len(replicas))
+    decay = 1 - 1 / (_CALLS_REMEMBERED * len(replicas))
     for replica in replicas:
-        replica.recent_calls *= fading
-        replica.recent_chars *= fading
+        replica.recent_calls *= decay
+        replica.recent_chars *= decay
     chosen.recent_calls += 1
     chosen.recent_chars += length - held
     chosen.num_calls += 1

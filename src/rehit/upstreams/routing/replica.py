@@ -15,8 +15,8 @@ log = logging.getLogger("rehit")
 FAILING = frozenset({500, 502, 503, 504, 529})
 
 _INDEX_BLOCKS = 50_000  # up to 25 million characters, more than a replica's KV cache holds
-_FAILURES_TO_REST = 3
-_SILENCES_TO_LOSE = 2
+_MAX_FAILURES = 3
+_MAX_TIMEOUTS = 2
 
 
 class Replica:
@@ -29,7 +29,7 @@ class Replica:
         self.prefixes: Memory[int] = Memory(_INDEX_BLOCKS)  # how many conversations share each
         self.waits: set[asyncio.Timeout] = set()  # of calls that could still go elsewhere
         self.num_calls = self.num_failures = self.prompt_chars = self.held_chars = 0
-        self._failures_in_a_row = self._silences_in_a_row = 0
+        self._failures_in_a_row = self._timeouts_in_a_row = 0
 
     def remember(self, prompt: Prompt, owner: Owner, is_next_turn: bool) -> None:
         # From the end, so that a prefix is never forgotten before what follows it.
@@ -44,8 +44,8 @@ class Replica:
     def failed(self, why: str, is_unreachable: bool = False) -> None:
         self.num_failures += 1
         self._failures_in_a_row += 1
-        if is_unreachable or self._failures_in_a_row >= _FAILURES_TO_REST:
-            self._take_out(why)
+        if is_unreachable or self._failures_in_a_row >= _MAX_FAILURES:
+            self._mark_unhealthy(why)
 
     async def check(self, options: HealthOptions) -> bool:
         """Ask the replica how it is. False if it seems frozen: it takes connections and says nothing.
@@ -58,18 +58,18 @@ class Replica:
                 reply = await self.upstream.send(Call(Request("GET", path, query_string, [], b""), Scope()))
                 await discard(reply)
         except TimeoutError:
-            self._silences_in_a_row += 1
-            if self._silences_in_a_row < _SILENCES_TO_LOSE:
+            self._timeouts_in_a_row += 1
+            if self._timeouts_in_a_row < _MAX_TIMEOUTS:
                 return True
-            self._take_out("It does not answer health checks.")
+            self._mark_unhealthy("It does not answer health checks.")
             return False
         except UpstreamError as error:
             self.prefixes.clear()  # it will come back with an empty cache
-            self._take_out(str(error))
+            self._mark_unhealthy(str(error))
             return True
-        self._silences_in_a_row = 0
+        self._timeouts_in_a_row = 0
         if reply.status in FAILING:
-            self._take_out(f"Its health check gave status {reply.status}.")
+            self._mark_unhealthy(f"Its health check gave status {reply.status}.")
         elif not self.is_healthy:
             self.is_healthy = True
             log.warning("The replica %s is back.", self.name)
@@ -80,7 +80,7 @@ class Replica:
             if not wait.expired():
                 wait.reschedule(0)
 
-    def _take_out(self, why: str) -> None:
+    def _mark_unhealthy(self, why: str) -> None:
         if self.is_healthy:
             log.warning("The replica %s gets no calls for now. %s", self.name, why)
         self.is_healthy = False

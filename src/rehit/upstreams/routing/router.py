@@ -16,7 +16,7 @@ from rehit.stores.tiered.store import TieredStore
 from rehit.upstreams.body_observer import WatchedChunks, discard, watch
 from rehit.upstreams.prompt_memory import Memory, Owner, Purges
 from rehit.upstreams.routing import policies
-from rehit.upstreams.routing.affinity import Trail
+from rehit.upstreams.routing.affinity import AffinityLog
 from rehit.upstreams.routing.options import HealthOptions, Policy
 from rehit.upstreams.routing.prompts import Prompt
 from rehit.upstreams.routing.replica import FAILING, Replica
@@ -43,11 +43,11 @@ class Router:
         self._replicas = [Replica(name, upstream) for name, upstream in replicas.items()]
         self.service = self._replicas[0].upstream.service
         self._policy, self._health = policy, health
-        self._trail = Trail(store, self.service) if is_shared else None
+        self._affinity = AffinityLog(store, self.service) if is_shared else None
         self._responses: Memory[Replica] = Memory(_RESPONSES_REMEMBERED)
         self._purges = Purges(store, self._forget)
         self._checks: list[asyncio.Task[None]] = []
-        self._turn = -1
+        self._round_robin_index = -1
 
     def start(self) -> None:
         """Begin the health checks, on the running loop. The first call does so too."""
@@ -111,8 +111,8 @@ class Router:
         self._purges.apply()
         owner = Owner.of(call)
         prompt, noted = Prompt.of(owner.root, segments), ""
-        if self._trail and not policies.continued_on(untried, prompt):
-            noted = await self._trail.follow(call, segments)
+        if self._affinity and not policies.continued_on(untried, prompt):
+            noted = await self._affinity.take_previous_replica(call, segments)
         # With none healthy, trying is better than refusing.
         replicas = [replica for replica in untried if replica.is_healthy] or untried
         held = {replica: prompt.held_by(replica.prefixes) for replica in replicas}
@@ -122,8 +122,8 @@ class Router:
         policies.count_call(self._replicas, chosen, prompt.length, held[chosen])
         if segments and self._purges.may_remember(call):
             chosen.remember(prompt, owner, is_next_turn=home is not None)
-            if self._trail:
-                await self._trail.leave(call, segments, chosen.name)
+            if self._affinity:
+                await self._affinity.record(call, segments, chosen.name)
         return chosen
 
     def _by_policy(
@@ -132,9 +132,9 @@ class Router:
         """`home` took the conversation's previous turn."""
         if self._policy == "round-robin":
             while True:
-                self._turn = (self._turn + 1) % len(self._replicas)
-                if self._replicas[self._turn] in replicas:
-                    return self._replicas[self._turn]
+                self._round_robin_index = (self._round_robin_index + 1) % len(self._replicas)
+                if self._replicas[self._round_robin_index] in replicas:
+                    return self._replicas[self._round_robin_index]
         if not prompt.hashes:
             return policies.least_loaded(replicas)
         if home and policies.may_keep_conversation(home, replicas):
