@@ -7,12 +7,12 @@ from benchmarks.compression import study as s
 from benchmarks.compression.study import KEEP, TIGHT, Study, key_of
 from benchmarks.report import ROOT, table, verdict, write_section
 from rehit.core.units import format_size
-from rehit.kv.compression.planning import VALUE_BYTES
 from rehit.kv.evaluation.plot import save_plot
 from rehit.kv.evaluation.quality import Outcome
 from rehit.kv.evaluation.speed import NEW_TOKENS, Speed
 from rehit.kv.evaluation.summary import HEADER, Row, Tally, summarise
 from rehit.kv.evaluation.tasks import CODE_CONTINUATION, FACTS_PER_CONTEXT, PROSE_CONTINUATION
+from rehit.kv.planning import VALUE_BYTES
 
 _BITS = 8 * VALUE_BYTES[s.DTYPE]
 

@@ -8,8 +8,8 @@ from numba import njit
 
 from benchmarks.engine.common import MODEL, THREADS, best_of, seconds_of
 from rehit.engine.backends.base import Batch, Segment
+from rehit.engine.backends.numba_backend import Attention, as_tiles
 from rehit.engine.backends.threads import Threads
-from rehit.engine.backends.tuned import Attention, as_tiles
 from rehit.engine.kernels.attention import attend, merge
 from rehit.engine.kernels.target import OPTIONS
 from rehit.engine.models.checkpoint import Checkpoint

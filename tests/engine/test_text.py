@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rehit.engine.detokenizer import TextStream
 from rehit.engine.models.checkpoint import Checkpoint
-from rehit.engine.output import TextStream
 from rehit.engine.sampling import Sampler, Sampling
 from rehit.engine.vocabulary import Vocabulary
 from tests.engine.models import END

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rehit.engine.output import TextStream
+from rehit.engine.detokenizer import TextStream
 from rehit.engine.pages.layout import Array
 from rehit.engine.pages.table import Origin, PageTable
 from rehit.engine.sampling import Odds, Sampler, Sampling, odds_of

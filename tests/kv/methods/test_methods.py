@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from rehit.kv.compression.base import Layer, Prompt
 from rehit.kv.compression.names import parse_names
-from rehit.kv.compression.recipe import make_selection
-from rehit.kv.methods.base import Layer, Prompt
 from rehit.kv.methods.h2o import H2O
 from rehit.kv.methods.integer import Integer, pack_bits, unpack_bits
 from rehit.kv.methods.merge import Merge
+from rehit.kv.methods.registry import make_selection
 from rehit.kv.methods.squeeze import most_similar_group
 from rehit.kv.methods.stopwords import find_stop_words
 

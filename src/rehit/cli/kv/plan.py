@@ -6,7 +6,7 @@ from rehit.cli.common import print_json
 from rehit.cli.kv.shared import at_least, print_table
 from rehit.core.errors import ConfigError
 from rehit.core.units import format_size, parse_size
-from rehit.kv.compression import planning
+from rehit.kv import planning
 from rehit.kv.compression.names import DEFAULT_KEEP, FULL
 
 _USUAL = ("int8", "int4", "aqua", "kvzip", "kvzip+int4")

@@ -41,7 +41,7 @@ def count_threads(options: EngineOptions) -> int:
 
 def _open_numba(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
     with needs_extra("engine", "The embedded engine"):
-        from rehit.engine.backends.tuned import NumbaBackend
+        from rehit.engine.backends.numba_backend import NumbaBackend
     layout, slots = page_plan(checkpoint.config, options)
     try:
         memory = HostMemory(layout, *slots)
@@ -54,7 +54,7 @@ def _open_torch(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
     with needs_extra("torch", "The torch back end, which runs GPT-2, GPUs and sharded models,"):
         import torch
 
-        from rehit.engine.backends.reference import TorchBackend
+        from rehit.engine.backends.torch_backend import TorchBackend
     if options.num_ranks > 1:
         from rehit.engine.backends.sharded import ShardedBackend
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rehit.kv.compression.base import Codes, Quantiser
 from rehit.kv.compression.names import EXACT_TAIL, NUM_SINKS
 from rehit.kv.compression.packed import Packed, close_gaps
-from rehit.kv.methods.base import Codes, Quantiser
 
 
 class Coded(NamedTuple):

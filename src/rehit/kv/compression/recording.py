@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from rehit.kv.compression.attention import attend, visibility
+from rehit.kv.compression.base import Layer, Prompt
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History, Progress
 from rehit.kv.compression.prefill import Intake
-from rehit.kv.methods.base import Layer, Prompt
 
 
 @dataclass(frozen=True)

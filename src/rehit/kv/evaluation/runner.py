@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rehit.core.errors import ConfigError
-from rehit.kv.compression.assembly import assemble
-from rehit.kv.compression.block import Compression
+from rehit.kv.block import Compression
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.names import FULL, parse_keep, parse_names
@@ -15,6 +14,7 @@ from rehit.kv.evaluation.quality import try_passage
 from rehit.kv.evaluation.speed import Speed, time_generation
 from rehit.kv.evaluation.summary import Row, summarise
 from rehit.kv.evaluation.tasks import Passage
+from rehit.kv.factory import assemble
 
 TRAINED_ANCHORS = "anchor, fine-tuned"
 

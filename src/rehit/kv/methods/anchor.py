@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rehit.kv.methods.base import Budget, Layer, Prompt, Scorer
+from rehit.kv.compression.base import Budget, Layer, Prompt, Scorer
 from rehit.kv.methods.snapkv import SnapKV
 
 _LINE_END = 1.0  # Above any attention score.

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from rehit.kv.methods.base import Codes, Quantiser
+from rehit.kv.compression.base import Codes, Quantiser
 from rehit.kv.methods.integer import pack_bits, to_half, unpack_bits
 
 _RIDGE = 1e-3

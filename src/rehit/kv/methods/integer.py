@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rehit.kv.methods.base import Codes, Quantiser
+from rehit.kv.compression.base import Codes, Quantiser
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:

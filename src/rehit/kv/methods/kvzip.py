@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from rehit.kv.compression.attention import attend, causal_mask
+from rehit.kv.compression.base import Budget, Layer, Prompt, Scorer
 from rehit.kv.compression.names import NUM_SINKS
-from rehit.kv.methods.base import Budget, Layer, Prompt, Scorer
 
 _CUE_TOKENS = 8
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from rehit.kv.compression.base import Layer, Merger
 from rehit.kv.compression.names import NUM_SINKS
-from rehit.kv.methods.base import Layer, Merger
 
 _BLOCK = 1024
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rehit.kv.compression.base import Layer, Prompt, Scorer
 from rehit.kv.compression.names import NUM_SINKS
-from rehit.kv.methods.base import Layer, Prompt, Scorer
 
 
 @dataclass(frozen=True)

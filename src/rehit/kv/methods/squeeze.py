@@ -12,8 +12,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from rehit.kv.compression.base import Budget, Prompt
 from rehit.kv.compression.names import NUM_SINKS
-from rehit.kv.methods.base import Budget, Prompt
 
 _FLOOR = NUM_SINKS + 32
 

@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from rehit.kv.methods.base import Budget, Layer, Prompt, Scorer
+from rehit.kv.compression.base import Budget, Layer, Prompt, Scorer
 
 _STOP_WORD = re.compile(
     r"(?<![\w'’./-])(?:an?|the|this|that|these|those|of|to|in|on|at|by|for|with|from|into|as|and|so|then"

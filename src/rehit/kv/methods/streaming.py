@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rehit.kv.methods.base import Layer, Prompt, Scorer
+from rehit.kv.compression.base import Layer, Prompt, Scorer
 
 
 @dataclass(frozen=True)

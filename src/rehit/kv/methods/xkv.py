@@ -8,7 +8,7 @@ real prefill, not a separate one, so the whole cache exists until that ends.
 
 from torch import Tensor
 
-from rehit.kv.methods.base import PINNED, Budget, Prompt
+from rehit.kv.compression.base import PINNED, Budget, Prompt
 
 
 class XKV(Budget):

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rehit.core.errors import InputError
-from rehit.library.approximate.sentences import compose
 from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.fingerprint.foreign import is_instance
 from rehit.library.fingerprint.identity import describe_argument
@@ -14,6 +13,7 @@ from rehit.library.section import Section
 from rehit.library.vectors import folders, profiles
 from rehit.library.vectors.encoders import Encoder
 from rehit.library.vectors.encoding import Matrix
+from rehit.library.vectors.sentences import compose
 from rehit.library.vectors.vector_cache import Steps, T, VectorCache
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import transformers
 
 from rehit.core.errors import ConfigError, InputError
 from rehit.kv import compress
-from tests.kv.compression import tiny
-from tests.kv.compression.tiny import assert_close, full_bytes, generated_logits, left_padded, text_ids
+from tests.kv import tiny
+from tests.kv.tiny import assert_close, full_bytes, generated_logits, left_padded, text_ids
 
 
 @pytest.fixture(params=["llama", "gpt2"])

@@ -4,7 +4,7 @@ import tempfile
 
 from rehit.training.dataset.workers import private_cluster_environment
 from tests.training.conftest import sentences, write_jsonl
-from tests.training.test_chat import CHAT, CHAT_TEMPLATE
+from tests.training.dataset.test_chat import CHAT, CHAT_TEMPLATE
 
 # Starts a cluster, and runs the command against its address from another process.
 ON_A_CLUSTER = """

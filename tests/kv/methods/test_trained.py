@@ -16,8 +16,8 @@ from rehit.kv.compression.recording import Recording
 from rehit.kv.fitting import calibration, finetuning
 from rehit.kv.methods.anchorcoder import AnchorAdapter
 from rehit.kv.methods.aqua import Aqua, Predictor
-from tests.kv.compression import tiny
-from tests.kv.compression.tiny import assert_close, full_bytes, generated_logits, left_padded, text_ids
+from tests.kv import tiny
+from tests.kv.tiny import assert_close, full_bytes, generated_logits, left_padded, text_ids
 
 SAMPLES = [text_ids(160, seed)[0].tolist() for seed in range(6)]
 

@@ -11,8 +11,8 @@ from rehit.engine import Engine
 from rehit.kv import compress
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.fitting import conversion, corpus
-from tests.kv.compression import tiny
-from tests.kv.compression.tiny import assert_close, full_bytes, text_ids
+from tests.kv import tiny
+from tests.kv.tiny import assert_close, full_bytes, text_ids
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import torch
 
 from rehit.kv import compress
 from rehit.kv.compression.names import METHODS, QUANTISERS
-from tests.kv.compression import tiny
-from tests.kv.compression.tiny import assert_close, full_bytes, generated_logits, left_padded, text_ids
+from tests.kv import tiny
+from tests.kv.tiny import assert_close, full_bytes, generated_logits, left_padded, text_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:No predictors")
 

@@ -15,11 +15,11 @@ with needs_extra("torch", "KV compression"):
     from torch import Tensor
     from transformers import DynamicCache
 
-from rehit.kv.compression.assembly import assemble
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.context import Context
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History, HistoryLayer, Progress, held_bytes
+from rehit.kv.factory import assemble
 
 
 def compress(

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from rehit.core.errors import ConfigError
+from rehit.kv.compression.base import Budget, Merger, Prompt, Scorer
 from rehit.kv.compression.names import Names, parse_keep, tokens_within
 from rehit.kv.methods.anchor import Anchor
-from rehit.kv.methods.base import Budget, Merger, Prompt, Scorer
 from rehit.kv.methods.h2o import H2O
 from rehit.kv.methods.kvzip import KVzip
 from rehit.kv.methods.merge import Merge

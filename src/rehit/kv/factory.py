@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rehit.core.errors import ConfigError
+from rehit.kv.compression.base import Quantiser
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.names import Names, parse_names
-from rehit.kv.compression.recipe import make_selection
 from rehit.kv.fitting.calibration import find_predictors
 from rehit.kv.fitting.finetuning import load_adapter
 from rehit.kv.methods.anchorcoder import AnchoredCompressor
 from rehit.kv.methods.aqua import Aqua
-from rehit.kv.methods.base import Quantiser
 from rehit.kv.methods.integer import Integer
+from rehit.kv.methods.registry import make_selection
 
 
 def assemble(
