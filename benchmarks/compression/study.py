@@ -17,7 +17,7 @@ import torch
 from benchmarks.peers import peer_environment
 from rehit.engine import Engine
 from rehit.engine.options import DEFAULT_MODEL as MODEL
-from rehit.kv.compression.base import Layer, Prompt, Uniform
+from rehit.kv.compression.base import Layer, Prompt, Selection, Uniform
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder, load_model
 from rehit.kv.compression.history import History, Progress, held_bytes
@@ -28,7 +28,6 @@ from rehit.kv.factory import assemble
 from rehit.kv.fitting import calibration, corpus, finetuning
 from rehit.kv.methods.aqua import Aqua
 from rehit.kv.methods.integer import Integer
-from rehit.kv.methods.registry import Selection
 from rehit.kv.methods.snapkv import SnapKV
 
 DTYPE = "float32"  # Without AVX-512, torch is 7 times slower in bfloat16, and 35 times in training.

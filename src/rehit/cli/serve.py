@@ -13,7 +13,7 @@ from rehit.cli.common import (
     store_name,
     warn_of_mistyped_variables,
 )
-from rehit.engine.options import follow_if_launched
+from rehit.engine.launch import follow_if_launched
 from rehit.gateway import admin_token
 from rehit.gateway.server import serve
 from rehit.gateway.services import replica_urls

@@ -11,7 +11,8 @@ from typing import Any, Self
 from rehit.core.entry import ANONYMOUS, Scope
 from rehit.core.errors import ConfigError, InputError, RehitError
 from rehit.core.extras import needs_extra
-from rehit.engine.options import DEFAULT_MODEL, EngineOptions, follow_if_launched
+from rehit.engine.launch import follow_if_launched
+from rehit.engine.options import DEFAULT_MODEL, EngineOptions
 from rehit.stores.factory import open_store
 from rehit.stores.tiered.store import TieredStore
 

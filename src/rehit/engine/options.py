@@ -65,12 +65,3 @@ def launched_rank(options: EngineOptions) -> int | None:
     """This process's rank, if the engine is sharded and torchrun started its processes."""
     is_launched = options.num_ranks > 1 and {"RANK", "MASTER_ADDR", "LOCAL_WORLD_SIZE"} <= os.environ.keys()
     return int(os.environ["RANK"]) if is_launched else None
-
-
-def follow_if_launched(name: str, options: EngineOptions) -> None:
-    """In every process that torchrun started but the first: serve the first until it stops, then exit."""
-    if rank := launched_rank(options):
-        from rehit.engine.backends.ranks import follow
-
-        follow(name, options, rank)
-        raise SystemExit(0)

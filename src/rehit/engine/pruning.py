@@ -16,9 +16,9 @@ from rehit.core.extras import needs_extra
 with needs_extra("torch", "Pruning in the engine"):
     import torch
 
-from rehit.kv.compression.base import Layer, Prompt, Uniform
+from rehit.kv.compression.base import Layer, Prompt, Selection, Uniform
 from rehit.kv.compression.names import parse_names, tokens_within
-from rehit.kv.methods.registry import Selection, make_selection
+from rehit.kv.methods.registry import make_selection
 
 # The others need every query of the prompt, a second pass, or layers of different lengths.
 METHODS = ("snapkv", "streaming", "merge", "anchor", "stopwords")

@@ -2,19 +2,14 @@
 
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
-from rehit.core.machine import usable_cores
-from rehit.core.units import parse_size
 from rehit.engine.backends.base import Backend
+from rehit.engine.backends.sizing import count_threads, page_plan
 from rehit.engine.backends.split import Part, check_split
 from rehit.engine.models.checkpoint import Checkpoint
-from rehit.engine.models.config import LLAMA_FAMILY, ModelConfig
+from rehit.engine.models.config import LLAMA_FAMILY
 from rehit.engine.models.weights import Weights
 from rehit.engine.options import EngineOptions
-from rehit.engine.pages.layout import BITS, PageLayout
 from rehit.engine.pages.memory import HostMemory
-from rehit.engine.pages.pool import count_slots
-
-_MOST_THREADS = 16  # by default; more would only contend for memory
 
 
 def open_backend(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
@@ -27,16 +22,6 @@ def open_backend(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
         )
     check_split(config, Part(0, options.tensor_parallel, options.pipeline_parallel))
     return (_open_numba if suits_numba and options.backend != "torch" else _open_torch)(checkpoint, options)
-
-
-def page_plan(config: ModelConfig, options: EngineOptions) -> tuple[PageLayout, tuple[int, int]]:
-    """The layout of a page, and how many exact and packed ones the pool has."""
-    layout = PageLayout(config.num_layers, config.num_kv_heads, config.head_size, BITS[options.kv])
-    return layout, count_slots(layout, parse_size(options.pool_size, "pool_size"))
-
-
-def count_threads(options: EngineOptions) -> int:
-    return options.threads or min(usable_cores(), _MOST_THREADS)
 
 
 def _open_numba(checkpoint: Checkpoint, options: EngineOptions) -> Backend:

@@ -20,8 +20,8 @@ from torch import distributed
 
 from rehit.core.errors import ConfigError, RehitError
 from rehit.engine.backends.base import Segment
-from rehit.engine.backends.factory import count_threads, page_plan
 from rehit.engine.backends.links import Links
+from rehit.engine.backends.sizing import count_threads, page_plan
 from rehit.engine.backends.split import Part, check_split
 from rehit.engine.backends.torch_backend import TorchBackend
 from rehit.engine.models.checkpoint import Checkpoint

@@ -12,8 +12,8 @@ import numpy as np
 
 from rehit.core.errors import RehitError
 from rehit.engine.backends.base import Segment
-from rehit.engine.backends.factory import page_plan
 from rehit.engine.backends.ranks import Forward, Order, Read, Stop, Write, start_others
+from rehit.engine.backends.sizing import page_plan
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.options import EngineOptions
 from rehit.engine.pages.layout import Array

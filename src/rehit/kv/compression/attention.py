@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rehit.kv.compression.base import QUERY_BLOCK
+from rehit.kv.compression.names import QUERY_BLOCK
 
 # What stands in for a layer's attention: (layer, queries, new keys, new values, scaling) to its output.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]

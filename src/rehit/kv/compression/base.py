@@ -16,14 +16,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from rehit.kv.compression.names import NUM_SINKS
+from rehit.kv.compression.names import NUM_SINKS, QUERY_BLOCK, tokens_within
 
 if TYPE_CHECKING:
     from rehit.kv.compression.decoder import Decoder
 
 PINNED = 1e9  # A priority above every score.
-QUERY_BLOCK = 128  # Attention weights are made this many queries at a time, to bound memory.
-
 _Result = TypeVar("_Result")
 
 
@@ -131,6 +129,22 @@ class Merger(ABC):
     @abstractmethod
     def merge(self, layer: Layer, kept: Tensor) -> Tensor:
         """New values [G, T, h], of which only those under the mask `kept` [G, T] are used."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which tokens to keep."""
+
+    scorer: Scorer
+    budget: Budget
+    merger: Merger | None
+    keep: float
+
+    def choose(self, prompt: Prompt, scores: Tensor, share: float) -> Tensor:
+        """The mask of the tokens to keep, `share` of all, given `scores` [L, G, T]."""
+        mean = tokens_within(share, scores.shape[-1])
+        priorities = self.scorer.prioritise(scores, torch.tensor(mean, device=scores.device))
+        return self.scorer.choose(scores, self.budget.counts(prompt, priorities, mean))
 
 
 class Codes(NamedTuple):

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from rehit.core.errors import ConfigError
 from rehit.kv.compression.attention import attend, attend_and_tally, visibility
-from rehit.kv.compression.base import Prompt, Quantiser
+from rehit.kv.compression.base import Prompt, Quantiser, Selection
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History
 from rehit.kv.compression.names import tokens_within
 from rehit.kv.compression.prefill import Intake
-from rehit.kv.methods.registry import Selection
 
 TIDY_EVERY = 32  # New tokens are evicted and quantised in runs of this many; one by one costs too much.
 

@@ -16,6 +16,7 @@ FULL = "full"  # what tables call the uncompressed cache
 
 DEFAULT_KEEP = 0.3
 NUM_SINKS = 4  # The first tokens soak up spare attention; a model falls apart without them.
+QUERY_BLOCK = 128  # Attention weights are made this many queries at a time, to bound memory.
 EXACT_TAIL = 16  # The latest tokens are never quantised.
 
 

@@ -5,10 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rehit.kv.compression.base import Layer, Prompt, Quantiser
+from rehit.kv.compression.base import Layer, Prompt, Quantiser, Selection
 from rehit.kv.compression.history import History
 from rehit.kv.compression.layer import LayerCache
-from rehit.kv.methods.registry import Selection
 
 _MASK_BYTES = 1  # for each slot, where heads hold different numbers of tokens
 _TALLY_BYTES = 4  # for each entry

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-
 from rehit.core.errors import ConfigError
-from rehit.kv.compression.base import Budget, Merger, Prompt, Scorer
-from rehit.kv.compression.names import Names, parse_keep, tokens_within
+from rehit.kv.compression.base import Budget, Merger, Scorer, Selection
+from rehit.kv.compression.names import Names, parse_keep
 from rehit.kv.methods.anchor import Anchor
 from rehit.kv.methods.h2o import H2O
 from rehit.kv.methods.kvzip import KVzip
@@ -30,22 +25,6 @@ SCORERS: dict[str, Scorer] = {
 }
 BUDGETS: dict[str, Budget] = {"xkv": XKV(), "squeeze": Squeeze()}
 MERGERS: dict[str, Merger] = {"merge": Merge()}
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which tokens to keep."""
-
-    scorer: Scorer
-    budget: Budget
-    merger: Merger | None
-    keep: float
-
-    def choose(self, prompt: Prompt, scores: Tensor, share: float) -> Tensor:
-        """The mask of the tokens to keep, `share` of all, given `scores` [L, G, T]."""
-        mean = tokens_within(share, scores.shape[-1])
-        priorities = self.scorer.prioritise(scores, torch.tensor(mean, device=scores.device))
-        return self.scorer.choose(scores, self.budget.counts(prompt, priorities, mean))
 
 
 def make_selection(names: Names, keep: float | None) -> Selection | None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -20,7 +21,7 @@ from rehit.training.dataset import folder as layout
 from rehit.training.dataset.documents import DocumentReader
 from rehit.training.dataset.encoding import Document
 from rehit.training.dataset.folder import Folder, Manifest, Skipped, Source, file_digest, key_of
-from rehit.training.dataset.inputs import Input, find_inputs
+from rehit.training.dataset.inputs import Input, local_inputs
 from rehit.training.dataset.options import BuildOptions
 from rehit.training.dataset.shards import SHARD_VERSION
 from rehit.training.dataset.tokenizer import TokenizerSpec, resolve_tokenizer
@@ -31,6 +32,7 @@ log = logging.getLogger("rehit")
 
 _READER_VERSION = 1  # raise it when the same file and settings come to give other documents
 _SKIPPED_SHOWN = 5
+_URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
 
 _StrPath = str | os.PathLike[str]
 
@@ -66,7 +68,7 @@ def build_dataset(
     for name, value in (("tokenizer", tokenizer), ("out", out)):
         if isinstance(value, str) and not value.strip():  # most often an unset shell variable
             raise ConfigError(f"{name} must not be empty")
-    inputs = find_inputs([files] if isinstance(files, str | os.PathLike) else files, settings)
+    inputs = _find_inputs([files] if isinstance(files, str | os.PathLike) else files, settings)
     folder = Folder(out)
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -83,6 +85,22 @@ def build_dataset(
         raise InputError(
             f"Cannot write {where}: {error.strerror or error}. Finished shards are kept"
         ) from error
+
+
+def _find_inputs(patterns: Iterable[str | os.PathLike[str]], options: BuildOptions) -> list[Input]:
+    """In the order given. What a pattern matches is sorted by name."""
+    inputs: list[Input] = []
+    for given in patterns:
+        pattern = os.fspath(given).removeprefix("file://")
+        if _URL.match(pattern):
+            from rehit.training.dataset.downloads import Downloads
+
+            inputs += Downloads(options).find(pattern)
+        else:
+            inputs += local_inputs(os.path.expanduser(pattern))
+    if not inputs:
+        raise InputError("Name at least one file to build from")
+    return inputs
 
 
 def _lock(folder: Folder, stack: ExitStack) -> None:

@@ -2,17 +2,13 @@
 
 import glob
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 from rehit.core.errors import InputError
 from rehit.training.dataset.folder import file_digest
-from rehit.training.dataset.options import BuildOptions
-
-_URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
 
 
 class Input(NamedTuple):
@@ -22,23 +18,7 @@ class Input(NamedTuple):
     fetch: Callable[[], AbstractContextManager[Path]]
 
 
-def find_inputs(patterns: Iterable[str | os.PathLike[str]], options: BuildOptions) -> list[Input]:
-    """In the order given. What a pattern matches is sorted by name."""
-    inputs: list[Input] = []
-    for given in patterns:
-        pattern = os.fspath(given).removeprefix("file://")
-        if _URL.match(pattern):
-            from rehit.training.dataset.downloads import Downloads
-
-            inputs += Downloads(options).find(pattern)
-        else:
-            inputs += _local_inputs(os.path.expanduser(pattern))
-    if not inputs:
-        raise InputError("Name at least one file to build from")
-    return inputs
-
-
-def _local_inputs(pattern: str) -> Iterator[Input]:
+def local_inputs(pattern: str) -> Iterator[Input]:
     if os.path.isdir(pattern):
         raise InputError(f"{pattern} is a folder. Name its files, as in {os.path.join(pattern, '*.jsonl')}")
     if os.path.exists(pattern) and not os.path.isfile(pattern):
