@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.report import ROOT
-from benchmarks.semantic.traffic import Asked, WordingModel
+from benchmarks.semantic.traffic import Asked, Wording
 from rehit.core.entry import FOREVER, Entry, Layer, Scope
 from rehit.semantic.embedders.base import Embedder
 from rehit.semantic.embedders.factory import Models, open_embedder
@@ -73,12 +73,12 @@ class Tally(NamedTuple):
         return f"{self.hit_rate:.1%} hits, {self.error:.2%} wrong"
 
 
-def answer_to(asked: Asked, wording: WordingModel) -> str:
+def answer_to(asked: Asked, wording: Wording) -> str:
     return wording(asked.label, random.Random(asked.question))
 
 
 def simulate(
-    stream: Iterable[Asked], wording: WordingModel, embedder: Embedder, options: SemanticOptions
+    stream: Iterable[Asked], wording: Wording, embedder: Embedder, options: SemanticOptions
 ) -> list[bool | None]:
     outcomes, labels = [], {}
     with open_store("memory") as store:

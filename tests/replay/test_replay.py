@@ -280,7 +280,7 @@ def test_beladys_bound_is_the_best_of_all_choices(uses, capacity):
 def test_sampled_runs_in_other_processes_agree_with_full_ones(monkeypatch):
     numbers = {}
     uses = array("I", [numbers.setdefault(key, len(numbers)) for key in zipf(40_000, 20_000)])
-    stream, plan = Keys(uses, [0.0] * len(numbers)), curves.Plan(["lru"], [], lambda *_: None)
+    stream, plan = Keys(uses, [0.0] * len(numbers)), curves.SimulationPlan(["lru"], [], lambda *_: None)
     full = curves.key_curves("exact", stream, len(uses), plan)
     monkeypatch.setattr(curves, "MAX_USES", 5000)
     monkeypatch.setattr(curves, "_USES_WORTH_PROCESSES", 0)

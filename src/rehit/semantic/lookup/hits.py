@@ -32,7 +32,7 @@ class HitLog:
         self._slots = itertools.count(os.getpid())  # workers start at different slots
 
     async def note(self, hit: Hit, asked: Record | None, scope: Scope, served: Entry) -> None:
-        values: dict[str, msgspec.Struct] = {f"hit-{next(self._turns) % _RECENT}": hit}
+        values: dict[str, msgspec.Struct] = {f"hit-{next(self._slots) % _RECENT}": hit}
         if asked is not None:
             values[f"asked-{int(name_of(asked.key), 16) % _PER_ANSWER}-{hit.key}"] = asked
         until = (
