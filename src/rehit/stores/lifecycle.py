@@ -1,4 +1,4 @@
-"""Carries stores through a fork and to the end of the process."""
+"""The one registry of what must happen when the process forks or exits."""
 
 import atexit
 import os
@@ -7,31 +7,32 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
-
-
-class Forkable(Protocol):
-    def before_fork(self) -> None:
-        """Take the locks that guard what the child inherits."""
-
-    def after_fork(self, in_child: bool) -> None: ...
+from typing import Any, Protocol
 
 
 class Exiting(Protocol):
     def before_exit(self) -> None: ...
 
 
+Hook = Callable[[], None]
+
 _SERVERLESS_VARIABLES = ("AWS_LAMBDA_FUNCTION_NAME", "FUNCTION_TARGET", "FUNCTIONS_WORKER_RUNTIME")
 
-_forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
+# By owner: its `before`, `parent` and `child` methods, unbound so that the owner can still be collected.
+_fork_hooks: weakref.WeakKeyDictionary[object, dict[str, Any]] = weakref.WeakKeyDictionary()
 _exiting: weakref.WeakSet[Exiting] = weakref.WeakSet()
-_forking: list[Forkable] = []
+_forking: list[tuple[object, dict[str, Any]]] = []
 _lock = threading.RLock()
 
 
-def follow_forks(subject: Forkable) -> None:
+def on_fork(*, child: Hook, before: Hook | None = None, parent: Hook | None = None) -> None:
+    """As `os.register_at_fork`, for bound methods of one object and only while that object lives.
+
+    `before` takes the locks that guard what the child inherits. Only the forking thread exists in the child.
+    """
+    methods: dict[str, Any] = {"before": before, "parent": parent, "child": child}
     with _lock:
-        _forkables.add(subject)
+        _fork_hooks[methods["child"].__self__] = {when: m.__func__ for when, m in methods.items() if m}
 
 
 def follow_exit(subject: Exiting) -> None:
@@ -44,15 +45,15 @@ def follow_exit(subject: Exiting) -> None:
         Finalize(None, _before_exit, exitpriority=0)
 
 
-def finish_aside(action: Callable[[], None]) -> None:
+def finish_in_thread(action: Callable[[], None]) -> None:
     """Run `action` in a thread that the process waits for before it exits."""
     if not sys.is_finalizing():
         with suppress(RuntimeError):
             threading.Thread(target=action, name="rehit-store-closer", daemon=False).start()
 
 
-def may_end_unannounced() -> bool:
-    """Whether this is a pool's worker, killed when the pool is done, or a serverless function."""
+def may_exit_abruptly() -> bool:
+    """Whether this process may be killed without exit handlers, as pool workers and serverless ones are."""
     multiprocessing = sys.modules.get("multiprocessing")
     is_worker = bool(multiprocessing and multiprocessing.current_process().daemon)
     return is_worker or any(name in os.environ for name in _SERVERLESS_VARIABLES)
@@ -60,19 +61,24 @@ def may_end_unannounced() -> bool:
 
 def _before_fork() -> None:
     _lock.acquire()
-    _forking[:] = _forkables
-    for subject in _forking:
-        subject.before_fork()
+    _forking[:] = _fork_hooks.items()
+    _run_fork_hooks("before")
 
 
 def _after_fork(in_child: bool) -> None:
     global _lock
-    while _forking:
-        _forking.pop().after_fork(in_child)
+    _run_fork_hooks("child" if in_child else "parent")
+    _forking.clear()
     if in_child:
         _lock = threading.RLock()
     else:
         _lock.release()
+
+
+def _run_fork_hooks(when: str) -> None:
+    for owner, hooks in _forking:
+        if when in hooks:
+            hooks[when](owner)
 
 
 def _before_exit() -> None:

@@ -62,7 +62,7 @@ class MemoryStore(Store):
         self._changes: deque[Change] = deque(maxlen=2 * MAX_REMOVALS)
         self._num_changes = 0
         self._counts: defaultdict[str, float] = defaultdict(float)
-        lifecycle.follow_forks(self)
+        lifecycle.on_fork(before=self._before_fork, parent=self._after_fork, child=self._reset_in_child)
 
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
         now = self._clock()
@@ -164,14 +164,14 @@ class MemoryStore(Store):
     def close(self) -> None:
         pass
 
-    def before_fork(self) -> None:
+    def _before_fork(self) -> None:
         self._lock.acquire()
 
-    def after_fork(self, in_child: bool) -> None:
-        if in_child:
-            self._lock = threading.RLock()
-        else:
-            self._lock.release()
+    def _after_fork(self) -> None:
+        self._lock.release()
+
+    def _reset_in_child(self) -> None:
+        self._lock = threading.RLock()
 
     def _put(self, entry: Entry) -> bool:
         began = entry.created_at

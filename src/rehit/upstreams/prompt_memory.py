@@ -1,12 +1,14 @@
-"""What the gateway remembers of prompts: hashes only, each with an owner by which a purge finds it."""
+"""What the gateway remembers of prompts. It keeps only hashes, each with an owner that purges can match."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Selector
 from rehit.pipeline.exchange import Call
-from rehit.stores.base import Change, Lost, Purged
+from rehit.stores.base import Purged
+from rehit.stores.changes.listeners import on_purge
 from rehit.stores.tiered.store import TieredStore
 
 Value = TypeVar("Value")
@@ -19,7 +21,7 @@ class Owner(NamedTuple):
     tenant: str
     namespace: str
     model: str
-    tags: frozenset[str] | None  # None once there were too many to keep: any tag may be among them
+    tags: frozenset[str] | None  # None when there were too many to keep, so any tag may be among them
 
     @classmethod
     def of(cls, call: Call) -> "Owner":
@@ -30,7 +32,7 @@ class Owner(NamedTuple):
 
     @property
     def root(self) -> int:
-        """Where a chain of prefix hashes starts. Python keys its string hash anew in each process."""
+        """The start of a chain of prefix hashes. It differs between processes, as string hashes do."""
         return hash(self[:3])
 
     def joined(self, other: "Owner") -> "Owner":
@@ -39,7 +41,7 @@ class Owner(NamedTuple):
         tags = None if other.tags is None else self.tags | other.tags
         return self._replace(tags=tags if tags and len(tags) <= _MAX_TAGS else None)
 
-    def is_picked_by(self, selector: Selector) -> bool:
+    def matches(self, selector: Selector) -> bool:
         return (
             selector.tenant in (None, self.tenant)
             and selector.namespace in (None, self.namespace)
@@ -49,11 +51,10 @@ class Owner(NamedTuple):
 
 
 class Memory(Generic[Value]):
-    """A map that forgets what was least recently put."""
+    """A bounded map whose items have owners, so that a purge can remove them."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._values: OrderedDict[Hashable, tuple[Owner, Value]] = OrderedDict()
+        self._values: BoundedMap[Hashable, tuple[Owner, Value]] = BoundedMap(capacity)
 
     def __len__(self) -> int:
         return len(self._values)
@@ -66,10 +67,8 @@ class Memory(Generic[Value]):
         return None if item is None else item[1]
 
     def put(self, key: Hashable, owner: Owner, value: Value) -> None:
-        held = self._values.pop(key, None)
+        held = self._values.get(key)
         self._values[key] = (owner if held is None else held[0].joined(owner), value)
-        if len(self._values) > self._capacity:
-            self._values.popitem(last=False)
 
     def discard(self, key: Hashable) -> None:
         self._values.pop(key, None)
@@ -79,18 +78,19 @@ class Memory(Generic[Value]):
 
     def purge(self, selectors: Sequence[Selector]) -> None:
         owners = {owner for owner, _ in self._values.values()}
-        if picked := {owner for owner in owners if any(map(owner.is_picked_by, selectors))}:
-            self._values = OrderedDict(item for item in self._values.items() if item[1][0] not in picked)
+        if purged := {owner for owner in owners if any(map(owner.matches, selectors))}:
+            for key in [key for key, (owner, _) in self._values.items() if owner in purged]:
+                del self._values[key]
 
 
 class Purges:
-    """Carries purges from whichever thread hears of them to the one that owns the memories."""
+    """Queues purges, which arrive on any thread, until the thread that owns the memories applies them."""
 
     def __init__(self, store: TieredStore, forget: Callable[[Sequence[Selector]], None]) -> None:
         self._forget = forget
         self._waiting: deque[Selector] = deque(maxlen=_MAX_WAITING)
         self._last_at = float("-inf")
-        self.close = store.subscribe(self._hear)
+        self.close = on_purge(store, self._queue)
 
     def apply(self) -> None:
         if self._waiting:
@@ -101,10 +101,8 @@ class Purges:
         """A call that began before a purge must not bring back what the purge erased."""
         return call.scope.may_store and call.began_at >= self._last_at
 
-    def _hear(self, change: Change) -> None:
+    def _queue(self, purge: Purged) -> None:
         # A purge by key concerns one answer, not the prefix that its prompt shares with others.
-        if isinstance(change, Purged) and change.selector.key is None:
-            self._last_at = max(self._last_at, change.at)
-            self._waiting.append(change.selector)
-        elif isinstance(change, Lost):
-            self._waiting.append(Selector())
+        if purge.selector.key is None:
+            self._last_at = max(self._last_at, purge.at)
+            self._waiting.append(purge.selector)

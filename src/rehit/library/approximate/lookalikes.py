@@ -6,18 +6,20 @@ under their own exact keys.
 
 import importlib
 import threading
+import weakref
 from array import array
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
 
-from rehit.core.entry import Entry, Layer
+from rehit.core.entry import Entry, Layer, Selector
 from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.fingerprint.identity import describe_argument
-from rehit.library.index_feed import IndexFeed
 from rehit.library.section import Section
-from rehit.library.watching import watch_forks
+from rehit.stores.changes.follower import Follower
+from rehit.stores.lifecycle import on_fork
 
 _MODULES = {"near-duplicate": "text", "image": "images", "audio": "audio"}
 _MAX_CANDIDATES = 16
@@ -54,13 +56,14 @@ class LookAlikes:
         self._match = match
         self._likeness: Likeness = importlib.import_module(f"{__package__}.{_MODULES[match]}")
         self._section = section
-        self._feed = IndexFeed(section, Layer.SKETCH)
+        sketches = Selector(layer=Layer.SKETCH, namespace=section.namespace, model=section.model)
+        self._follower = Follower(section.store, weakref.proxy(self), sketches)
         self._groups: dict[str, _Group] = {}
         self._group_of: dict[str, str] = {}
         self._lock = threading.Lock()
-        watch_forks(self)
+        on_fork(child=self._reset_in_child)
 
-    def after_fork(self) -> None:
+    def _reset_in_child(self) -> None:
         if self._lock.locked():  # by a thread that is gone, perhaps halfway through a change
             self._lock, self._groups, self._group_of = threading.Lock(), {}, {}
 
@@ -114,7 +117,7 @@ class LookAlikes:
 
     def _candidates(self, probe: Probe) -> list[str]:
         with self._lock:
-            self._catch_up()
+            self._follower.catch_up(known=self._group_of)
             if (group := self._groups.get(probe.group)) is None:
                 return []
             distances = np.bitwise_count(np.array(group.codes, np.uint64) ^ np.uint64(probe.code))
@@ -122,14 +125,16 @@ class LookAlikes:
             nearest = rows[np.argsort(distances[rows], kind="stable")[:_MAX_CANDIDATES]]
             return [group.keys[row] for row in nearest]
 
-    def _catch_up(self) -> None:
-        if (news := self._feed.news(self._group_of)) is None:
-            return
-        if news.is_reset:
-            self._groups, self._group_of = {}, {}
-        for key in news.removed:
+    def reset(self, entries: Iterable[Entry]) -> None:
+        self._groups, self._group_of = {}, {}
+        self.take(entries)
+
+    def drop(self, keys: list[str], is_purge: bool) -> None:
+        for key in keys:
             self._forget(key)
-        for entry in news.entries:
+
+    def take(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
             if probe := _read(entry):
                 self._remember(entry.key, probe)
 

@@ -8,13 +8,12 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from rehit.library.watching import watch_forks
 from rehit.pipeline.exchange import Reply, Request, Upstream
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.pipeline import Pipeline
 from rehit.semantic.factory import open_matcher
 from rehit.semantic.options import SemanticOptions
-from rehit.stores.lifecycle import follow_exit
+from rehit.stores.lifecycle import follow_exit, on_fork
 from rehit.stores.tiered.store import TieredStore
 
 log = logging.getLogger("rehit")
@@ -88,7 +87,7 @@ class PipelineThread:
         self._semantic = semantic
         self._lock = threading.Lock()
         self._running: _Running | None = None
-        watch_forks(self)
+        on_fork(child=self._reset_in_child)
         follow_exit(self)
 
     def start(self) -> _Running:
@@ -124,7 +123,7 @@ class PipelineThread:
     def before_exit(self) -> None:
         self.close()
 
-    def after_fork(self) -> None:
+    def _reset_in_child(self) -> None:
         self._lock = threading.Lock()
         if self._running is not None:
             self._stop_if_dropped.detach()

@@ -9,22 +9,23 @@ import math
 import struct
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rehit.core.entry import Entry
+from rehit.core.entry import Entry, Selector
 from rehit.core.errors import ConfigError, InputError
 from rehit.library.checks import checked_count
 from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.fingerprint.identity import describe_argument
 from rehit.library.functions.result_types import ResultTypes
 from rehit.library.functions.results import MISSING, ResultCodec
-from rehit.library.index_feed import IndexFeed
 from rehit.library.section import Section
 from rehit.library.vectors.proximity import Proximity, Vector
-from rehit.library.watching import watch_forks
+from rehit.stores.changes.follower import Follower
+from rehit.stores.lifecycle import on_fork
 
 _VERSION = b"\1"
 _HEADER = struct.Struct("<c20sI")
@@ -42,19 +43,20 @@ class _KnownQueries:
     """The queries that any process has stored, for any thread."""
 
     def __init__(self, section: Section, proximity: Proximity) -> None:
-        self._feed = IndexFeed(section, section.layer)
+        queries = Selector(layer=section.layer, namespace=section.namespace, model=section.model)
+        self._follower = Follower(section.store, weakref.proxy(self), queries)
         self._proximity = proximity
         self._lock = threading.Lock()
-        watch_forks(self)
+        on_fork(child=self._reset_in_child)
 
-    def after_fork(self) -> None:
+    def _reset_in_child(self) -> None:
         if self._lock.locked():  # by a thread that is gone, perhaps halfway through a change
             self._lock = threading.Lock()
             self._proximity.clear()
 
     def nearest(self, group: bytes, unit: Vector) -> str | None:
         with self._lock:
-            self._catch_up()
+            self._follower.catch_up(known=self._proximity.homes)
             return self._proximity.nearest(group, unit)
 
     def add(self, key: str, group: bytes, unit: Vector) -> None:
@@ -69,14 +71,16 @@ class _KnownQueries:
         with self._lock:
             self._proximity.remove(key)
 
-    def _catch_up(self) -> None:
-        if (news := self._feed.news(self._proximity.homes)) is None:
-            return
-        if news.is_reset:
-            self._proximity.clear()
-        for key in news.removed:
+    def reset(self, entries: Iterable[Entry]) -> None:
+        self._proximity.clear()
+        self.take(list(entries))
+
+    def drop(self, keys: list[str], is_purge: bool) -> None:
+        for key in keys:
             self._proximity.remove(key)
-        for entry in sorted(news.entries, key=lambda entry: entry.created_at):
+
+    def take(self, entries: list[Entry]) -> None:
+        for entry in sorted(entries, key=lambda entry: entry.created_at):
             try:
                 version, group, length = _HEADER.unpack_from(entry.value)
                 unit = _unit(np.frombuffer(entry.value, "<f4", length, _HEADER.size))

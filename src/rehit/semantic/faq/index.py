@@ -7,10 +7,10 @@ from typing import NamedTuple
 from rehit.core.entry import Entry
 from rehit.semantic.embedders.base import Embedder
 from rehit.semantic.faq.rows import FAQ_PREFIX, FAQ_ROWS, Audience, answer_digest, faq_row
-from rehit.semantic.following import Follower, Later
 from rehit.semantic.guards.vetoes import veto
 from rehit.semantic.index import Index
 from rehit.semantic.vectors import Vectors, unpacked
+from rehit.stores.changes.follower import Follower, Later
 from rehit.stores.tiered.store import TieredStore
 
 _TRIED = 6

@@ -7,9 +7,9 @@ from rehit.core.entry import Entry
 from rehit.semantic.embedders.base import Embedder
 from rehit.semantic.faq.index import Row
 from rehit.semantic.faq.mismatches import MISMATCH_PREFIX, MISMATCHES, Mismatch
-from rehit.semantic.following import Follower, Later
 from rehit.semantic.records import value_of
 from rehit.semantic.vectors import Vectors
+from rehit.stores.changes.follower import Follower, Later
 from rehit.stores.tiered.store import TieredStore
 
 _ROUNDING = 0.005  # a row's vector is stored in bytes, and a tie goes to the mismatch

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.semantic.embedders.base import Embedder
-from rehit.semantic.following import Follower, Later
 from rehit.semantic.learning.learner import Learner
 from rehit.semantic.learning.rebuild import regroup, replay
 from rehit.semantic.learning.wording import CANNED
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.records import RECORD_PREFIX, Record, record_key, value_of
 from rehit.semantic.stats import TenantStatus, publish_status
+from rehit.stores.changes.follower import Follower, Later
 from rehit.stores.tiered.store import TieredStore
 
 _FIRST_REBUILD = 60

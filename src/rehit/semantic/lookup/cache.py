@@ -6,7 +6,6 @@ from rehit.core.entry import Entry
 from rehit.semantic.embedders.factory import Models
 from rehit.semantic.faq.index import FaqIndex
 from rehit.semantic.faq.mismatch_index import MismatchIndex
-from rehit.semantic.following import Later
 from rehit.semantic.judging.local import LocalJudge
 from rehit.semantic.learning.answer_recorder import AnswerRecorder
 from rehit.semantic.learning.histories import is_same_chain
@@ -17,6 +16,7 @@ from rehit.semantic.options import SemanticOptions
 from rehit.semantic.questions import LookupResult, UserQuestion
 from rehit.semantic.records import History, Record, record_key
 from rehit.semantic.vectors import Vectors, normalised, packed
+from rehit.stores.changes.follower import Later
 from rehit.stores.tiered.store import TieredStore
 
 _CHAIN_COSINE = 0.8

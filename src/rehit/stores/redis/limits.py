@@ -37,14 +37,10 @@ class Limits:
         self._evicting = threading.Lock()
         self._added_bytes = 0  # by this process, ever
         self._full_at = 0  # the `_added_bytes` at which the store is full, by the last measurement
-        lifecycle.follow_forks(self)
+        lifecycle.on_fork(child=self._reset_in_child)
 
-    def before_fork(self) -> None:
-        pass
-
-    def after_fork(self, in_child: bool) -> None:
-        if in_child:
-            self._evicting = threading.Lock()
+    def _reset_in_child(self) -> None:
+        self._evicting = threading.Lock()
 
     def use_time(self) -> float:
         self._latest = max(time.time(), self._latest + 1e-6)

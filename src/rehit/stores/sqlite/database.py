@@ -57,7 +57,7 @@ class Database:
         self._damage: str | None = None
         self._has_vanished = False
         self._unready = f"{path} is not open"
-        lifecycle.follow_forks(self)
+        lifecycle.on_fork(before=self._before_fork, parent=self._after_fork, child=self._after_fork)
 
     def read(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         if self._has_vanished:
@@ -136,14 +136,14 @@ class Database:
             for lane in reversed(self._lanes):
                 lane.close()
 
-    def before_fork(self) -> None:
+    def _before_fork(self) -> None:
         # SQLite tracks file locks by process: a child of an open file would believe it held the parent's.
         for lane in self._lanes:
             lane.lock.acquire()
         for lane in reversed(self._lanes):
             lane.close()
 
-    def after_fork(self, in_child: bool) -> None:
+    def _after_fork(self) -> None:
         for lane in self._lanes:
             lane.lock.release()
 

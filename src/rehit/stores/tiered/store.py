@@ -53,8 +53,8 @@ class TieredStore(Store):
         self._backlog_bytes = min(_MAX_BACKLOG_BYTES, options.max_bytes // 8)
         self._gatherer = Gatherer()
         self._background = Background(backing, self._mirror, self._writer, self._health)
-        self._writes_through = lifecycle.may_end_unannounced()
-        lifecycle.follow_forks(self)
+        self._writes_through = lifecycle.may_exit_abruptly()
+        lifecycle.on_fork(child=self._reset_in_child)
         lifecycle.follow_exit(self)
         self._catch_up()
 
@@ -293,21 +293,17 @@ class TieredStore(Store):
         # The collector may run in a thread that holds one of this store's locks, so another one closes.
         if hasattr(self, "_background") and not self._background.is_stopped:
             self._background.stop()
-            lifecycle.finish_aside(self.close)
+            lifecycle.finish_in_thread(self.close)
 
     def before_exit(self) -> None:
         if not self._background.is_stopped:
             self.close()
 
-    def before_fork(self) -> None:
-        pass
-
-    def after_fork(self, in_child: bool) -> None:
-        if in_child:
-            self._mirror.restart_in_child()
-            self._writer.restart_in_child()
-            self._background.reset()
-            self._writes_through = True  # a child usually ends with os._exit, which runs no handlers
+    def _reset_in_child(self) -> None:
+        self._mirror.restart_in_child()
+        self._writer.restart_in_child()
+        self._background.reset()
+        self._writes_through = True  # a child usually ends with os._exit, which runs no handlers
 
     def _held(self, key: str) -> Entry | None:
         entry = self._mirror.pending.get(key)
