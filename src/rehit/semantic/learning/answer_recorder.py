@@ -18,6 +18,8 @@ _JUDGED_MEMBERS = 4
 
 
 class AnswerRecorder:
+    """Stores each upstream answer as a record for the tenant's learner, and notes each audit's verdict."""
+
     def __init__(
         self, tenants: Tenants, judge: LocalJudge, options: SemanticOptions, counters: Counters
     ) -> None:
@@ -26,7 +28,7 @@ class AnswerRecorder:
     def record_answer(
         self, question: UserQuestion, result: LookupResult, upstream_answer: UpstreamAnswer
     ) -> list[list[str]]:
-        """Returns, by group, the keys of the answers that another judge is to compare this one with."""
+        """Records an answer. Returns, by group, the keys of the answers to show to an external judge."""
         entry, is_local = upstream_answer.entry, self._options.judge == LOCAL_JUDGE
         if result.asked is None or (entry is None and not result.is_audit):
             return []
@@ -55,7 +57,7 @@ class AnswerRecorder:
     def record_verdict(
         self, question: UserQuestion, result: LookupResult, entry: Entry | None, same_as: str
     ) -> None:
-        """Takes another judge's verdict: the key of an answer that says the same, or none."""
+        """Records an external judge's verdict. `same_as` is the key of an equivalent answer, or empty."""
         unjudged, tenant = result.asked, self._tenants.find(question.scope.tenant)
         if unjudged is None or tenant is None:
             return
@@ -75,13 +77,13 @@ class AnswerRecorder:
                 self._save(tenant, question, record, entry)
 
     def judge_failed(self, tenant_name: str) -> None:
-        """Hits cannot be checked, so none is served until the judge next gives a verdict."""
+        """Stops the tenant's semantic hits until the judge's next verdict, since none can be checked."""
         self._counters.add("semantic_failures", part="judge")
         if tenant := self._tenants.find(tenant_name):
             tenant.is_judge_failing = True
 
     def same_answer(self, tenant_name: str, one: str, other: str) -> bool:
-        """The local judge's verdict on two answers, by what it has learned of the tenant's wording."""
+        """Compares two answers locally. If the tenant's answers are canned, their words must be equal."""
         if tenant := self._tenants.find(tenant_name):
             with tenant.lock:
                 if tenant.learner.wording is CANNED:
@@ -104,7 +106,7 @@ class AnswerRecorder:
         return has_groups and ours is theirs
 
     def _keys_to_judge(self, tenant: Tenant, record: Record, result: LookupResult) -> list[list[str]]:
-        """Another judge costs money, so it is asked only where its verdict is a label or an audit."""
+        """Picks answers for the external judge, which costs money: only to get a label or settle an audit."""
         learner = tenant.learner
         is_wanted = result.is_audit or self._options.similarity is None
         is_known = learner.group_saying(record.context, record.digest) is not None
@@ -142,8 +144,8 @@ class AnswerRecorder:
             since=question.began_at,
             until=answer.keep_until,
         )
-        self._tenants.own(record)
-        if not self._tenants.follower.put(entry):  # a purge came while the answer was on its way
+        self._tenants.note_owner(record)
+        if not self._tenants.follower.put(entry):  # a purge arrived while the answer was in flight
             tenant.remove(record.key, is_purge=False)
         tenant.rebuild_if_due()
         self._tenants.publish(tenant)
