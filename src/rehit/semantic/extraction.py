@@ -1,4 +1,4 @@
-"""Puts a call into the semantic cache's terms."""
+"""Extracts the user's question and its context from a call."""
 
 from rehit.pipeline.exchange import Call, header_value
 from rehit.protocols.conversation import Conversation
@@ -31,7 +31,7 @@ def question_of(
 
 
 def is_text(text: str) -> bool:
-    """False for a lone surrogate, which JSON can carry and no tokenizer reads."""
+    """Returns False if the text holds a lone surrogate, which JSON can carry but no tokenizer reads."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -40,6 +40,7 @@ def is_text(text: str) -> bool:
 
 
 def _chain(conversation: Conversation, where: tuple[str, ...]) -> History | None:
+    """Returns the earlier turns, if they are short and plain enough to match a reworded history."""
     turns = conversation.turns
     exchanges, texts = len(turns) // 2, [turn.text for turn in turns]
     if not 0 < exchanges <= _MAX_CHAIN or [turn.role for turn in turns] != ["user", "assistant"] * exchanges:

@@ -17,7 +17,7 @@ def open_matcher(
     *,
     offline: bool = False,
 ) -> Matcher:
-    """An `offline` matcher does nothing in the background and seeds its audits, so that a run repeats."""
+    """Opens the matcher. An `offline` one runs no background work and seeds its audits, so runs repeat."""
     if not options.enabled:
         return PinnedMatcher(store, options, prices or {})
     with needs_extra("semantic", "The semantic cache"):

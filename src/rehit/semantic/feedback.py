@@ -18,11 +18,11 @@ Result = TypeVar("Result")
 def take_feedback(
     store: TieredStore, entry: Entry, correct: bool, purge: Callable[[], Result]
 ) -> Result | None:
-    """Purges a wrong answer, and leaves a complaint for each question that lately got it.
+    """Purges a wrong answer, and stores a complaint for each question that recently got that answer.
 
-    A complaint is a record without an answer. It is a wrong label for the risk model, and no question whose
-    nearest neighbour it is gets a semantic hit, so a copy of the answer under another key cannot come back.
-    The upstream's next answer to that question replaces it. A pinned row leaves mismatches instead.
+    A complaint is a record without an answer, and counts as an error for the risk model. A question whose
+    nearest neighbour is a complaint gets no semantic hit, so a copy of the wrong answer cannot be served. The
+    upstream's next answer replaces the complaint. For a pinned row, mismatches are stored instead.
     """
     store.counters.add("semantic_feedback", verdict="right" if correct else "wrong")
     if correct:
@@ -35,7 +35,7 @@ def take_feedback(
             continue
         if faq_row(entry):
             store.put(mismatch_entry(record.question, entry, source, now))
-        elif store.get(record_key(record.key)) is None:  # or an audit has answered it since
+        elif store.get(record_key(record.key)) is None:  # else an audit has answered it since
             until = source.keep_until if entry.pinned else entry.keep_until
             store.put(_complaint(record, source, now, until))
     store.flush()

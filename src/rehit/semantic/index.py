@@ -24,7 +24,7 @@ Item = TypeVar("Item", bound=Hashable)
 
 
 class Index(Generic[Item]):
-    """Not safe across threads: its owner holds a lock."""
+    """Finds the items whose vectors are nearest to a query. Not thread-safe: the owner holds a lock."""
 
     def __init__(self, dimensions: int) -> None:
         self._vectors = np.empty((1, dimensions), dtype=np.float32)
@@ -75,7 +75,7 @@ class Index(Generic[Item]):
 
 
 class _Signs:
-    """A third of each vector's signs are scanned, and pick the rows that are worth the rest."""
+    """Shortlists rows by Hamming distance: first on a third of the sign bits, then on all of them."""
 
     def __init__(self, vectors: Vectors, capacity: int) -> None:
         dimensions = vectors.shape[1]

@@ -1,4 +1,4 @@
-"""The semantic cache behind the pipeline's seam."""
+"""Connects the semantic cache to the pipeline."""
 
 import logging
 from collections.abc import Mapping
@@ -26,10 +26,12 @@ from rehit.stores.tiered.store import TieredStore
 log = logging.getLogger("rehit")
 
 _DRAIN_SECONDS = 5
-_MAX_JUDGING = 200  # verdicts awaited at once; past it the judge counts as failing
+_MAX_JUDGING = 200  # with more verdicts pending than this, the judge counts as failing
 
 
 class SemanticMatcher(PinnedMatcher):
+    """The pipeline's matcher when semantic matching is on: it serves paraphrases and learns from misses."""
+
     def __init__(
         self, store: TieredStore, options: SemanticOptions, prices: Mapping[str, Price], offline: bool
     ) -> None:
@@ -150,7 +152,7 @@ class SemanticMatcher(PinnedMatcher):
     async def _first_agreeing(
         self, match: "_SemanticMatch", text: str, keys_to_judge: list[list[str]]
     ) -> str:
-        """The key of a stored answer that says the same as the text, if any."""
+        """Returns the key of a stored answer that says the same as the text, or an empty string."""
         judge, api = self._judge, match.call.api
         assert judge is not None and isinstance(api, TextApi)
 

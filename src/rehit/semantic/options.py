@@ -6,7 +6,7 @@ import msgspec
 
 from rehit.core.errors import ConfigError
 
-UPSTREAM = "upstream:"  # before a model's name: reach it through the upstream, with the caller's credentials
+UPSTREAM = "upstream:"  # prefixes a model that is called through the upstream, with the caller's credentials
 LOCAL_JUDGE = "local"
 
 
@@ -20,7 +20,7 @@ class SemanticOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
     embedder: Any = ""  # a name, or from Python a function of a list of texts
     judge: Any = LOCAL_JUDGE  # a name, or from Python a function of a question and two answers
     projection: str = ""  # a file from `rehit calibrate` or federated training
-    seed: int | None = None  # of the draw of audits
+    seed: int | None = None  # seeds the random choice of audits
 
     def __post_init__(self) -> None:
         _check_share("max-error", self.max_error)

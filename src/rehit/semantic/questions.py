@@ -8,13 +8,15 @@ from rehit.semantic.records import History, Record
 
 
 class UserQuestion(msgspec.Struct, kw_only=True):
+    """The last user message of a call, with all that the semantic cache needs to look it up."""
+
     text: str
-    key: str  # of its exact entry
-    context: str  # names everything else in the request, exactly
+    key: str  # the key of the call's exact entry
+    context: str  # a hash of everything else in the request
     scope: Scope
     model: str = ""
     began_at: float = 0.0
-    history: History | None = None  # where the earlier turns may match as a chain
+    history: History | None = None  # set if the earlier turns may match a reworded history
     audiences: list[Audience] = []  # empty where no pinned row may answer
     max_error: float | None = None
     may_audit: bool = True
@@ -42,5 +44,5 @@ class UpstreamAnswer(msgspec.Struct, kw_only=True):
 
     text: str
     entry: Entry | None  # None if it was not stored
-    may_serve: bool = True  # False for a tool call or a refusal, which only counts against its neighbours
+    may_serve: bool = True  # False for a tool call or a refusal, which is learned from but never served
     audited: str | None = None  # in an audit, the text of the answer that the cache chose

@@ -19,7 +19,7 @@ Stored = TypeVar("Stored")
 
 
 class Space(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Which embedder made a vector. The probe tells apart two that go by one name."""
+    """Identifies the embedder that made a vector. The probe tells apart two embedders with one name."""
 
     name: str
     probe: bytes
@@ -28,24 +28,26 @@ class Space(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class History(msgspec.Struct, frozen=True, gc=False):
     """The earlier turns of a conversation, kept so that a reworded history can be matched to them."""
 
-    settings: str  # names everything but the turns' texts
+    settings: str  # a hash of everything but the turns' texts
     asked: tuple[str, ...]
     replied: tuple[str, ...]
     vector: bytes = b""
 
 
 class Record(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, gc=False):
+    """One answered question, with a summary of its answer. The field names are part of the stored format."""
+
     space: Space
     tenant: str
-    key: str  # of the question's own entry
-    context: str  # names all that must match exactly: namespace, service, model, parameters, history
+    key: str  # the key of the question's own entry
+    context: str  # a hash of all that must match exactly: namespace, service, model, parameters, history
     question: str
     vector: bytes
     time: float
     role: Role = "miss"
-    weight: int = 1  # how many look-ups it stands for: an audit stands for the hits that were not audited
+    weight: int = 1  # the look-ups that this record represents; an audit also represents unaudited hits
     fresh_until: float = 0.0
-    digest: str = ""  # of the answer's text; empty in a complaint, which has no answer
+    digest: str = ""  # a hash of the answer's text; empty in a complaint, which has no answer
     gist: bytes = b""  # the answer as the local judge reads it
     facts: tuple[str, ...] = ()
     group: str = ""  # records of one group have answers that say the same thing

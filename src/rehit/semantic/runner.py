@@ -1,4 +1,4 @@
-"""Runs the semantic cache in threads beside the event loop, and keeps its failures from requests."""
+"""Runs the semantic cache's blocking work off the event loop."""
 
 import asyncio
 import logging
@@ -28,6 +28,8 @@ _LOG_SECONDS = 60
 
 
 class CacheRunner:
+    """Opens the semantic cache and runs it in threads. A failure or a timeout becomes a miss."""
+
     def __init__(
         self, store: TieredStore, options: SemanticOptions, upstream_calls: UpstreamCalls, offline: bool
     ) -> None:
@@ -42,17 +44,15 @@ class CacheRunner:
         self._threads = ThreadPoolExecutor(16 if self._remote_model else 4, "rehit-semantic")
         self._feed_thread = ThreadPoolExecutor(1, "rehit-semantic-feed")
         self._rebuild_thread = ThreadPoolExecutor(1, "rehit-semantic-rebuild")
-        self._current = threading.local()  # on whose behalf a thread reaches the upstream
+        self._current = threading.local()  # holds the call whose credentials a thread uses upstream
         self.cache: SemanticCache | None = None
         self._open_lock = threading.Lock()
-        self._local_embedder: Embedder | None = (
-            None  # kept while an embedder behind the upstream keeps failing
-        )
-        self._paused_until: dict[str, float] = {}  # by tenant for such an embedder, else under ""
+        self._local_embedder: Embedder | None = None  # kept, so that a failed open does not load it again
+        self._paused_until: dict[str, float] = {}  # by tenant for an upstream embedder, else under ""
         self._logged_at = -float(_LOG_SECONDS)
 
     async def start(self) -> None:
-        """An embedder behind the upstream needs a caller's credentials, so it waits for the first."""
+        """Loads a local embedder. An upstream embedder needs credentials, so it waits for the first call."""
         if not self._remote_model:
             try:
                 await asyncio.get_running_loop().run_in_executor(self._threads, self._open_cache)
@@ -64,7 +64,7 @@ class CacheRunner:
     async def run(
         self, work: Callable[[SemanticCache], Result], call: Call, upstream: Upstream
     ) -> Result | None:
-        """None if it failed or took too long."""
+        """Returns the result of `work`, or None if the work failed or took too long."""
         caller = call.scope.tenant if self._remote_model else ""
         if time.monotonic() < self._paused_until.get(caller, 0):
             return None
@@ -136,7 +136,7 @@ def _background_submitter(threads: ThreadPoolExecutor) -> Callable[[Callable[[],
             log.exception("The semantic cache's background work failed.")
 
     def submit(task: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # it has been closed
+        with suppress(RuntimeError):  # the executor has been shut down
             threads.submit(attempt, task)
 
     return submit

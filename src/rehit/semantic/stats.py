@@ -18,7 +18,7 @@ _STATUS_TAG = f"{INTERNAL_TAG}semantic-standing"
 
 
 class TenantStatus(msgspec.Struct, frozen=True):
-    """One tenant's, by the records that it has now."""
+    """How far one tenant's learner has come, counted over the records that the tenant has now."""
 
     learning: bool
     max_error: float | None
@@ -29,7 +29,7 @@ class TenantStatus(msgspec.Struct, frozen=True):
 
 
 def publish_status(store: Store, status: TenantStatus, latest_key: str) -> None:
-    """It takes the scope of the tenant's latest record, so that no purge leaves it behind."""
+    """Stores the status in the scope of the tenant's latest record, so that one purge removes both."""
     if (latest := store.get(latest_key)) is not None:
         scope = Scope(latest.tenant, latest.namespace, (*latest.tags, _STATUS_TAG))
         key = f"standing-{name_of(latest.tenant)}"
@@ -38,7 +38,7 @@ def publish_status(store: Store, status: TenantStatus, latest_key: str) -> None:
 
 
 def semantic_stats(store: Store, options: SemanticOptions | None = None) -> dict[str, Any]:
-    """Totals are since the store began. `options` tell whether an empty cache is learning."""
+    """Returns totals since the store was created. `options` tell whether an empty cache is learning."""
     counts, tenants = store.counts(), {}
     with suppress(StoreError):
         for entry in store.scan(Selector(layer=Layer.SEMANTIC, tags=(_STATUS_TAG,))):
@@ -89,7 +89,7 @@ def _error(wrong: int, audits: int) -> dict[str, Any]:
 
 
 def _money(counts: Mapping[str, float], purpose: str) -> float | None:
-    """None where calls were made and none had a price."""
+    """Returns the money spent for this purpose, or None if calls were made and none had a price."""
     return counts.get(
         f"semantic_{purpose}_money", None if counts.get(f"semantic_{purpose}_unpriced") else 0.0
     )

@@ -29,6 +29,8 @@ _EMBED_SECONDS = 5
 
 
 class UpstreamCalls:
+    """Calls a judge model or an embedder through the upstream, and counts what the calls cost."""
+
     def __init__(self, counters: Counters, prices: Mapping[str, Price]) -> None:
         self._counters, self._prices = counters, prices
 

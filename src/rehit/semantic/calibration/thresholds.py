@@ -25,18 +25,18 @@ class Point(msgspec.Struct, frozen=True):
     similarity: float
     hits: int
     wrong: int
-    hit_rate: float  # of all pairs
-    recall: float  # of the paraphrases
-    error: float | None  # of the hits
+    hit_rate: float  # hits ÷ all pairs
+    recall: float  # right hits ÷ pairs that are paraphrases
+    error: float | None  # wrong hits ÷ hits
     error_interval: tuple[float, float]
 
 
 class Calibration(msgspec.Struct, kw_only=True):
-    pairs: int  # those that the curves are measured on
+    pairs: int  # the number of pairs that the curves were measured on
     too_long: int
     max_error: float
     similarity: float | None  # the threshold with the most hits inside the budget
-    is_certain: bool  # whether its whole interval is inside it, too
+    is_certain: bool  # the threshold's whole error interval is inside the budget
     curve: list[Point]
     without_guards: list[Point]
 
@@ -50,7 +50,7 @@ def calibrate(
     dimensions: int | None = None,
     advance: Callable[[], None] = lambda: None,
 ) -> tuple[Calibration, Projection | None]:
-    """With `fit`, a projection is trained on two thirds of the pairs and the curves come from the rest."""
+    """Measures each threshold. With `fit`, two thirds of the pairs train a projection and are not scored."""
     readable = [pair for pair in pairs if embedder.reads_whole(pair.a) and embedder.reads_whole(pair.b)]
     if len({pair.same for pair in readable}) < 2:
         raise InputError(

@@ -10,10 +10,10 @@ from rehit.semantic.vectors import Vectors
 
 _BATCH = 128
 _LEARNING_RATE = 1.5
-_MARGIN = 0.5  # of cosine distance, beyond which a pair that differs costs nothing
+_MARGIN = 0.5  # a non-paraphrase at this cosine distance or more adds no loss
 _RANKING_SCALE = 10.0
 _RANKING_WEIGHT = 0.3
-_DECAY = 0.02  # a step, back toward the anchor, which keeps what the embedder knows of other topics
+_DECAY = 0.02  # each step decays toward the anchor, to keep what the embedder knows of other topics
 _ANCHOR_SHRINKAGE = 8
 _SMOOTHING = 0.01
 
@@ -25,7 +25,7 @@ class Scores(NamedTuple):
 
 
 def held_out(same: NDArray[Any], rng: np.random.Generator) -> NDArray[np.bool_]:
-    """Which pairs to keep from training for the threshold's sake: a third of either kind."""
+    """Marks a third of the pairs of each label as held out from training, to tune the threshold on."""
     is_held = np.zeros(len(same), dtype=np.bool_)
     for kind in (same, ~same):
         is_held[rng.permutation(np.flatnonzero(kind))[::3]] = True
@@ -33,7 +33,7 @@ def held_out(same: NDArray[Any], rng: np.random.Generator) -> NDArray[np.bool_]:
 
 
 def train(matrix: Vectors, pairs: EmbeddedPairs, epochs: int, rng: np.random.Generator) -> Vectors:
-    """`matrix` is square: compress it afterwards."""
+    """Returns the trained matrix. `matrix` must be square, so compress only after training."""
     matrix, anchor = matrix.copy(), _anchor(pairs)
     for _ in range(epochs):
         order = rng.permutation(len(pairs.same))
@@ -44,7 +44,7 @@ def train(matrix: Vectors, pairs: EmbeddedPairs, epochs: int, rng: np.random.Gen
 
 
 def _anchor(pairs: EmbeddedPairs) -> Vectors:
-    """The identity, less a little of the directions in which paraphrases differ most."""
+    """Returns the identity matrix, slightly shrunk in the directions in which paraphrases differ most."""
     differences = (pairs.a - pairs.b)[pairs.same]
     variances, directions = np.linalg.eigh(differences.T @ differences)
     scales = (1 + variances / max(_ANCHOR_SHRINKAGE * variances.mean(), 1e-9)) ** -0.5
@@ -60,7 +60,7 @@ def loss_and_gradient(matrix: Vectors, batch: EmbeddedPairs) -> tuple[float, Vec
 
     excess = np.where(batch.same, cosines.diagonal() - 1, np.maximum(cosines.diagonal() - 1 + _MARGIN, 0))
     loss = float((excess**2).mean())
-    slopes = np.diag(2 * excess / count)  # of the loss, by each cosine
+    slopes = np.diag(2 * excess / count)  # the loss's derivative by each cosine
 
     rows = np.flatnonzero(batch.same)
     if len(rows):
@@ -87,7 +87,7 @@ def scores_at(cosines: NDArray[Any], same: NDArray[Any], threshold: float) -> Sc
 
 
 def best_threshold(cosines: NDArray[Any], same: NDArray[Any]) -> float:
-    """The one with the highest F0.5, on a smoothed curve so that no single pair decides."""
+    """Returns the threshold with the highest F0.5, on a smoothed curve so that no single pair decides."""
     thresholds = np.linspace(0, 1, 201)
     served = 1 + np.tanh((cosines - thresholds[:, None]) / (2 * _SMOOTHING))
     return float(thresholds[((served @ same) / (0.5 * same.sum() + served.sum(axis=1) + 1e-9)).argmax()])

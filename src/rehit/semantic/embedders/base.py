@@ -30,6 +30,8 @@ class EmbedderError(RehitError):
 
 
 class Embedder(ABC):
+    """Turns texts into unit vectors, so that the cosine of two vectors measures likeness in meaning."""
+
     identity: str
 
     @abstractmethod
@@ -47,7 +49,7 @@ class Embedder(ABC):
         return Space(name_of(self.identity, str(len(total))), packed(sketch))
 
     def made(self, space: Space) -> bool:
-        """Whether vectors of that space are this embedder's. A remote model's vary a little between calls."""
+        """Whether this embedder made the vectors of `space`. A remote model's vectors vary slightly."""
         if space == self.space:
             return True
         if space.name != self.space.name or len(space.probe) != _PROBE_BYTES:
@@ -66,12 +68,12 @@ class Embedder(ABC):
         return 0.0 if mean < 0.15 else min(mean, 0.95)
 
     def scaled(self, cosine: float) -> float:
-        """This model's counterpart of a cosine on a scale where unrelated texts score 0."""
+        """Converts a cosine from a scale where unrelated texts score 0 to this model's scale."""
         return self.baseline + cosine * (1 - self.baseline)
 
 
 class FunctionEmbedder(Embedder):
-    """A function of a list of texts. It may carry `reads_whole(text)` or `max_bytes`, and an `identity`."""
+    """Adapts a function that embeds a list of texts. It may have `reads_whole`, `max_bytes` or `identity`."""
 
     def __init__(self, function: Callable[[list[str]], Any], name: str) -> None:
         self._function = function

@@ -12,14 +12,14 @@ ENTRY_POINTS = "rehit.embedders"
 
 
 class Models(NamedTuple):
-    embedder: Embedder  # for questions
-    local_embedder: Embedder  # a local one, for answers and pinned rows
+    embedder: Embedder  # embeds the users' questions
+    local_embedder: Embedder  # embeds answers and pinned rows
 
 
 def open_models(
     options: SemanticOptions, remote: Embedder | None = None, local_embedder: Embedder | None = None
 ) -> Models:
-    """The two are one model, unless questions go to a `remote` one or through a projection."""
+    """Opens both embedders. They are one model, unless questions use `remote` or a projection."""
     local_embedder = local_embedder or open_embedder(
         "" if upstream_model(options.embedder) else options.embedder
     )
@@ -30,7 +30,7 @@ def open_models(
 
 
 def open_embedder(setting: Any = "") -> Embedder:
-    """A function, a plugin's `name` or `name:argument`, a folder, or a hub model. Empty is the default."""
+    """Opens a function, a plugin (`name` or `name:argument`), a folder, a hub model or the default."""
     try:
         if callable(setting):
             return FunctionEmbedder(setting, getattr(setting, "__qualname__", type(setting).__qualname__))

@@ -60,7 +60,7 @@ class ModelEmbedder(Embedder):
         self.identity = f"model {digest.hexdigest(12)}"
 
     def embed(self, texts: Sequence[str]) -> Vectors:
-        # One at a time: a quantised model scales by the batch, so a neighbour would change a text's vector.
+        # A quantised model scales by the whole batch, so batching would change each text's vector.
         return unit_vectors([self._embed(text) for text in texts], len(texts))
 
     def reads_whole(self, text: str) -> bool:

@@ -39,7 +39,7 @@ class Projection(msgspec.Struct, frozen=True):
         return normalised(vectors @ self.matrix)
 
     def compressed(self, vectors: Vectors, dimensions: int) -> "Projection":
-        """Keeps the principal components of these vectors, once projected. Retune the threshold after it."""
+        """Keeps the principal components of the projected vectors. The threshold then needs retuning."""
         if not 0 < dimensions <= min(self.matrix.shape[1], len(vectors)):
             raise InputError(
                 f"Cannot keep {dimensions} dimensions: the vectors have {self.matrix.shape[1]}, "

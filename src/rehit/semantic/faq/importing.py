@@ -23,7 +23,7 @@ _BATCH = 500
 
 
 class PinScope(NamedTuple):
-    """Whom the rows answer. Each of the first three may be `*`."""
+    """Which requests the pinned rows answer. A tenant, a model or the system prompt may be `*`."""
 
     tenants: Sequence[str]
     models: Sequence[str]
@@ -32,7 +32,7 @@ class PinScope(NamedTuple):
 
 
 def read_faq(path: Path, encoding: str | None = None) -> dict[str, str]:
-    """Answers by question. The whole file is checked before anything is pinned."""
+    """Returns the answer to each question. The whole file is checked before any row is pinned."""
     answers: dict[str, str] = {}
     lines: dict[str, int] = {}
     for row in read_rows(path, required=_COLUMNS, encoding=encoding):
@@ -52,7 +52,7 @@ def pin_rows(
     embedder: "Embedder | None" = None,
     advance: Callable[[int], None] = lambda _: None,
 ) -> int:
-    """Returns the number of entries. Without an embedder, each gateway embeds the questions as it starts."""
+    """Returns the number of entries stored. Without `embedder`, each gateway embeds the rows at start."""
     questions, count = list(answers), 0
     for start in range(0, len(questions), _BATCH):
         batch = questions[start : start + _BATCH]

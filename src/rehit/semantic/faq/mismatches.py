@@ -1,8 +1,8 @@
 """Questions that were wrongly given a pinned answer.
 
-The row goes with the feedback, but the next import brings it back, and other rows may hold the same answer.
-So a mismatch is tied to the answer's text and not to the row, and lasts until it is purged or evicted.
-Importing this loads no NumPy.
+Feedback purges the row, but the next import restores it, and other rows may hold the same answer. So a
+mismatch names the answer's text and not the row, and lasts until it is purged or evicted. Importing this
+module loads no NumPy.
 """
 
 import msgspec
@@ -24,7 +24,7 @@ class Mismatch(msgspec.Struct, frozen=True):
 
 
 def mismatch_entry(question: str, row: Entry, asked: Entry, now: float) -> Entry:
-    """It takes the labels of the request that asked, so that the asker's erasure reaches it."""
+    """Builds a mismatch with the asking request's scope, so that erasing the asker's data removes it."""
     mismatch = Mismatch(tidied(question), answer_digest(row))
     key = MISMATCH_PREFIX + name_of(asked.tenant, asked.namespace, mismatch.question, mismatch.answer)
     scope = Scope(asked.tenant, asked.namespace, (*asked.tags, _TAG))

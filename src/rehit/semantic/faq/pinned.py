@@ -26,7 +26,7 @@ _APIS = ("chat", "messages", "responses")
 
 
 class FixedMatch:
-    """A match that has nothing to learn."""
+    """A match whose result is final: the upstream's answer teaches the matcher nothing."""
 
     def __init__(self, detail: str, answer: Answer | None = None, entry: Entry | None = None) -> None:
         self.detail, self.answer, self.entry = detail, answer, entry
@@ -41,6 +41,8 @@ class FixedMatch:
 
 
 class PinnedMatcher:
+    """Serves pinned rows to their exact questions. This is the matcher when semantic matching is off."""
+
     def __init__(self, store: TieredStore, options: SemanticOptions, prices: Mapping[str, Price]) -> None:
         self._store = store
         self._upstream_calls = UpstreamCalls(store.counters, prices)
@@ -55,7 +57,7 @@ class PinnedMatcher:
     async def start(self) -> None:
         if self._may_have_rows is None:
             self._may_have_rows = False
-            with suppress(StoreError):  # a store that comes back says Lost
+            with suppress(StoreError):  # a store that recovers sends Lost, which resets the flag
                 if await asyncio.to_thread(lambda: any(self._store.scan(FAQ_ROWS))):
                     self._may_have_rows = True
 
@@ -102,7 +104,7 @@ class PinnedMatcher:
 
 
 def conversation_of(call: Call) -> Conversation | None:
-    """None unless the call asks one question for one answer, outside an agent's loop."""
+    """Returns the conversation if the call asks one question for one answer, outside an agent's loop."""
     if not isinstance(call.api, TextApi) or call.api.name not in _APIS or call.query is None:
         return None
     conversation = call.api.conversation(call.query)
@@ -111,7 +113,7 @@ def conversation_of(call: Call) -> Conversation | None:
 
 
 def audiences_of(call: Call, conversation: Conversation) -> list[Audience]:
-    """Empty where a fixed text cannot be the answer."""
+    """Returns the audiences whose pinned rows may answer the call, or none if no fixed text can."""
     if conversation.turns or conversation.has_tools or conversation.has_schema or conversation.has_media:
         return []
     return audiences(call.scope.tenant, call.query.model if call.query else "", conversation.system)

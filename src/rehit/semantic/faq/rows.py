@@ -18,7 +18,7 @@ Audience = tuple[str, str, str]  # tenant, model and system prompt
 
 
 class FaqRow(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """An entry's meta. Its value is the answer, as plain text."""
+    """A pinned row, as stored in an entry's `meta`. The entry's value is the answer, as plain text."""
 
     faq: int  # the format
     question: str
@@ -32,7 +32,7 @@ def tidied(text: str) -> str:
 
 
 def audiences(tenant: str, model: str, system: str) -> list[Audience]:
-    """Those that a request belongs to, the narrowest first."""
+    """Returns the audiences that a request belongs to, the narrowest first."""
     return list(product((tenant, ANY), (model, ANY), (tidied(system), ANY)))
 
 

@@ -1,4 +1,4 @@
-"""Finds stored answers that a newly pinned row should replace, since an exact entry is looked at first."""
+"""Deletes cached answers that would hide a newly pinned row, since exact entries are looked up first."""
 
 from collections.abc import Collection
 
@@ -14,7 +14,7 @@ from rehit.stores.base import Store
 
 
 def drop_superseded(store: Store, questions: Collection[str], pin_scope: PinScope) -> int:
-    """An entry that was stored without its request cannot be told, and stays until it expires."""
+    """Returns the number deleted. An entry stored without its request is not recognised, and stays."""
     keys = [
         entry.key
         for model in ([None] if ANY in pin_scope.models else pin_scope.models)

@@ -51,7 +51,7 @@ class Client(NumPyClient):
         return 1 - scores_at(cosines, same, threshold).f_half, len(same), {"threshold": threshold}
 
     def compressed(self, projection: Projection, dimensions: int) -> Projection:
-        """PCA on this client's own questions, with the threshold tuned again. None of it is shared."""
+        """Compresses the projection by PCA on this client's questions, and retunes the threshold locally."""
         projection = projection.compressed(np.concatenate([self._training.a, self._training.b]), dimensions)
         threshold = best_threshold(self._tuning.cosines(projection), self._tuning.same)
         return msgspec.structs.replace(projection, threshold=threshold)

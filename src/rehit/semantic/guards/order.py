@@ -52,7 +52,7 @@ def _roles_differ(ours: dict[str, set[str]], theirs: dict[str, set[str]]) -> boo
 
 
 def _sorted_lists(words: list[str], shared: set[str]) -> list[str]:
-    """The shared words, with those on either side of an "and" in one fixed order."""
+    """Returns the shared words, with the two on either side of an "and" in alphabetical order."""
     words = list(words)
     for at in range(1, len(words) - 1):
         if words[at] in _SYMMETRIC and words[at - 1] > words[at + 1]:
@@ -71,7 +71,7 @@ def _has_mirrored_run(ours: list[str], theirs: list[str], length: int, ends: set
 
 
 def _have_swapped_slots(ours: list[str], theirs: list[str], shared: set[str]) -> bool:
-    """Whether two words each stand where the other stood, judged by the word before or the word after."""
+    """Whether two words have swapped places, judged by the word before or after each one."""
     for step in (1, -1):
         our_slots, their_slots = (
             {word: beside for beside, word in pairwise(["", *words[::step]]) if word in shared}

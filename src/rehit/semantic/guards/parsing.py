@@ -1,4 +1,4 @@
-"""Picks out of a text what the guards compare."""
+"""Parses a text into the parts that the guards compare: words, numbers, names and literals."""
 
 import re
 import unicodedata
@@ -72,8 +72,8 @@ _FRAME = FUNCTION_WORDS.union(stems(lexicon.LIGHT_WORDS), *KIND_WORDS.values())
 
 
 class ParsedText(msgspec.Struct, gc=False):
-    words: list[str]  # stems in order, less fillers
-    content: list[str]  # those of them that say what the text is about
+    words: list[str]  # stems in order, without fillers
+    content: list[str]  # the words that say what the text is about
     vocabulary: frozenset[str]
     numbers: list[str]
     loose_numbers: list[str]  # from words that are often not numbers

@@ -9,14 +9,14 @@ from rehit.semantic.guards import lexicon
 from rehit.semantic.guards.order import is_reordered
 from rehit.semantic.guards.parsing import FUNCTION_WORDS, KIND_WORDS, UNITS, ParsedText, parse, stem, stems
 
-_LOOK_ALIKE = 0.4  # words that differ, for each that is shared
-_SMALL_EDIT = 0.2  # of the shared content words: so few changed words are an edit, not a rewording
+_LOOK_ALIKE = 0.4  # texts look alike up to this many differing words per shared word
+_SMALL_EDIT = 0.2  # changing up to this share of the content words is an edit, not a rewording
 
 
 class Veto(NamedTuple):
     kind: str
-    words: Set[str] = frozenset()  # the asked question's words that caused it
-    is_firm: bool = False  # no evidence from other questions outweighs it
+    words: Set[str] = frozenset()  # the asked question's words that caused the veto
+    is_firm: bool = False  # evidence from other questions cannot overrule a firm veto
 
 
 def _places(sets: Iterable[list[str]]) -> dict[str, list[tuple[int, int]]]:
@@ -48,7 +48,7 @@ _DOUBLED = re.compile(r"(.)\1")
 
 
 def veto(asked: str, stored: str, earlier: str = "") -> Veto | None:
-    """`earlier` is the turn that both follow. One of them may repeat its words where the other says "it"."""
+    """Returns the first veto, if any. Words repeated from `earlier`, the turn before both, are ignored."""
     return next(vetoes(asked, stored, earlier), None)
 
 
@@ -96,7 +96,7 @@ def _without_repeats(
         set(first.content).intersection(earlier.content) - second.vocabulary
         for first, second in ((one, other), (other, one))
     )
-    if ours and theirs:  # each picks out something else from the earlier turn
+    if ours and theirs:  # the two refer to different parts of the earlier turn
         return one, other
     return one.without(ours), other.without(theirs)
 
@@ -160,7 +160,7 @@ def _unmatched_names(one: ParsedText, other: ParsedText) -> set[str]:
 
 
 def _abbreviated(one: ParsedText, other: ParsedText) -> set[str]:
-    """The words of an acronym in either text, and of what it stands for in the other."""
+    """Returns each acronym in one text, together with the words that it stands for in the other."""
     words = set()
     for short, long in ((one, other), (other, one)):
         initials = "".join(word[0] for word in long.content)
@@ -228,7 +228,7 @@ def _frame(parsed: ParsedText) -> list[str]:
 
 
 def _differ_in_one_place(ours: list[str], theirs: list[str]) -> bool:
-    """Whether one is the other with a stretch put in, or with a short stretch replaced."""
+    """Whether the lists differ only by one inserted run of words, or by one short replaced run."""
     short, long = sorted((ours, theirs), key=len)
     start = _common_start(short, long)
     end = _common_start(short[start:][::-1], long[start:][::-1])
@@ -256,7 +256,7 @@ def _alike(word: str, other: str) -> bool:
 
 
 def _is_typo(word: str, other: str) -> bool:
-    """A doubled letter or two swapped ones. Other single changes too often make another word."""
+    """Whether the words differ by a doubled letter or a swap. Other small changes often make a new word."""
     if min(len(word), len(other)) < 6:
         return False
     swaps = (word[:at] + word[at + 1] + word[at] + word[at + 2 :] for at in range(len(word) - 1))

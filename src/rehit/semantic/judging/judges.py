@@ -12,7 +12,7 @@ from rehit.pipeline.exchange import Call, Upstream
 from rehit.semantic.options import LOCAL_JUDGE, upstream_model
 from rehit.semantic.upstream_calls import UpstreamCalls
 
-# The texts are the question, a stored answer and a new one.
+# A judge's three texts are the question, a stored answer and a new answer.
 Judge = Callable[[Call, Upstream, str, str, str], Awaitable[bool]]
 
 _FUNCTION_SECONDS = 60
@@ -30,7 +30,7 @@ Reply with one word: yes or no."""
 
 
 def open_judge(setting: Any, upstream_calls: UpstreamCalls) -> Judge | None:
-    """None for the local judge."""
+    """Returns the judge that the setting names, or None for the local judge."""
     if setting == LOCAL_JUDGE:
         return None
     if model := upstream_model(setting):
@@ -73,10 +73,10 @@ def _function_judge(function: Callable[..., Any]) -> Judge:
 
 
 async def agrees(is_same: Callable[[str], Awaitable[bool]], answers: list[str]) -> int | None:
-    """Which of a group's answers the judge takes to be the same, if it takes the group to be.
+    """Returns the position of an answer that the judge calls the same, or None if the group differs.
 
-    A judge that now and then calls equal answers different would make every hit look risky, so a first
-    "different" can be outvoted by two more of the group's answers.
+    A judge that sometimes calls equal answers different would make every hit look risky. So two more of the
+    group's answers can outvote a first verdict of "different".
     """
     agreeing = 0
     for place, answer in enumerate(answers):

@@ -1,8 +1,8 @@
 """The local judge of whether two answers say the same thing.
 
-It reads an answer as a gist (a sentence vector beside a hashed bag of words) and its facts (numbers, and a
-leading yes or no). `wording.py` learns how much one tenant's equal answers differ in gist. Until it has,
-and wherever only two answers are at hand, `LocalJudge.same` decides.
+The judge reduces an answer to a gist (a sentence vector joined to a hashed bag of words) and facts (numbers,
+and a leading yes or no). `learning/wording.py` learns how much a tenant's equal answers differ in gist.
+`LocalJudge.same` decides until that is learned, and wherever only two answers are at hand.
 """
 
 import re
@@ -21,7 +21,7 @@ from rehit.semantic.vectors import Vectors, normalised, packed
 
 _WORD_DIMENSIONS = 256
 _WORD_WEIGHT = 0.7
-_WINDOW_CHARACTERS = 500  # the sentence model reads the first and the last of an answer
+_WINDOW_CHARACTERS = 500  # the embedder reads this much from each end of an answer
 _MAX_CHARACTERS = 20_000
 _MAX_REMEMBERED = 4096
 _MAX_FACTS = 40
@@ -59,7 +59,7 @@ def facts_of(answer: str) -> tuple[str, ...]:
 
 
 def facts_conflict(ours: Sequence[str], theirs: Sequence[str]) -> bool:
-    """One answer may give figures that the other leaves out, but not others in their place."""
+    """Whether the facts contradict each other. An answer may add figures, but may not replace any."""
     if not ours or not theirs:
         return False
     one, other = set(ours), set(theirs)
@@ -71,6 +71,8 @@ def facts_conflict(ours: Sequence[str], theirs: Sequence[str]) -> bool:
 
 
 class LocalJudge:
+    """Compares answers with the local embedder, so that a verdict costs no call to a model."""
+
     def __init__(self, embedder: Embedder) -> None:
         self._embedder = embedder
         self._meaning = lru_cache(maxsize=256)(self._embed)
@@ -95,7 +97,7 @@ class LocalJudge:
         return cosine >= self._embedder.scaled(_SAME_COSINE)
 
     def interchangeable(self, one: str, other: str) -> bool:
-        """Stricter than `same`, for earlier replies: a follow-up such as "translate it" needs the text."""
+        """A stricter `same`, for earlier replies: a follow-up such as "translate it" depends on the text."""
         if digest_of(one) == digest_of(other):
             return True
         if max(len(one), len(other)) > _SHORT_CHARACTERS or veto(one, other) or not self.same(one, other):
@@ -124,7 +126,7 @@ def _bag_of_words(answer: str) -> Vectors:
 
 
 def _is_an_edit(one: str, other: str) -> bool:
-    """Short answers that are mostly the same words are held to the guards, as questions are."""
+    """Whether two short answers share most of their words, and the guards tell them apart."""
     if max(len(one), len(other)) > _SHORT_CHARACTERS:
         return False
     ours, theirs = parse(one), parse(other)

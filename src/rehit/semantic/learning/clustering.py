@@ -1,22 +1,22 @@
-"""Clusters answers, with the questions that got them as a second witness.
+"""Clusters answers, and checks the clusters against the questions that got those answers.
 
 `clusters` gives each row's cluster, numbered from 0 without gaps. `neighbours` gives the rows of each row's
-nearest questions. If two clusters' questions are as much each other's neighbours as their own, then the
-question does not decide which of the two the model says, and either would have been its answer.
+nearest questions. If the questions of two clusters are thoroughly mixed, the question does not decide which
+of the two answers the model gives. Either answer would do, so the clusters are merged.
 """
 
 import numpy as np
 
 from rehit.semantic.vectors import Numbers, Vectors, group_means
 
-ESTABLISHED = 3  # answers in a cluster whose centre can be trusted
+ESTABLISHED = 3  # a cluster's centre is trusted once it has this many answers
 
-_MIXED = 0.65  # of the neighbours that chance would put in the other cluster
+_MIXED = 0.65  # clusters are mixed at this share of the cross-links that chance would give
 _APART = 0.4
-_RELATED = 0.25  # the least score between two wordings of one answer
+_RELATED = 0.25  # the lowest score between two wordings of one answer
 _SMALLEST_HALF = 4
 _GAP = 0.85  # the score between two halves, as a share of that within them
-_TOGETHER = 0.2  # of the neighbours of a cluster's questions
+_TOGETHER = 0.2  # an anchor holds at least this share of its questions' neighbours
 
 
 def renumbered(clusters: Numbers) -> Numbers:
@@ -25,7 +25,7 @@ def renumbered(clusters: Numbers) -> Numbers:
 
 def linked(vectors: Vectors, min_score: float) -> Numbers:
     """Average linkage: clusters that are each other's nearest merge, until none are close enough."""
-    clusters = renumbered((vectors @ vectors.T >= 0.9995).argmax(axis=1))  # or copies would merge one a round
+    clusters = renumbered((vectors @ vectors.T >= 0.9995).argmax(axis=1))  # start with copies merged
     while True:
         means = group_means(vectors, clusters)
         merged = _merge_mutual(means @ means.T, min_score)
@@ -53,7 +53,7 @@ def merge_mixed(vectors: Vectors, clusters: Numbers, neighbours: Numbers) -> Num
 
 
 def split_unmixed(vectors: Vectors, clusters: Numbers, neighbours: Numbers) -> Numbers:
-    """Halves a cluster where its answers part most, if the questions of the halves keep apart as well."""
+    """Splits a cluster where its answers differ most, if the two halves' questions are separate too."""
     clusters = clusters.copy()
     waiting = np.flatnonzero(np.bincount(clusters) >= 2 * _SMALLEST_HALF).tolist()
     while waiting:
@@ -78,14 +78,14 @@ def split_unmixed(vectors: Vectors, clusters: Numbers, neighbours: Numbers) -> N
 
 
 def anchors(clusters: Numbers, neighbours: Numbers) -> Numbers:
-    """Which clusters are answers in their own right. One with scattered questions is a chance wording."""
+    """Marks the clusters that are distinct answers. A cluster of scattered questions is a chance wording."""
     sizes = np.bincount(clusters)
     together = np.bincount(clusters, (clusters[neighbours] == clusters[:, None]).mean(axis=1)) / sizes
     return (sizes >= ESTABLISHED) & (together >= _TOGETHER)
 
 
 def _links(clusters: Numbers, neighbours: Numbers, chosen: Numbers) -> tuple[Numbers, Numbers]:
-    """For each two chosen clusters, the neighbours across them, and how many chance would give."""
+    """For each pair of chosen clusters, returns the neighbour links between them and the number expected."""
     sizes = np.bincount(clusters)
     place = np.full(len(sizes), len(chosen))
     place[chosen] = np.arange(len(chosen))
@@ -98,7 +98,7 @@ def _links(clusters: Numbers, neighbours: Numbers, chosen: Numbers) -> tuple[Num
 
 
 def _merge_mutual(scores: Numbers, min_score: float) -> Numbers | None:
-    """New numbers under which each mutually best pair is one; None if there is no such pair."""
+    """Renumbers the clusters so that mutually nearest pairs merge. Returns None if no pair merges."""
     np.fill_diagonal(scores, -2)
     each, best = np.arange(len(scores)), scores.argmax(axis=1)
     is_mutual = (best[best] == each) & (scores[each, best] >= min_score) & (best != each)

@@ -30,17 +30,17 @@ class Neighbours(NamedTuple):
 
 class Evidence(NamedTuple):
     groups: list[Group]  # the likeliest first
-    cosine: float  # with the nearest question of the first
+    cosine: float  # with the nearest question in the likeliest group
     features: list[float]
 
 
 class Screening(NamedTuple):
-    row: int | None  # of the neighbour whose answer may be served
-    veto_kind: str = ""  # the kind of veto that stood, or that evidence outweighed
+    row: int | None  # the index of the neighbour whose answer may be served
+    veto_kind: str = ""  # the guards' veto, whether it was upheld or overruled
 
 
 def weigh(question: str, vector: Vectors, near: Neighbours, whiten: Whitening | None) -> Evidence:
-    """Three classifiers have a say: kernel ridge on the neighbours, group centres and naive Bayes."""
+    """Ranks the groups, and builds risk features from kernel ridge, group centres and naive Bayes."""
     rows: dict[Group, list[int]] = {}
     for row, group in enumerate(near.groups):
         rows.setdefault(group, []).append(row)
@@ -86,8 +86,8 @@ def weigh(question: str, vector: Vectors, near: Neighbours, whiten: Whitening | 
 def screen(asked: Record, near: Neighbours, group: Group) -> Screening:
     """Runs the guards against the group's nearest questions.
 
-    Evidence can outweigh a veto that is not firm: the upstream has overruled such vetoes for this group,
-    or its other questions use the words in dispute and one of them passes.
+    A veto that is not firm can be overruled in two ways. Either the upstream's answers have shown such vetoes
+    to be needless for this group, or the group's other questions use the disputed words and one passes.
     """
     if near.records[0].role == "complaint":
         return Screening(None)

@@ -12,18 +12,18 @@ from rehit.semantic.records import Record
 from rehit.semantic.vectors import Vectors, Whitening, unpacked
 
 _NEEDLESS_VETOES = 2
-_MAX_COUNTED = 500  # members whose words and answers describe a group
+_MAX_COUNTED = 500  # only this many members count toward a group's statistics
 
 
 @lru_cache(maxsize=256)
 def terms_of(question: str) -> frozenset[str]:
-    """Its words and pairs of words."""
+    """Returns the question's words and pairs of adjacent words."""
     words = parse(question).words
     return frozenset([*words, *map(" ".join, pairwise(words))])
 
 
 class Group:
-    """Questions whose answers say the same thing. Its sums are made when first needed, then kept up."""
+    """The questions whose answers say the same thing. Statistics are computed lazily, then kept current."""
 
     __slots__ = ("_answers", "_questions", "_terms", "_vetoes", "facts", "members", "name")
 
@@ -34,7 +34,7 @@ class Group:
         self._questions: Vectors | None = None
         self._terms: Counter[str] | None = None
         self._answers: Vectors | None = None
-        self._vetoes: dict[str, int] | None = None  # by kind, how far the needless ones lead
+        self._vetoes: dict[str, int] | None = None  # by kind: needless vetoes minus justified ones
 
     def __len__(self) -> int:
         return len(self.members)
@@ -63,7 +63,7 @@ class Group:
         self._vetoes[kind] = min(self._vetoes.get(kind, 0) + (-1 if was_right else 1), 2 * _NEEDLESS_VETOES)
 
     def overrules(self, kind: str) -> bool:
-        """Whether questions that differed in this way have kept getting this group's answer all the same."""
+        """Whether questions with this kind of veto have repeatedly got the group's answer anyway."""
         return self._vetoes is not None and self._vetoes.get(kind, 0) >= _NEEDLESS_VETOES
 
     def latest(self) -> list[Record]:
@@ -75,13 +75,13 @@ class Group:
         return self._questions / np.float32(self.counted)
 
     def terms(self) -> Counter[str]:
-        """In how many of the questions each term occurs."""
+        """Returns the number of the group's questions that each term occurs in."""
         if self._terms is None:
             self._terms = Counter(term for member in self._counted() for term in terms_of(member.question))
         return self._terms
 
     def mean_answer(self, whiten: Whitening) -> Vectors | None:
-        """A group lives under one whitening: a new one makes new groups."""
+        """Returns the mean whitened gist. Caching it is safe, since a new whitening makes new groups."""
         if self._answers is None and (
             gists := [member.gist for member in self._counted()[-64:] if member.gist]
         ):
@@ -93,7 +93,7 @@ class Group:
 
 
 class ContextPool:
-    """One context's questions. A look-up never leaves its pool."""
+    """Indexes and groups the questions that share one context. A look-up searches only its own pool."""
 
     def __init__(self, dimensions: int) -> None:
         self.index: Index[Record] = Index(dimensions)
@@ -102,7 +102,7 @@ class ContextPool:
         self._by_digest: dict[str, Record] = {}
 
     def group_saying(self, digest: str) -> Group | None:
-        """The group that holds this very answer."""
+        """Returns the group that holds an answer with exactly this digest."""
         record = self._by_digest.get(digest)
         return None if record is None else self.group_of[record]
 

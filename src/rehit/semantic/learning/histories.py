@@ -1,7 +1,7 @@
-"""MeanCache's context chains: a follow-up may match under a history that rewords the one it was stored under.
+"""MeanCache's context chains: a follow-up may match a stored one whose history is worded differently.
 
-The chain must be as long, each earlier question a paraphrase, and each earlier answer all but equal.
-(MeanCache compares the questions only, but "double it" depends on what was answered.)
+The two histories must be equally long, each earlier question a paraphrase, and each earlier answer nearly
+identical. (MeanCache compares only the questions, but "double it" depends on what was answered.)
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _TRIED = 4
 
 
 class HistoryIndex:
-    """Finds the records whose contexts were made for a history like a given one."""
+    """Finds the stored follow-ups whose conversation history resembles a given history."""
 
     def __init__(self) -> None:
         self._indexes: dict[str, Index[Record]] = {}
@@ -50,7 +50,7 @@ def is_same_chain(
     reworded = [pair for pair in zip(ours.asked, theirs.asked, strict=True) if pair[0] != pair[1]]
     if any(veto(*pair) for pair in reworded):
         return False
-    # A single question is its history's vector, which has been compared already.
+    # With one earlier question, the history's vector is that question's, and was already compared.
     if len(ours.asked) > 1 and any(
         float(one @ other) < min_cosine for one, other in map(embedder.embed, reworded)
     ):

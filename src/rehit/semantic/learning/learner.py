@@ -1,4 +1,4 @@
-"""All that one tenant's records teach: groups, a metric for questions, and the risk of a hit."""
+"""What is learned from one tenant's records: groups, a metric for questions, and the risk of a hit."""
 
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -16,15 +16,13 @@ from rehit.semantic.learning.wording import WordingModel
 from rehit.semantic.records import Record
 from rehit.semantic.vectors import Vectors, Whitening, group_means, unpacked
 
-TRAINING_RECORDS = (
-    3000  # the latest records, from which the wording, the metric and the risk model are learned
-)
+TRAINING_RECORDS = 3000  # the wording, metric and risk model learn from this many recent records
 
-_RELATED_COSINE = 0.5  # below it, a stored question is no candidate at all
+_RELATED_COSINE = 0.5  # a stored question with a lower cosine is not a candidate
 _FIRST_METRIC = 100
 _METRIC_GROWTH = 0.3
 _METRIC_DIMENSIONS = 128
-_JUDGE_ALLOWANCE = 0.8  # of the budget, where answers vary: the rest is for errors that the judge overlooks
+_JUDGE_ALLOWANCE = 0.8  # the budget's share to use if answers vary, since the judge then misses some errors
 
 
 class Candidate(NamedTuple):
@@ -43,7 +41,10 @@ class Assessment(NamedTuple):
 
 
 class Learner:
-    """Not safe across threads: its owner holds a lock."""
+    """Groups one tenant's questions by answer, and estimates the risk of serving a group's answer.
+
+    Not thread-safe: the owner holds a lock.
+    """
 
     def __init__(
         self, scaled: Callable[[float], float], wording: WordingModel | None, ignoring_facts: set[str]
@@ -57,7 +58,7 @@ class Learner:
         self._pools: dict[str, ContextPool] = {}
         self._metric: Whitening | None = None
         self._until_metric = _FIRST_METRIC
-        self._assessed: tuple[str, Assessment] | None = None  # a look-up's, until the records change
+        self._assessed: tuple[str, Assessment] | None = None  # valid until the records change
 
     def cut_off(self, budget: float) -> float:
         varies = self.wording is not None and self.wording.whiten is not None
@@ -93,7 +94,7 @@ class Learner:
         return pool.group_saying(digest) if pool else None
 
     def add(self, record: Record, group: str = "", *, is_replay: bool = False) -> str:
-        """Learns from the record and files it. Returns its group, which it finds unless told."""
+        """Adds the record and takes a label from it. Returns `group`, or else the group that it joins."""
         self.remove(record.key, is_purge=False)
         (vector,) = unpacked([record.vector])
         key, assessment = self._assessed or ("", Assessment())
@@ -113,7 +114,7 @@ class Learner:
         return group
 
     def add_without_labels(self, records: Sequence[Record]) -> None:
-        """Files records in the groups that they name, and takes no labels from them."""
+        """Adds records to the groups that they name, without training the risk model on them."""
         for record, vector in zip(records, unpacked([record.vector for record in records]), strict=True):
             self._insert(record, vector, self._find_group(record, None))
 

@@ -1,7 +1,7 @@
-"""Builds a tenant's learner from its records, by living through the latest of them again.
+"""Rebuilds a tenant's learner by replaying its most recent records.
 
-Each label is taken from what was known before its record, as it would be live, so the risk model sees
-no evidence that a real look-up would lack.
+Each label uses only the records that came before it, as in live traffic. So the risk model sees no evidence
+that a real look-up would lack.
 """
 
 from collections import Counter
@@ -17,16 +17,16 @@ _BATCH = 2000
 
 class Grouping(NamedTuple):
     wording: WordingModel | None
-    groups: dict[str, str]  # by record, where the wording varies
-    ignoring_facts: set[str]  # the groups whose figures are mere wording
+    groups: dict[str, str]  # record key -> group name; empty unless the wording varies
+    ignoring_facts: set[str]  # the groups in which differing figures do not make another answer
 
 
 def regroup(records: Sequence[Record], scaled: Callable[[float], float]) -> Grouping:
-    """`records` are oldest first."""
+    """Fits the wording model and names the resulting groups. `records` must be oldest first."""
     wording, clusters = fit_wording([record for record in records[-TRAINING_RECORDS:] if record.gist], scaled)
     grouping, taken = Grouping(wording, {}, set()), set()
     for members, ignores_facts in sorted(clusters, key=lambda cluster: -len(cluster.members)):
-        # A group keeps its name if it can, since older records know it by that.
+        # A group keeps its old name where possible, since older records refer to that name.
         context, known = members[0].context, Counter(member.group or member.digest for member in members)
         name = next((name for name, _ in known.most_common() if (context, name) not in taken), members[0].key)
         taken.add((context, name))

@@ -16,28 +16,30 @@ MAX_LABELS = 3000
 MIN_LABELS = 30
 
 _MAX_LOOK_UPS = 1000
-_REFIT_EVERY = 15  # labels, and a few more as they grow
-_ROOM = 0.035  # for chance, which matters more to a small budget: 74% of 1% is aimed at, and 86% of 5%
+_REFIT_EVERY = 15  # the fewest new labels between two fits
+_ROOM = 0.035  # a margin for chance: a budget of 1% aims at 0.74%, and one of 5% at 4.3%
 _DOUBT = 0.4  # errors assumed beyond those seen, so a tighter budget takes more labels
-_WORST_HIT = 4  # no single hit may be riskier than this many budgets
+_WORST_HIT = 4  # no single hit may have a risk above this multiple of the budget
 _RECENT_LABELS = 60
 
 
 class Label(NamedTuple):
     features: list[float]
     is_wrong: bool
-    is_servable: bool  # only its risk stood between the candidate and a hit
+    is_servable: bool  # the candidate passed every check except the one on its risk
 
 
 class RiskModel:
+    """Predicts the chance that a hit is wrong, and finds the highest risk that an error budget allows."""
+
     def __init__(self) -> None:
         self.labels: dict[str, Label] = {}  # by question, oldest first
-        self.min_cosine = 1.0  # below it, the labels hold too few right candidates to go by
+        self.min_cosine = 1.0  # too few right candidates were seen below this cosine to serve any
         self._look_ups: deque[list[float]] = deque(maxlen=_MAX_LOOK_UPS)
         self._weights: list[float] = []
         self._bias = 0.0
-        self._risks: Numbers = np.empty(0)  # of recent look-ups, ascending
-        self._errors: Numbers = np.empty(0)  # the expected error rate when serving up to each of them
+        self._risks: Numbers = np.empty(0)  # the risks of recent look-ups, ascending
+        self._errors: Numbers = np.empty(0)  # the expected error rate with each risk as the cut-off
         self._cut_offs: dict[float, float] = {}
         self._changes = 0
 
@@ -92,7 +94,7 @@ class RiskModel:
 
 
 def _unmodelled(predicted: Numbers, is_wrong: Numbers, cut_offs: Numbers) -> Numbers:
-    """By how much the labels under each cut-off were wrong more often than the model says."""
+    """Returns, for each cut-off, how far the observed error rate exceeds the predicted rate."""
     order = np.argsort(predicted)
     counts = np.searchsorted(predicted[order], cut_offs, side="right")
     surplus = np.concatenate([[0], np.cumsum((is_wrong - predicted)[order])])[counts]

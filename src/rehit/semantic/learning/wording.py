@@ -1,8 +1,8 @@
 """Learns how one tenant's answers vary in wording, and sorts them into groups that say the same thing.
 
-No labels are needed. Questions that are nearly identical ("twins") mostly share an answer, so the
-differences between their answers show what mere wording looks like, and whitening discounts it. Answers
-that are then closer than most twins' are linked, and `clustering.py` checks the result against the questions.
+No labels are needed. Nearly identical questions ("twins") mostly share an answer. So the differences between
+twins' answers are mere wording, and whitening discounts those differences. Answers that are then closer than
+most twins' answers are linked, and `clustering.py` checks the result against the questions.
 """
 
 from collections import defaultdict
@@ -21,26 +21,26 @@ _TWIN_COSINE = 0.8
 _MIN_TWINS = 20
 _MAX_TWINS = 600
 _NEIGHBOURS = 3
-_CANNED_SHARE = 0.7  # of twins with the very same answer: then other words mean another answer
+_CANNED_SHARE = 0.7  # if this share of twins have identical answers, any other text is another answer
 _SHRINKAGE = 0.3
 _TIGHT_QUANTILE = 0.4
 _MIN_SCORE = 0.3
 _SPREADS = 4  # how far below a typical member's score an answer may still join a group
-_INCIDENTAL_SHARE = 0.25  # of a cluster's twins whose figures differ: then its figures are mere wording
+_INCIDENTAL_SHARE = 0.25  # if this share of a cluster's twins differ in figures, its figures are ignored
 _ONE_TOPIC_COSINE = 0.45
 
 
 class WordingModel(NamedTuple):
-    """A score is an answer's mean whitened cosine with the answers of a group."""
+    """Decides which group an answer joins. A score is the mean whitened cosine with a group's answers."""
 
     whiten: Whitening | None  # None where answers are canned
-    tight: float = 1.0  # the score that joins any group
-    loose: float = 1.0  # the score that joins an established group
+    tight: float = 1.0  # the score needed to join any group
+    loose: float = 1.0  # the score needed to join an established group
 
 
 class Cluster(NamedTuple):
     members: list[Record]
-    ignores_facts: bool = False  # such as a reference number in each answer
+    ignores_facts: bool = False  # its answers differ in incidental figures, such as a reference number
 
 
 CANNED = WordingModel(None)
@@ -49,7 +49,7 @@ CANNED = WordingModel(None)
 def fit_wording(
     records: Sequence[Record], scaled: Callable[[float], float]
 ) -> tuple[WordingModel | None, list[Cluster]]:
-    """None until enough twins have been seen. There are no clusters unless the wording varies."""
+    """Returns the model (None with too few twins) and the clusters (none unless the wording varies)."""
     by_context = defaultdict(list)
     for row, record in enumerate(records):
         by_context[record.context].append(row)
@@ -102,7 +102,7 @@ def _cluster(
     whitened = _whitening(gists, centre, twins[scores >= np.quantile(scores, 0.2)])(gists)
     tight = min(float(np.quantile(scores, _TIGHT_QUANTILE)), 0.999)
     strangers = np.einsum("ij,ij->i", whitened, np.roll(whitened, 7, axis=0))
-    if tight < _MIN_SCORE + max(float(np.median(strangers)), 0):  # twins' answers are no closer than any two
+    if tight < _MIN_SCORE + max(float(np.median(strangers)), 0):  # twins' answers are no more alike
         return None, clusters
     for rows in contexts:
         clusters[rows] = clusters.max() + 1 + linked(whitened[rows], tight)
@@ -127,7 +127,7 @@ def _whitening(gists: Vectors, centre: Vectors, twins: Numbers) -> Whitening:
 
 
 def _held_out_scores(gists: Vectors, centre: Vectors, twins: Numbers) -> Numbers:
-    """Each pair's cosine under a whitening that was fitted without it."""
+    """Returns each pair's cosine under a whitening that was fitted without that pair."""
     scores, folds = np.empty(len(twins)), np.arange(len(twins)) % 4
     for fold in range(4):
         whiten, held = _whitening(gists, centre, twins[folds != fold]), twins[folds == fold]
@@ -136,10 +136,10 @@ def _held_out_scores(gists: Vectors, centre: Vectors, twins: Numbers) -> Numbers
 
 
 def _loose_score(whitened: Vectors, clusters: Numbers, is_anchor: Numbers, tight: float) -> float:
-    """A score that nearly all of a group's answers reach with it, and few of its nearest rival's do.
+    """Returns a score that nearly all of a group's own answers reach, and few of its nearest rival's do.
 
-    Two wordings of one answer that stayed apart count as close rivals, which raises the score for every
-    group and costs hits until a later study. A rule that merged them would also merge answers that differ
+    Two wordings of one answer that stayed apart count as close rivals. That raises the score for every group,
+    and costs hits until a later rebuild. But a rule that merged the two would also merge answers that differ
     in one detail.
     """
     anchored, is_member = np.flatnonzero(is_anchor), is_anchor[clusters]
@@ -148,7 +148,7 @@ def _loose_score(whitened: Vectors, clusters: Numbers, is_anchor: Numbers, tight
     scores = whitened[is_member] @ group_means(whitened, clusters)[anchored].T
     is_own = clusters[is_member, None] == anchored
     typical, high = np.quantile(scores[is_own], [0.5, 0.84])
-    scores[is_own | (scores >= tight)] = -2  # the latter is the same answer, in another context
+    scores[is_own | (scores >= tight)] = -2  # a tight score is the same answer in another context
     usual_rival, close_rival = np.quantile(scores.max(axis=1), [0.5, 0.9])
     return float(max(min(typical - _SPREADS * (high - typical), close_rival), usual_rival, _MIN_SCORE))
 
@@ -177,7 +177,7 @@ def _split_by_facts(
         conflicts[clusters[one]].append(facts_conflict(records[one].facts, records[other].facts))
     everywhere = [conflict for own in conflicts.values() for conflict in own]
     for cluster, clustered in members.items():
-        # The tenant's other twins count as one more, for a cluster that has few of its own.
+        # A cluster may have few twins, so the tenant's overall rate counts as one more pair.
         share = (sum(conflicts[cluster]) + sum(everywhere) / max(len(everywhere), 1)) / (
             len(conflicts[cluster]) + 1
         )

@@ -11,25 +11,25 @@ RETRY_COSINE = 0.7
 
 _RETRY_SECONDS = 60
 _MAX_CONTEXTS = 10_000
-_RETRY_BURST = 10  # prompted audits in a row, after which there is one for so many hits:
-_HITS_A_RETRY = 20
+_RETRY_BURST = 10  # retries that may be audited in a row
+_HITS_A_RETRY = 20  # after such a burst, one retry is audited per this many hits
 
 
 class LastHit(NamedTuple):
     key: str
     time: float
     vector: bytes
-    digest: str  # of the answer that it got
+    digest: str  # the digest of the answer that was served
 
 
 class Auditor:
+    """Picks the hits to audit: a random sample, and questions that look like a retry after a bad hit."""
+
     def __init__(self, options: SemanticOptions, retry_cosine: float) -> None:
         self._rate, self._retry_cosine = options.audit_rate, retry_cosine
         self._rng = random.Random(options.seed)
         self._last_hits: dict[str, LastHit] = {}
-        self._retry_debt: dict[
-            str, int
-        ] = {}  # hits by context; a run of one topic must not audit every other hit
+        self._retry_debt: dict[str, int] = {}  # by context; limits the audits in a run on one topic
 
     def note_hit(self, asked: Record, matched: Record) -> None:
         if len(self._last_hits) >= _MAX_CONTEXTS:
@@ -40,11 +40,11 @@ class Auditor:
         self._last_hits[asked.context] = LastHit(asked.key, asked.time, asked.vector, matched.digest)
 
     def take_last_hit(self, context: str) -> LastHit | None:
-        """Every look-up takes it, so only the very next question can be a retry, however busy the context."""
+        """Removes and returns the context's last hit, so that only the very next question can be a retry."""
         return self._last_hits.pop(context, None)
 
     def draw(self, asked: Record, matched: Record, last: LastHit | None) -> None:
-        """Gives the record its role. The random draw comes first, so that those audits are a fair sample."""
+        """Sets the record's role. The random draw comes first, so that random audits are a fair sample."""
         if self._rng.random() < self._rate:
             asked.role, asked.weight = "audit", round(1 / self._rate)
         elif last is not None and self._is_retry(asked, matched, last):

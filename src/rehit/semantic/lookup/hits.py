@@ -27,6 +27,8 @@ class Hit(msgspec.Struct, frozen=True):
 
 
 class HitLog:
+    """Stores recent hits in a fixed number of slots, so that the newest overwrite the oldest."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._slots = itertools.count(os.getpid())  # workers start at different slots
@@ -54,5 +56,5 @@ def recent_hits(store: Store, limit: int = 50) -> list[Hit]:
 
 
 def asked_keys(answer_key: str) -> list[str]:
-    """Where the records of the latest questions that were given this answer may be."""
+    """Returns the keys that may hold the records of the latest questions that were given this answer."""
     return [f"asked-{slot}-{answer_key}" for slot in range(_PER_ANSWER)]

@@ -10,8 +10,8 @@ from rehit.semantic.records import Record
 from rehit.semantic.vectors import Vectors
 
 _TRIED = 4
-_FOLLOW_UP_COSINE = 0.45  # the least between two follow-ups on their own
-_SHORT_TURN_WORDS = 20  # a longer turn would drown the follow-up that is read with it
+_FOLLOW_UP_COSINE = 0.45  # the lowest cosine between two follow-ups without their earlier turn
+_SHORT_TURN_WORDS = 20  # a longer turn would dominate the vector that it shares with the follow-up
 
 
 class Choice(NamedTuple):
@@ -20,7 +20,7 @@ class Choice(NamedTuple):
 
 
 def within_budget(learner: Learner, asked: Record, vector: Vectors, budget: float) -> Choice | str:
-    """Or the reason for a miss. Hold the tenant's lock."""
+    """Returns a question whose risk fits the budget, or the reason for a miss. Hold the tenant's lock."""
     near, candidate = learner.assess(asked, vector)
     if candidate is not None and candidate.is_servable:
         learner.risk.note_look_up(candidate.evidence.features)
@@ -42,7 +42,7 @@ def within_budget(learner: Learner, asked: Record, vector: Vectors, budget: floa
 
 
 def above_threshold(embedder: Embedder, asked: Record, near: Neighbours, threshold: float) -> Choice | str:
-    """Or the reason for a miss."""
+    """Returns the nearest question that passes the threshold and the guards, or the reason for a miss."""
     vetoed, reason = [], "dissimilar"
     for record, group, cosine in list(zip(near.records, near.groups, near.cosines, strict=True))[:_TRIED]:
         if cosine < threshold:
@@ -60,9 +60,10 @@ def above_threshold(embedder: Embedder, asked: Record, near: Neighbours, thresho
 
 
 def _in_context(embedder: Embedder, asked: Record, stored: Record, cosine: float, threshold: float) -> float:
-    """A follow-up says little alone, so two of them are also compared after the turn before them.
+    """Compares two follow-ups with the earlier turn put before each, since a follow-up says little alone.
 
-    The shared turn raises any pair's cosine, which a higher bar and a least cosine of their own make up for.
+    The shared turn raises any pair's cosine. So the threshold is higher, and the pair must also be close
+    alone.
     """
     texts = (asked.earlier, asked.question, stored.question)
     min_cosine = embedder.scaled(_FOLLOW_UP_COSINE + max(0.0, threshold - 0.8) * 2)
