@@ -8,7 +8,7 @@ from benchmarks.compression.study import KEEP, TIGHT, Study, key_of
 from benchmarks.report import ROOT, table, verdict, write_section
 from rehit.core.units import format_size
 from rehit.kv.evaluation.plot import save_plot
-from rehit.kv.evaluation.quality import Outcome
+from rehit.kv.evaluation.quality import PassageResult
 from rehit.kv.evaluation.speed import NEW_TOKENS, Speed
 from rehit.kv.evaluation.summary import HEADER, Row, Tally, summarise
 from rehit.kv.evaluation.tasks import CODE_CONTINUATION, FACTS_PER_CONTEXT, PROSE_CONTINUATION
@@ -16,7 +16,7 @@ from rehit.kv.planning import VALUE_BYTES
 
 _BITS = 8 * VALUE_BYTES[s.DTYPE]
 
-Outcomes = list[dict[str, Outcome]]
+PassageResults = list[dict[str, PassageResult]]
 Target = tuple[str, str, str, str]
 
 
@@ -86,7 +86,7 @@ difference of two or three facts, or of a tenth of a KL, is within the noise.
     )
 
 
-def _mean_kl(outcomes: Outcomes, key: str) -> float:
+def _mean_kl(outcomes: PassageResults, key: str) -> float:
     return fmean(each[key].kl for each in outcomes)
 
 
@@ -94,7 +94,7 @@ def _gap(differences: list[float], digits: int) -> str:
     return f"{fmean(differences):+.{digits}f} ± {stdev(differences) / len(differences) ** 0.5:.{digits}f}"
 
 
-def _budget_targets(rows: dict[str, Row], prose: Outcomes) -> list[Target]:
+def _budget_targets(rows: dict[str, Row], prose: PassageResults) -> list[Target]:
     """No worse means as many facts and no higher KL."""
     full, targets = rows["full"], []
     for method, name, goal in [
@@ -136,7 +136,7 @@ def _anchor_target(files: list[dict[str, float]]) -> Target:
     )
 
 
-def _aqua_target(rows: dict[str, Row], controls: Outcomes) -> Target:
+def _aqua_target(rows: dict[str, Row], controls: PassageResults) -> Target:
     aqua, plain = rows["aqua"], _mean_kl(controls, "no prediction")
     bits, int2_bits = (
         _BITS * size / rows["full"].bytes_per_token
@@ -176,7 +176,9 @@ def _recall_targets(rows: dict[str, Row]) -> list[Target]:
     ]
 
 
-def _beside_kvpress(prose: Outcomes, peer: Outcomes, runs: dict[str, Any]) -> tuple[list[list[str]], Target]:
+def _beside_kvpress(
+    prose: PassageResults, peer: PassageResults, runs: dict[str, Any]
+) -> tuple[list[list[str]], Target]:
     lines, behind = [], []
     for method in s.SHARED_WITH_KVPRESS:
         sides = [each[key_of(method, KEEP)] for each in prose[: len(peer)]], [each[method] for each in peer]

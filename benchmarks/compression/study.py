@@ -20,10 +20,10 @@ from rehit.engine.options import DEFAULT_MODEL as MODEL
 from rehit.kv.compression.base import Layer, Prompt, Selection, Uniform
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder, load_model
-from rehit.kv.compression.history import History, Progress, held_bytes
+from rehit.kv.compression.history import History, SequenceState, held_bytes
 from rehit.kv.compression.recording import Recording
 from rehit.kv.evaluation import runner, tasks
-from rehit.kv.evaluation.quality import Outcome, try_passage
+from rehit.kv.evaluation.quality import PassageResult, evaluate_passage
 from rehit.kv.factory import assemble
 from rehit.kv.fitting import calibration, corpus, finetuning
 from rehit.kv.methods.aqua import Aqua
@@ -73,22 +73,24 @@ class Study:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
 
-    def prose(self) -> list[dict[str, Outcome]]:
-        return self._outcomes("prose", NUM_PROSE, lambda i: try_passage(self._prose[i], self._compressors))
+    def prose(self) -> list[dict[str, PassageResult]]:
+        return self._outcomes(
+            "prose", NUM_PROSE, lambda i: evaluate_passage(self._prose[i], self._compressors)
+        )
 
-    def code(self) -> list[dict[str, Outcome]]:
-        return self._outcomes("code", NUM_CODE, lambda i: try_passage(self._code[i], self._compressors))
+    def code(self) -> list[dict[str, PassageResult]]:
+        return self._outcomes("code", NUM_CODE, lambda i: evaluate_passage(self._code[i], self._compressors))
 
-    def controls(self) -> list[dict[str, Outcome]]:
+    def controls(self) -> list[dict[str, PassageResult]]:
         return self._outcomes("controls", NUM_PROSE, self._try_controls)
 
     def anchors(self) -> list[dict[str, float]]:
         return [self._part(f"anchors-{i}", self._try_anchors, i) for i in range(NUM_ANCHOR_FILES)]
 
-    def peer_quality(self) -> list[dict[str, Outcome]]:
-        def ask(index: int) -> dict[str, Outcome]:
+    def peer_quality(self) -> list[dict[str, PassageResult]]:
+        def ask(index: int) -> dict[str, PassageResult]:
             found = self._ask_peer("quality", **asdict(self._prose[index]), seen=SEEN_BY_PEER)
-            return {method: Outcome(**outcome) for method, outcome in found.items()}
+            return {method: PassageResult(**outcome) for method, outcome in found.items()}
 
         return self._outcomes("kvpress", NUM_PEER, ask)
 
@@ -111,9 +113,11 @@ class Study:
             path.write_text(json.dumps(measure(*arguments), default=asdict))
         return json.loads(path.read_text())
 
-    def _outcomes(self, name: str, count: int, measure: Callable[[int], Any]) -> list[dict[str, Outcome]]:
+    def _outcomes(
+        self, name: str, count: int, measure: Callable[[int], Any]
+    ) -> list[dict[str, PassageResult]]:
         parts = [self._part(f"{name}-{index}", measure, index) for index in range(count)]
-        return [{key: Outcome(**outcome) for key, outcome in part.items()} for part in parts]
+        return [{key: PassageResult(**outcome) for key, outcome in part.items()} for part in parts]
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -147,7 +151,7 @@ class Study:
         )
         return Aqua(means, decoder.head_size, decoder.rotate)
 
-    def _try_controls(self, index: int) -> dict[str, Outcome]:
+    def _try_controls(self, index: int) -> dict[str, PassageResult]:
         decoder, prose = self._decoder, self.prose()[index]
         stop_share = prose[key_of("stopwords", KEEP)].bytes_per_token / prose["full"].bytes_per_token
         controls = {
@@ -158,7 +162,7 @@ class Study:
                 decoder, Selection(RandomScores(), Uniform(), None, stop_share)
             ),
         }
-        return try_passage(replace(self._prose[index], facts=()), controls)
+        return evaluate_passage(replace(self._prose[index], facts=()), controls)
 
     @cached_property
     def _anchored(self) -> Compressor:
@@ -175,7 +179,7 @@ class Study:
         """The loss on one file of the anchors, of StreamingLLM with as many bytes, and of the full cache."""
         decoder, passage, anchored = self._decoder, self._code[index], self._anchored
         recording, full = Recording.of(decoder, passage.context), Compressor(decoder)
-        history = History("", [Progress()])
+        history = History("", [SequenceState()])
         with torch.no_grad():
             anchored.feed(history, passage.context)
         share = held_bytes([history]) / held_bytes([recording.compressed(full)])

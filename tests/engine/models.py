@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rehit.core.entry import Scope
 from rehit.engine.sampling import Sampling
-from rehit.engine.sequence import Piece, Prompt
+from rehit.engine.sequence import Delta, Prompt
 
 SPECIALS = ["<|start|>", "<|end|>"]
 VOCAB_SIZE = 258
@@ -117,7 +117,7 @@ class Job:
         runtime.scheduler.waiting.append(sequence)
 
     def _hear(self, piece):
-        assert isinstance(piece, Piece), piece
+        assert isinstance(piece, Delta), piece
         self.pieces.append(piece)
 
     def token_ids(self, choice=0):

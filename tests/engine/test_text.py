@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rehit.engine.detokenizer import TextStream
+from rehit.engine.detokenizer import Detokenizer
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.sampling import Sampler, Sampling
 from rehit.engine.vocabulary import Vocabulary
@@ -48,7 +48,7 @@ def decode(token_ids):
 
 @given(st.text("ab é😀", max_size=30), st.text("ab é😀", max_size=4))
 def test_streamed_text_is_the_whole_text_up_to_the_stop(text, stop):
-    stream, data, shown = TextStream(decode, [stop], list(b"lead")), text.encode(), ""
+    stream, data, shown = Detokenizer(decode, [stop], list(b"lead")), text.encode(), ""
     for index, byte in enumerate(data):
         shown += stream.add([byte], is_last=index == len(data) - 1)
         if stream.has_stopped:
@@ -59,7 +59,7 @@ def test_streamed_text_is_the_whole_text_up_to_the_stop(text, stop):
 
 @given(st.lists(st.sampled_from(b"\xff\xf0\x9f\x98\x80a"), max_size=40))
 def test_broken_bytes_stream_as_they_decode(data):
-    stream = TextStream(decode, [], [])
+    stream = Detokenizer(decode, [], [])
     assert "".join(stream.add([byte], False) for byte in data) + stream.add([], True) == decode(data)
 
 

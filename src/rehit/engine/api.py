@@ -1,4 +1,4 @@
-"""The engine as a library."""
+"""`rehit.engine.Engine`: the embedded engine's Python interface."""
 
 import os
 import threading
@@ -20,14 +20,16 @@ with needs_extra("engine", "The embedded engine"):
     from rehit.engine.prompts import RECOMPUTE, Prompts
     from rehit.engine.runtime import Runtime
     from rehit.engine.sampling import Sampling
-    from rehit.engine.sequence import Piece, Prompt
+    from rehit.engine.sequence import Delta, Prompt
 
 
 @dataclass
 class Output:
+    """The result of one prompt."""
+
     text: str = ""
-    token_ids: list[int] = field(default_factory=list)  # those generated, with the one that ended them
-    cached_tokens: int = 0  # of the prompt: reused, not computed
+    token_ids: list[int] = field(default_factory=list)  # the generated tokens, with any end token
+    cached_tokens: int = 0  # prompt tokens that came from the cache
     prompt_tokens: int = 0
     finish_reason: str = ""  # "stop" or "length"
 
@@ -99,7 +101,7 @@ class Engine:
         )[0]
 
     def close(self) -> None:
-        """Save pages to the store, and free the model. It also happens when the process ends."""
+        """Save pages to the store and free the model. This also runs when the process ends."""
         self._runtime = None
         self._close()
 
@@ -140,13 +142,13 @@ class Engine:
         encoded = make_prompts(runtime.prompts)
         collectors = [_Collector() for _ in encoded]
         generations = [
-            runtime.prepare(prompt, sampling, scope, now, collector.hear)
+            runtime.prepare(prompt, sampling, scope, now, collector.on_delta)
             for prompt, collector in zip(encoded, collectors, strict=True)
         ]
         try:
             runtime.start(generations)
             outputs = [collector.wait() for collector in collectors]
-        finally:  # on an error or an interrupt, the rest must not go on
+        finally:  # on an error or an interrupt, cancel the other prompts
             for generation in generations:
                 generation.is_cancelled = True
         for output, generation in zip(outputs, generations, strict=True):
@@ -161,13 +163,13 @@ class _Collector:
         self._error: Exception | None = None
         self._done = threading.Event()
 
-    def hear(self, piece: Piece | Exception) -> None:
-        if isinstance(piece, Exception):
-            self._error = piece
+    def on_delta(self, delta: Delta | Exception) -> None:
+        if isinstance(delta, Exception):
+            self._error = delta
         else:
-            self._output.text += piece.text
-            self._output.token_ids += piece.token_ids
-            self._output.finish_reason = piece.finish_reason or ""
+            self._output.text += delta.text
+            self._output.token_ids += delta.token_ids
+            self._output.finish_reason = delta.finish_reason or ""
         if self._error or self._output.finish_reason:
             self._done.set()
 

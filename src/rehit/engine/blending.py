@@ -1,11 +1,11 @@
 """CacheBlend (arXiv 2405.16444): reuses retrieved chunks in any order, and recomputes a few of their tokens.
 
-Each chunk is computed straight after the prompt's opening, which is an ordinary prefix and is cached as one.
-A request turns the chunks' keys to their new positions and lays them end to end. It then runs the first two
+Each chunk is computed directly after the prompt's shared prefix (`opening`), and cached like any prompt.
+A request rotates the chunks' keys to their new positions and concatenates them. It then runs the first two
 layers in full, and recomputes in every layer the tokens whose values moved most. The result is approximate,
 so it is never offered to the prefix cache.
 
-The paper computes each chunk with nothing before it. After an opening, it has no attention sink of its own.
+The paper computes each chunk with nothing before it. Here the prefix keeps chunks from growing sinks.
 """
 
 from collections.abc import Generator, Iterator
@@ -25,11 +25,16 @@ _PROBED_LAYERS = 2
 
 
 class Blender:
+    """Builds a sequence's pages from cached chunks."""
+
     def __init__(self, backend: Backend, pager: Pager, config: ModelConfig, step_tokens: int) -> None:
         self._backend, self._pager, self._config, self._step_tokens = backend, pager, config, step_tokens
 
     def fill(self, sequence: Sequence) -> Generator[bool, None, None]:
-        """Fill an empty table to the last chunk's end, a step at a time. False asks for free pages."""
+        """Fill an empty page table up to the last chunk's end.
+
+        Yields after each step: False if out of pages.
+        """
         generation, table = sequence.generation, sequence.table
         cuts = generation.prompt.cuts
         opening, end = cuts[0], cuts[-1]
@@ -45,7 +50,7 @@ class Blender:
                 own_keys, own_values = (side[:, :, skipped:] for side in self._pager.read(alone))
             finally:
                 self._pager.release(alone)
-            keys.append(self._turned(own_keys, start - opening))
+            keys.append(self._rotated(own_keys, start - opening))
             values.append(own_values)
 
         while self._pager.reserve(table, end) < end:
@@ -55,7 +60,7 @@ class Blender:
             tokens = slice(index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS)
             memory.write(page.slot, memory.layout.from_tokens(*(side[:, :, tokens] for side in both)))
 
-        moved = np.arange(cuts[1], end)  # the first chunk is where it was computed
+        moved = np.arange(cuts[1], end)  # the first chunk has not moved
         count = min(round(generation.prompt.recompute * (end - opening)), len(moved))
         if 0 < count < len(moved):
             yield from self._run(table, moved, _PROBED_LAYERS)
@@ -86,8 +91,8 @@ class Blender:
         token_ids, slots = [table.token_ids[place] for place in places], [page.slot for page in table.pages]
         self._backend.forward([Segment(token_ids, 0, 0, slots, False, offsets=places.tolist())], num_layers)
 
-    def _turned(self, keys: Array, distance: int) -> Array:
-        """Rotations add, so one more moves every key of a chunk by the same distance."""
+    def _rotated(self, keys: Array, distance: int) -> Array:
+        """Move keys by `distance` positions. Rotary angles add, so one more rotation is enough."""
         if not distance:
             return keys
         cos, sin = (np.diag(half[0]) for half in self._config.rotation(np.array([distance])))

@@ -6,13 +6,15 @@ _BROKEN = "\ufffd"
 _LONGEST_WAIT = 8  # tokens; beyond that, the bytes will never become a character
 
 
-class TextStream:
+class Detokenizer:
+    """Decodes one sequence incrementally, and detects its stop sequences."""
+
     def __init__(self, decode: Callable[[list[int]], str], stops: Sequence[str], lead_in: list[int]) -> None:
-        """`lead_in` is the tokens that the text continues, which decide whether it starts with a space."""
+        """`lead_in` is the preceding tokens. They decide whether the text starts with a space."""
         self.has_stopped = False
         self._decode = decode
         self._stops = [stop for stop in stops if stop]
-        self._shown = lead_in  # the last tokens whose text is out
+        self._shown = lead_in  # the last tokens whose text was returned
         self._waiting: list[int] = []
         self._held = ""
 
@@ -39,7 +41,7 @@ class TextStream:
 
 
 def _start_of(stop: str, text: str) -> int:
-    """Where the text's longest ending that begins `stop` starts."""
+    """The index of the longest suffix of `text` that is a prefix of `stop`."""
     at = text.find(stop[0])
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -14,41 +14,43 @@ from rehit.files.text import read_text
 _MAX_FILE_BYTES = 8_000_000  # far more than any model's context
 
 
-class Reading(NamedTuple):
+class Snapshot(NamedTuple):
     text: str
-    complaint: str  # why the files cannot be read, or empty
+    problem: str  # why the files cannot be read, or empty
     digest: str = "unreadable"
 
 
 class Documents:
+    """Reads the context files, and reads them again when one changes."""
+
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = [Path(path).expanduser().absolute() for path in paths]
-        self._last: tuple[object, Reading] = (None, Reading("", ""))
+        self._last: tuple[object, Snapshot] = (None, Snapshot("", ""))
 
-    def read(self) -> Reading:
-        """What the files hold now. It costs one `stat` a file unless they have changed."""
+    def read(self) -> Snapshot:
+        """The files' current text. Unchanged files cost one `stat` each."""
         try:
             stats = [os.stat(path) for path in self._paths]
         except OSError as error:
-            return Reading("", f"cannot read the context file {error.filename}: {error.strerror}")
+            return Snapshot("", f"cannot read the context file {error.filename}: {error.strerror}")
         signature = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-        known, reading = self._last
+        known, snapshot = self._last
         if signature != known:
             now = time.time()
-            reading = self._read_files()
-            self._last = (signature if all(_is_settled(stat, now) for stat in stats) else None, reading)
-        return reading
+            snapshot = self._read_files()
+            self._last = (signature if all(_is_settled(stat, now) for stat in stats) else None, snapshot)
+        return snapshot
 
-    def _read_files(self) -> Reading:
+    def _read_files(self) -> Snapshot:
         try:
             texts = [read_text(path, max_bytes=_MAX_FILE_BYTES).strip() for path in self._paths]
         except InputError as error:
-            return Reading("", str(error))
+            return Snapshot("", str(error))
         text = "\n\n".join(filter(None, texts))
-        return Reading(text, "", blake3(text.encode(errors="replace")).hexdigest(16))
+        return Snapshot(text, "", blake3(text.encode(errors="replace")).hexdigest(16))
 
 
 def _is_settled(stat: os.stat_result, now: float) -> bool:
-    """A file that changed within the last tick of its file system's clock can change again unseen."""
+    """Whether a further edit would change the file's timestamp. Within one clock tick, it might not."""
     tick_seconds = 0.05 if stat.st_ctime_ns % 10**9 else 2
     return abs(now - stat.st_ctime) > tick_seconds

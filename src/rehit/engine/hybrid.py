@@ -2,7 +2,7 @@
 
 Inputs are smaller than keys and values only where the hidden size is below twice the KV heads' width.
 Rebuilding costs two projections a layer, and runs while the next pages are fetched. So the best mix is the
-one at which fetching and rebuilding take equally long, which a short profile of both finds.
+one at which fetching and rebuilding take equally long. A short profile at start-up finds that mix.
 """
 
 import logging
@@ -31,7 +31,7 @@ _log = logging.getLogger("rehit")
 def make_rebuilder(
     backend: Backend, config: ModelConfig, options: EngineOptions, store: TieredStore | None
 ) -> Rebuilder | None:
-    """A back end that can rebuild always reads pages of inputs. `offload` decides whether it writes any."""
+    """The rebuilder for stored layer inputs, if the back end has one. Only hybrid offload writes them."""
     rebuild = getattr(backend, "rebuild", None)
     rebuilder = rebuild and Rebuilder((config.num_layers, PAGE_TOKENS, config.hidden_size), rebuild)
     if options.offload == "hybrid":
@@ -68,9 +68,9 @@ def balanced_share(fetch_seconds: float, rebuild_seconds: float, size_ratio: flo
 def _time_fetch(store: TieredStore, num_bytes: int) -> float | None:
     now, value = store.clock(), secrets.token_bytes(num_bytes)
     keys = [secrets.token_hex(20) for _ in range(_PROBES)]
-    life: dict[str, Any] = {"created_at": now, "fresh_until": now + 600, "keep_until": now + 600}
+    times: dict[str, Any] = {"created_at": now, "fresh_until": now + 600, "keep_until": now + 600}
     store.put_many(
-        [Entry(key=key, layer=Layer.KV, value=value, tenant=f"{INTERNAL_TAG}probe", **life) for key in keys]
+        [Entry(key=key, layer=Layer.KV, value=value, tenant=f"{INTERNAL_TAG}probe", **times) for key in keys]
     )
     store.flush()
     found: list[Entry | None] = []

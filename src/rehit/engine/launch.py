@@ -4,7 +4,7 @@ from rehit.engine.options import EngineOptions, launched_rank
 
 
 def follow_if_launched(name: str, options: EngineOptions) -> None:
-    """In every process that torchrun started but the first: serve the first until it stops, then exit."""
+    """Under torchrun, every rank but 0 runs rank 0's commands until told to stop, and then exits."""
     if rank := launched_rank(options):
         from rehit.engine.backends.ranks import follow
 

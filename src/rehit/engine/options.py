@@ -34,7 +34,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     threads: int = 0  # 0 is one for each core that the process may use, up to 16
     pool_size: str | int = "1GB"  # memory for pages
     max_batch: int = 32  # sequences that run at once
-    max_queue: int = 256  # requests to the server that may wait beyond those
+    max_queue: int = 256  # requests to the server that may wait for a place in the batch
     prefill_chunk: int = 256  # prompt tokens in one step
     prune: str | None = None  # a compression method for each request's own pages
     keep: float = 0.3  # the share of a prompt that `prune` keeps
@@ -42,7 +42,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     pipeline_parallel: int = 1  # stages that divide the layers
     offload: str = "kv"  # hybrid stores some pages as layer inputs, where those are smaller
     eviction: str = "auto"
-    ttl: str | float = "7d"  # of a page
+    ttl: str | float = "7d"  # how long a page may be reused
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -1,4 +1,4 @@
-"""Makes token ids of what a caller sends, after the operator's documents if there are any."""
+"""Tokenises prompts, and puts the operator's context documents before them."""
 
 import operator
 import threading
@@ -17,7 +17,7 @@ RECOMPUTE = 0.16  # of blended tokens, by default
 
 _INSTRUCTION = "Answer from these documents.\n\n"
 _BREAK = "\n\n"
-_SHORT_TEXT = 100_000  # characters that take no time to count as tokens
+_SHORT_TEXT = 100_000  # characters; shorter texts are tokenised without a size check
 
 
 class ContextError(RehitError):
@@ -25,7 +25,7 @@ class ContextError(RehitError):
 
 
 class Prompts:
-    """Safe across threads."""
+    """Encodes and checks plain, chat and blended prompts. Safe across threads."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Prompts:
         pin: Callable[[list[int]], None],
         cannot_blend: str,
     ) -> None:
-        """`pin` is told the documents' tokens whenever they change. `cannot_blend` is a reason, or empty."""
+        """`pin` is called when the documents change. `cannot_blend` says why blending is off, if it is."""
         self.max_tokens = min(config.max_tokens, pool_tokens)
         self._limit = (
             f"the model takes {config.max_tokens:,} with the answer"
@@ -46,7 +46,7 @@ class Prompts:
         self._vocabulary, self._vocab_size = vocabulary, config.vocab_size
         self._documents, self._pin = documents, pin
         self.needs_pin = False  # set it if a pin fails, and the next prompt tries again
-        self._text = self._complaint = ""
+        self._text = self._problem = ""
         self._token_ids: list[int] = []
         self._cannot_blend = cannot_blend
         self._lock = threading.Lock()
@@ -64,7 +64,7 @@ class Prompts:
         return Prompt(self._checked("the prompt", token_ids), common_length(prefix, token_ids), is_chat=True)
 
     def blended(self, pieces: Sequence[str | Iterable[int]], recompute: float) -> Prompt:
-        """The pieces are an opening, which may be empty, then chunks, then a question."""
+        """`pieces` holds a shared prefix, which may be empty, then the chunks, then the question."""
         _, prefix = self.context()
         encoded = [self._tokens(piece, not index and not prefix) for index, piece in enumerate(pieces)]
         return self._blend([self._lead(prefix) + encoded[0], *encoded[1:]], prefix, recompute)
@@ -81,7 +81,7 @@ class Prompts:
         if self._cannot_blend:
             raise InputError(f"blending does not work with {self._cannot_blend}")
         check_number("the share to recompute", recompute, False, 0, 1)
-        cuts = tuple(dict.fromkeys(accumulate(map(len, pieces[:-1]))))  # an empty chunk is no chunk
+        cuts = tuple(dict.fromkeys(accumulate(map(len, pieces[:-1]))))  # drops empty chunks
         if len(cuts) < 2 or not pieces[-1]:
             raise InputError("blending needs at least one chunk, and a question after the last")
         token_ids = self._checked("the prompt", list(chain(*pieces)))
@@ -99,18 +99,18 @@ class Prompts:
     def context(self) -> tuple[str, list[int]]:
         """The documents as they are now, and the tokens that every prompt starts with."""
         with self._lock:
-            text, complaint, _ = self._documents.read()
-            if not complaint and text != self._text:
-                self._text, self._token_ids, self._complaint, self.needs_pin = text, [], "", True
+            text, problem, _ = self._documents.read()
+            if not problem and text != self._text:
+                self._text, self._token_ids, self._problem, self.needs_pin = text, [], "", True
                 try:
                     self._token_ids = self._prefix(text) if text else []
                 except InputError as error:
-                    self._complaint = str(error)
+                    self._problem = str(error)
             if self.needs_pin:
                 self.needs_pin = False
                 self._pin(self._token_ids)
-            if complaint or self._complaint:
-                raise ContextError(complaint or self._complaint)
+            if problem or self._problem:
+                raise ContextError(problem or self._problem)
             return text, self._token_ids
 
     def _prefix(self, text: str) -> list[int]:
@@ -144,7 +144,7 @@ def _message(role: str, content: str) -> Message:
 
 
 def _after(documents: str, messages: list[Message]) -> list[Message]:
-    """The documents open the system message."""
+    """The messages, with the documents at the start of the system message."""
     if not documents:
         return messages
     if messages[0]["role"] == "system":

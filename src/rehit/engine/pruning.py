@@ -20,7 +20,7 @@ from rehit.kv.compression.base import Layer, Prompt, Selection, Uniform
 from rehit.kv.compression.names import parse_names, tokens_within
 from rehit.kv.methods.registry import make_selection
 
-# The others need every query of the prompt, a second pass, or layers of different lengths.
+# Other methods need every query of the prompt, a second pass, or layers of different lengths.
 METHODS = ("snapkv", "streaming", "merge", "anchor", "stopwords")
 MIN_KEPT = 64  # Cutting a short prompt would ruin it to free a page or two.
 

@@ -1,4 +1,4 @@
-"""A loaded model with its scheduler and pages. `Engine` and the gateway both drive one."""
+"""Assembles a model, its page pool and its scheduler."""
 
 from collections.abc import Callable, Iterable
 
@@ -26,7 +26,7 @@ from rehit.engine.pages.table import PUBLIC, Origin, PageTable
 from rehit.engine.prompts import ContextError, Prompts
 from rehit.engine.sampling import Sampling
 from rehit.engine.scheduler import Pruner, Scheduler
-from rehit.engine.sequence import Generation, Piece, Prompt, Sequence
+from rehit.engine.sequence import Delta, Generation, Prompt, Sequence
 from rehit.engine.vocabulary import Vocabulary
 from rehit.engine.worker import Worker
 from rehit.stores.tiered.store import TieredStore
@@ -36,12 +36,14 @@ ENGINE_VERSION = 1
 
 
 class Runtime:
+    """A loaded model that accepts generations. Both `Engine` and the gateway use one."""
+
     def __init__(self, name: str, options: EngineOptions, store: TieredStore | None) -> None:
         self._options = options
         policy_class(options.eviction)
         self._documents = Documents(options.context)
-        if complaint := self._documents.read().complaint:  # before a model is downloaded
-            raise ConfigError(complaint)
+        if problem := self._documents.read().problem:  # before a model is downloaded
+            raise ConfigError(problem)
         checkpoint = Checkpoint(name)
         self.vocabulary = Vocabulary(checkpoint)
         pruner = self._make_pruner(checkpoint)
@@ -59,7 +61,7 @@ class Runtime:
         meter = (Counters() if store is None else store.counters).meter(Layer.KV)
         blender = Blender(self.backend, pager, config, options.prefill_chunk)
         self.scheduler = Scheduler(self.backend, pager, options, meter, blender, pruner)
-        obstacle = _obstacle_to_blending(config, options)
+        obstacle = _reason_not_to_blend(config, options)
         self.prompts = Prompts(
             self.vocabulary, config, pager.pool.max_tokens, self._documents, self._pin, obstacle
         )
@@ -75,7 +77,7 @@ class Runtime:
         self._answers_key = derive_key(Layer.ANSWER, "", "", self._root_key, *map(str, answers))
 
         self._worker = Worker(self.scheduler)
-        self._unsubscribe = None if store is None else store.subscribe(self._worker.hear)
+        self._unsubscribe = None if store is None else store.subscribe(self._worker.on_change)
         try:
             self.prompts.context()
         except ContextError as error:
@@ -84,14 +86,14 @@ class Runtime:
 
     @property
     def identity(self) -> str:
-        """Changes whenever the answers would, as when a document is edited. Cheap to read."""
+        """A cheap key that changes whenever the answers would, such as when a document is edited."""
         if not self._options.context:
             return self._answers_key
         return f"{self._answers_key}:{self._documents.read().digest}"
 
     @property
     def failure(self) -> str:
-        """Why the engine must be restarted, or empty. Only a sharded one can come to that."""
+        """Why the engine must be restarted, or empty. Only a sharded engine fails in this way."""
         return getattr(self.backend, "failure", "")
 
     def prepare(
@@ -100,7 +102,7 @@ class Runtime:
         sampling: Sampling,
         scope: Scope,
         began_at: float,
-        listener: Callable[[Piece | Exception], None],
+        listener: Callable[[Delta | Exception], None],
     ) -> Generation:
         self.prompts.check_ids(list(sampling.logit_bias))
         room = self.prompts.max_tokens - len(prompt.token_ids)
@@ -125,15 +127,15 @@ class Runtime:
             self._unsubscribe()
 
     def _pin(self, token_ids: list[int]) -> None:
-        """Requests queue behind this, so they find the documents' pages."""
+        """Prefill and pin the documents' pages. Later requests queue behind this work and reuse them."""
         pinned = token_ids[: len(token_ids) // PAGE_TOKENS * PAGE_TOKENS]
-        # With less than a page to pin, any token will do to take the last documents' place.
+        # With less than a page to pin, a dummy token still unpins the previous documents.
         prompt, sampling = Prompt(pinned or [0], len(pinned)), Sampling(max_tokens=0)
-        generation = self.prepare(prompt, sampling, PUBLIC, self.clock(), self._hear_of_pin)
+        generation = self.prepare(prompt, sampling, PUBLIC, self.clock(), self._on_pin_result)
         generation.pins = True
         self.start([generation])
 
-    def _hear_of_pin(self, outcome: Piece | Exception) -> None:
+    def _on_pin_result(self, outcome: Delta | Exception) -> None:
         if isinstance(outcome, Exception):
             self.prompts.needs_pin = True
 
@@ -147,7 +149,7 @@ class Runtime:
         return make_pruner(self._options.prune, self._options.keep, self.vocabulary.decode)
 
 
-def _obstacle_to_blending(config: ModelConfig, options: EngineOptions) -> str:
+def _reason_not_to_blend(config: ModelConfig, options: EngineOptions) -> str:
     if not config.frequencies:
         return f"{config.architecture}, whose learned positions cannot be moved"
     if options.kv != "auto":

@@ -1,4 +1,4 @@
-"""Picks each next token."""
+"""Sampling parameters, and the sampler that chooses each next token."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ MAX_CHOICES = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 
-_COLDEST = 1e-5  # a temperature below this is greedy
+_MIN_TEMPERATURE = 1e-5  # a temperature below this is greedy
 _RANGES = {  # field: whole numbers only, least, most
     "max_tokens": (True, 0, math.inf),
     "n": (True, 1, MAX_CHOICES),
@@ -68,15 +68,15 @@ def check_number(name: str, value: Any, is_whole: bool, least: float, most: floa
         raise InputError(f"{name} must be a {'whole ' * is_whole}number{bounds}, not {value!r:.50}")
 
 
-class Odds(NamedTuple):
+class Logprobs(NamedTuple):
     """Log probabilities under the model itself, before any temperature or penalty."""
 
     chosen: float
-    likeliest: list[tuple[int, float]]
+    top: list[tuple[int, float]]
 
 
 class Sampler:
-    """One choice's random state and history."""
+    """Samples the tokens of one choice, with its own random state and token counts."""
 
     def __init__(self, sampling: Sampling, choice: int) -> None:
         self._sampling = sampling
@@ -86,7 +86,7 @@ class Sampler:
 
     def pick(self, logits: Array) -> int:
         scores = self._adjusted(logits)
-        token = int(scores.argmax()) if self._sampling.temperature < _COLDEST else self._draw(scores)
+        token = int(scores.argmax()) if self._sampling.temperature < _MIN_TEMPERATURE else self._draw(scores)
         self._counts[token] += 1
         return token
 
@@ -112,16 +112,16 @@ class Sampler:
             floor = max(floor, ranked[np.searchsorted(mass, sampling.top_p * mass[-1])])
         if floor:
             weights *= weights >= floor
-        # A race of exponential clocks. Unlike a search of cumulative sums, its winner seldom changes with the
-        # last bits of the logits, so a seed gives the same text warm or cold, alone or in a batch.
+        # Gumbel-max sampling, in its exponential form. Unlike inverse CDF sampling, it seldom depends on the
+        # last bits of the logits, so a seed gives the same text with or without caching and batching.
         clocks = self._random.standard_exponential(len(weights), np.float32) + np.float32(1e-30)
         return int((weights / clocks).argmax())
 
 
-def odds_of(logits: Array, token: int, count: int) -> Odds:
+def logprobs_of(logits: Array, token: int, count: int) -> Logprobs:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     count = min(count, len(logits))
-    likeliest = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
-    ranked = sorted(((other, float(logprobs[other])) for other in likeliest), key=lambda pair: -pair[1])
-    return Odds(float(logprobs[token]), ranked)
+    top = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
+    ranked = sorted(((other, float(logprobs[other])) for other in top), key=lambda pair: -pair[1])
+    return Logprobs(float(logprobs[token]), ranked)

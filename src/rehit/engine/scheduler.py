@@ -1,7 +1,7 @@
 """Continuous batching: each step decodes every running sequence and prefills one chunk of prompts.
 
-Sequences run in the order in which they came. When pages run out, the newest gives its own back and waits;
-they stay cached for as long as there is room, so it seldom starts from nothing.
+Sequences run first come, first served. When pages run out, the newest sequence is preempted. Its pages
+stay cached while there is room, so the sequence can usually resume without a full prefill.
 """
 
 import time
@@ -32,6 +32,8 @@ class Pruner(Protocol):
 
 
 class Scheduler:
+    """Admits, batches and preempts sequences, one step at a time."""
+
     def __init__(
         self,
         backend: Backend,
@@ -47,7 +49,7 @@ class Scheduler:
         self._backend, self._options, self._meter, self._pruner = backend, options, meter, pruner
         self._blender = blender
         self._pinned: PageTable | None = None
-        self._is_crowded = False  # set by a preemption; nothing starts until something ends
+        self._is_pool_full = False  # set by a preemption; no sequence is admitted until one finishes
         self._seconds_per_token = 0.0  # of prefill
 
     @property
@@ -68,7 +70,7 @@ class Scheduler:
         for sequence, segment in plan:
             self.pager.advance(sequence.table, len(segment.token_ids), *segment.inputs or ())
         for sequence, segment in plan:
-            self._conclude(sequence, next(logits) if segment.wants_logits else None)
+            self._process_output(sequence, next(logits) if segment.wants_logits else None)
 
     def fail_all(self, error: Exception) -> None:
         for generation in {sequence.generation: None for sequence in (*self.running, *self.waiting)}:
@@ -83,14 +85,14 @@ class Scheduler:
             self.waiting = deque(each for each in self.waiting if not each.generation.is_cancelled)
 
     def _blend(self) -> None:
-        """One step of the oldest sequence that is still putting its chunks together."""
+        """Advance the oldest sequence that is still blending its chunks by one step."""
         sequence = next((each for each in self.running if each.blending), None)
         if sequence and sequence.blending:
             has_room = next(sequence.blending, None)
             if has_room is None:
                 sequence.blending = None
             elif not has_room:
-                self._make_way(sequence)
+                self._preempt_newest(sequence)
 
     def _plan(self) -> list[tuple[Sequence, Segment]]:
         plan: list[tuple[Sequence, int]] = []
@@ -105,7 +107,7 @@ class Scheduler:
             if wanted and not sequence.blending and (count := self._make_room(sequence, wanted)):
                 plan.append((sequence, count))
                 budget -= 0 if is_decoding else count
-            index = min(index, len(self.running))  # this one may have left
+            index = min(index, len(self.running))  # the sequence may have been preempted
         # Only now are the slots settled: a preemption may have packed a page that another sequence shares.
         return [(sequence, self._segment(sequence, count)) for sequence, count in plan]
 
@@ -114,7 +116,7 @@ class Scheduler:
             return False
         sequence = self.waiting[0]
         generation, table = sequence.generation, sequence.table
-        if self.running and not self._may_join(sequence):
+        if self.running and not self._can_admit(sequence):
             return False
         if generation.pins:
             self._unpin()
@@ -131,11 +133,11 @@ class Scheduler:
             generation.cached_tokens = table.length
         return True
 
-    def _may_join(self, sequence: Sequence) -> bool:
-        if self._is_crowded:
+    def _can_admit(self, sequence: Sequence) -> bool:
+        if self._is_pool_full:
             return False
         table = sequence.table
-        num_found, num_needed = self.pager.survey(table)
+        num_found, num_needed = self.pager.estimate_pages(table)
         promised = sum(
             pages_for(each.table.length + each.num_pending) - len(each.table.pages) for each in self.running
         )
@@ -151,14 +153,14 @@ class Scheduler:
         )
 
     def _make_room(self, sequence: Sequence, wanted: int) -> int:
-        """How many of the tokens fit, once newer sequences have made way. With 0, this one has had to."""
+        """Reserve pages, preempting newer sequences. Returns the tokens that fit, or 0 if preempted."""
         while not (count := self.pager.reserve(sequence.table, wanted)):
-            if not self._make_way(sequence):
+            if not self._preempt_newest(sequence):
                 break
         return count
 
-    def _make_way(self, sequence: Sequence) -> bool:
-        """Free the newest sequence's pages. False if that is this one."""
+    def _preempt_newest(self, sequence: Sequence) -> bool:
+        """Free the newest sequence's pages. Returns False if the newest was `sequence`."""
         newest = self.running[-1]
         if len(self.running) > 1:
             self._preempt(newest)
@@ -182,8 +184,8 @@ class Scheduler:
             inputs=[] if offload and offload.wants_inputs else None,
         )
 
-    def _conclude(self, sequence: Sequence, logits: Array | None) -> None:
-        """Prune, fork and sample, as far as the step has brought the sequence."""
+    def _process_output(self, sequence: Sequence, logits: Array | None) -> None:
+        """After a step, prune a finished prompt, fork its choices and sample their tokens."""
         has_pages = True
         if sequence.table.position == sequence.num_prompt and self._will_prune(sequence):
             has_pages = self._prune(sequence)
@@ -193,9 +195,9 @@ class Scheduler:
                 self._count(sequence)
                 choices += self._fork(sequence)
             for choice in choices:
-                piece = choice.extend(logits)
-                choice.generation.listener(piece)
-                if piece.finish_reason:
+                delta = choice.extend(logits)
+                choice.generation.listener(delta)
+                if delta.finish_reason:
                     self._finish(choice)
         if not has_pages:
             for choice in reversed([each for each in choices if each in self.running]):
@@ -217,7 +219,7 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence) -> None:
         self._stop(sequence)
-        self._is_crowded = False
+        self._is_pool_full = False
         if sequence.generation.pins:
             self._unpin()
         if sequence.generation.pins and not sequence.num_pending and sequence.table.length >= PAGE_TOKENS:
@@ -241,7 +243,7 @@ class Scheduler:
         self._stop(sequence)
         self.pager.release(sequence.table)
         self.waiting.appendleft(sequence)
-        self._is_crowded = True
+        self._is_pool_full = True
 
     def _will_prune(self, sequence: Sequence) -> bool:
         if self._pruner is None or sequence.table.num_pruned or sequence.generation.pins:
@@ -261,7 +263,7 @@ class Scheduler:
         return self.pager.rewrite(sequence.table, *kept)
 
     def _count(self, sequence: Sequence) -> None:
-        """A look-up's latency is the time to the first token."""
+        """Record a hit or a miss. Its latency is the time to the first token."""
         generation = sequence.generation
         if generation.pins:
             return

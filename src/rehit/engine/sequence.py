@@ -4,10 +4,10 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rehit.engine.detokenizer import TextStream
+from rehit.engine.detokenizer import Detokenizer
 from rehit.engine.pages.layout import Array
 from rehit.engine.pages.table import Origin, PageTable
-from rehit.engine.sampling import Odds, Sampler, Sampling, odds_of
+from rehit.engine.sampling import Logprobs, Sampler, Sampling, logprobs_of
 from rehit.engine.vocabulary import Vocabulary
 
 _LEAD_IN = 4  # tokens of a plain prompt that its continuation is decoded after
@@ -21,25 +21,27 @@ class Prompt(NamedTuple):
     recompute: float = 0.0  # the share of the chunks' tokens to compute again
 
 
-class Piece(NamedTuple):
-    """One step of one choice."""
+class Delta(NamedTuple):
+    """The output of one step for one choice."""
 
     choice: int
-    token_ids: list[int]  # one, or none if none was asked for
+    token_ids: list[int]  # one token, or none if max_tokens is 0
     text: str
-    odds: Odds | None
+    logprobs: Logprobs | None
     finish_reason: str | None  # "stop" or "length" on the last
 
 
 @dataclass(eq=False)
 class Generation:
+    """One prompt submitted to the engine, with its sampling parameters and its listener."""
+
     prompt: Prompt
     sampling: Sampling
     origin: Origin
     max_tokens: int
-    listener: Callable[[Piece | Exception], None]  # called on the engine's thread, so it must be quick
-    pins: bool = False  # its pages are to stay, in place of those pinned before
-    cached_tokens: int | None = None  # set before the first piece
+    listener: Callable[[Delta | Exception], None]  # called on the engine's thread, so it must be quick
+    pins: bool = False  # pin the prompt's pages, and unpin the previous ones
+    cached_tokens: int | None = None  # set before the first delta
     is_cancelled: bool = False  # any thread may set this
 
 
@@ -52,7 +54,7 @@ class Sequence:
     vocabulary: Vocabulary
     choice: int = 0
     queries: list[Array] = field(default_factory=list)  # of the prompt's last tokens, for pruning
-    blending: Generator[bool, None, None] | None = None  # the steps that come before its own
+    blending: Generator[bool, None, None] | None = None  # blending steps left before normal prefill
 
     def __post_init__(self) -> None:
         prompt, sampling = self.generation.prompt, self.generation.sampling
@@ -60,7 +62,7 @@ class Sequence:
         self.num_prompt = len(prompt.token_ids)
         self._sampler = Sampler(sampling, self.choice)
         lead_in = [] if prompt.is_chat else prompt.token_ids[-_LEAD_IN:]
-        self._text = TextStream(self.vocabulary.decode, sampling.stop, lead_in)
+        self._text = Detokenizer(self.vocabulary.decode, sampling.stop, lead_in)
 
     @property
     def num_generated(self) -> int:
@@ -71,15 +73,15 @@ class Sequence:
         """Tokens that are known and not yet computed."""
         return len(self.token_ids) - self.table.position
 
-    def extend(self, logits: Array) -> Piece:
+    def extend(self, logits: Array) -> Delta:
         sampling = self.generation.sampling
         if not self.generation.max_tokens:
-            return Piece(self.choice, [], "", None, "length")
+            return Delta(self.choice, [], "", None, "length")
         token = self._sampler.pick(logits)
         self.token_ids.append(token)
         has_ended = token in self.vocabulary.end_ids and not sampling.ignore_eos
         is_full = self.num_generated >= self.generation.max_tokens
         text = self._text.add([] if has_ended else [token], has_ended or is_full)
         reason = "stop" if has_ended or self._text.has_stopped else "length" if is_full else None
-        odds = None if sampling.logprobs is None else odds_of(logits, token, sampling.logprobs)
-        return Piece(self.choice, [token], text, odds, reason)
+        logprobs = None if sampling.logprobs is None else logprobs_of(logits, token, sampling.logprobs)
+        return Delta(self.choice, [token], text, logprobs, reason)

@@ -15,11 +15,13 @@ from rehit.engine.models.checkpoint import Checkpoint, read_json
 
 Message = dict[str, str]
 
-# Marks that pass through a template, and that no caller can guess.
+# Random markers that survive a chat template, and that a caller cannot forge.
 CUT, _DISGUISE = secrets.token_hex(16), secrets.token_hex(8)
 
 
 class Vocabulary:
+    """Encodes text and chats into tokens, and decodes tokens."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._name, folder = checkpoint.name, checkpoint.folder
         self._path = folder / "tokenizer.json"
@@ -51,7 +53,7 @@ class Vocabulary:
 
     @cached_property
     def longest_token(self) -> int:
-        """In characters."""
+        """The length of the longest token, in characters."""
         return max(map(len, self._text_tokenizer().get_vocab()))
 
     def encode(self, text: str, *, as_start: bool = True) -> list[int]:
@@ -69,7 +71,7 @@ class Vocabulary:
         return token_ids
 
     def encode_cut_chat(self, messages: list[Message]) -> list[list[int]]:
-        """The pieces between the CUTs. Only the template makes special tokens, never a message."""
+        """Encode a chat, split at each CUT. Special tokens inside a message stay plain text."""
 
         def disguise(value: str) -> str:
             return self._special.sub(lambda match: _DISGUISE.join(match[0]), value)
@@ -126,7 +128,7 @@ def _encode(tokenizer: Tokenizer, text: str, as_start: bool) -> list[int]:
 
 
 def _compile(source: str) -> Template:
-    """With the helpers that templates expect, but no clock: a cached answer must not depend on the date."""
+    """Compile a chat template. It gets no clock, since a cached answer must not depend on the date."""
 
     def refuse(message: str) -> NoReturn:
         raise TemplateError(message)

@@ -20,11 +20,13 @@ _log = logging.getLogger("rehit")
 
 
 class Worker:
+    """Runs the scheduler's loop, and applies submissions and store changes between steps."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._cache = scheduler.pager.cache
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._lock = threading.RLock()  # nothing enters the inbox behind the order to stop
+        self._lock = threading.RLock()  # keeps tasks from being queued after the stop task
         self._is_open = self._is_running = True
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="rehit-engine", daemon=True)
@@ -36,8 +38,8 @@ class Worker:
         if not self._post(lambda: self._scheduler.waiting.extend(sequences)):
             raise RehitError("the engine is closed")
 
-    def hear(self, change: Change) -> None:
-        """Follow the store, so that a purge there empties the pool too."""
+    def on_change(self, change: Change) -> None:
+        """Apply a change in the store to the pool, so that a purge removes pages from both."""
         if isinstance(change, Purged):
             self._post(partial(self._cache.purge, change.selector, change.at))
         elif isinstance(change, Lost):
@@ -69,16 +71,16 @@ class Worker:
     def _run(self) -> None:
         while self._is_running:
             try:
-                self._turn()
+                self._run_once()
             except Exception as error:
                 _log.exception("The engine failed; the requests that it held are given up")
                 named = (
                     error if isinstance(error, RehitError) else RehitError(f"the engine failed: {error!r}")
                 )
-                with suppress(Exception):  # if freeing their pages fails too, the next turn goes on with it
+                with suppress(Exception):  # if freeing their pages fails too, the next iteration tries again
                     self._scheduler.fail_all(named)
 
-    def _turn(self) -> None:
+    def _run_once(self) -> None:
         scheduler, offload = self._scheduler, self._cache.offload
         if not self._inbox.empty() or not (scheduler.has_work or (offload and offload.has_work)):
             self._inbox.get()()

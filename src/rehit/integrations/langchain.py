@@ -11,7 +11,7 @@ from typing import Any
 
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.core.extras import needs_extra
-from rehit.integrations.misses import Misses
+from rehit.integrations.misses import PendingMisses
 from rehit.integrations.settings import settings_digest
 from rehit.library.cache import Cache, checked_cache
 from rehit.library.fingerprint import value_digest
@@ -43,7 +43,7 @@ class RehitCache(BaseCache):
     def __init__(self, cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> None:
         self._section = checked_cache(cache)._section(Layer.ANSWER, _MODEL, ttl, tags)
         self._keys_under = lru_cache(maxsize=256)(self._section.keys_under)
-        self._misses = Misses(self._section.clock)
+        self._misses = PendingMisses(self._section.clock)
 
     def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
         started = time.perf_counter()
@@ -97,7 +97,7 @@ class RehitCache(BaseCache):
     ) -> tuple[list[Entry], float]:
         key, codec = self._key(prompt, llm_string)
         began_at, seconds = self._misses.end(key)
-        if not key or not generations or not all(map(_says_something, generations)):
+        if not key or not generations or not all(map(_has_content, generations)):
             return [], 0
         self._section.meter.spent(_tokens(generations), None)
         # LangChain keeps the text in a subclass of str.
@@ -186,7 +186,7 @@ def _without_bookkeeping(prompt: str) -> str:
     return json.dumps(messages)
 
 
-def _says_something(generation: Generation) -> bool:
+def _has_content(generation: Generation) -> bool:
     message = getattr(generation, "message", None)
     if generation.text or message is None:
         return bool(generation.text)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.core.extras import needs_extra
-from rehit.integrations.misses import Misses
+from rehit.integrations.misses import PendingMisses
 from rehit.integrations.settings import settings_digest
 from rehit.library.cache import Cache, checked_cache
 from rehit.library.functions.result_types import ResultTypes
@@ -95,19 +95,19 @@ def _embedding(inner: Any, cache: Cache, model: str, options: dict[str, Any]) ->
 
 def ingestion_cache(cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> Any:
     """An `IngestionCache` for `IngestionPipeline(cache=…)`, so that a rerun skips each finished step."""
-    return IngestionCache(cache=_Steps(cache, ttl, tags))
+    return IngestionCache(cache=_IngestionStore(cache, ttl, tags))
 
 
-class _Steps(BaseKVStore):
+class _IngestionStore(BaseKVStore):
     """Entries expire and are evicted, so this is no home for a document store."""
 
     def __init__(self, cache: Cache, ttl: str | float | None, tags: Iterable[str]) -> None:
         self._section = checked_cache(cache)._section(Layer.FUNCTION, _MODEL, ttl, tags)
         self._arguments = cache, ttl, self._section.tags
-        self._misses = Misses(self._section.clock)
+        self._misses = PendingMisses(self._section.clock)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Steps, self._arguments
+        return _IngestionStore, self._arguments
 
     def get(self, key: str, collection: str = DEFAULT_COLLECTION) -> Any:
         section, started, stored_as = self._section, time.perf_counter(), self._key(key, collection)

@@ -3,27 +3,24 @@
 import asyncio
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+
+from rehit.core.bounded import BoundedMap
 
 _MAX_PENDING = 8192
 
 
-class Misses:
+class PendingMisses:
     """An entry is dated from its own caller's miss, so a purge also stops the answers then under way."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._began: OrderedDict[tuple[str, int | None], tuple[float, float]] = OrderedDict()
+        self._began: BoundedMap[tuple[str, int | None], tuple[float, float]] = BoundedMap(_MAX_PENDING)
 
     def begin(self, key: str, started: float) -> None:
         for caller in (_caller(), None):  # None serves a caller that stores from another thread
-            self._began.pop((key, caller), None)
             self._began[key, caller] = self._clock(), started
-        with suppress(KeyError):
-            while len(self._began) > _MAX_PENDING:
-                self._began.popitem(last=False)
 
     def end(self, key: str) -> tuple[float, float]:
         """The store's time when the work began, and the seconds that it has taken."""

@@ -16,9 +16,9 @@ with needs_extra("torch", "KV compression"):
     from transformers import DynamicCache
 
 from rehit.kv.compression.compressor import Compressor
-from rehit.kv.compression.context import Context
+from rehit.kv.compression.context import PrefilledContext
 from rehit.kv.compression.decoder import Decoder
-from rehit.kv.compression.history import History, HistoryLayer, Progress, held_bytes
+from rehit.kv.compression.history import History, HistoryLayer, SequenceState, held_bytes
 from rehit.kv.factory import assemble
 
 
@@ -53,7 +53,7 @@ class Compression:
 
     def __init__(self, compressor: Compressor, label: str) -> None:
         self._compressor, self._decoder, self._label = compressor, compressor.decoder, label
-        self._context: Context | None = None
+        self._context: PrefilledContext | None = None
         self._latest: History | None = None
         self._final_nbytes = 0
         self._own_forward: Any = None
@@ -96,10 +96,10 @@ class Compression:
             raise InputError("prefill takes token ids, at least one, as [tokens] or [batch, tokens]")
         real = _real_columns(attention_mask, ids)
         self._context = self._latest = None
-        history = History(self._label, [Progress()] * len(ids))
+        history = History(self._label, [SequenceState()] * len(ids))
         with torch.no_grad():
             self._run(history, real, history.next_positions(real), {"input_ids": ids})
-        self._context = Context(history, [row[own] for row, own in zip(ids, real, strict=True)])
+        self._context = PrefilledContext(history, [row[own] for row, own in zip(ids, real, strict=True)])
 
     def _forward(self, *args: Any, **inputs: Any) -> Any:
         """Stands in for the base model's forward."""
@@ -123,7 +123,7 @@ class Compression:
             real = real[:, start:]
             inputs |= {name: inputs[name][:, start:] for name in _PER_TOKEN if name in inputs}
         elif history is None:
-            history = History(self._label, [Progress()] * len(real))
+            history = History(self._label, [SequenceState()] * len(real))
         if history.follows_context:
             positions = history.next_positions(real)
         elif positions is None:

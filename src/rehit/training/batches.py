@@ -14,7 +14,7 @@ from rehit.training.outputs import raw_bytes
 _Name = int | str  # a position or a keyword
 
 
-class Batch:
+class ExampleBatch:
     """Tensors hold one example a row. One with a single row, and any other value, is shared by all."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], ignores_padding: bool) -> None:

@@ -11,10 +11,10 @@ from torch import nn
 from rehit.core.entry import FOREVER, Layer
 from rehit.core.errors import ConfigError
 from rehit.training import outputs
-from rehit.training.batches import Batch
+from rehit.training.batches import ExampleBatch
 from rehit.training.randomness import RandomState, devices_of, is_close
 from rehit.training.storage import Storage
-from rehit.training.weights import Members, Weights
+from rehit.training.weights import Members, ModuleFingerprint
 
 
 class FrozenFeatures(nn.Module):
@@ -39,7 +39,7 @@ class FrozenFeatures(nn.Module):
         if not isinstance(module, nn.Module):
             raise ConfigError(f"FrozenFeatures wraps an nn.Module, not a {type(module).__name__}")
         self.module = module
-        weights = Weights(partial(_members, self._modules), version)
+        weights = ModuleFingerprint(partial(_members, self._modules), version)
         storage = Storage(store, max_size, Layer.FEATURE, type(module).__name__, FOREVER, tags)
         self._features = FeatureCache(weights, storage, ignore_padding)
 
@@ -62,13 +62,13 @@ class FrozenFeatures(nn.Module):
 
 
 class FeatureCache:
-    def __init__(self, weights: Weights, storage: Storage, ignores_padding: bool) -> None:
+    def __init__(self, weights: ModuleFingerprint, storage: Storage, ignores_padding: bool) -> None:
         self.storage, self._weights, self._ignores_padding = storage, weights, ignores_padding
         self._per_token: dict[str, list[bool]] = {}
         self._batch_first: set[str] = set()  # the weights that have been shown to keep rows apart
 
     def call(self, compute: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        batch = Batch(args, kwargs, self._ignores_padding)
+        batch = ExampleBatch(args, kwargs, self._ignores_padding)
         weights = self._weights.digest()
         if not batch.size:
             return compute(*args, **kwargs)
@@ -91,7 +91,7 @@ class FeatureCache:
         return outputs.assemble([records[key] for key in keys], batch.padded_length, batch.device)
 
     def _compute(
-        self, compute: Callable[..., Any], batch: Batch, weights: str, rows: list[int]
+        self, compute: Callable[..., Any], batch: ExampleBatch, weights: str, rows: list[int]
     ) -> list[bytes]:
         def run(rows: list[int], is_lengthened: bool = False) -> outputs.Flattened:
             args, kwargs = batch.select(rows, is_lengthened)

@@ -13,7 +13,7 @@ from rehit.core.entry import FOREVER, Layer
 from rehit.core.errors import ConfigError
 from rehit.training.features import FeatureCache
 from rehit.training.storage import Storage
-from rehit.training.weights import Members, Weights
+from rehit.training.weights import Members, ModuleFingerprint
 
 _NEED_EVERY_LAYER = ("use_cache", "output_hidden_states", "output_attentions", "output_router_logits")
 _NOT_FOR_LAYERS = ("return_dict", "num_items_in_batch", "labels", "shift_labels")
@@ -67,7 +67,7 @@ class LowerLayers:
         self.__wrapped__: Callable[..., Any] = base.forward
         self._had_own_forward = "forward" in vars(base)
         self._names = self._trace()
-        self._features = FeatureCache(Weights(self._members, version), storage, ignores_padding)
+        self._features = FeatureCache(ModuleFingerprint(self._members, version), storage, ignores_padding)
         base.forward = self
 
     @property
@@ -123,12 +123,12 @@ class LowerLayers:
 
     def _run_lower(self, **inputs: Any) -> Any:
         def stop(_: nn.Module, __: Any, output: Any) -> None:
-            raise _Reached(output)
+            raise _StopForward(output)
 
         with self._stack[self._count - 1].register_forward_hook(stop):
             try:
                 self.__wrapped__(**inputs, use_cache=False)
-            except _Reached as reached:
+            except _StopForward as reached:
                 return reached.args[0]
         raise ConfigError(f"The model never ran its layer {self._count}, so its output cannot be cached")
 
@@ -137,7 +137,7 @@ class LowerLayers:
         layers = list(self._stack)[: self._count]
         try:
             for index, layer in enumerate(layers):
-                self._stack[index] = _StandIn(layer, output)
+                self._stack[index] = _CachedLayer(layer, output)
             yield
         finally:
             for index, layer in enumerate(layers):
@@ -174,11 +174,11 @@ class LowerLayers:
         }
 
 
-class _Reached(Exception):
+class _StopForward(Exception):
     """Carries the last lower layer's output out of the model."""
 
 
-class _StandIn(nn.Module):
+class _CachedLayer(nn.Module):
     def __init__(self, layer: nn.Module, output: Any) -> None:
         super().__init__()
         self._held = layer, output

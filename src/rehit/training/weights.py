@@ -32,11 +32,11 @@ _INCIDENTAL = frozenset(
 )
 
 
-class Weights:
+class ModuleFingerprint:
     def __init__(self, members: Callable[[], Members], version: str | None) -> None:
         self._members, self._version = members, version
         self._digest = ""
-        self._glance: list[Any] = []
+        self._signature: list[Any] = []
         self._samples: list[Tensor] = []
         self._private_name = uuid.uuid4().hex
         self.check()
@@ -67,37 +67,41 @@ class Weights:
 
     def digest(self) -> str:
         """Hashed anew only if a glance shows a change, since hashing reads every weight."""
-        glance, samples = self._look()
-        is_same = glance == self._glance and all(map(torch.equal, samples, self._samples))
+        signature, samples = self._quick_signature()
+        is_same = signature == self._signature and all(map(torch.equal, samples, self._samples))
         if not is_same:
             self.check()
-            self._digest, self._glance, self._samples = self._hash(), glance, samples
+            self._digest, self._signature, self._samples = self._hash(), signature, samples
         return self._digest
 
     def accept_attributes(self) -> None:
         """After a forward pass: what the module notes for itself, such as a count of calls, is no change."""
-        self._glance = self._look()[0]
+        self._signature = self._quick_signature()[0]
 
-    def _look(self) -> tuple[list[Any], list[Tensor]]:
+    def _quick_signature(self) -> tuple[list[Any], list[Tensor]]:
         """Cheap signs of change. Samples catch writes through `.data`, which no version counts."""
-        glance: list[Any] = []
+        signature: list[Any] = []
         pieces: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         configs = {}
         for _, module in self._members():
-            glance += (id(module), *module._forward_hooks, *module._forward_pre_hooks)
-            glance += map(_outline, hook_parts(module))
+            signature += (id(module), *module._forward_hooks, *module._forward_pre_hooks)
+            signature += map(_outline, hook_parts(module))
             for name, value in vars(module).items():
                 if name == "config":
                     configs[id(value)] = getattr(value, "__dict__", value)
                 elif name not in _MACHINERY:
-                    glance.append(value if type(value) in _PLAIN else _outline(value))
+                    signature.append(value if type(value) in _PLAIN else _outline(value))
             for tensor in _tensors(module).values():
-                glance += (id(tensor), tensor.requires_grad, 0 if tensor.is_inference() else tensor._version)
+                signature += (
+                    id(tensor),
+                    tensor.requires_grad,
+                    0 if tensor.is_inference() else tensor._version,
+                )
                 if tensor.layout == torch.strided and tensor.is_contiguous():
                     sample = tensor.view(-1)[:: tensor.numel() // _SAMPLES | 1]
                     pieces.setdefault((tensor.device, tensor.dtype), []).append(sample)
-        glance += [_outline(config) for config in configs.values()] + [*pieces]
-        return glance, [torch.cat(each).view(torch.uint8) for each in pieces.values()]
+        signature += [_outline(config) for config in configs.values()] + [*pieces]
+        return signature, [torch.cat(each).view(torch.uint8) for each in pieces.values()]
 
     def _hash(self) -> str:
         parts: list[Any] = [self._version]

@@ -131,7 +131,7 @@ def test_twelve_bits_keep_every_weight():
     )
     weight[3], weight[5, :9] = 0, 0
     weight = weight.astype(ml_dtypes.bfloat16)
-    tiles, scale, strays = twelve_bits(weight)
+    tiles, scale, outliers = twelve_bits(weight)
 
     @njit
     def read(tiles, lines):
@@ -144,9 +144,9 @@ def test_twelve_bits_keep_every_weight():
     lines = np.zeros((32, 64), np.float32)
     read(tiles, lines)
     restored = lines.T * scale[:, None]
-    restored[tuple(strays[:, :2].astype(int).T)] += strays[:, 2].astype(np.float32)
+    restored[tuple(outliers[:, :2].astype(int).T)] += outliers[:, 2].astype(np.float32)
     assert tiles.nbytes == weight.nbytes * 3 / 4
-    assert 9 < len(strays) < 100
+    assert 9 < len(outliers) < 100
     np.testing.assert_array_equal(restored, weight.astype(float))
 
 

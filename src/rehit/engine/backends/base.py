@@ -1,4 +1,4 @@
-"""What the scheduler asks of a back end."""
+"""The interface between the scheduler and a back end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,16 +12,16 @@ from rehit.engine.pages.memory import PageMemory
 
 @dataclass(slots=True)
 class Segment:
-    """One sequence's share of a step."""
+    """The tokens of one sequence that run in one step."""
 
     token_ids: list[int]
     position: int  # of the first token, among all that the sequence has seen
-    num_stored: int  # tokens in its pages before that one; below `position` once some are pruned
-    slots: list[int]  # its pages, with room for these tokens in exact pages of its own
+    num_stored: int  # tokens already in the sequence's pages; less than `position` after pruning
+    slots: list[int]  # the sequence's pages; the new tokens go into unshared, unquantised ones
     wants_logits: bool
-    queries: list[Array] | None = None  # if given, gains the rotated queries, [layer, head, token, channel]
-    inputs: list[Array] | None = None  # likewise attention's inputs, [layer, token, channel]; torch only
-    offsets: list[int] | None = None  # of each token from the first, rising, where they are not consecutive
+    queries: list[Array] | None = None  # if given, collects rotated queries [layer, head, token, channel]
+    inputs: list[Array] | None = None  # collects attention's inputs [layer, token, channel]; torch only
+    offsets: list[int] | None = None  # ascending distances from the first token, if there are gaps
 
     def counted_from(self, start: int) -> Sequence[int]:
         if self.offsets is None:
@@ -36,14 +36,14 @@ class Backend(Protocol):
     def forward(self, segments: Sequence[Segment], num_layers: int | None = None) -> Array:
         """Store the tokens' keys and values, in every layer or in the first few.
 
-        Returns the logits after each segment that wants them. They are good until the next call.
+        Returns the logits after each segment that wants them. The next call may overwrite the logits.
         """
 
     def close(self) -> None: ...
 
 
 class Batch:
-    """Segments laid end to end."""
+    """The segments of one step, concatenated into flat arrays."""
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         token_ids: list[int] = []
@@ -60,8 +60,8 @@ class Batch:
         self.wants_queries = any(segment.queries is not None for segment in segments)
         self.wants_inputs = any(segment.inputs is not None for segment in segments)
 
-    def hand_out(self, queries: Array, inputs: Array | None = None) -> None:
-        """Both are [layer, token, …]."""
+    def capture(self, queries: Array, inputs: Array | None = None) -> None:
+        """Give each segment the queries and inputs that it asked for. Both are [layer, token, …]."""
         for segment, span in self.spans:
             if segment.queries is not None:
                 segment.queries.append(queries[:, span].swapaxes(1, 2))

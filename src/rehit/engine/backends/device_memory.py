@@ -12,12 +12,12 @@ from rehit.engine.pages.layout import PAGE_TOKENS, Array, PageLayout
 _LARGEST_HALF = torch.finfo(torch.float16).max
 
 
-class Table(NamedTuple):
+class DeviceTable(NamedTuple):
     """A segment's indices, moved to the device once for all layers."""
 
     slots: Any  # [page]
     places: Any  # [new token]: its index among the sequence's stored tokens
-    packed_pages: Any  # which of the pages are packed
+    packed_pages: Any  # indices of the quantised pages
     length: int  # stored tokens, up to the last new one
 
 
@@ -40,16 +40,16 @@ class DeviceMemory:
     def write(self, slot: int, page: Array) -> None:
         self._page(slot).copy_(torch.from_numpy(np.require(page, requirements="W")))
 
-    def table(self, segment: Segment) -> Table:
+    def table(self, segment: Segment) -> DeviceTable:
         own = segment.counted_from(segment.num_stored)
         packed = [index for index, slot in enumerate(segment.slots) if slot < 0]
         indices = (segment.slots, own, packed)
         slots, places, pages = (
             torch.tensor(part, dtype=torch.int64, device=self._device) for part in indices
         )
-        return Table(slots, places, pages, own[-1] + 1)
+        return DeviceTable(slots, places, pages, own[-1] + 1)
 
-    def append(self, table: Table, layer: int, keys: Any, values: Any) -> None:
+    def append(self, table: DeviceTable, layer: int, keys: Any, values: Any) -> None:
         """`keys` and `values` are [new token, KV head, channel]."""
         padding = (0, -self.layout.head_size % PAGE_TOKENS)
         both = functional.pad(torch.stack([keys, values]), padding).clamp(-_LARGEST_HALF, _LARGEST_HALF)
@@ -58,7 +58,7 @@ class DeviceMemory:
         self._exact[:, layer, :, 0][slots, :, :, :, lines] = keys
         self._exact[:, layer, :, 1][slots, :, :, lines] = values
 
-    def gather(self, table: Table, layer: int) -> tuple[Any, Any]:
+    def gather(self, table: DeviceTable, layer: int) -> tuple[Any, Any]:
         """A sequence's keys and values, each [KV head, token, channel]."""
         tiles = self._exact[:, layer][table.slots.clamp(min=0)].float()  # [page, head, side, tile, line, 32]
         if len(table.packed_pages):

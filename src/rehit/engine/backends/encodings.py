@@ -1,6 +1,6 @@
 """Writes a projection's weights as tiles, in the formats of kernels/memory.py.
 
-Decoding one token reads every weight once, so its speed is set by their bytes.
+Decoding one token reads every weight once, so the size of the weights sets the speed.
 """
 
 from collections.abc import Callable
@@ -15,15 +15,15 @@ from rehit.engine.models.weights import Weights, quantise
 from rehit.engine.pages.layout import Array
 
 _HALF = LANES // 2
-_MOST_STRAYS = 0.002
+_MAX_OUTLIER_SHARE = 0.002
 
 
 class Encoded(NamedTuple):
-    """The weights are `tiles * scale`, plus the strays."""
+    """The weights are `tiles * scale`, plus the outliers."""
 
     tiles: Array  # [tile, input, 32 outputs]
     scale: Array | float = 1.0  # [output]
-    strays: Array = np.zeros((0, 3))  # (output, input, weight), in order
+    outliers: Array = np.zeros((0, 3))  # (output, input, weight), in order
 
 
 Encoding = Callable[[Array], Encoded]  # of [output, input], with whole tiles of outputs
@@ -34,21 +34,25 @@ def choose_encoding(weights: Weights, as_int8: bool) -> Encoding:
         return _int8
     if weights.dtype != ml_dtypes.bfloat16:
         return _halves if weights.dtype == np.float16 else _floats
-    # Narrower CPUs lose more in unpacking twelve bits than they gain. Padding or pruning makes many strays.
+    # Unpacking twelve bits pays only with AVX-512. Padded or pruned weights have too many outliers.
     config = weights.config
     if not HAS_AVX512 or any(
         size % LANES for size in (config.hidden_size, config.inner_size, config.head_size)
     ):
         return _bfloat_pairs
     sample = weights.layer(0).up.weight
-    return twelve_bits if len(twelve_bits(sample).strays) <= _MOST_STRAYS * sample.size else _bfloat_pairs
+    return (
+        twelve_bits
+        if len(twelve_bits(sample).outliers) <= _MAX_OUTLIER_SHARE * sample.size
+        else _bfloat_pairs
+    )
 
 
 def twelve_bits(weight: Array) -> Encoded:
     """bfloat16 in three quarters of the bytes, with every value kept.
 
     Counted down from an output's largest weight, 4 of the 8 exponent bits reach all but about one weight in
-    10,000. For each of those, and for each zero, a stray makes up the difference.
+    10,000. Each such weight, and each zero, is corrected by an entry in `outliers`.
     """
     bits = weight.view(np.int16)
     lowered = bits & 0x7FFF

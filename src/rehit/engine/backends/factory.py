@@ -1,10 +1,10 @@
-"""Chooses a back end and gives it its pool."""
+"""Chooses a back end and allocates its page pool."""
 
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
 from rehit.engine.backends.base import Backend
 from rehit.engine.backends.sizing import count_threads, page_plan
-from rehit.engine.backends.split import Part, check_split
+from rehit.engine.backends.split import ModelShard, check_split
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.models.config import LLAMA_FAMILY
 from rehit.engine.models.weights import Weights
@@ -20,7 +20,7 @@ def open_backend(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
             f"the numba back end runs {', '.join(LLAMA_FAMILY)} on the CPU in one process, not "
             f"{config.architecture} on {options.device} in {options.num_ranks}; use the torch back end"
         )
-    check_split(config, Part(0, options.tensor_parallel, options.pipeline_parallel))
+    check_split(config, ModelShard(0, options.tensor_parallel, options.pipeline_parallel))
     return (_open_numba if suits_numba and options.backend != "torch" else _open_torch)(checkpoint, options)
 
 
@@ -47,4 +47,6 @@ def _open_torch(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
     if options.threads:
         torch.set_num_threads(options.threads)
     layout, slots = page_plan(checkpoint.config, options)
-    return TorchBackend(Weights(checkpoint), layout, slots, options.weights == "int8", options.device, Part())
+    return TorchBackend(
+        Weights(checkpoint), layout, slots, options.weights == "int8", options.device, ModelShard()
+    )

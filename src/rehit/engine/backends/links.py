@@ -10,26 +10,26 @@ import numpy as np
 import torch
 from torch import distributed
 
-from rehit.engine.backends.split import Part
+from rehit.engine.backends.split import ModelShard
 from rehit.engine.pages.layout import Array
 
-PATIENCE = timedelta(seconds=120)  # with a rank that has stopped answering; one that has died fails at once
+TIMEOUT = timedelta(seconds=120)  # for a rank that hangs; a dead rank fails at once
 _IDLE = timedelta(days=3650)
 
 
 class Links:
-    """A failure of any rank shows as a RuntimeError in the others."""
+    """Sends tensors and commands between ranks. If one rank fails, the others get a RuntimeError."""
 
-    def __init__(self, store: Any, part: Part, device: str, is_local: bool) -> None:
+    def __init__(self, store: Any, part: ModelShard, device: str, is_local: bool) -> None:
         def group(name: str, rank: int, size: int, on_gpu: bool) -> Any:
             own_store = distributed.PrefixStore(name, store)
             if on_gpu:
-                return distributed.ProcessGroupNCCL(own_store, rank, size, PATIENCE)
+                return distributed.ProcessGroupNCCL(own_store, rank, size, TIMEOUT)
             if not is_local:
-                return distributed.ProcessGroupGloo(own_store, rank, size, PATIENCE)
+                return distributed.ProcessGroupGloo(own_store, rank, size, TIMEOUT)
             options = distributed.ProcessGroupGloo._Options()
             options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-            options._timeout = PATIENCE
+            options._timeout = TIMEOUT
             return distributed.ProcessGroupGloo(own_store, rank, size, options)
 
         on_gpu = device.startswith("cuda")
@@ -41,7 +41,7 @@ class Links:
             self._stage = group(f"stage{part.stage}", part.member, part.tensor_parallel, on_gpu)
 
     def add_up(self, x: Any) -> Any:
-        """Over the ranks of this stage."""
+        """Sum `x` over the ranks of this pipeline stage (all-reduce)."""
         if self._stage is not None:
             self._stage.allreduce([x]).wait()
         return x
@@ -60,7 +60,7 @@ class Links:
 
     def receive_bytes(self, rank: int, is_idle: bool = False) -> Array:
         size = torch.zeros(1, dtype=torch.int64)
-        self._hosts.recv([size], rank, 1).wait(_IDLE if is_idle else PATIENCE)
+        self._hosts.recv([size], rank, 1).wait(_IDLE if is_idle else TIMEOUT)
         data = np.empty(int(size), np.uint8)
         self._hosts.recv([torch.from_numpy(data)], rank, 1).wait()
         return data

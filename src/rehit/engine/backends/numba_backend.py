@@ -15,11 +15,13 @@ from rehit.engine.models.weights import Weights
 from rehit.engine.pages.layout import PAGE_TOKENS, Array
 from rehit.engine.pages.memory import HostMemory, aligned_zeros
 
-_BAND_ROWS = 36  # of attention: their scores over a span fit the first-level cache
+_BAND_ROWS = 36  # query rows per attention task; their scores fit the L1 cache
 _SKEW = 16  # floats added to a row, so that successive rows fall into different sets of the cache
 
 
 class NumbaBackend:
+    """Runs Llama-family models on the CPU with compiled kernels."""
+
     def __init__(self, weights: Weights, memory: HostMemory, as_int8: bool, num_threads: int) -> None:
         self.memory = memory
         self._config = weights.config
@@ -49,7 +51,7 @@ class NumbaBackend:
         num_phases = config.num_layers * PHASES_PER_LAYER + PHASES_AFTER_LAYERS
         model = self._model._replace(windows=self._model.windows[:num_layers]) if num_layers else self._model
         self._threads.run(step, num_phases, model, self._activations, tokens, work, bands, self._pages)
-        batch.hand_out(queries)
+        batch.capture(queries)
         return self._logits[:num_scored, : config.vocab_size]
 
     def close(self) -> None:
@@ -69,7 +71,7 @@ class NumbaBackend:
 
 
 class Attention:
-    """Cuts a batch's attention into tasks, and keeps the memory that they work in."""
+    """Splits a batch's attention into tasks, and owns their scratch memory."""
 
     def __init__(self, config: ModelConfig, num_threads: int) -> None:
         self._config, self._num_threads = config, num_threads
@@ -85,7 +87,7 @@ class Attention:
             tables[index, : len(segment.slots)] = segment.slots
             for first in range(span.start, span.stop, self._band_tokens):
                 bands.append((index, first, min(first + self._band_tokens, span.stop)))
-        # With few bands and heads, each thread takes a part of every one, so that all finish together.
+        # With few bands and heads, split each band's pages among the threads, so that none sits idle.
         is_scarce = len(bands) * self._config.num_kv_heads < 4 * self._num_threads
         num_parts = min(self._num_threads, -(-num_pages // 2)) if is_scarce else 1
         num_tokens = num_parts * len(batch.places)

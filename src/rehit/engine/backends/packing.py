@@ -8,7 +8,7 @@ from rehit.engine.backends.encodings import Encoding, choose_encoding
 from rehit.engine.kernels.dense import Matrix
 from rehit.engine.kernels.step import Model
 from rehit.engine.kernels.vector import LANES
-from rehit.engine.models.weights import Affine, Layer, Weights
+from rehit.engine.models.weights import Affine, LayerWeights, Weights
 from rehit.engine.pages.layout import Array
 from rehit.engine.pages.memory import aligned_zeros
 
@@ -57,19 +57,19 @@ class _Stack:
         self._num_layers, self._encode = num_layers, encode
         self._scales: list[Array] = []
         self._biases: list[Array] = []
-        self._strays: list[Array] = []
-        self._stray_counts: list[Array] = []
+        self._outliers: list[Array] = []
+        self._outlier_counts: list[Array] = []
 
     def append(self, projection: Affine) -> None:
         weight = _pad(_pad(projection.weight, 0), 1)
-        tiles, scale, strays = self._encode(weight)
+        tiles, scale, outliers = self._encode(weight)
         if not self._scales:
             self._tiles = aligned_zeros((self._num_layers, *tiles.shape), tiles.dtype.type)
         self._tiles[len(self._scales)] = tiles
         self._scales.append(np.broadcast_to(scale, len(weight)))
         self._biases.append(np.zeros(len(weight)) if projection.bias is None else _pad(projection.bias, 0))
-        self._strays.append(strays)
-        self._stray_counts.append(np.bincount(strays[:, 0].astype(int) // LANES, minlength=len(tiles)))
+        self._outliers.append(outliers)
+        self._outlier_counts.append(np.bincount(outliers[:, 0].astype(int) // LANES, minlength=len(tiles)))
 
     def matrix(self) -> Matrix:
         scale, bias = aligned_zeros((2, self._num_layers, len(self._scales[0])), np.float32)
@@ -78,8 +78,8 @@ class _Stack:
             tiles=self._tiles.reshape(-1, *self._tiles.shape[2:]),
             scale=scale,
             bias=bias,
-            strays=np.concatenate(self._strays).astype(np.float32, order="C"),
-            first_strays=np.concatenate([[0], *self._stray_counts]).cumsum(),
+            outliers=np.concatenate(self._outliers).astype(np.float32, order="C"),
+            first_outliers=np.concatenate([[0], *self._outlier_counts]).cumsum(),
         )
 
 
@@ -100,7 +100,7 @@ def _heads(parts: list[Array], head_size: int) -> Array:
     return _pad(rows.reshape(-1, head_size, *rows.shape[1:]), 1).reshape(-1, *rows.shape[1:])
 
 
-def _gate_and_up(layer: Layer) -> Affine:
+def _gate_and_up(layer: LayerWeights) -> Affine:
     def alternate(parts: list[Array]) -> Array:
         rest = parts[0].shape[1:]
         return np.stack([_pad(part, 0).reshape(-1, LANES, *rest) for part in parts], 1).reshape(-1, *rest)

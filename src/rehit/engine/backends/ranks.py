@@ -1,6 +1,6 @@
-"""Starts the processes of a sharded engine, and is what all but the first of them run.
+"""Starts the worker ranks of a sharded engine, and runs their command loop.
 
-Under torchrun the processes exist already. Otherwise the first starts the others on this machine.
+Under torchrun the processes exist already. Otherwise rank 0 starts the workers on this machine.
 """
 
 import os
@@ -22,7 +22,7 @@ from rehit.core.errors import ConfigError, RehitError
 from rehit.engine.backends.base import Segment
 from rehit.engine.backends.links import Links
 from rehit.engine.backends.sizing import count_threads, page_plan
-from rehit.engine.backends.split import Part, check_split
+from rehit.engine.backends.split import ModelShard, check_split
 from rehit.engine.backends.torch_backend import TorchBackend
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.models.weights import Weights
@@ -49,22 +49,22 @@ class Stop(msgspec.Struct, tag=True):
     pass
 
 
-Order = Forward | Read | Write | Stop
+Command = Forward | Read | Write | Stop
 
 
-def start_others(
+def start_workers(
     checkpoint: Checkpoint, options: EngineOptions, stack: ExitStack
 ) -> tuple[TorchBackend, Links]:
-    """The first rank's own part, once every other is ready. Closing the stack ends those that it started."""
+    """Load rank 0's shard and wait for the workers. Closing `stack` ends the workers started here."""
     processes = []
     if launched_rank(options) is None:
         path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="rehit-")), "meeting")
         store = distributed.FileStore(path, -1)
         settings = msgspec.json.encode(options).decode()
-        # They import what this process would, and not whatever lies in the working directory.
+        # Workers use this process's import path, and ignore modules in the working directory.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         command = [sys.executable, "-P", "-m", __name__, str(checkpoint.folder), settings, path]
-        for rank in range(1, options.num_ranks):  # each in a session of its own, out of the terminal's reach
+        for rank in range(1, options.num_ranks):  # a new session keeps Ctrl-C from the workers
             processes.append(
                 subprocess.Popen(
                     [*command, str(rank)], stdin=subprocess.PIPE, env=environment, start_new_session=True
@@ -89,7 +89,7 @@ def start_others(
 
 
 def follow(name: str, options: EngineOptions, rank: int, path: str | None = None) -> None:
-    """Hold one part of the model, and do as the first rank says until it stops."""
+    """Load one shard of the model, and run rank 0's commands until it sends Stop."""
     store = _launcher_store(options) if path is None else distributed.FileStore(path, -1)
     backend = _load_part(Checkpoint(name), options, rank)
     store.set(f"ready{rank}", "")
@@ -97,20 +97,20 @@ def follow(name: str, options: EngineOptions, rank: int, path: str | None = None
         time.sleep(0.02)
     try:
         links = backend.connect(store, is_local=path is not None)
-        # torchrun and systemd signal every process, and the first has yet to answer and to save pages.
+        # torchrun and systemd signal every process, but rank 0 still needs the workers to save pages.
         with suppress(ValueError):  # only the main thread may set these
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)
-        _obey(backend, links)
+        _run_commands(backend, links)
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
         raise RehitError(f"rank {rank} stops: {reason}") from error
 
 
-def _obey(backend: TorchBackend, links: Links) -> None:
+def _run_commands(backend: TorchBackend, links: Links) -> None:
     memory = backend.memory
     while True:
-        match msgspec.msgpack.decode(links.receive_bytes(0, is_idle=True).data, type=Order):
+        match msgspec.msgpack.decode(links.receive_bytes(0, is_idle=True).data, type=Command):
             case Forward(segments, num_layers):
                 backend.forward([Segment(**fields) for fields in segments], num_layers)
             case Read(slot):
@@ -122,7 +122,7 @@ def _obey(backend: TorchBackend, links: Links) -> None:
 
 
 def _load_part(checkpoint: Checkpoint, options: EngineOptions, rank: int) -> TorchBackend:
-    part = Part(rank, options.tensor_parallel, options.pipeline_parallel)
+    part = ModelShard(rank, options.tensor_parallel, options.pipeline_parallel)
     check_split(checkpoint.config, part)
     is_launched = launched_rank(options) is not None
     device, num_here = options.device, int(os.environ["LOCAL_WORLD_SIZE"]) if is_launched else part.num_ranks
@@ -145,11 +145,11 @@ def _launcher_store(options: EngineOptions) -> Any:
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
     with process:
-        process.kill()  # it holds nothing that the first rank has not taken
+        process.kill()  # rank 0 has already saved the worker's pages
 
 
 def _end_with_first_rank() -> None:
-    """Standard input is a pipe from the first rank, which closes however and whenever that one ends."""
+    """Exit when rank 0 does. Standard input is a pipe from rank 0, so it closes even on a crash."""
     os.read(0, 1)
     os._exit(1)
 

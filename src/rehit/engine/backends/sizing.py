@@ -7,14 +7,14 @@ from rehit.engine.options import EngineOptions
 from rehit.engine.pages.layout import BITS, PageLayout
 from rehit.engine.pages.pool import count_slots
 
-_MOST_THREADS = 16  # by default; more would only contend for memory
+_MAX_THREADS = 16  # by default; more would only contend for memory
 
 
 def page_plan(config: ModelConfig, options: EngineOptions) -> tuple[PageLayout, tuple[int, int]]:
-    """The layout of a page, and how many exact and packed ones the pool has."""
+    """The page layout, and the numbers of exact and packed pages in the pool."""
     layout = PageLayout(config.num_layers, config.num_kv_heads, config.head_size, BITS[options.kv])
     return layout, count_slots(layout, parse_size(options.pool_size, "pool_size"))
 
 
 def count_threads(options: EngineOptions) -> int:
-    return options.threads or min(usable_cores(), _MOST_THREADS)
+    return options.threads or min(usable_cores(), _MAX_THREADS)

@@ -1,4 +1,4 @@
-"""Which layers and heads each process holds. Ranks count through one stage, then the next."""
+"""Which layers and heads each rank holds. Ranks are numbered stage by stage."""
 
 from dataclasses import dataclass, replace
 
@@ -8,8 +8,8 @@ from rehit.engine.pages.layout import PageLayout
 
 
 @dataclass(frozen=True)
-class Part:
-    """One rank's share of a model. The default is all of it."""
+class ModelShard:
+    """One rank's layers and heads. The default is the whole model."""
 
     rank: int = 0
     tensor_parallel: int = 1
@@ -25,14 +25,14 @@ class Part:
 
     @property
     def member(self) -> int:
-        """Its place within its stage."""
+        """The rank's index within its pipeline stage."""
         return self.rank % self.tensor_parallel
 
     def of_layers(self, count: int) -> slice:
         return _share(count, self.stage, self.pipeline_parallel)
 
     def of_heads(self, count: int) -> slice:
-        """Of heads, their channels, or the MLP's."""
+        """This rank's slice of `count` heads, head channels or MLP channels."""
         return _share(count, self.member, self.tensor_parallel)
 
     def of_layout(self, layout: PageLayout) -> PageLayout:
@@ -46,7 +46,7 @@ class Part:
         return self.of_layers(layout.num_layers), self.of_heads(layout.num_heads)
 
 
-def check_split(config: ModelConfig, part: Part) -> None:
+def check_split(config: ModelConfig, part: ModelShard) -> None:
     for name, count, what in (
         ("tensor_parallel", config.num_kv_heads, "KV heads"),
         ("pipeline_parallel", config.num_layers, "layers"),

@@ -1,4 +1,4 @@
-"""The threads that join the scheduler's own in a compiled call."""
+"""The helper threads that run a compiled step together with the scheduler's thread."""
 
 import threading
 from collections.abc import Callable

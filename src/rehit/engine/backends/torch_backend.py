@@ -1,6 +1,6 @@
 """The torch back end: plain tensor code in 32-bit floats, for any device. It is the reference.
 
-It holds the whole model, or one rank's layers and heads of it.
+A process holds either the whole model or one rank's shard.
 """
 
 from collections.abc import Sequence
@@ -12,20 +12,20 @@ from torch.nn import functional
 
 from rehit.core.errors import ConfigError
 from rehit.engine.backends.base import Batch, Segment
-from rehit.engine.backends.device_memory import DeviceMemory, Table
+from rehit.engine.backends.device_memory import DeviceMemory, DeviceTable
 from rehit.engine.backends.links import Links
-from rehit.engine.backends.split import Part
+from rehit.engine.backends.split import ModelShard
 from rehit.engine.models.weights import Affine, Weights, quantise
 from rehit.engine.pages.layout import Array, PageLayout
 
-# Ranks divide the first kind of projection by outputs, and the second by inputs, adding up its results.
+# Tensor parallelism splits widening projections by output and narrowing ones by input, then sums.
 _WIDENING, _NARROWING = ("query", "key", "value", "gate", "up"), ("out", "down")
 
 
 class _Affine:
     """One rank's share of a projection or a norm, on the device."""
 
-    def __init__(self, name: str, parameters: Affine, device: str, as_int8: bool, part: Part) -> None:
+    def __init__(self, name: str, parameters: Affine, device: str, as_int8: bool, part: ModelShard) -> None:
         weight, bias = parameters
         weight, scale = quantise(weight) if as_int8 and weight.ndim == 2 else (weight, None)
         outputs = part.of_heads(len(weight)) if name in _WIDENING else slice(None)
@@ -49,6 +49,8 @@ _Layer = dict[str, _Affine]
 
 
 class TorchBackend:
+    """Runs the model over paged keys and values with plain torch operations."""
+
     def __init__(
         self,
         weights: Weights,
@@ -56,11 +58,11 @@ class TorchBackend:
         slots: tuple[int, int],
         as_int8: bool,
         device: str,
-        part: Part,
+        part: ModelShard,
     ) -> None:
         try:
             self.memory = DeviceMemory(part.of_layout(layout), *slots, torch.device(device))
-        except (RuntimeError, AssertionError, ImportError) as error:  # torch's ways to say that it is absent
+        except (RuntimeError, AssertionError, ImportError) as error:  # the device is missing
             reason = str(error).partition("\n")[0]
             raise ConfigError(f"cannot put the pool on the device {device!r}: {reason}") from error
         self.part, self._config, self._device = part, weights.config, device
@@ -106,11 +108,11 @@ class TorchBackend:
                 attended.append(self._attend(queries[span], table, place, self._config.windows[index]))
             x = x + self._add_up(layer["out"](torch.cat(attended)))
             x = x + self._add_up(self._mlp(layer, self._norm(layer["mlp_norm"], x)))
-        batch.hand_out(np.array(kept_queries), np.array(kept_inputs))
+        batch.capture(np.array(kept_queries), np.array(kept_inputs))
         return self._leave(x, batch.scored.tolist())
 
     def rebuild(self, inputs: Array, position: int) -> Array:
-        """The page of the tokens from `position` on, from their inputs to each layer's attention."""
+        """Recompute the page that starts at `position` from each layer's attention inputs."""
         rotation = self._rotation(position + np.arange(inputs.shape[1]))
         rows = torch.tensor(inputs, device=self._device).float()
         both = [
@@ -120,7 +122,7 @@ class TorchBackend:
         return self.memory.layout.from_tokens(*torch.stack(both, 1).transpose(2, 3).half().cpu().numpy())
 
     def close(self) -> None:
-        """It has no threads of its own."""
+        """This back end has no threads to stop."""
 
     def _enter(self, batch: Batch) -> Any:
         if self._links and self.part.stage:
@@ -168,7 +170,7 @@ class TorchBackend:
     def _keys_and_values(self, layer: _Layer, inputs: Any, rotation: Any) -> tuple[Any, Any]:
         return self._heads(layer, "key", inputs, rotation), self._heads(layer, "value", inputs, None)
 
-    def _attend(self, queries: Any, table: Table, layer: int, window: int) -> Any:
+    def _attend(self, queries: Any, table: DeviceTable, layer: int, window: int) -> Any:
         keys, values = self.memory.gather(table, layer)
         age = table.places[:, None] - torch.arange(keys.shape[1], device=self._device)
         attended = functional.scaled_dot_product_attention(

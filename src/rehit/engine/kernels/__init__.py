@@ -1,1 +1,1 @@
-"""The tuned back end's compiled code. `step.py` is the place to start reading."""
+"""The numba back end's compiled code. Start reading at `step.py`."""

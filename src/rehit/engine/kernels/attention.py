@@ -39,7 +39,7 @@ class Bands(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Rows count tokens × the query heads of a KV head."""
+    """Attention's scratch memory. There is one row per token and query head of a KV head."""
 
     queries: Any  # [KV head, row, channel], scaled so that scores are powers of two
     sums: Any  # [KV head, part × row, channel]: values, weighted
@@ -118,7 +118,7 @@ def _multiply(
 ) -> Any:
     """`scores = queries @ keys`, or `sums += weights @ values`, over the first span of `slots`.
 
-    While it reads a page's keys it fetches that page's values, and meanwhile the keys of the next span.
+    The pass over keys prefetches the same pages' values. The pass over values prefetches the next keys.
     """
     num_pages, per_head = min(len(slots), SPAN), pages.tiles_per_head
     num_outputs, num_inputs = (num_pages, per_head) if side == KEYS else (per_head, num_pages)

@@ -11,21 +11,21 @@ from rehit.engine.kernels.vector import LANES, height, maximum, minimum, power_o
 
 LOG2_E = math.log2(math.e)
 
-_BAND = 96  # rows that meet every tile before the next rows do; they stay in the second-level cache
+_BAND = 96  # rows multiplied by all tiles in one go, so that the rows stay in the L2 cache
 _NORM_BAND = 8
 _PREFETCH_BYTES = 8192
-_ROUNDER = 1.5 * 2**23  # adding this leaves a float no room for a fraction
+_ROUNDER = 1.5 * 2**23  # adding and subtracting this rounds a float32 to a whole number
 _TAYLOR = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
 
 
 class Matrix(NamedTuple):
-    """The same projection of every layer: `x @ (tiles * scale + strays) + bias`."""
+    """The same projection of every layer: `x @ (tiles * scale + outliers) + bias`."""
 
     tiles: Any  # [layer × tile, input, 32 outputs]
     scale: Any  # [layer, output]
     bias: Any  # [layer, output]
-    strays: Any  # (output, input, weight): what the tiles' format cannot hold
-    first_strays: Any  # [layer × tile]: where a tile's strays begin
+    outliers: Any  # (output, input, weight): what the tiles' format cannot hold
+    first_outliers: Any  # [layer × tile]: where a tile's outliers begin
 
 
 @inlined
@@ -83,16 +83,16 @@ def _multiply(
 ) -> None:
     """One tile of outputs, for the rows from `start` to before `stop`."""
     index = layer * (matrix.bias.shape[1] // LANES) + tile
-    first, last = matrix.first_strays[index], matrix.first_strays[index + 1]
-    for offset in (0, LANES // 2):  # these are wanted last, and would be waited for
+    first, last = matrix.first_outliers[index], matrix.first_outliers[index + 1]
+    for offset in (0, LANES // 2):  # prefetch what is read after the product
         prefetch(address(matrix.scale, (layer, tile * LANES + offset)))
         prefetch(address(matrix.bias, (layer, tile * LANES + offset)))
-        prefetch(address(matrix.strays, (first, offset)))
+        prefetch(address(matrix.outliers, (first, offset)))
     _multiply_rows(start, stop, out, x, matrix, layer, index, tile * LANES, add)
-    for stray in range(first, last):
-        output, input_ = int(matrix.strays[stray, 0]), int(matrix.strays[stray, 1])
+    for outlier in range(first, last):
+        output, input_ = int(matrix.outliers[outlier, 0]), int(matrix.outliers[outlier, 1])
         for row in range(start, stop):
-            out[row, output] += x[row, input_] * matrix.strays[stray, 2]
+            out[row, output] += x[row, input_] * matrix.outliers[outlier, 2]
 
 
 @over_rows

@@ -45,7 +45,7 @@ class Tokens(NamedTuple):
     every: Any  # 0, 1, 2, …
     cos: Any  # [token, half a head]
     sin: Any
-    scored: Any  # those whose logits are wanted
+    scored: Any  # the tokens that need logits
     logits: Any  # [scored token, vocabulary]
     queries: Any  # [layer, token, head, channel]: filled unless it is empty
 
@@ -77,6 +77,6 @@ def _compile(source_digest: int) -> Kernel:
     return compiled
 
 
-# numba keys its cache on a function's own file and its closure, so the closure stands for the other files.
+# numba's cache key covers only this file and the closure, so a digest of all kernels goes in the closure.
 _sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 step = _compile(int.from_bytes(blake3(_sources).digest(7)))

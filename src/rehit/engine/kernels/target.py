@@ -13,7 +13,7 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_HALF = IS_ARM or "+f16c" in _FEATURES  # converts 16-bit floats in hardware
-# Only AMD's cores, which SSE4a marks, read as fast when told to keep what they read out of the outer caches.
+# Non-temporal prefetch runs at full speed only on AMD cores, which the SSE4a flag identifies.
 STREAMS_WELL = "+sse4a" in _FEATURES
 
 # The heights of the blocks of sums that fit in registers, tallest first.

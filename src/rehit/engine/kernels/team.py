@@ -5,8 +5,8 @@ Every thread runs the whole step, which is a series of phases of the form
     for task in shared(team, num_tasks): ...
 
 A thread takes its own run of tasks first, so that it reads memory in order, and then helps the others.
-A phase ends when its tasks are done, not when every thread has come: one that the system has put aside
-holds nobody up unless it is in the middle of a task.
+A phase ends when its tasks are done, with no barrier. So a thread that the system has descheduled
+delays the others only if it is in the middle of a task.
 """
 
 import os
@@ -36,8 +36,8 @@ class Team(NamedTuple):
     thread: int
     counters: Any  # [phase, thread, line]: the tasks taken from each thread's run; last, the tasks done
     progress: Any  # this thread's phase, the runs that it has emptied there, and the tasks that it took
-    step: int  # how many came before
-    num_begun: Any  # steps, in one counter that outlives them
+    step: int  # the number of earlier steps
+    num_begun: Any  # counts the steps begun; shared by all steps
 
 
 def form_team(num_threads: int, num_phases: int, num_begun: Any) -> list[Team]:
@@ -54,7 +54,7 @@ def begin(team: Team) -> None:
 
 @kernel
 def linger(team: Team) -> None:
-    """Holds a helper until the next step begins, if that is soon, so that it need not be woken for it."""
+    """Spin briefly until the next step begins, to save the cost of waking this helper thread."""
     for _ in range(_SPINS_BEFORE_SLEEPING):
         if team.thread == 0 or _acquire(team.num_begun, (0,)) > team.step + 1:
             break

@@ -9,7 +9,7 @@ from rehit.engine.kernels.memory import load_column, load_two, prefetch, prefetc
 from rehit.engine.kernels.target import BLOCK_ROWS, HAS_AVX512, Kernel, inlined
 from rehit.engine.kernels.vector import height, zeros
 
-# A block this short would wait for its own last sum, so it keeps odd and even lines apart.
+# Short blocks stall on the previous addition, so they sum odd and even lines separately.
 _SHORT_BLOCK = 3 if HAS_AVX512 else 1
 _TALLEST, _TALL, _MIDDLE, _SHORT, _SINGLE = (BLOCK_ROWS[:1] * 2 + BLOCK_ROWS)[-5:]
 
@@ -39,7 +39,7 @@ def add_product(sums: Any, x: Any, corner: Any, tiles: Any, tile: int, ranges: A
 
 @inlined
 def _fetch(address: int, sums: Any) -> None:
-    if height(sums) == 1:  # a lone row has no others to read the tile after it
+    if height(sums) == 1:  # with one row, each tile is read only once
         prefetch_once(address)
     else:
         prefetch(address)

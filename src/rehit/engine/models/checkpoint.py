@@ -16,6 +16,8 @@ _SMALL_FILES = ("config.json", "generation_config.json", *_TEXT_FILES, _INDEX)
 
 
 class Checkpoint:
+    """Finds or downloads a model, and reads its configuration."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = _find(name)
@@ -29,17 +31,17 @@ class Checkpoint:
 
     @cached_property
     def weights_digest(self) -> str:
-        """Of all that keys and values depend on. It reads the content, never a name or a date."""
+        """A hash of the contents of every file that keys and values depend on."""
         return _digest([self.folder / "config.json", *self.weight_files])
 
     @cached_property
     def text_digest(self) -> str:
-        """Of all else that an answer depends on: the tokenizer, the template and the tokens that end it."""
+        """A hash of the tokenizer, the chat template and the generation settings."""
         return _digest([self.folder / name for name in (*_TEXT_FILES, "generation_config.json")])
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """The JSON object in a file, or an empty one if the file does not exist."""
     try:
         fields = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -78,7 +80,7 @@ def _find(name: str) -> Path:
             if all(path.is_file() for path in needed):
                 return folder
         read_config(read_json(Path(hf_hub_download(name, "config.json"))))  # refuse before the long download
-        # The weights come last, so that their being here means that the rest is.
+        # The weights come last, so a folder with weights is a complete download.
         folder = Path(snapshot_download(name, allow_patterns=list(_SMALL_FILES)))
         return Path(snapshot_download(name, allow_patterns=[path.name for path in _weight_files(folder)]))
     except ConfigError:

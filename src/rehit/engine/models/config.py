@@ -1,4 +1,4 @@
-"""A model's shape, from its config.json. What the engine cannot compute is refused by name."""
+"""A model's shape, from its config.json. An unsupported setting raises an error that names it."""
 
 import math
 from dataclasses import dataclass

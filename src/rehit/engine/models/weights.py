@@ -20,7 +20,7 @@ class Affine(NamedTuple):
     bias: Array | None = None
 
 
-class Layer(NamedTuple):
+class LayerWeights(NamedTuple):
     attention_norm: Affine
     query: Affine
     key: Affine
@@ -35,7 +35,7 @@ class Layer(NamedTuple):
 
 
 class Weights:
-    """Reads on demand, so that a back end can repack one layer at a time."""
+    """Reads a checkpoint's tensors on demand, so that a back end can repack one layer at a time."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = checkpoint.config
@@ -51,7 +51,7 @@ class Weights:
 
     @property
     def dtype(self) -> Any:
-        """The narrowest that holds every matrix unchanged."""
+        """The narrowest dtype that holds every matrix exactly."""
         slices = (file.get_slice(name) for file, name in self._files.values())
         kinds = {tensor.get_dtype() for tensor in slices if len(tensor.get_shape()) == 2}
         return _DTYPES.get(kinds.pop(), np.float32) if len(kinds) == 1 else np.float32
@@ -72,14 +72,14 @@ class Weights:
             return Affine(self.embeddings())
         return self._affine("lm_head", self.config.vocab_size, self.config.hidden_size)
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int) -> LayerWeights:
         return self._gpt2_layer(f"h.{index}") if self._is_gpt2 else self._llama_layer(f"layers.{index}")
 
-    def _llama_layer(self, layer: str) -> Layer:
+    def _llama_layer(self, layer: str) -> LayerWeights:
         config, read = self.config, self._affine
         hidden, inner, head = config.hidden_size, config.inner_size, config.head_size
         norms_heads = config.architecture == "qwen3"
-        return Layer(
+        return LayerWeights(
             attention_norm=read(f"{layer}.input_layernorm", hidden),
             query=read(f"{layer}.self_attn.q_proj", config.num_heads * head, hidden),
             key=read(f"{layer}.self_attn.k_proj", config.num_kv_heads * head, hidden),
@@ -93,7 +93,7 @@ class Weights:
             key_norm=read(f"{layer}.self_attn.k_norm", head) if norms_heads else None,
         )
 
-    def _gpt2_layer(self, layer: str) -> Layer:
+    def _gpt2_layer(self, layer: str) -> LayerWeights:
         def transposed(name: str, num_outputs: int, num_inputs: int) -> tuple[Array, Array]:
             weight = self._tensor(f"{layer}.{name}.weight", num_inputs, num_outputs)
             return weight.T, self._tensor(f"{layer}.{name}.bias", num_outputs)
@@ -101,7 +101,7 @@ class Weights:
         hidden, inner = self.config.hidden_size, self.config.inner_size
         weights, biases = (np.split(part, 3) for part in transposed("attn.c_attn", 3 * hidden, hidden))
         query, key, value = map(Affine, weights, biases)
-        return Layer(
+        return LayerWeights(
             attention_norm=self._affine(f"{layer}.ln_1", hidden),
             query=query,
             key=key,

@@ -1,63 +1,63 @@
-"""Writes the engine's pieces as OpenAI's chat and completion replies, whole or streamed."""
+"""Writes the engine's deltas as OpenAI's chat and completion replies, whole or streamed."""
 
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rehit.engine.sequence import Generation, Piece
+from rehit.engine.sequence import Delta, Generation
 
 Json = dict[str, Any]
 
 
-class Writer:
+class ReplyWriter:
     def __init__(self, model: str, is_chat: bool, created: float, spell: Callable[[int], str]) -> None:
         self._is_chat, self._spell = is_chat, spell
         name = f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._envelope = {"id": name, "created": int(created), "model": model}
         self._offsets: dict[int, int] = {}  # characters written, by choice
 
-    def whole(self, choices: Sequence[list[Piece]], usage: Json) -> Json:
+    def whole(self, choices: Sequence[list[Delta]], usage: Json) -> Json:
         written = []
-        for index, pieces in enumerate(choices):
-            text = "".join(piece.text for piece in pieces)
+        for index, deltas in enumerate(choices):
+            text = "".join(delta.text for delta in deltas)
             message = {"role": "assistant", "content": text, "refusal": None}
             written.append(
-                self._choice(index, {"message": message} if self._is_chat else {"text": text}, pieces)
+                self._choice(index, {"message": message} if self._is_chat else {"text": text}, deltas)
             )
         kind = "chat.completion" if self._is_chat else "text_completion"
         return self._envelope | {"object": kind, "choices": written, "usage": usage}
 
-    def chunks(self, index: int, piece: Piece) -> list[Json]:
+    def chunks(self, index: int, delta: Delta) -> list[Json]:
         choices = []
         if not self._is_chat:
-            if piece.text or piece.odds or piece.finish_reason:
-                choices.append(self._choice(index, {"text": piece.text}, [piece]))
+            if delta.text or delta.logprobs or delta.finish_reason:
+                choices.append(self._choice(index, {"text": delta.text}, [delta]))
         else:
             blank = {"index": index, "delta": {}, "logprobs": None, "finish_reason": None}
             if index not in self._offsets:
                 self._offsets[index] = 0
                 choices.append(blank | {"delta": {"role": "assistant", "content": ""}})
-            if piece.text or piece.odds:
+            if delta.text or delta.logprobs:
                 choices.append(
-                    self._choice(index, {"delta": {"content": piece.text}}, [piece]) | {"finish_reason": None}
+                    self._choice(index, {"delta": {"content": delta.text}}, [delta]) | {"finish_reason": None}
                 )
-            if piece.finish_reason:
-                choices.append(blank | {"finish_reason": piece.finish_reason})
+            if delta.finish_reason:
+                choices.append(blank | {"finish_reason": delta.finish_reason})
         return [self.chunk([choice]) for choice in choices]
 
     def chunk(self, choices: list[Json]) -> Json:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
         return self._envelope | {"object": kind, "choices": choices}
 
-    def _choice(self, index: int, content: Json, pieces: list[Piece]) -> Json:
+    def _choice(self, index: int, content: Json, deltas: list[Delta]) -> Json:
         logprobs = None
-        if pieces[0].odds:
+        if deltas[0].logprobs:
             logprobs = (
-                self._chat_logprobs(pieces) if self._is_chat else self._completion_logprobs(index, pieces)
+                self._chat_logprobs(deltas) if self._is_chat else self._completion_logprobs(index, deltas)
             )
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": pieces[-1].finish_reason}
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": deltas[-1].finish_reason}
 
-    def _chat_logprobs(self, pieces: list[Piece]) -> Json:
+    def _chat_logprobs(self, deltas: list[Delta]) -> Json:
         def entry(token: int, logprob: float) -> Json:
             text = self._spell(token)
             return {
@@ -67,30 +67,30 @@ class Writer:
             }
 
         content = [
-            entry(piece.token_ids[0], odds.chosen)
-            | {"top_logprobs": [entry(*pair) for pair in odds.likeliest]}
-            for piece in pieces
-            if (odds := piece.odds)
+            entry(delta.token_ids[0], logprobs.chosen)
+            | {"top_logprobs": [entry(*pair) for pair in logprobs.top]}
+            for delta in deltas
+            if (logprobs := delta.logprobs)
         ]
         return {"content": content, "refusal": None}
 
-    def _completion_logprobs(self, index: int, pieces: list[Piece]) -> Json:
+    def _completion_logprobs(self, index: int, deltas: list[Delta]) -> Json:
         columns: dict[str, list[Any]] = {
             "tokens": [],
             "token_logprobs": [],
             "top_logprobs": [],
             "text_offset": [],
         }
-        for piece in pieces:
-            assert piece.odds is not None
-            text, offset = self._spell(piece.token_ids[0]), self._offsets.get(index, 0)
+        for delta in deltas:
+            assert delta.logprobs is not None
+            text, offset = self._spell(delta.token_ids[0]), self._offsets.get(index, 0)
             self._offsets[index] = offset + len(text)
-            likeliest: dict[str, float] = {}
-            # Parts of characters are spelt alike; the first stays.
-            for token, logprob in piece.odds.likeliest:
-                likeliest.setdefault(self._spell(token), logprob)
+            top: dict[str, float] = {}
+            # Tokens that are partial characters decode to the same text. Keep the likeliest.
+            for token, logprob in delta.logprobs.top:
+                top.setdefault(self._spell(token), logprob)
             for column, value in zip(
-                columns.values(), (text, piece.odds.chosen, likeliest, offset), strict=True
+                columns.values(), (text, delta.logprobs.chosen, top, offset), strict=True
             ):
                 column.append(value)
         return columns

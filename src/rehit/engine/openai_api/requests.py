@@ -1,4 +1,4 @@
-"""Reads a chat or completion request for the engine. What it cannot honour is refused by name."""
+"""Parses a chat or completion request. An unsupported field raises an error that names it."""
 
 from typing import Any, NamedTuple
 
@@ -25,8 +25,8 @@ _COMMON = {
 _CHAT_FIELDS = _COMMON | {"messages", "max_completion_tokens", "top_logprobs", "blend"}
 _COMPLETION_FIELDS = _COMMON | {"prompt"}
 
-# Fields that are not implemented, with the values that ask for nothing. Clients and routers send these.
-_IDLE_VALUES: dict[str, tuple[Any, ...]] = {
+# Unsupported fields are accepted with these values, which have no effect. Clients send them by default.
+_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
     "tool_choice": ("none", "auto"),
@@ -49,8 +49,8 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 _COMPLETION_TOKENS = 16  # the API's default
 
 
-class Order(NamedTuple):
-    """Either `messages` or `prompts` is filled."""
+class CompletionRequest(NamedTuple):
+    """A validated request. A chat fills `messages`, and a text completion fills `prompts`."""
 
     messages: list[Message]
     prompts: list[str | list[int]]
@@ -65,17 +65,17 @@ class Order(NamedTuple):
         return self.sampling.n * max(len(self.prompts), 1)
 
 
-def read_order(body: dict[str, Any], is_chat: bool) -> Order:
+def read_request(body: dict[str, Any], is_chat: bool) -> CompletionRequest:
     fields = {name: value for name, value in body.items() if value is not None}
     for name in sorted(fields.keys() - (_CHAT_FIELDS if is_chat else _COMPLETION_FIELDS)):
-        if fields[name] not in _IDLE_VALUES.get(name, ()):
+        if fields[name] not in _NO_OP_VALUES.get(name, ()):
             raise InputError(f"the embedded engine does not support the parameter {name!r:.80}")
     stream_options = _typed(fields, "stream_options", dict, "an object") or {}
     for name in sorted(stream_options.keys() - {"include_usage", "include_obfuscation"}):
         raise InputError(f"the embedded engine does not support the stream option {name!r:.80}")
     blend = _typed(fields, "blend", bool | int | float, "true, or the share of tokens to recompute")
     is_blended = blend is not None and blend is not False  # 0 blends, with nothing recomputed
-    order = Order(
+    completion = CompletionRequest(
         messages=_messages(fields["messages"]) if is_chat else [],
         prompts=[] if is_chat else _prompts(fields["prompt"]),
         sampling=_sampling(fields, is_chat),
@@ -84,9 +84,9 @@ def read_order(body: dict[str, Any], is_chat: bool) -> Order:
         parts=_parts(fields["messages"][-1].get("content"), "messages[-1]") if is_blended else [],
         recompute=RECOMPUTE if blend is True else blend,
     )
-    if order.num_choices > MAX_CHOICES:
-        raise InputError(f"the prompts times n may be at most {MAX_CHOICES}, not {order.num_choices}")
-    return order
+    if completion.num_choices > MAX_CHOICES:
+        raise InputError(f"the prompts times n may be at most {MAX_CHOICES}, not {completion.num_choices}")
+    return completion
 
 
 def _typed(fields: dict[str, Any], name: str, kind: Any, wanted: str) -> Any:

@@ -20,25 +20,27 @@ from rehit.protocols.sse import DONE, event
 from rehit.stores.tiered.store import TieredStore
 
 with needs_extra("engine", "--model"):
-    from rehit.engine.openai_api.replies import Writer, usage_of
-    from rehit.engine.openai_api.requests import Order, read_order
+    from rehit.engine.openai_api.replies import ReplyWriter, usage_of
+    from rehit.engine.openai_api.requests import CompletionRequest, read_request
     from rehit.engine.prompts import ContextError
     from rehit.engine.runtime import Runtime
-    from rehit.engine.sequence import Generation, Piece, Prompt
+    from rehit.engine.sequence import Delta, Generation, Prompt
 
 _JSON = (b"content-type", b"application/json")
 _NEEDS = {"chat": "a list of messages", "completions": "a prompt"}
 
 
 class EngineUpstream(PagedUpstream):
+    """Answers the pipeline's requests with the embedded engine, in place of a remote provider."""
+
     def __init__(self, model: str, options: EngineOptions, store: TieredStore) -> None:
         """Downloads, loads and compiles the model, so it may take a while."""
         self.model = model
         self._runtime = Runtime(model, options, store)
         self._created = int(store.clock())
         self._capacity = options.max_batch + options.max_queue
-        self._num_taken = 0
-        # Another model's name is refused: this one's answer would be taken, cached and priced as that one's.
+        self._num_admitted = 0
+        # Refuse other model names, or this model's answer would be cached and priced as another's.
         self._names = {"", "default", model.casefold(), PurePath(model).name.casefold()}
 
     @property
@@ -55,7 +57,7 @@ class EngineUpstream(PagedUpstream):
             if query is None or not query.body:
                 raise InputError(f"the body must be a JSON object with {_NEEDS[api.name]}")
             self._check_name(query.body.get("model"))
-            return await self._generate(call, read_order(query.body, is_chat=api.name == "chat"))
+            return await self._generate(call, read_request(query.body, is_chat=api.name == "chat"))
         except RehitError as error:
             status = _status_of(error)
             headers = [_JSON, (b"retry-after", b"1")] if status == 429 else [_JSON]
@@ -95,79 +97,85 @@ class EngineUpstream(PagedUpstream):
         }
         return Reply(200, [_JSON], dumps(model if name else {"object": "list", "data": [model]}))
 
-    async def _generate(self, call: Call, order: Order) -> Reply:
+    async def _generate(self, call: Call, completion: CompletionRequest) -> Reply:
         self._check_health()
-        if self._num_taken >= self._capacity:
+        if self._num_admitted >= self._capacity:
             raise BadRequest(
-                f"the engine is overloaded: {self._num_taken} requests are running or queued", 429
+                f"the engine is overloaded: {self._num_admitted} requests are running or queued", 429
             )
-        self._num_taken += 1
+        self._num_admitted += 1
         runtime = self._runtime
-        writer = Writer(self.model, bool(order.messages), runtime.clock(), runtime.vocabulary.spell)
-        run = _Run(order, writer, self._give_place_back)
+        writer = ReplyWriter(self.model, bool(completion.messages), runtime.clock(), runtime.vocabulary.spell)
+        run = _ReplyStream(completion, writer, self._release_slot)
         try:
             began_at = call.began_at or runtime.clock()
-            for index, prompt in enumerate(await asyncio.to_thread(self._encode, order)):
-                listener = partial(run.hear, index * order.sampling.n)
+            for index, prompt in enumerate(await asyncio.to_thread(self._encode, completion)):
+                listener = partial(run.on_delta, index * completion.sampling.n)
                 run.generations.append(
-                    runtime.prepare(prompt, order.sampling, call.scope, began_at, listener)
+                    runtime.prepare(prompt, completion.sampling, call.scope, began_at, listener)
                 )
             runtime.start(run.generations)
-            if order.stream:
+            if completion.stream:
                 return Reply(200, [(b"content-type", b"text/event-stream; charset=utf-8")], run)
             return Reply(200, [_JSON], await run.whole())
         except BaseException:
             await run.aclose()
             raise
 
-    def _encode(self, order: Order) -> list[Prompt]:
+    def _encode(self, completion: CompletionRequest) -> list[Prompt]:
         prompts = self._runtime.prompts
-        if order.parts:
-            return [prompts.blended_chat(order.messages, order.parts, order.recompute)]
-        return [prompts.chat(order.messages)] if order.messages else list(map(prompts.plain, order.prompts))
+        if completion.parts:
+            return [prompts.blended_chat(completion.messages, completion.parts, completion.recompute)]
+        return (
+            [prompts.chat(completion.messages)]
+            if completion.messages
+            else list(map(prompts.plain, completion.prompts))
+        )
 
-    def _give_place_back(self) -> None:
-        self._num_taken -= 1
+    def _release_slot(self) -> None:
+        self._num_admitted -= 1
 
 
-class _Run:
-    """Carries one request's pieces from the engine's thread to the event loop."""
+class _ReplyStream:
+    """Carries one request's deltas from the engine's thread to the event loop."""
 
-    def __init__(self, order: Order, writer: Writer, on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, completion: CompletionRequest, writer: ReplyWriter, on_end: Callable[[], None]
+    ) -> None:
         self.generations: list[Generation] = []
-        self._order, self._writer = order, writer
+        self._completion, self._writer = completion, writer
         self._on_end: Callable[[], None] | None = on_end
         self._loop = asyncio.get_running_loop()
-        self._batches: asyncio.Queue[list[tuple[int, Piece]] | Exception] = asyncio.Queue()
-        self._unsent: list[tuple[int, Piece]] = []
+        self._batches: asyncio.Queue[list[tuple[int, Delta]] | Exception] = asyncio.Queue()
+        self._unsent: list[tuple[int, Delta]] = []
         self._num_tokens = 0
 
-    def hear(self, first_index: int, piece: Piece | Exception) -> None:
-        """On the engine's thread. The loop is woken only when it has something to send."""
+    def on_delta(self, first_index: int, delta: Delta | Exception) -> None:
+        """Runs on the engine's thread. Wakes the event loop only when there is something to send."""
         with suppress(RuntimeError):  # the loop has closed
-            if isinstance(piece, Exception):
-                self._loop.call_soon_threadsafe(self._batches.put_nowait, piece)
+            if isinstance(delta, Exception):
+                self._loop.call_soon_threadsafe(self._batches.put_nowait, delta)
                 return
-            self._unsent.append((first_index + piece.choice, piece))
-            if self._order.stream or piece.finish_reason:
+            self._unsent.append((first_index + delta.choice, delta))
+            if self._completion.stream or delta.finish_reason:
                 batch, self._unsent = self._unsent, []
                 self._loop.call_soon_threadsafe(self._batches.put_nowait, batch)
 
     async def whole(self) -> bytes:
-        choices: list[list[Piece]] = [[] for _ in range(self._order.num_choices)]
-        async for index, piece in self._pieces():
-            choices[index].append(piece)
+        choices: list[list[Delta]] = [[] for _ in range(self._completion.num_choices)]
+        async for index, delta in self._deltas():
+            choices[index].append(delta)
         return dumps(self._writer.whole(choices, usage_of(self.generations, self._num_tokens)))
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
-            async for index, piece in self._pieces():
-                if chunks := self._writer.chunks(index, piece):
+            async for index, delta in self._deltas():
+                if chunks := self._writer.chunks(index, delta):
                     yield b"".join(map(event, chunks))
         except RehitError as error:
             raise UpstreamError(str(error), _status_of(error)) from error
         usage = self._writer.chunk([]) | {"usage": usage_of(self.generations, self._num_tokens)}
-        yield event(usage) + DONE if self._order.streams_usage else DONE
+        yield event(usage) + DONE if self._completion.streams_usage else DONE
 
     async def aclose(self) -> None:
         for generation in self.generations:
@@ -176,16 +184,16 @@ class _Run:
             self._on_end()
             self._on_end = None
 
-    async def _pieces(self) -> AsyncIterator[tuple[int, Piece]]:
-        num_open = self._order.num_choices
+    async def _deltas(self) -> AsyncIterator[tuple[int, Delta]]:
+        num_open = self._completion.num_choices
         while num_open:
             batch = await self._batches.get()
             if isinstance(batch, Exception):
                 raise batch
-            for index, piece in batch:
-                self._num_tokens += len(piece.token_ids)
-                num_open -= piece.finish_reason is not None
-                yield index, piece
+            for index, delta in batch:
+                self._num_tokens += len(delta.token_ids)
+                num_open -= delta.finish_reason is not None
+                yield index, delta
         await self.aclose()
 
 

@@ -24,6 +24,8 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class PageLayout:
+    """The shape and size of a page, and conversions between its exact and quantised forms."""
+
     num_layers: int
     num_heads: int
     head_size: int
@@ -39,7 +41,7 @@ class PageLayout:
 
     @property
     def code_bytes(self) -> int:
-        """Of one packed tile."""
+        """The bytes that the codes of one packed tile take."""
         return PAGE_TOKENS * PAGE_TOKENS * self.bits // 8
 
     @property
@@ -55,7 +57,7 @@ class PageLayout:
         return math.prod(self.packed_shape)
 
     def view(self, data: Array) -> Array:
-        """The exact or packed page that these bytes are."""
+        """View raw bytes as an exact or a packed page, according to their length."""
         if len(data) == self.exact_bytes:
             return data.view(np.float16).reshape(self.exact_shape)
         return data.reshape(self.packed_shape)

@@ -1,4 +1,4 @@
-"""Where the bytes of pages are. A slot from 0 up holds an exact page; slot ~n holds packed page n."""
+"""The memory behind pages. Slot n holds exact page n, and the negative slot ~n holds packed page n."""
 
 from typing import Protocol
 
@@ -13,13 +13,13 @@ class PageMemory(Protocol):
     num_packed: int
 
     def read(self, slot: int) -> Array:
-        """The page as its layout describes it. It may be a view, good until the slot is next written."""
+        """The page in a slot. The result may be a view, which the next write to the slot changes."""
 
     def write(self, slot: int, page: Array) -> None: ...
 
 
 class HostMemory:
-    """Pages in the process's own memory. The system lends it as they are first written."""
+    """Pages in main memory. The system commits the memory only when a page is first written."""
 
     def __init__(self, layout: PageLayout, num_exact: int, num_packed: int) -> None:
         self.layout, self.num_exact, self.num_packed = layout, num_exact, num_packed
@@ -35,7 +35,7 @@ class HostMemory:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: type) -> Array:
-    """Starts on a cache line, so that no vector straddles two."""
+    """An array of zeros that starts on a cache line, so that vector loads are aligned."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     space = np.zeros(size + 64, np.uint8)
     start = -space.ctypes.data % 64

@@ -1,4 +1,4 @@
-"""Keeps full pages in the ordinary store, where they outlive eviction and the process."""
+"""Saves full pages in the store, so that they survive eviction and restarts."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -25,16 +25,16 @@ class Rebuilder:
 
     shape: tuple[int, int, int]  # of a page's inputs, in 16-bit floats
     rebuild: Callable[[Array, int], Array]  # given the inputs and the first token's position
-    share: float = 0.0  # of pages to store so
+    share: float = 0.0  # the share of pages to store as inputs
 
 
 class Offload:
-    """Saving is put off until the engine has a moment, or until the page is about to be evicted."""
+    """Saves and loads pages. A page is saved between steps, or just before it is evicted."""
 
     def __init__(self, store: TieredStore, memory: PageMemory, rebuilder: Rebuilder | None = None) -> None:
         self.store, self.rebuilder = store, rebuilder
         self._memory = memory
-        self._saved: set[str] = set()  # of the pages in the pool
+        self._saved: set[str] = set()  # keys of the pool's pages that the store also has
         self._due: dict[str, Page] = {}
         self._inputs_owed = 0.0  # spreads the pages of inputs evenly among the others
 
@@ -95,7 +95,7 @@ class Offload:
         self._due.pop(key, None)
 
     def _fetch(self, keys: Sequence[str]) -> Iterator[Entry | None]:
-        """Once the first pages are found, another thread fetches each batch while the last is in use."""
+        """Read entries in batches. After the first batch, a thread reads one batch ahead."""
         count = max(_READ_BYTES // self._memory.layout.exact_bytes, 1)
         entries = self.store.get_many(keys[:count])
         with ThreadPoolExecutor(1, "rehit-fetch") as thread:
@@ -121,5 +121,5 @@ class Offload:
 
 
 def _digest(key: str, form: str, value: bytes) -> str:
-    """It covers the key, so that a sound page in the wrong place is damaged too."""
+    """A page's checksum. It includes the key, so a page stored under the wrong key is rejected."""
     return blake3(value).update(f"{key} {form}".encode()).hexdigest(16)

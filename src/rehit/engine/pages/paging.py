@@ -1,4 +1,4 @@
-"""The life of a sequence's pages: reuse, growth with copy on write, forks and release."""
+"""Manages a sequence's pages: prefix reuse, allocation, copy on write, forks and release."""
 
 from dataclasses import replace
 
@@ -11,12 +11,14 @@ from rehit.engine.pages.table import PageTable, pages_for
 
 
 class Pager:
+    """The block manager: gives page tables their pages from the pool and the prefix cache."""
+
     def __init__(self, cache: PrefixCache) -> None:
         self.cache = cache
         self.pool = cache.pool
 
-    def survey(self, table: PageTable) -> tuple[int, int]:
-        """How many of the table's leading pages are in the pool, and how many slots it would take up."""
+    def estimate_pages(self, table: PageTable) -> tuple[int, int]:
+        """The number of the table's leading pages that are cached, and of the slots that it needs."""
         found = shared = 0
         while found < len(table.token_ids) // PAGE_TOKENS and (page := self.cache.peek(table.key(found))):
             found += 1
@@ -24,22 +26,22 @@ class Pager:
         return found, pages_for(len(table.token_ids)) - shared
 
     def reuse(self, table: PageTable, stop: int) -> None:
-        """Start an empty table on the longest known prefix of its first `stop` tokens."""
-        self.cache.take_full(table, min(pages_for(stop), len(table.token_ids) // PAGE_TOKENS))
+        """Fill an empty table with the longest cached prefix of its first `stop` tokens."""
+        self.cache.match_full_pages(table, min(pages_for(stop), len(table.token_ids) // PAGE_TOKENS))
         table.length = len(table.pages) * PAGE_TOKENS
         if table.length < stop:
-            table.length += self.cache.take_part(table, stop)
+            table.length += self.cache.match_partial_page(table, stop)
         self.cache.tag(table)
         if table.length > stop:  # the last page runs past the tokens that must be computed again
             table.length = stop
-            self.cache.note_use(table)  # the table is about to part with it, and may be its first user
+            self.cache.record_use(table)  # the table may release that page, which must be evictable
             if table.pages[-1].is_packed:
                 self.pool.release(table.pages.pop())
                 table.length = len(table.pages) * PAGE_TOKENS
         table.num_offered = table.length // PAGE_TOKENS
 
     def reserve(self, table: PageTable, count: int) -> int:
-        """Make room for up to `count` more tokens, in pages of the table's own. Returns how many fit."""
+        """Allocate writable pages for up to `count` more tokens. Returns how many tokens fit."""
         if table.length % PAGE_TOKENS and not self._own(table, table.length // PAGE_TOKENS):
             return 0
         while len(table.pages) < pages_for(table.length + count) and (page := self.pool.allocate()):
@@ -47,7 +49,7 @@ class Pager:
         return min(count, len(table.pages) * PAGE_TOKENS - table.length)
 
     def advance(self, table: PageTable, count: int, inputs: Array | None = None) -> None:
-        """That many more tokens have been written. `inputs`, [layer, token, channel], may be offloaded."""
+        """Record `count` newly written tokens. `inputs` [layer, token, channel] is for hybrid offload."""
         if inputs is not None:
             self._keep_inputs(table, inputs)
         elif table.length % PAGE_TOKENS:  # the inputs of only some of its tokens would rebuild a wrong page
@@ -65,22 +67,22 @@ class Pager:
         return replace(table, token_ids=token_ids, pages=pages, _keys=[])
 
     def release(self, table: PageTable) -> None:
-        """Empty the table. What may be reused stays cached, the open page included."""
+        """Release the table's pages. Reusable pages stay cached, including the partly filled last one."""
         if table.length % PAGE_TOKENS and table.pages[table.length // PAGE_TOKENS].refs == 1:
             self.cache.offer(table, table.length // PAGE_TOKENS)
         if table.origin.scope.may_store and not table.num_pruned:
             self._pack(table, table.length // PAGE_TOKENS)
-        self.cache.note_use(table)
+        self.cache.record_use(table)
         for page in table.pages:
             self.pool.release(page)
         table.pages, table.length, table.num_pruned, table.num_offered = [], 0, 0, 0
 
     def protect(self, table: PageTable) -> None:
-        """Exempt the table's full pages from expiry and purges, before they are computed. No others are."""
+        """Pin the table's full pages against expiry and purges, and unpin all other pages."""
         self.cache.pinned = {table.key(index) for index in range(len(table.token_ids) // PAGE_TOKENS)}
 
     def settle(self, table: PageTable) -> None:
-        """Pack and save the pages of a table that will be held, and will not grow."""
+        """Quantise and save the pages of a pinned table, which will not grow."""
         self._pack(table, table.length // PAGE_TOKENS)
         self.cache.save_later(table)
 
@@ -118,7 +120,7 @@ class Pager:
                 page.inputs[:, place] = inputs[:, token]
 
     def _own(self, table: PageTable, index: int) -> bool:
-        """Copy on write."""
+        """Make one page writable, by copying it if it is shared. False if the pool is full."""
         page = table.pages[index]
         if page.refs == 1 and page.label is None:
             return True

@@ -9,10 +9,10 @@ from rehit.core.units import format_size
 from rehit.engine.pages.layout import PAGE_TOKENS, Array, PageLayout
 from rehit.engine.pages.memory import PageMemory
 
-# Quantised sequences keep these full pages exact, as they do the first: attention favours both ends.
+# A sequence's first page and this many recent pages are never quantised: attention favours both ends.
 RECENT_PAGES = 2
 
-_FEWEST_EXACT = RECENT_PAGES + 3  # with the first page, the open one and a copy of it
+_FEWEST_EXACT = RECENT_PAGES + 3  # plus the first page, the partly filled page and its copy
 _EXACT_SHARE = 0.2  # of a quantised pool's bytes
 
 
@@ -20,7 +20,7 @@ _EXACT_SHARE = 0.2  # of a quantised pool's bytes
 class Page:
     slot: int
     refs: int = 1
-    label: Entry | None = None  # set while others may find the page, which is then never written
+    label: Entry | None = None  # set while the page is in the prefix cache, where it is read-only
     inputs: Array | None = None  # its tokens' inputs to each layer, until a hybrid offload has saved it
 
     @property
@@ -29,8 +29,10 @@ class Page:
 
 
 class PagePool:
+    """Allocates page slots and counts references to them."""
+
     def __init__(self, memory: PageMemory, evict: Callable[[], bool]) -> None:
-        """`evict` unlabels one cached page, or returns False."""
+        """`evict` drops one page from the prefix cache, or returns False if it cannot."""
         self.memory = memory
         self.packs = memory.num_packed > 0
         self.num_slots = memory.num_packed or memory.num_exact  # of the kind that most of a sequence takes
@@ -73,7 +75,7 @@ class PagePool:
                 self.unlabel(page)
 
     def unlabel(self, page: Page) -> None:
-        """The page is free as soon as nobody uses it."""
+        """Take a page out of the cache. Its slot is freed once no sequence uses the page."""
         page.label = None
         if not page.refs:
             self._num_cached[page.is_packed] -= 1
@@ -87,7 +89,7 @@ class PagePool:
         return copy
 
     def pack(self, page: Page) -> None:
-        """Quantise a full page in use, for all who share it. It stays exact if there is no room."""
+        """Quantise a full page for every sequence that shares it, if a packed slot is available."""
         if self.packs and not page.is_packed and (packed := self.allocate(packed=True)):
             self.memory.write(packed.slot, self.memory.layout.pack(self.memory.read(page.slot)))
             page.slot, packed.slot = packed.slot, page.slot

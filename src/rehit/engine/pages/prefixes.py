@@ -1,4 +1,4 @@
-"""The prefix cache: which pages others may reuse, for how long, and what a purge takes away."""
+"""The prefix cache: which pages can be reused, when they expire, and which ones a purge removes."""
 
 import time
 from collections import deque
@@ -18,12 +18,12 @@ from rehit.engine.pages.offload import Offload
 from rehit.engine.pages.pool import Page, PagePool
 from rehit.engine.pages.table import PageTable, page_key
 
-_MAX_TAGS = 256  # a page that would gather more is dropped, so that a purge by any of them still holds
+_MAX_TAGS = 256  # a page with more tags is dropped, since forgetting a tag would break purges
 _REMEMBERED_PURGES = 256
 
 
 class PrefixCache:
-    """Not safe across threads: the engine's own thread makes every call."""
+    """Finds, publishes, evicts and purges reusable pages. Only the engine's thread may call it."""
 
     def __init__(
         self, memory: PageMemory, offload: Offload | None, *, model: str, eviction: str, ttl_seconds: float
@@ -31,7 +31,7 @@ class PrefixCache:
         self.pool = PagePool(memory, self._evict)
         self.offload = offload
         self.clock = time.time if offload is None else offload.store.clock
-        self.pinned: set[str] = set()  # keys whose pages neither expire nor fall to a purge
+        self.pinned: set[str] = set()  # keys whose pages are exempt from expiry and purges
         self._model, self._ttl_seconds = model, ttl_seconds
         self._index = index = PrefixIndex()
         self._policy = PrefixPolicy[str](eviction, self.pool.num_slots, lambda key: index.pages[key].refs > 0)
@@ -44,7 +44,7 @@ class PrefixCache:
             return None
         return page
 
-    def take_full(self, table: PageTable, count: int) -> None:
+    def match_full_pages(self, table: PageTable, count: int) -> None:
         """Give an empty table as many of its first `count` pages as the pool and the store have."""
         while len(table.pages) < count:
             if page := self.peek(table.key(len(table.pages))):
@@ -52,10 +52,10 @@ class PrefixCache:
             elif not self._load(table, count):
                 break
 
-    def take_part(self, table: PageTable, stop: int) -> int:
-        """Add the page that shares most of the table's next tokens before `stop`. Returns how many."""
+    def match_partial_page(self, table: PageTable, stop: int) -> int:
+        """Append the cached page that best matches the next tokens. Returns the length matched."""
         index = len(table.pages)
-        count, key = self._index.closest(table.fork_at(index), table.page_tokens(index, stop))
+        count, key = self._index.closest(table.node_at(index), table.page_tokens(index, stop))
         page = self.peek(key) if count else None
         if page is None or page.is_packed:  # to extend a packed page would quantise its tokens twice
             return 0
@@ -63,12 +63,12 @@ class PrefixCache:
         return count
 
     def offer(self, table: PageTable, index: int) -> None:
-        """Let others find one of the table's pages, whether full or not."""
+        """Publish one of the table's pages, full or partial, for other sequences to reuse."""
         page, scope = table.pages[index], table.origin.scope_of(index)
         if page.label or not scope.may_store or table.num_pruned:
             return
-        fork, token_ids = table.fork_at(index), table.page_tokens(index, table.length)
-        key = page_key(fork, token_ids)
+        node, token_ids = table.node_at(index), table.page_tokens(index, table.length)
+        key = page_key(node, token_ids)
         if twin := self.peek(key):
             if len(token_ids) == PAGE_TOKENS:
                 table.pages[index] = self.pool.share(twin)
@@ -79,21 +79,21 @@ class PrefixCache:
         is_purged = any(when > label.created_at and purge.matches(label) for when, purge in self._purges)
         if is_purged and key not in self.pinned:
             return
-        count, closest = self._index.closest(fork, token_ids)
+        count, closest = self._index.closest(node, token_ids)
         if count and count == self._index.num_tokens(closest):
-            self.drop(closest)  # an open page that this one continues
+            self.drop(closest)  # a partial page that the new page extends
         elif count == len(token_ids):
             return
         page.label = label
-        self._index.add(key, page, fork, token_ids)
+        self._index.add(key, page, node, token_ids)
 
     def tag(self, table: PageTable) -> None:
-        """The pages that a request reuses take its tags."""
+        """Add the request's tags to the pages that it reuses."""
         if table.origin.scope.may_store:
             self._tag(table.pages[table.origin.num_public :], table.origin.scope.tags)
 
-    def note_use(self, table: PageTable) -> None:
-        """Call before a table lets go of its pages, so that they can be evicted and are saved."""
+    def record_use(self, table: PageTable) -> None:
+        """Make a table's pages evictable and queue them for saving. Call before releasing them."""
         labelled = {page.label.key: page for page in table.pages if page.label}
         self._policy.use(list(labelled))
         self.save_later(table)
@@ -105,11 +105,11 @@ class PrefixCache:
                     self.offload.schedule(page.label.key, page)
 
     def purge(self, selector: Selector, when: float) -> None:
-        """Requests that began earlier go on with the pages that they hold, but leave none behind."""
+        """Drop the matching pages. Running requests keep their pages, but cannot publish them."""
         self._purges.append((when, selector))
         if len(self._purges) > _REMEMBERED_PURGES:
             self._purges.popleft()
-            self._purges[0] = (self._purges[0][0], Selector())  # the oldest now stands for all before it
+            self._purges[0] = (self._purges[0][0], Selector())  # match all, to cover the dropped purge
         for key, page in list(self._index.pages.items()):
             if page.label and selector.matches(page.label) and key not in self.pinned:
                 self.drop(key)
@@ -141,7 +141,7 @@ class PrefixCache:
                 break
             self.pool.memory.write(page.slot, content)
             page.label, index = label, len(table.pages)
-            self._index.add(label.key, page, table.fork_at(index), table.page_tokens(index))
+            self._index.add(label.key, page, table.node_at(index), table.page_tokens(index))
             self.offload.mark_saved(label.key)
             table.pages.append(page)
         return len(table.pages) == stop

@@ -1,4 +1,4 @@
-"""One sequence's pages, and the chain of keys that names them."""
+"""One sequence's page table, and the chained hashes that identify its pages."""
 
 from array import array
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from rehit.core.entry import INTERNAL_TAG, Layer, Scope
 from rehit.core.keys import derive_key
-from rehit.engine.pages.index import Fork
+from rehit.engine.pages.index import PrefixNode
 from rehit.engine.pages.layout import PAGE_TOKENS
 from rehit.engine.pages.pool import Page
 
@@ -28,37 +28,39 @@ class Origin:
 
 @dataclass(eq=False, slots=True)
 class PageTable:
+    """Maps one sequence's tokens to pages."""
+
     origin: Origin
-    root_key: str  # stands for the weights and the page format
+    root_key: str  # a hash of the weights and the page format
     token_ids: list[int]  # the sequence's own list, which grows
     pages: list[Page] = field(default_factory=list)
     length: int = 0  # tokens stored
-    num_pruned: int = 0  # tokens seen and not stored; with any, the pages are lossy and stay private
+    num_pruned: int = 0  # tokens that pruning dropped; pruned pages are lossy and never shared
     num_offered: int = 0  # full pages that came from the prefix cache or have been offered to it
     _keys: list[str] = field(default_factory=list)
 
     @property
     def position(self) -> int:
-        """Of the next token to compute."""
+        """The position of the next token to compute."""
         return self.length + self.num_pruned
 
     def page_tokens(self, index: int, stop: int | None = None) -> tuple[int, ...]:
         end = (index + 1) * PAGE_TOKENS
         return tuple(self.token_ids[index * PAGE_TOKENS : end if stop is None else min(end, stop)])
 
-    def fork_at(self, index: int) -> Fork:
+    def node_at(self, index: int) -> PrefixNode:
         scope = self.origin.scope_of(index)
-        return Fork(scope.tenant, scope.namespace, self.key(index - 1) if index else self.root_key)
+        return PrefixNode(scope.tenant, scope.namespace, self.key(index - 1) if index else self.root_key)
 
     def key(self, index: int) -> str:
-        """Of a full page. It covers every token up to that page's end."""
+        """The key of a full page: a hash of every token up to the page's end."""
         while (known := len(self._keys)) <= index:
-            self._keys.append(page_key(self.fork_at(known), self.page_tokens(known)))
+            self._keys.append(page_key(self.node_at(known), self.page_tokens(known)))
         return self._keys[index]
 
 
-def page_key(fork: Fork, token_ids: Sequence[int]) -> str:
-    return derive_key(Layer.KV, *fork, array("I", token_ids).tobytes())
+def page_key(node: PrefixNode, token_ids: Sequence[int]) -> str:
+    return derive_key(Layer.KV, *node, array("I", token_ids).tobytes())
 
 
 def pages_for(num_tokens: int) -> int:

@@ -12,9 +12,9 @@ from rehit.kv.compression.base import Prompt, Quantiser, Selection
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History
 from rehit.kv.compression.names import tokens_within
-from rehit.kv.compression.prefill import Intake
+from rehit.kv.compression.prefill import Prefill
 
-TIDY_EVERY = 32  # New tokens are evicted and quantised in runs of this many; one by one costs too much.
+COMPACT_EVERY = 32  # New tokens are evicted and quantised in runs of this many; one by one costs too much.
 
 
 class Compressor:
@@ -25,7 +25,7 @@ class Compressor:
         self.selection = selection if selection is not None and selection.keep < 1 else None
         scorer = None if self.selection is None else self.selection.scorer
         chained = quantiser is not None and quantiser.chains_layers
-        self._roller = scorer if scorer is not None and scorer.rolls and not chained else None
+        self._evicting_scorer = scorer if scorer is not None and scorer.rolls and not chained else None
 
     @property
     def nbytes(self) -> int:
@@ -34,11 +34,11 @@ class Compressor:
 
     def run(self, history: History, real: Tensor, positions: Tensor, **inputs: Any) -> Any:
         """The base model's output for new tokens [B, Q], of which those not `real` are padding."""
-        step = self._extend if history.layers else self._begin
+        step = self._extend if history.layers else self._prefill
         output = step(history, real, positions, inputs)
         history.count(real)
-        if history.num_untidy >= TIDY_EVERY:
-            self._tidy(history)
+        if history.num_uncompacted >= COMPACT_EVERY:
+            self._compact(history)
         return output
 
     def feed(self, history: History, token_ids: list[int]) -> Tensor:
@@ -51,7 +51,7 @@ class Compressor:
     def predict(self, history: History, token_ids: list[int], last: int = 0) -> Tensor:
         """Log-probabilities for each token but the first, or only the `last`. The history stays as is."""
         fork = history.fork()
-        fork.num_untidy = -len(token_ids)  # It is thrown away, so tidying it would be wasted.
+        fork.num_uncompacted = -len(token_ids)  # It is thrown away, so tidying it would be wasted.
         return self.decoder.logits(self.feed(fork, token_ids[:-1])[-last:]).log_softmax(-1)
 
     def _prompts(self, input_ids: Tensor | None, real: Tensor, positions: Tensor) -> list[Prompt]:
@@ -71,32 +71,34 @@ class Compressor:
             for row, own in enumerate(real)
         ]
 
-    def _begin(self, history: History, real: Tensor, positions: Tensor, inputs: dict[str, Any]) -> Any:
+    def _prefill(self, history: History, real: Tensor, positions: Tensor, inputs: dict[str, Any]) -> Any:
         prompts = self._prompts(inputs.get("input_ids"), real, positions)
-        intake = Intake(history, self.selection, self.quantiser, prompts, real, positions)
+        prefill = Prefill(history, self.selection, self.quantiser, prompts, real, positions)
         valid = None if real.all() else real[:, None]
 
-        def take_in(index: int, queries: Tensor, keys: Tensor, values: Tensor, scaling: float) -> Tensor:
+        def compress_layer(
+            index: int, queries: Tensor, keys: Tensor, values: Tensor, scaling: float
+        ) -> Tensor:
             with torch.no_grad():
-                intake.add(index, queries, keys, values, scaling)
+                prefill.add(index, queries, keys, values, scaling)
             return attend(queries, keys, values, visibility(queries, keys, valid), scaling)
 
         watches = self.selection is not None and self.selection.budget.needs_similarity
         with ExitStack() as stack:
             cosines = stack.enter_context(self.decoder.watch_similarity()) if watches else []
-            output = self.decoder.run(take_in, positions, **inputs)
+            output = self.decoder.run(compress_layer, positions, **inputs)
         for row, prompt in enumerate(prompts):
             prompt.attention_similarity = [float(cosine[row][real[row]].mean()) for cosine in cosines]
         with torch.no_grad():
-            intake.finish()
+            prefill.finish()
         return output
 
     def _extend(self, history: History, real: Tensor, positions: Tensor, inputs: dict[str, Any]) -> Any:
         padding = None if real.all() else real
         new_notes, weights = positions, None
-        if self._roller is not None and self._roller.tallies:
+        if self._evicting_scorer is not None and self._evicting_scorer.tallies:
             new_notes = torch.zeros(real.shape, device=real.device)
-            weights = self._roller.tally_weights(real.sum(1)[:, None, None])
+            weights = self._evicting_scorer.tally_weights(real.sum(1)[:, None, None])
 
         def extend(index: int, queries: Tensor, keys: Tensor, values: Tensor, scaling: float) -> Tensor:
             cache = history.layers[index]
@@ -111,18 +113,20 @@ class Compressor:
             cache.notes = notes.flatten() if valid is None else notes[valid]
             return output
 
-        history.num_untidy += real.shape[1]
+        history.num_uncompacted += real.shape[1]
         return self.decoder.run(extend, positions, **inputs)
 
-    def _tidy(self, history: History) -> None:
-        history.num_untidy = 0
+    def _compact(self, history: History) -> None:
+        history.num_uncompacted = 0
         for cache in history.layers:
-            if self._roller is not None:
+            if self._evicting_scorer is not None:
                 valid = cache.mask()
-                scores = cache.spread_notes(valid) if self._roller.tallies else valid.float()
+                scores = cache.spread_notes(valid) if self._evicting_scorer.tallies else valid.float()
                 counts = [tokens_within(row.shares[cache.index], row.num_tokens) for row in history.sequences]
                 cache.evict(
-                    self._roller.choose(scores, torch.tensor(counts, device=valid.device)[:, None], valid)
+                    self._evicting_scorer.choose(
+                        scores, torch.tensor(counts, device=valid.device)[:, None], valid
+                    )
                 )
             if self.quantiser is not None:
                 cache.quantise(self.quantiser)

@@ -8,11 +8,11 @@ from torch import Tensor
 from rehit.core.errors import InputError
 from rehit.kv.compression.history import History
 
-_MIN_ECHO = 16  # A prompt that shares fewer first tokens with the context may do so by chance.
+_MIN_REPEATED = 16  # A prompt that shares fewer first tokens with the context may do so by chance.
 
 
 @dataclass(frozen=True)
-class Context:
+class PrefilledContext:
     history: History
     token_ids: list[Tensor]  # of each sequence, without padding
 
@@ -33,18 +33,18 @@ class Context:
         real = real.clone()
         for row, owner in enumerate(owners.tolist()):
             columns = real[row].nonzero()[:, 0]
-            real[row, columns[: _echo_length(self.token_ids[owner], input_ids[row, columns])]] = False
+            real[row, columns[: _repeated_length(self.token_ids[owner], input_ids[row, columns])]] = False
         return history, real
 
 
-def _echo_length(context: Tensor, prompt: Tensor) -> int:
+def _repeated_length(context: Tensor, prompt: Tensor) -> int:
     overlap = min(len(context), len(prompt))
     shared = int((context[:overlap] == prompt[:overlap]).cumprod(0).sum())
     if shared == len(context) == len(prompt):
         raise InputError("The prompt is only the prefilled context: add at least one token after it")
     if shared == len(context):
         return shared
-    if shared >= max(_MIN_ECHO, len(context) // 2):
+    if shared >= max(_MIN_REPEATED, len(context) // 2):
         raise InputError(
             f"The prompt begins like the prefilled context but departs from it at token {shared}. "
             "Tokenise the context and the question apart and join the ids, or pass the question alone"

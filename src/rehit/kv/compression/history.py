@@ -15,7 +15,7 @@ from rehit.kv.compression.layer import LayerCache
 
 
 @dataclass(frozen=True)
-class Progress:
+class SequenceState:
     """What is known of one sequence, however little of it is still held."""
 
     num_tokens: int = 0  # seen, padding aside; this is the next position
@@ -26,10 +26,10 @@ class Progress:
 @dataclass
 class History:
     label: str  # the model and settings that made it; it serves no others
-    sequences: list[Progress]
+    sequences: list[SequenceState]
     layers: list[LayerCache] = field(default_factory=list)
     num_columns: int = 0  # tokens that the caller has passed, padding included
-    num_untidy: int = 0  # columns since the last eviction and quantisation
+    num_uncompacted: int = 0  # columns since the last eviction and quantisation
     follows_context: bool = False  # then the caller's positions may not count the context
 
     def fork(self) -> History:

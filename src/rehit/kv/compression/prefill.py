@@ -13,7 +13,7 @@ _MASK_BYTES = 1  # for each slot, where heads hold different numbers of tokens
 _TALLY_BYTES = 4  # for each entry
 
 
-class Intake:
+class Prefill:
     """Each layer is compressed as soon as its budget is known, which keeps peak memory low."""
 
     def __init__(
@@ -47,13 +47,13 @@ class Intake:
             layers.append(replace(layer, queries=queries.new_empty(0)))
         self._waiting.append((keys, values, layers))
         if selection.budget.layerwise and not (selection.scorer.rereads or self._same_tokens):
-            self._settle(selection)
+            self._compress_waiting(selection)
 
     def finish(self) -> None:
         if self._selection is None:
             return
         if self._waiting:
-            self._settle(self._selection)
+            self._compress_waiting(self._selection)
         rows = zip(self._history.sequences, self._shares, strict=True)
         self._history.sequences = [replace(sequence, shares=tuple(shares)) for sequence, shares in rows]
 
@@ -62,7 +62,7 @@ class Intake:
         scorer = self._selection.scorer
         return prompt.once((scorer, layer.index), lambda: scorer.score(prompt, layer))
 
-    def _settle(self, selection: Selection) -> None:
+    def _compress_waiting(self, selection: Selection) -> None:
         waiting, self._waiting = self._waiting, []
         shape = (len(waiting), *waiting[0][0].shape[:3])
         kept = torch.zeros(shape, dtype=torch.bool, device=self._real.device)

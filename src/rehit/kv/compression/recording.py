@@ -11,8 +11,8 @@ from rehit.kv.compression.attention import attend, visibility
 from rehit.kv.compression.base import Layer, Prompt
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder
-from rehit.kv.compression.history import History, Progress
-from rehit.kv.compression.prefill import Intake
+from rehit.kv.compression.history import History, SequenceState
+from rehit.kv.compression.prefill import Prefill
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ class Recording:
         """What `compressor` would hold had it run the prefill itself."""
         length = len(self.prompt.token_ids)
         positions = torch.arange(length, device=self.cosines.device)[None]
-        history = History("", [Progress(length)])
-        intake = Intake(
+        history = History("", [SequenceState(length)])
+        prefill = Prefill(
             history, compressor.selection, compressor.quantiser, [self.prompt], positions >= 0, positions
         )
         for layer in self.layers:
-            intake.add(layer.index, layer.queries[None], layer.keys[None], layer.values[None], layer.scaling)
-        intake.finish()
+            prefill.add(layer.index, layer.queries[None], layer.keys[None], layer.values[None], layer.scaling)
+        prefill.finish()
         return history

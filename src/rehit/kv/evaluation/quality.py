@@ -7,14 +7,14 @@ from itertools import pairwise
 import torch
 
 from rehit.kv.compression.compressor import Compressor, mean_kl
-from rehit.kv.compression.history import History, Progress, held_bytes
+from rehit.kv.compression.history import History, SequenceState, held_bytes
 from rehit.kv.compression.recording import Recording
 from rehit.kv.evaluation.tasks import Fact, Passage
 from rehit.kv.methods.anchorcoder import AnchoredCompressor
 
 
 @dataclass
-class Outcome:
+class PassageResult:
     """One method on one passage. `kl` and `loss` are means over the continuation, in nats."""
 
     bytes_per_token: float
@@ -26,7 +26,7 @@ class Outcome:
 
 
 @torch.no_grad()
-def try_passage(passage: Passage, compressors: Mapping[str, Compressor]) -> dict[str, Outcome]:
+def evaluate_passage(passage: Passage, compressors: Mapping[str, Compressor]) -> dict[str, PassageResult]:
     decoder = next(iter(compressors.values())).decoder
     recording, full = Recording.of(decoder, passage.context), Compressor(decoder)
     truth = full.predict(recording.compressed(full), passage.continuation)
@@ -35,7 +35,7 @@ def try_passage(passage: Passage, compressors: Mapping[str, Compressor]) -> dict
     for name, compressor in compressors.items():
         history = _compress(compressor, recording)
         predicted = compressor.predict(history, passage.continuation)
-        outcomes[name] = outcome = Outcome(
+        outcomes[name] = outcome = PassageResult(
             bytes_per_token=held_bytes([history]) / len(passage.context),
             kl=mean_kl(truth, predicted),
             loss=float(torch.nn.functional.nll_loss(predicted, targets)),
@@ -61,7 +61,7 @@ def _runs_model(compressor: Compressor) -> bool:
 
 def _compress(compressor: Compressor, recording: Recording) -> History:
     if isinstance(compressor, AnchoredCompressor):  # An adapter changes the prefill itself.
-        history = History("", [Progress()])
+        history = History("", [SequenceState()])
         compressor.feed(history, recording.prompt.token_ids)
     else:
         history = recording.compressed(compressor)

@@ -10,7 +10,7 @@ from rehit.kv.block import Compression
 from rehit.kv.compression.compressor import Compressor
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.names import FULL, parse_keep, parse_names
-from rehit.kv.evaluation.quality import try_passage
+from rehit.kv.evaluation.quality import evaluate_passage
 from rehit.kv.evaluation.speed import Speed, time_generation
 from rehit.kv.evaluation.summary import Row, summarise
 from rehit.kv.evaluation.tasks import Passage
@@ -69,8 +69,8 @@ def evaluate(
 ) -> list[Row]:
     """`track` wraps each long loop, to show progress."""
     compressors = {str(number): trial.compressor for number, trial in enumerate(trials)}
-    on_prose = [try_passage(passage, compressors) for passage in track(prose, "Prose and facts")]
-    on_code = [try_passage(passage, compressors) for passage in track(code, "Code")]
+    on_prose = [evaluate_passage(passage, compressors) for passage in track(prose, "Prose and facts")]
+    on_code = [evaluate_passage(passage, compressors) for passage in track(code, "Code")]
     return [
         summarise(
             trial.method,

@@ -6,7 +6,7 @@ from math import exp
 from statistics import fmean
 from typing import NamedTuple
 
-from rehit.kv.evaluation.quality import Outcome
+from rehit.kv.evaluation.quality import PassageResult
 from rehit.kv.evaluation.speed import Speed
 
 HEADER = (
@@ -68,8 +68,8 @@ def summarise(
     method: str,
     keep: float | None,
     shared_bytes: int,
-    prose: Sequence[Outcome],
-    code: Sequence[Outcome],
+    prose: Sequence[PassageResult],
+    code: Sequence[PassageResult],
     speed: Speed,
 ) -> Row:
     return Row(

@@ -10,7 +10,7 @@ from torch import Tensor
 from rehit.core.errors import ConfigError, InputError
 from rehit.kv.compression.compressor import Compressor, mean_kl
 from rehit.kv.compression.decoder import Decoder
-from rehit.kv.compression.history import History, Progress
+from rehit.kv.compression.history import History, SequenceState
 from rehit.kv.compression.names import NUM_SINKS
 from rehit.kv.compression.recording import Recording
 from rehit.kv.compression.saved import load_tensors, save_tensors
@@ -72,7 +72,7 @@ def _loss(compressor: Compressor, sample: list[int]) -> Tensor:
     decoder = compressor.decoder
 
     def predicted(by: Compressor) -> Tensor:
-        return decoder.logits(by.feed(History("", [Progress()]), sample)).log_softmax(-1)
+        return decoder.logits(by.feed(History("", [SequenceState()]), sample)).log_softmax(-1)
 
     with torch.no_grad():
         truth = predicted(Compressor(decoder))

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from rehit.core.errors import ConfigError
 from rehit.kv.compression.attention import attend, causal_mask, visibility
-from rehit.kv.compression.compressor import TIDY_EVERY, Compressor
+from rehit.kv.compression.compressor import COMPACT_EVERY, Compressor
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History
 from rehit.kv.compression.layer import LayerCache
@@ -84,7 +84,7 @@ class AnchoredCompressor(Compressor):
             columns.is_anchor[..., None], self.adapter.embedding.to(embeddings), embeddings
         )
 
-        history.num_untidy += real.shape[1] if history.layers else TIDY_EVERY
+        history.num_uncompacted += real.shape[1] if history.layers else COMPACT_EVERY
         with self.adapter.applied():
             attention = partial(self._attend, history, columns, [])
             output = self.decoder.run(
@@ -97,8 +97,8 @@ class AnchoredCompressor(Compressor):
         history.sequences = [
             replace(row, line_start=at) for row, at in zip(history.sequences, starts, strict=True)
         ]
-        if history.num_untidy >= TIDY_EVERY:
-            self._tidy(history)
+        if history.num_uncompacted >= COMPACT_EVERY:
+            self._compact(history)
         return output
 
     def _attend(
@@ -153,8 +153,8 @@ class AnchoredCompressor(Compressor):
         """The oldest ordinary token that a token sees in a compressed layer."""
         return torch.minimum(line_start, ordinal - self.adapter.window)
 
-    def _tidy(self, history: History) -> None:
-        history.num_untidy = 0
+    def _compact(self, history: History) -> None:
+        history.num_uncompacted = 0
         ordinals = torch.tensor([[row.num_tokens, row.line_start] for row in history.sequences])
         horizon = self._horizon(*ordinals.unbind(1))[:, None, None]
         for cache in history.layers:

@@ -57,7 +57,7 @@ def is_vector(value: bytes) -> bool:
     return size % _TYPES[value[1]].itemsize == 0
 
 
-class Table:
+class MatrixBuilder:
     """Gathers stored vectors into one new array. Its element type is wide enough for all of them."""
 
     def __init__(self, num_rows: int) -> None:

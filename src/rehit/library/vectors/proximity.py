@@ -73,15 +73,15 @@ class Proximity:
         self._lsh = lsh
         self._bucket_size = max(LSH_BUCKET_SIZE, capacity >> LSH_PLANES) if lsh else capacity
         self._buckets: dict[tuple[object, ...], _Bucket] = {}
-        self.homes: OrderedDict[str, _Bucket] = OrderedDict()  # least recently used first
+        self.bucket_of: OrderedDict[str, _Bucket] = OrderedDict()  # least recently used first
 
     def nearest(self, group: bytes, unit: Vector) -> str | None:
         bucket = self._buckets.get(self._bucket_name(group, unit))
         return None if bucket is None else bucket.nearest(unit)
 
     def touch(self, key: str) -> bool:
-        if (bucket := self.homes.get(key)) is not None:
-            self.homes.move_to_end(key)
+        if (bucket := self.bucket_of.get(key)) is not None:
+            self.bucket_of.move_to_end(key)
             bucket.rows.move_to_end(key)
         return bucket is not None
 
@@ -92,21 +92,21 @@ class Proximity:
         if (bucket := self._buckets.get(name)) is None:
             bucket = self._buckets[name] = _Bucket(name, len(unit), self._min_similarity)
         bucket.add(key, unit)
-        self.homes[key] = bucket
+        self.bucket_of[key] = bucket
         if len(bucket.keys) > self._bucket_size:
             self.remove(next(iter(bucket.rows)))
-        if len(self.homes) > self._capacity:
-            self.remove(next(iter(self.homes)))
+        if len(self.bucket_of) > self._capacity:
+            self.remove(next(iter(self.bucket_of)))
 
     def remove(self, key: str) -> None:
-        if (bucket := self.homes.pop(key, None)) is not None:
+        if (bucket := self.bucket_of.pop(key, None)) is not None:
             bucket.remove(key)
             if not bucket.keys:
                 del self._buckets[bucket.name]
 
     def clear(self) -> None:
         self._buckets.clear()
-        self.homes.clear()
+        self.bucket_of.clear()
 
     def _bucket_name(self, group: bytes, unit: Vector) -> tuple[object, ...]:
         return group, len(unit), self._lsh and (_planes(len(unit)) @ unit > 0).tobytes()

@@ -56,7 +56,7 @@ class _KnownQueries:
 
     def nearest(self, group: bytes, unit: Vector) -> str | None:
         with self._lock:
-            self._follower.catch_up(known=self._proximity.homes)
+            self._follower.catch_up(known=self._proximity.bucket_of)
             return self._proximity.nearest(group, unit)
 
     def add(self, key: str, group: bytes, unit: Vector) -> None:

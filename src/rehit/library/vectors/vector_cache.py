@@ -15,7 +15,7 @@ from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.fingerprint.identity import describe_argument
 from rehit.library.notices import warn
 from rehit.library.section import Section
-from rehit.library.vectors.encoding import Matrix, Table, as_matrix, encode_rows, is_vector
+from rehit.library.vectors.encoding import Matrix, MatrixBuilder, as_matrix, encode_rows, is_vector
 
 if TYPE_CHECKING:
     from rehit.library.approximate.lookalikes import LookAlikes, Probe
@@ -49,10 +49,10 @@ class VectorCache:
         started = time.perf_counter()
         keys = self.keys(items)
         distinct = dict(zip(keys, items, strict=True))
-        table = Table(len(distinct))
+        table = MatrixBuilder(len(distinct))
         missing = self._read(list(distinct), table)
         self._count_hits(started, "exact", len(keys) - len(missing))
-        probes = self._borrow(missing, distinct, table)
+        probes = self._reuse_similar(missing, distinct, table)
         if missing:
             values = yield from self._compute({key: distinct[key] for key in missing}, probes)
             table.fill(dict(zip(missing.values(), values, strict=True)))
@@ -61,14 +61,14 @@ class VectorCache:
                 f"The stored vectors of {self.section.model} differ in length from its new ones, so the "
                 "batch was embedded again. Give each model a name of its own."
             )
-            table = Table(len(distinct))
+            table = MatrixBuilder(len(distinct))
             table.fill(dict(enumerate((yield from self._compute(distinct, probes)))))
         if len(distinct) == len(keys):
             return table.matrix
         rows = {key: row for row, key in enumerate(distinct)}
         return table.matrix[[rows[key] for key in keys]]
 
-    def _read(self, keys: list[str], table: Table) -> dict[str, int]:
+    def _read(self, keys: list[str], table: MatrixBuilder) -> dict[str, int]:
         """Fills in the stored vectors, and returns the rows of the others by key."""
         missing, seconds = {}, 0.0
         for start in range(0, len(keys), _BLOCK_ROWS):
@@ -83,8 +83,8 @@ class VectorCache:
         self.section.meter.saved(seconds)
         return missing
 
-    def _borrow(
-        self, missing: dict[str, int], items: dict[str, Any], table: Table
+    def _reuse_similar(
+        self, missing: dict[str, int], items: dict[str, Any], table: MatrixBuilder
     ) -> "dict[str, Probe | None]":
         """Fills in the vectors of look-alikes, and takes their items out of `missing`."""
         if self._lookalikes is None:

@@ -19,7 +19,7 @@ class Document(NamedTuple):
     answers: Spans | None = None  # of a rendered conversation: the characters that count in the loss
 
 
-class Encoder:
+class DocumentEncoder:
     def __init__(self, spec: TokenizerSpec, adds_eos: bool) -> None:
         self._tokenizer = Tokenizer.from_str(spec.pipeline)
         self._tokenizer.encode_special_tokens = spec.splits_special_tokens

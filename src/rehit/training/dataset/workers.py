@@ -10,14 +10,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
 from rehit.core.machine import usable_cores
-from rehit.training.dataset.encoding import Document, Encoder
+from rehit.training.dataset.encoding import Document, DocumentEncoder
 from rehit.training.dataset.shards import Tokenised
 from rehit.training.dataset.tokenizer import TokenizerSpec
 
-_encoders: dict[tuple[str, bool], Encoder] = {}  # in a Ray worker, from one task to the next
+_encoders = BoundedMap[tuple[str, bool], DocumentEncoder](1)  # a Ray worker reuses it between tasks
 
 
 class Workers(NamedTuple):
@@ -29,7 +30,7 @@ class Workers(NamedTuple):
 @contextmanager
 def thread_workers(spec: TokenizerSpec, adds_eos: bool, count: int | None) -> Iterator[Workers]:
     count = count or usable_cores()
-    encoder = Encoder(spec, adds_eos)
+    encoder = DocumentEncoder(spec, adds_eos)
     # The tokenizer runs outside the GIL. Its own thread pool would ignore `count`.
     with (
         _environment({"TOKENIZERS_PARALLELISM": "false"}),
@@ -86,8 +87,7 @@ def _encode_on_ray(
     import ray
 
     if (fingerprint, adds_eos) not in _encoders:
-        _encoders.clear()
-        _encoders[fingerprint, adds_eos] = Encoder(ray.get(shared[0]), adds_eos)
+        _encoders[fingerprint, adds_eos] = DocumentEncoder(ray.get(shared[0]), adds_eos)
     with _environment({"TOKENIZERS_PARALLELISM": "false"}):
         return _encoders[fingerprint, adds_eos].encode(batch)
 
