@@ -20,7 +20,7 @@ _OTHER_VARIABLES = ("REHIT_CONFIG", "REHIT_SECRET", "REHIT_ADMIN_TOKEN", "REHIT_
 
 
 def add_setting_arguments(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
-    """`--config`, and the flags of the named settings, or of all."""
+    """Adds `--config` and the flags of the named settings. Without `names`, adds every setting's flag."""
     parser.add_argument("--config", metavar="FILE", help=f"settings (./{DEFAULT_CONFIG}, if it is there)")
     for field in fields_of(Settings):
         if field.flag is None or (names is not None and field.name not in names):
@@ -69,7 +69,7 @@ def warn_of_mistyped_variables() -> None:
 def opened_store(
     args: argparse.Namespace, must_exist: bool = False, must_last: bool = False
 ) -> Iterator[TieredStore]:
-    """Unlike a request, a command fails when the store does."""
+    """Opens the store, and raises if it is broken. A request survives a broken store, but a command fails."""
     settings = settings_from(args)
     place = settings.store
     if must_last and place == "memory":
@@ -84,7 +84,7 @@ def opened_store(
 
 
 def store_name(place: str) -> str:
-    """For people to read, so without a URL's password."""
+    """Returns the store's location for display, without a URL's password."""
     scheme, is_url, address = place.partition("://")
     return (
         f"{scheme}://{address.rpartition('@')[2].partition('?')[0]}"

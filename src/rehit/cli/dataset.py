@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in BuildOptions.__struct_fields__}
     if args.map:
         sys.path.append(os.getcwd())
-        sys.path.append(os.path.dirname(os.path.abspath(args.map.rpartition(":")[0])))  # for what it imports
+        sys.path.append(os.path.dirname(os.path.abspath(args.map.rpartition(":")[0])))  # for its own imports
         options["map"] = load_function(args.map, "--map")
     if args.chat_template:
         options["chat_template"] = read_text(args.chat_template)

@@ -1,4 +1,4 @@
-"""`rehit explain`"""
+"""`rehit explain`: says why a request missed, or why two requests share no entry."""
 
 import argparse
 import os
@@ -82,5 +82,5 @@ def _about(prefix: Divergence) -> str:
 
 
 def _printable(text: str) -> str:
-    """Shows what would be invisible, or would steer the terminal."""
+    """Escapes characters that would be invisible or would control the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,4 +1,4 @@
-"""`rehit export`"""
+"""`rehit export`: writes the store to a JSON Lines file."""
 
 import argparse
 import gzip
@@ -46,7 +46,7 @@ def _is_own_file(store: TieredStore, path: Path) -> bool:
 
 
 def _write(store: TieredStore, path: Path) -> int:
-    """An earlier export is replaced only by a whole new one, which only its owner reads."""
+    """Writes the export, readable only by its owner. An earlier file is replaced only on success."""
     if path.exists() and not path.is_file():
         with path.open("wb") as device:
             return export_store(store, device)

@@ -15,7 +15,7 @@ from rehit.semantic.options import upstream_model
 if TYPE_CHECKING:
     from rehit.semantic.embedders.base import Embedder
 
-_EMBED_FROM = 200  # rows; a gateway embeds fewer in no time, so the import need not load a model
+_EMBED_FROM = 200  # with fewer rows, the gateway embeds them quickly and the import loads no model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""`rehit import`"""
+"""`rehit import`: reads an export, or pins a table of questions and answers."""
 
 import argparse
 import os
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_before_creating(args: argparse.Namespace) -> None:
-    """Opening a new store ties it to a secret, and a wrong one would then refuse the right one."""
+    """Checks the export's secret first, since a new store is tied to the secret it is opened with."""
     folder = folder_of(settings_from(args).store)
     if text := os.environ.get("REHIT_SECRET", "").strip():
         check_origin(args.file, secret_from(text))

@@ -1,4 +1,4 @@
-"""`rehit inspect`"""
+"""`rehit inspect`: shows one entry."""
 
 import argparse
 import json

@@ -63,7 +63,7 @@ def _load(command: argparse.ArgumentParser, module_name: str) -> None:
 
 
 def _add_json_flag(parser: argparse.ArgumentParser) -> None:
-    """To subcommands too, so that the flag may stand anywhere."""
+    """Adds `--json` to the parser and its subcommands, so that the flag may appear anywhere."""
     if "--json" not in parser._option_string_actions:
         parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
     for action in parser._actions:

@@ -1,4 +1,4 @@
-"""`rehit purge`"""
+"""`rehit purge`: erases entries from every layer."""
 
 import argparse
 import sys
@@ -18,7 +18,7 @@ _HELP = {
 
 
 class _Once(argparse.Action):
-    """A second value would silently replace the first, and leave its entries behind."""
+    """Refuses a repeated filter, which would replace the first value and leave that value's entries."""
 
     def __call__(
         self,

@@ -1,4 +1,4 @@
-"""`rehit rekey`"""
+"""`rehit rekey`: encrypts every entry under the first encryption key."""
 
 import argparse
 

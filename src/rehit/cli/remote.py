@@ -23,7 +23,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def gateway_url(args: argparse.Namespace) -> str:
-    """`--gateway`, or else where the settings have the gateway listen."""
+    """Returns `--gateway`, or else the address that the settings tell the gateway to listen on."""
     settings = settings_from(args)
     host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = args.gateway or f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
@@ -34,12 +34,12 @@ def gateway_url(args: argparse.Namespace) -> str:
 
 
 def target_url(args: argparse.Namespace) -> str | None:
-    """None if the command opens the store itself. One in memory can only be reached through its gateway."""
+    """Returns the gateway to ask, or None to open the store directly. A memory store needs its gateway."""
     return gateway_url(args) if args.gateway or settings_from(args).store == "memory" else None
 
 
 def ask(args: argparse.Namespace, url: str, route: str, field: str, body: object = None) -> Any:
-    """An admin route's reply. It is known for rehit's by having `field`."""
+    """Returns an admin route's reply. A reply that lacks `field` is taken not to come from rehit."""
     request = urllib.request.Request(
         f"{url}/rehit/api/{route}", None if body is None else json.dumps(body).encode()
     )

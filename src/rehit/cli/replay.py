@@ -1,4 +1,4 @@
-"""`rehit replay`"""
+"""`rehit replay`: says what the cache would have saved on a request log."""
 
 import argparse
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from rehit.replay.page import render_page
 from rehit.replay.report import Report
 
 _DEFAULTS = analysis.ReplayOptions()
-_SECONDS_BETWEEN_LINES = 10  # of progress, where there is no terminal to draw a bar on
+_SECONDS_BETWEEN_LINES = 10  # how often to print progress when there is no terminal for a bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

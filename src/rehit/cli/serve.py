@@ -1,4 +1,4 @@
-"""`rehit serve`"""
+"""`rehit serve`: runs the gateway."""
 
 import argparse
 import os

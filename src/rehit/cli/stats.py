@@ -1,4 +1,4 @@
-"""`rehit stats`"""
+"""`rehit stats`: shows hits, misses and savings."""
 
 import argparse
 from collections.abc import Iterator, Mapping

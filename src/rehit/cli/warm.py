@@ -1,4 +1,4 @@
-"""`rehit warm`"""
+"""`rehit warm`: fills the cache ahead of time."""
 
 import argparse
 import asyncio
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
 def _options(args: argparse.Namespace) -> WarmOptions:
     api_key = os.environ.get(args.key_env, "").strip() if args.key_env else ""
     if args.key_env and not api_key:
-        # The name is not repeated: it may be the key itself.
+        # The message leaves out the name, in case the user passed the key itself.
         raise ConfigError(
             "--key-env takes the name of a variable that holds the key, and that one is not set"
         )

@@ -1,4 +1,4 @@
-"""A configuration from a replay's figures."""
+"""Recommends settings from a replay's results."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from rehit.core.units import parse_duration
 from rehit.replay.report import Advice, Curves, LayerReport, Run
 
-_ENOUGH = 0.95  # of the ceiling
-_CLEAR_LEAD = 1.05  # over auto, before a fixed policy is advised
+_ENOUGH = 0.95  # a size or TTL is enough if it gets this share of the possible hits
+_CLEAR_LEAD = 1.05  # a fixed policy is recommended only if it beats auto by this factor
 _WORTHWHILE = 0.02
 
 
 def advise(
     layers: Mapping[str, LayerReport], main: LayerReport, span: float, uses_messages: bool
 ) -> list[Advice]:
-    """`span` is the seconds that the file covers."""
+    """Returns the recommended settings. `span` is the number of seconds that the file covers."""
     advice = [*_eviction(main.curves), *_size(layers), *_ttl(main, span)]
     if main.hit_rate < _WORTHWHILE and main.name != "prefix":
         reason = f"Only {main.hit_rate:.1%} of requests repeat. `rehit explain` shows why two of them differ."
@@ -78,7 +78,7 @@ def _size(layers: Mapping[str, LayerReport]) -> Iterator[Advice]:
 
 def _ttl(layer: LayerReport, span: float) -> Iterator[Advice]:
     for ttl, hit_rate in layer.hit_rate_by_ttl.items():
-        # A file shows nothing about lives that are nearly as long as it is.
+        # A file is no evidence for a TTL that is nearly as long as the time the file covers.
         if layer.hits and hit_rate >= _ENOUGH * layer.hit_rate and span >= 4 * parse_duration(ttl):
             yield Advice("ttl", ttl, f"It keeps {hit_rate / layer.hit_rate:.0%} of the possible hits.")
             return

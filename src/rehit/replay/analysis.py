@@ -27,18 +27,18 @@ from rehit.semantic.options import SemanticOptions
 Progress = Callable[[str, int, int], None]  # a stage, how much of it is done, and its total
 
 _TTLS = ("5m", "1h", "1d", "7d", "30d")
-_MAX_TRACE_BLOCKS = 1_000_000  # that are run at sizes nobody asked for
-_MAX_PROMPT_BLOCKS = 60_000  # that are run where the prefix layer is not the main one
+_MAX_TRACE_BLOCKS = 1_000_000  # the most blocks of a trace to simulate when no --capacity is given
+_MAX_PROMPT_BLOCKS = 60_000  # the most blocks to simulate when the file holds prompts and not a trace
 
 
 class ReplayOptions(msgspec.Struct, frozen=True, kw_only=True):
     pipeline: PipelineOptions = PipelineOptions()
     capacities: tuple[int, ...] = ()
-    policies: tuple[str, ...] = ()  # with none, all
-    model: str = ""  # for the rows that name none
+    policies: tuple[str, ...] = ()  # empty means every policy
+    model: str = ""  # the model of rows that name no model
     encoding: str | None = None
     skip_bad_rows: bool = False
-    max_questions: int = 2000  # that the semantic layer is tried on
+    max_questions: int = 2000  # the most questions to try the semantic layer on
     semantic: SemanticOptions = SemanticOptions()
 
 

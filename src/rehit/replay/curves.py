@@ -13,7 +13,7 @@ from rehit.replay.report import Curves, Run
 from rehit.replay.simulate import BELADY, Keys, Savings, simulate
 from rehit.replay.streams import Chains
 
-MAX_USES = 200_000  # a run at a size that nobody asked for is estimated from about this many
+MAX_USES = 200_000  # without --capacity, each run samples about this many uses
 
 _NUM_SIZES = 6
 _MIN_SAMPLED_CAPACITY = 300
@@ -22,12 +22,12 @@ _USES_WORTH_PROCESSES = 1_500_000
 
 class SimulationPlan(NamedTuple):
     policies: Sequence[str]
-    capacities: Sequence[int]  # with none, a range is chosen
+    capacities: Sequence[int]  # if empty, a range of sizes is chosen
     progress: Callable[[str, int, int], None]
 
 
 def key_curves(name: str, stream: Keys, num_requests: int, plan: SimulationPlan) -> Curves:
-    """Runs on a sample of keys find what a limit loses. What it loses is scaled up, not what it keeps."""
+    """Simulates each policy and size. A sampled run scales up the hits that it loses, not those it keeps."""
     uses, costs = stream
     num_keys, total_cost = len(costs), sum(map(costs.__getitem__, uses))
     ceiling = Savings(len(uses) - num_keys, total_cost - sum(costs))
@@ -65,7 +65,7 @@ def chain_curves(name: str, chains: Chains, max_blocks: int, plan: SimulationPla
 
 
 def _leading_reuse(chains: Chains) -> int:
-    """Blocks are numbered as they first appear, so a known one is below the count so far."""
+    """Counts the reused leading blocks. Blocks are numbered by first use, so a low number is a known one."""
     reused = num_known = 0
     for chain in chains:
         reused += next((at for at, block in enumerate(chain) if block >= num_known), len(chain))
@@ -79,13 +79,13 @@ def _curves(unit: str, ceiling: float, runs: list[Run], note: str) -> Curves:
 
 
 def _default_capacities(num_keys: int) -> list[int]:
-    """Round sizes below the one that holds everything."""
+    """Returns a few round sizes below the size that would hold every key."""
     sizes = [step * 10**power for power in range(10) for step in (1, 2, 5)]
     return [size for size in sizes if size < num_keys][-_NUM_SIZES:] or [1]
 
 
 def _sample(stream: Keys, share: float) -> tuple[Keys, float, Savings]:
-    """The uses of a share of the keys, the share that it came to, and what no limit would give on them."""
+    """Samples the keys. Returns their uses, the share actually sampled, and the savings with no limit."""
     limit, costs = share * 2**64, stream.costs
     is_chosen = bytes(scatter(~key) < limit for key in range(len(costs)))
     uses = array("I", filter(is_chosen.__getitem__, stream.uses))

@@ -1,4 +1,4 @@
-"""What was said in a row that holds text and not a request's body."""
+"""Builds chat messages from a row that holds plain text and not a request body."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
 
 
 def question_in(row: Row, name: str) -> Messages:
-    """The question in the field `name`, with the fields that would make it another request."""
+    """Returns the question in the field `name`, together with the row's context and history."""
     parts = [row.text("context")] if row.has("context") and isinstance(row.fields["context"], str) else []
     if name == "input" and row.has("instruction"):
         parts += (row.text(part) for part in ("instruction", "input") if row.has(part))
@@ -24,7 +24,7 @@ def question_in(row: Row, name: str) -> Messages:
 
 
 def messages_in(row: Row, turns: list[Any]) -> Messages:
-    """Where the file has no answers, a stand-in keeps the place."""
+    """Converts turns to messages. A turn without an answer gets an empty answer as a placeholder."""
     messages: Messages = []
     for turn in turns:
         match turn:

@@ -1,4 +1,4 @@
-"""Some APIs take credentials in the body. A fingerprint keeps them apart in a log, as the key does."""
+"""Replaces credentials in a logged body with fingerprints, so that different callers still differ."""
 
 import re
 from typing import Any

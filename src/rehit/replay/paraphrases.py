@@ -1,4 +1,4 @@
-"""What the semantic layer would add: the real pipeline and matcher, with the file as their upstream."""
+"""Measures the semantic layer by running the real pipeline and matcher, with the file as the upstream."""
 
 import asyncio
 from collections.abc import Callable
@@ -22,11 +22,11 @@ from rehit.semantic.options import SemanticOptions
 from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 
-_BLIND_SIMILARITY = 0.9  # where the file has no answers to learn from
+_BLIND_SIMILARITY = 0.9  # the threshold to use when the file has no answers to learn from
 
 
 class _ScriptedUpstream:
-    """An upstream that says what it is told to."""
+    """An upstream that answers every call with `text`."""
 
     service = "replay"
 
@@ -109,7 +109,7 @@ async def _match(
     semantic: SemanticOptions,
     progress: Callable[[int, int], None],
 ) -> dict[int, bool]:
-    """For each question that was served another's answer, whether that was as good as its own."""
+    """Maps the position of each question that got a semantic hit to whether the hit was right."""
     from rehit.semantic.factory import open_matcher
 
     store = open_store("memory", StoreOptions(eviction="lru", encryption_key=""))

@@ -1,4 +1,4 @@
-"""Writes the log of `--record`. A request only hands over what it has; a thread does the rest."""
+"""Writes the log of `--record`."""
 
 import gzip
 import logging
@@ -52,7 +52,11 @@ class _Exchange(NamedTuple):
 
 
 class Recorder:
-    """Appends to the file, in whole lines, so that several workers can share it. `.gz` compresses it."""
+    """Logs requests and their replies for `rehit replay`, from a background thread.
+
+    Only whole lines are appended, so several workers can share the file. A name ending in `.gz` is
+    compressed.
+    """
 
     def __init__(self, path: str | Path, secret: bytes, options: PipelineOptions) -> None:
         self._secret, self._options = secret, options
@@ -72,7 +76,7 @@ class Recorder:
         self._thread.start()
 
     def watch(self, request: Request, reply: Reply, started: float) -> Reply:
-        """The reply to send on. `started` is the performance counter when the request arrived."""
+        """Queues the exchange, and returns the reply to send. `started` is `perf_counter()` on arrival."""
         api = find_api(request.method, request.path)
         if api is None:
             return reply
@@ -92,7 +96,7 @@ class Recorder:
         return Reply(reply.status, reply.headers, _TeedBody(reply.body, take, self._options.max_answer_bytes))
 
     def close(self) -> None:
-        """Writes what is waiting."""
+        """Writes the queued exchanges and closes the file."""
         if not self._closing.is_set():
             self._closing.set()
             self._thread.join(10)
@@ -196,7 +200,7 @@ class Recorder:
 
 
 def _reads_back(body: dict[str, Any]) -> bool:
-    """A request may hold what a strict reader of the log would refuse or round, such as a huge integer."""
+    """Whether the body survives a round trip through JSON. A huge integer, for example, does not."""
     try:
         return bool(parse_json(dumps([body]).decode()) == [body])
     except ValueError:
@@ -204,7 +208,7 @@ def _reads_back(body: dict[str, Any]) -> bool:
 
 
 class _TeedBody:
-    """A body that passes through, and is handed over once when it is closed."""
+    """Passes a streamed body through, and gives `take` a copy when the body is closed."""
 
     def __init__(self, body: Chunks, take: Callable[[bytes], None], max_bytes: int) -> None:
         self._body, self._room = body, max_bytes

@@ -1,4 +1,4 @@
-"""What a replay found. This is also its JSON."""
+"""The results of a replay. `--json` prints these classes as they are."""
 
 import msgspec
 
@@ -23,7 +23,7 @@ class Curves(msgspec.Struct):
 
 
 class LayerReport(msgspec.Struct, kw_only=True):
-    """The savings are those of a cache without a limit."""
+    """What one layer would save with no size limit."""
 
     name: str
     lookups: int
@@ -47,7 +47,7 @@ class Advice(msgspec.Struct):
 
 
 class Report(msgspec.Struct, kw_only=True):
-    """`ceiling`, `runs` and `belady` repeat those of the file's main layer."""
+    """A whole replay's results. `ceiling`, `runs` and `belady` repeat the figures of the main layer."""
 
     version: int = REPORT_VERSION
     requests: int

@@ -69,12 +69,12 @@ def _run_chains(chains: Chains, name: str, capacity: int) -> int:
 
 
 def _belady(uses: Sequence[int], requests: Iterable[Sequence[int]], capacity: int) -> int:
-    """Keeps what is needed soonest. A child is never needed before its parent, so chains stay whole."""
+    """Evicts what is needed latest. A block is never needed before its parent, so chains stay whole."""
     never = len(uses)
     next_uses, upcoming = array("I", [never]) * never, array("I", [never]) * (max(uses, default=0) + 1)
     for at in reversed(range(never)):
         next_uses[at], upcoming[uses[at]] = upcoming[uses[at]], at
-    # A held key is known by the place of its next use. Places that have passed sink to the heap's bottom.
+    # A cached key is identified by the position of its next use. Past positions sink in the heap.
     is_awaited = bytearray(never)
     latest_first: list[int] = []
     hits = num_held = start = 0

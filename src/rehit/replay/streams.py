@@ -11,9 +11,9 @@ class KeyStream:
 
     def __init__(self) -> None:
         self.uses = array("I")
-        self.times = array("d")  # of the uses; whole only if it is as long as they are
+        self.times = array("d")  # the time of each use; shorter than `uses` if some rows had no time
         self.bypassed: Counter[str] = Counter()
-        # By key: what making its entry takes.
+        # What it cost to make each key's entry, and the entry's size.
         self.tokens, self.money, self.seconds, self.sizes = array("d"), array("d"), array("f"), array("f")
         self._numbers: dict[int, int] = {}
 
@@ -56,7 +56,7 @@ class Chains:
         return len(self.ends) - 1
 
     def head(self, max_blocks: int) -> "Chains":
-        """The first prompts, up to the one that passes this many blocks."""
+        """Returns the first prompts, up to and including the one that reaches `max_blocks`."""
         count = next((at for at, end in enumerate(self.ends) if end >= max_blocks), len(self))
         head = Chains()
         head.blocks, head.ends = self.blocks[: self.ends[count]], self.ends[: count + 1]
@@ -73,7 +73,7 @@ class PrefixStream:
     def add(
         self, ids: Sequence[int | str], num_tokens: float, block_tokens: float, saving: float = 0.0
     ) -> None:
-        """`saving` is the money that each reused token saves."""
+        """Adds one prompt's blocks. `saving` is the money that each reused token saves."""
         numbers, reused = self._numbers, 0
         while reused < len(ids) and ids[reused] in numbers:
             reused += 1

@@ -47,7 +47,7 @@ def open_decoder(args: argparse.Namespace) -> "Decoder":
 
 
 def open_decoder_for_fitting(args: argparse.Namespace) -> "Decoder":
-    """What is fitted serves the model in any precision, so `auto` may take the faster one."""
+    """Opens the model in the faster precision for `auto`, since fitted weights work in any precision."""
     decoder = open_decoder(args)
     if args.dtype == "auto" and decoder.is_emulated:
         decoder.model.float()

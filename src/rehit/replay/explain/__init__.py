@@ -1,1 +1,1 @@
-"""Why two requests share no entry, where their prompts part, and what to do about it."""
+"""Explains why two requests share no entry, where their prompts diverge, and what to do about it."""

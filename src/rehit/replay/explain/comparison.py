@@ -1,4 +1,4 @@
-"""Explains two requests."""
+"""Compares two requests, and suggests how to make them share an entry or a prefix."""
 
 import json
 import re
@@ -37,13 +37,13 @@ class FieldDifference(msgspec.Struct):
 
 
 class Divergence(msgspec.Struct):
-    """Token counts are estimates."""
+    """Where two prompts first differ. Token counts are estimates."""
 
     place: str  # such as `messages[0]`; empty if one prompt is the start of the other
     character: int  # within that place, from 0
     shared_tokens: int
-    prompt_tokens: int  # of the longer prompt
-    lost: float = 0.0  # the share of the prefix that they would have in common but for volatile text
+    prompt_tokens: int  # the length of the longer prompt
+    lost: float = 0.0  # the share of the common prefix that is lost to timestamps and ids
 
 
 class Explanation(msgspec.Struct, kw_only=True):
@@ -53,12 +53,12 @@ class Explanation(msgspec.Struct, kw_only=True):
     prefix: Divergence | None = None
     fixes: list[str] = []
     ignore_rules: str = ""  # to paste into rehit.toml
-    rules_suffice: bool = False  # with them, the two share an entry
+    rules_suffice: bool = False  # with `ignore_rules` added, the two requests share an entry
     nearest_key: str | None = None
 
 
 def compare(one: Keyed, other: Keyed, configured: Sequence[IgnoreRule] = ()) -> Explanation:
-    """`configured` are the ignore rules that both were read with."""
+    """Explains how two requests differ. `configured` are the ignore rules that both were keyed with."""
     scope = list(differences(_scope(one), _scope(other)))
     found = list(islice(differences(one.query.canonical, other.query.canonical), MAX_DIFFERENCES))
     bypass = one.bypass or other.bypass
@@ -152,7 +152,7 @@ def _diagnose(difference: Difference, keyed: Keyed) -> tuple[str, str, list[Igno
 
 
 def _role(path: tuple[str | int, ...], keyed: Keyed) -> str:
-    """Whose text the path leads to; empty outside the prompt."""
+    """Returns the role of the message that the path points into, or an empty string outside the prompt."""
     if path[0] in _SYSTEM_FIELDS:
         return "system"
     if path[0] not in _TURN_FIELDS:
@@ -186,7 +186,7 @@ def _divergence(one: list[Segment], other: list[Segment]) -> tuple[Divergence, s
 
 
 def _first_volatile(one: str, other: str) -> list[Volatile]:
-    """In the whole text or, where more than that differs, in the line where they part."""
+    """Finds volatile text in the whole texts or, failing that, in the first line that differs."""
     start = one.rfind("\n", 0, common_length(one, other)) + 1
     return find_volatile(one, other) or find_volatile(
         *(text[start:].partition("\n")[0] for text in (one, other))
@@ -194,7 +194,7 @@ def _first_volatile(one: str, other: str) -> list[Volatile]:
 
 
 def _shared(one: list[Segment], other: list[Segment]) -> tuple[int, int, int]:
-    """The characters in common, and the segment and the character in it at which they end."""
+    """Returns the common prefix's length, and the segment and offset at which that prefix ends."""
     shared = 0
     for at, (part, other_part) in enumerate(zip(one, other, strict=False)):
         if part[1:] != other_part[1:]:

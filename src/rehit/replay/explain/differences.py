@@ -27,7 +27,7 @@ class Difference(NamedTuple):
         return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in self.path).lstrip(".")
 
     def excerpts(self) -> tuple[str | None, str | None]:
-        """Each side from just before where they part. None is absent."""
+        """Returns each value from just before the first difference. None stands for an absent field."""
         values = self.one, self.other
         are_texts = all(isinstance(value, str) for value in values)
         one, other = (

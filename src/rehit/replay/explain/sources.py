@@ -19,14 +19,14 @@ from rehit.replay.formats import Logged, guess_path, requests_in
 from rehit.replay.keying import Keyed, Keyer
 from rehit.stores.tiered.store import TieredStore
 
-MAX_SEARCHED = 20_000  # of the newest entries
+MAX_SEARCHED = 20_000  # only this many of the newest entries are searched
 
-_TELLING_PATHS = ("/v1/messages", "/v1/embeddings")  # guessed from a sign in the body, and not by default
+_TELLING_PATHS = ("/v1/messages", "/v1/embeddings")  # guessed only on evidence in the body
 _EDGE_CHARS = 2000  # nearness is judged by this much of each end of a prompt
 
 
 def read_one(path: StrPath) -> Logged:
-    """A bare body is taken whole, and has no path. Any other row is read as a replay reads it."""
+    """Reads a file's one request. A bare body gets no path, and any other row is read as in a replay."""
     rows = list(islice(read_rows(path), 2))
     if len(rows) != 1:
         raise InputError(f"{path} must hold one request, and holds {'several' if rows else 'none'}")
@@ -57,7 +57,7 @@ def explain_pair(one: Logged, other: Logged, options: PipelineOptions, path: str
 
 
 def _path_beside(logged: Logged, other: Logged) -> str:
-    """The route of a bare body. Where it has the other's shape, that one may say more about the route."""
+    """Guesses a bare body's route, preferring the other request's route if the body fits that route."""
     own = _guessed_path(logged)
     if other.path:
         return other.path if _fits(logged, other.path) else own
@@ -91,7 +91,7 @@ def explain_miss(
         summary = "The store holds no request to compare with: it is empty, or keeps only answers."
         return Explanation(same_key=False, summary=summary)
     entry, other = nearest
-    # What a bare body does not say is taken to be as in the entry.
+    # A bare body has no route or tenant, so assume the entry's.
     if not has_path:
         one = _keyed(keyer, missed, entry.meta["path"])
     if one.tenant == ANONYMOUS and not missed.tenant:
@@ -126,7 +126,7 @@ def _stored(store: TieredStore, keyer: Keyer, one: Keyed, own_key: str) -> Itera
 
 
 def _words(keyed: Keyed) -> tuple[set[str], set[str]]:
-    """Those of the last turn, and of the whole request."""
+    """Returns the words of the last turn, and the words of the whole request."""
     segments = keyed.api.prefix(keyed.query) if isinstance(keyed.api, TextApi) else []
     texts = (
         segments[-1].text if segments else "",

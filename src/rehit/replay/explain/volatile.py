@@ -30,11 +30,11 @@ _LABEL_CHARS = 30
 
 class Volatile(NamedTuple):
     kind: str  # "a timestamp" or "an id"
-    pattern: str  # matches it together with the words before it, so that it matches little else
+    pattern: str  # includes the words before the value, so that it matches little else
 
 
 def find_volatile(one: str, other: str) -> list[Volatile]:
-    """What tells the texts apart, if it is all volatile. Otherwise nothing."""
+    """Returns the differences between the texts if all of them are volatile, and otherwise nothing."""
     lines, other_lines = one.split("\n"), other.split("\n")
     if len(lines) != len(other_lines):
         return []
@@ -96,7 +96,7 @@ def _is_labelled_id(before: str, *values: str) -> bool:
 
 
 def _shape(timestamp: str) -> str:
-    """A pattern for every time that is written as this one is."""
+    """Returns a pattern that matches any timestamp in the same format."""
     pieces = re.findall(r"\d+|[A-Za-z]{2,}| +|.", timestamp)
     return "".join(
         r"\d+" if piece.isdigit() else "[A-Za-z]+" if len(piece) > 1 and piece.isalpha() else _literal(piece)

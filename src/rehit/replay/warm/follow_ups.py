@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 
 from rehit.protocols.conversation import Conversation
 
-_MIN_TIMES = 2  # that it followed this question
-_MIN_QUESTIONS = 3  # that it followed, to count as a follow-up to anything
+_MIN_TIMES = 2  # a follow-up to one question must have followed it this often
+_MIN_QUESTIONS = 3  # a general follow-up must have followed this many different questions
 _MAX_CHARS = 2000
 _MAX_PAIRS = 500_000
 
@@ -32,7 +32,7 @@ class FollowUps:
         self._general = None
 
     def likely(self, question: str, limit: int) -> list[str]:
-        """Those seen after this question, then those seen after many, such as "Tell me more"."""
+        """Returns this question's usual follow-ups, and then general ones such as "Tell me more"."""
         if self._general is None:
             common = self._num_questions.most_common(100)
             self._general = [text for text, count in common if count >= _MIN_QUESTIONS]

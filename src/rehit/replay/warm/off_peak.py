@@ -10,7 +10,7 @@ _DAY = 86_400
 
 
 class Window(NamedTuple):
-    """Seconds from local midnight. It may span midnight."""
+    """A daily period, in seconds from local midnight. The period may span midnight."""
 
     start: int
     end: int
@@ -26,6 +26,6 @@ class Window(NamedTuple):
         raise ConfigError(f"--between takes two different times of day, such as 01:00-05:30, not {text!r}")
 
     def seconds_to_open(self, now: datetime) -> int:
-        """0 while it is open."""
+        """Returns the wait until the window opens, or 0 while the window is open."""
         since_start = (now.hour * 3600 + now.minute * 60 + now.second - self.start) % _DAY
         return 0 if since_start < (self.end - self.start) % _DAY else _DAY - since_start

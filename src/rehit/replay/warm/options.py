@@ -12,7 +12,7 @@ class WarmOptions(msgspec.Struct, frozen=True, kw_only=True):
     gateway: str
     pipeline: PipelineOptions = PipelineOptions()
     api_key: str = ""
-    key_header: str = ""  # with none, the one that the request's API uses
+    key_header: str = ""  # if empty, the header that the request's API uses
     model: str = ""
     tenant: str = ""  # whose requests to take from a log that has several tenants; `all` takes everyone's
     encoding: str | None = None

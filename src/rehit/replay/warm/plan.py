@@ -21,9 +21,10 @@ _MAX_HELD_BYTES = 1_000_000_000
 
 
 def plan_requests(path: StrPath, options: WarmOptions, takes_unowned: bool = False) -> list[Logged]:
-    """The distinct requests that can be cached, the most frequent first.
+    """Returns the distinct requests that can be cached, the most frequent first.
 
-    `takes_unowned` keeps rows that name no tenant, for when the tenant was chosen for another file's sake.
+    `takes_unowned` also keeps rows that name no tenant, for when `--tenant` is meant for the log of
+    follow-ups.
     """
     counts: Counter[str] = Counter()
     requests: dict[str, Logged] = {}
@@ -57,7 +58,7 @@ def learn_follow_ups(path: StrPath, options: WarmOptions) -> FollowUps:
 def likely_next_turns(
     logged: Logged, keyed: Keyed, answer: Answer, follow_ups: FollowUps, limit: int
 ) -> list[Logged]:
-    """The conversation as a client would send it next, with the answer that the cache now holds."""
+    """Returns the requests that a client is likely to send next, each including the cached answer."""
     api, body = keyed.api, keyed.query.body
     if not isinstance(api, TextApi) or api.name == "completions" or not (text := api.answer_text(answer)):
         return []

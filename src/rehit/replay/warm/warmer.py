@@ -32,18 +32,20 @@ _ANTHROPIC_VERSION = "2023-06-01"
 
 
 class WarmReport(msgspec.Struct):
-    planned: int = 0  # distinct requests, less their follow-ups
+    planned: int = 0  # distinct requests, not counting follow-ups
     fetched: int = 0
-    follow_ups: int = 0  # of those fetched
+    follow_ups: int = 0  # how many of the fetched requests were follow-ups
     already_cached: int = 0
     failed: int = 0
     tokens: int = 0
     money: float | None = None
-    stopped_by: str = ""  # the limit that ended it early
+    stopped_by: str = ""  # the limit that ended the run early
     last_error: str = ""
 
 
 class Warmer:
+    """Sends requests to a gateway to fill its cache, within limits on rate, hours and spending."""
+
     def __init__(
         self, options: WarmOptions, follow_ups: FollowUps | None, progress: Callable[[int, int], None]
     ) -> None:
@@ -56,7 +58,7 @@ class Warmer:
         self._result = WarmReport()
 
     async def run(self, requests: Sequence[Logged]) -> WarmReport:
-        """Follow-ups come after all of the file's own requests, so that a limit cuts them first."""
+        """Sends the requests and then their follow-ups, so that a limit cuts the follow-ups first."""
         self._result.planned = len(requests)
         while (window := self._options.window) and (wait := window.seconds_to_open(datetime.now())):
             await asyncio.sleep(min(wait, 60))
@@ -74,7 +76,7 @@ class Warmer:
         pending, next_turns = list(reversed(requests)), list[Logged]()
 
         async def work() -> None:
-            # A request in flight may be a miss, so it holds a place under the limit.
+            # A request in flight may turn out to be a miss, so it counts toward the limit.
             while pending and self._num_paid_for + self._num_in_flight < self._options.max_requests:
                 if self._must_stop():
                     return
@@ -145,7 +147,7 @@ class Warmer:
         await asyncio.sleep(start - time.monotonic())
 
     def _headers(self, logged: Logged, keyed: Keyed) -> dict[str, str]:
-        """The file's own credentials, if it has any, are never used."""
+        """Returns the headers to send. Credentials that the file holds are never sent."""
         kept = (*keyed.api.header_names, *map(str.lower, self._options.pipeline.vary_headers))
         headers = {"content-type": "application/json"} | {
             name: value
@@ -197,7 +199,7 @@ class Warmer:
 
 
 def _estimated_usage(keyed: Keyed, answer: Answer | Unfit, body: bytes) -> Usage:
-    """A stream often reports none, and the limits must hold all the same."""
+    """Estimates usage from lengths, so that limits also hold for streams that report no usage."""
     output = len(all_text(answer)) if isinstance(answer, Answer) else len(body)
     sizes = len(keyed.query.identity), output if isinstance(keyed.api, TextApi) else 0
     return Usage(*(math.ceil(size / CHARS_PER_TOKEN) for size in sizes))

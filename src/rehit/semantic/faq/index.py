@@ -14,7 +14,7 @@ from rehit.stores.changes.follower import Follower, Later
 from rehit.stores.tiered.store import TieredStore
 
 _TRIED = 6
-_MARGIN = 0.04  # over a row with another answer; any closer, and the question could mean either
+_MARGIN = 0.04  # the best row must lead any row with another answer by this much, or it is ambiguous
 
 
 class Row(NamedTuple):
@@ -43,7 +43,7 @@ class FaqIndex:
             for index in filter(None, map(self._indexes.get, audiences)):
                 rows, cosines, _ = index.nearest(vector, _TRIED)
                 for row, cosine in zip(rows, cosines.tolist(), strict=True):
-                    # A narrower audience's row hides a wider one's.
+                    # Where two audiences pin the same question, the narrower audience's row wins.
                     near.setdefault(row.question, (row, cosine))
         margin = _MARGIN * (1 - self._embedder.baseline)
         best, vetoed = None, set()

@@ -1,4 +1,4 @@
-"""Tells whether a question is more like one that a pinned answer did not fit than like the row's own."""
+"""Keeps a pinned answer from questions that resemble one for which feedback called that answer wrong."""
 
 import threading
 from collections.abc import Iterable
@@ -19,12 +19,13 @@ class MismatchIndex:
     def __init__(self, store: TieredStore, embedder: Embedder, soon: Later | None) -> None:
         self._embedder = embedder
         self._lock = threading.Lock()
-        self._places: dict[str, tuple[str, str]] = {}  # the tenant and the answer, by key
-        self._questions: dict[tuple[str, str], dict[str, tuple[str, Vectors]]] = {}  # by those, then by key
+        self._places: dict[str, tuple[str, str]] = {}  # entry key -> (tenant, answer digest)
+        # Indexed by place, then key.
+        self._questions: dict[tuple[str, str], dict[str, tuple[str, Vectors]]] = {}
         self.follower = Follower(store, self, MISMATCHES, MISMATCH_PREFIX, soon)
 
     def rules_out(self, tenant: str, row: Row, vector: Vectors, similarity: float) -> bool:
-        """A question that has since been pinned with this very answer is no mismatch."""
+        """Whether a reported mismatch is as near to the question as the row is. The row's own is ignored."""
         with self._lock:
             return any(
                 question != row.question and float(mismatched @ vector) >= similarity - _ROUNDING

@@ -1,4 +1,4 @@
-"""Each tenant's records and learner, kept true to the store."""
+"""Each tenant's records and learner, kept in step with the store."""
 
 import threading
 from collections import Counter, defaultdict
@@ -17,25 +17,25 @@ from rehit.stores.tiered.store import TieredStore
 
 _FIRST_REBUILD = 60
 _REBUILD_GROWTH = 0.4
-_PURGE_WEIGHT = 5  # a purged record brings the next study this much nearer than a new one
+_PURGE_WEIGHT = 5  # a purged record counts as this many new ones toward the next rebuild
 _PUBLISH_EVERY = 20
 
 
 class Tenant:
-    """Hold `lock` to use anything here."""
+    """One tenant's records, and the learner that is built from them. Hold `lock` for any access."""
 
     def __init__(self, name: str, scaled: Callable[[float], float], later: Later | None) -> None:
         self.name = name
         self.lock = threading.RLock()
         self.records: dict[str, Record] = {}
-        self.verdicts: Counter[bool] = Counter()  # of the random audits among the records
+        self.verdicts: Counter[bool] = Counter()  # the random audits' verdicts; True is wrong
         self.published: TenantStatus | None = None
         self.is_judge_failing = False
         self._scaled, self._later = scaled, later
         self._learner: Learner | None = None
         self._until_rebuild = _FIRST_REBUILD
         self._is_rebuilding = False
-        self._was_purged = False  # since the last study
+        self._was_purged = False  # since the last rebuild
 
     @property
     def learner(self) -> Learner:
@@ -45,7 +45,7 @@ class Tenant:
         return self._learner
 
     def add(self, record: Record) -> str:
-        """Returns the record's group, once the tenant has a learner."""
+        """Adds the record. Returns its group, or an empty name if the learner is not built yet."""
         self.remove(record.key, is_purge=False)
         group = self._learner.add(record) if self._learner else ""
         self.records[record.key] = record
@@ -66,7 +66,7 @@ class Tenant:
             self.verdicts[record.was_wrong] += step
 
     def rebuild_if_due(self) -> None:
-        """Learns the wording again as the records grow, beside the learner that goes on serving."""
+        """Rebuilds the learner once enough records have changed. The old learner serves meanwhile."""
         if self._until_rebuild <= 0 and self._learner and not self._is_rebuilding:
             self._is_rebuilding = True
             if self._later:
@@ -103,6 +103,8 @@ class Tenant:
 
 
 class Tenants:
+    """Holds every tenant's records in memory, and applies the store's changes to them."""
+
     def __init__(
         self,
         store: TieredStore,
@@ -130,7 +132,7 @@ class Tenants:
         return self._options.similarity is None and tenant.learner.cut_off(budget) == 0
 
     def publish(self, tenant: Tenant, is_forced: bool = False) -> None:
-        """Leaves the tenant's standing where stats find it. Call it with the tenant's lock."""
+        """Stores the tenant's status for stats to read. The caller must hold the tenant's lock."""
         if not tenant.records:
             return
         status = TenantStatus(
@@ -196,7 +198,7 @@ class Tenants:
         return Tenant(name, self._embedder.scaled, self._later)
 
     def _readable_records(self, entries: Iterable[Entry]) -> Iterable[Record]:
-        """Another embedder's records stay in the store, for workers that use it, and are never searched."""
+        """Yields this embedder's records. Other embedders' records stay stored, for other workers."""
         for entry in entries:
             record = value_of(entry, Record)
             if record and record.tenant == entry.tenant and self._embedder.made(record.space):

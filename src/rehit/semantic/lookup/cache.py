@@ -1,4 +1,4 @@
-"""The semantic cache's look-up. It blocks, so call it off the event loop."""
+"""The semantic cache's look-up."""
 
 import msgspec
 
@@ -20,10 +20,12 @@ from rehit.stores.changes.follower import Later
 from rehit.stores.tiered.store import TieredStore
 
 _CHAIN_COSINE = 0.8
-_MAX_GONE = 3  # answers found missing in one look-up
+_MAX_GONE = 3  # a look-up gives up after this many chosen answers turn out to be gone
 
 
 class SemanticCache:
+    """Finds the pinned row or stored answer for a paraphrase. Calls block, so run them off the event loop."""
+
     def __init__(
         self,
         store: TieredStore,
@@ -32,7 +34,7 @@ class SemanticCache:
         soon: Later | None = None,
         later: Later | None = None,
     ) -> None:
-        """`soon` runs short tasks in the background, and `later` long ones. By default, they run in line."""
+        """`soon` runs short background tasks and `later` runs long ones. Without them, tasks run inline."""
         self._store, self._options, (self._embedder, self._local_embedder) = store, options, models
         self._auditor = Auditor(options, self._embedder.scaled(RETRY_COSINE))
         self._judge = LocalJudge(self._local_embedder)
@@ -87,7 +89,7 @@ class SemanticCache:
         )
 
     def served(self, question: UserQuestion, result: LookupResult) -> None:
-        """Quick enough for the event loop."""
+        """Notes a hit, so that a retry can be recognised. This is quick enough for the event loop."""
         if result.asked is not None and result.matched is not None and question.scope.may_store:
             self._auditor.note_hit(result.asked, result.matched)
 
@@ -96,7 +98,7 @@ class SemanticCache:
             follower.catch_up()
 
     def _resolve(self, tenant: Tenant | None, question: UserQuestion) -> tuple[str, History | None]:
-        """The context to search: the question's own, or that of a history which its own rewords."""
+        """Returns the context to search: the question's own, or that of a stored equivalent history."""
         history = question.history
         if history is None or not all(map(self._embedder.reads_whole, history.asked)):
             return question.context, None
@@ -114,7 +116,7 @@ class SemanticCache:
         return question.context, msgspec.structs.replace(history, vector=packed(vector))
 
     def _pinned(self, question: UserQuestion, asked: Record, vector: Vectors) -> LookupResult | None:
-        # No audit can vouch for a pinned row, so a request for a tighter budget gets no loose match with one.
+        # Pinned rows are never audited, so a request with a tighter budget may only match one exactly.
         budget = question.max_error
         is_tighter = budget is not None and (budget == 0 or budget < self._options.budget_of(asked.tenant))
         if is_tighter or not self._faq.serves(question.audiences):
@@ -138,12 +140,12 @@ class SemanticCache:
     def _stored(
         self, tenant: Tenant, asked: Record, vector: Vectors, max_error: float | None
     ) -> tuple[Choice, Entry] | str:
-        """The chosen question and its answer, or the reason for a miss."""
+        """Returns the chosen question and its answer, or the reason for a miss."""
         for _ in range(_MAX_GONE):
             choice = self._choose(tenant, asked, vector, max_error)
             if isinstance(choice, str):
                 return choice
-            # Reading the record too keeps it from eviction as long as the answer that it leads to.
+            # Reading the record counts as a use, so that it is not evicted before its answer.
             entry, _record = self._store.get_many((choice.record.key, record_key(choice.record.key)))
             if entry is not None and entry.is_fresh(asked.time):
                 return choice, entry

@@ -1,4 +1,4 @@
-"""A request as the blocks that a provider caches by, and the same request with breakpoints on some."""
+"""Splits a request into the blocks that a provider caches by, and adds breakpoints to chosen blocks."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ Path = tuple[str | int, ...]
 
 class Block(NamedTuple):
     link: int  # a hash of the prompt up to and including the block
-    num_tokens: int  # an estimate of the same
+    num_tokens: int  # the estimated tokens up to and including the block
     path: Path  # from the body to the block; a string counts as a list of one
 
 
@@ -41,7 +41,7 @@ def markable_blocks(api_name: str, body: dict[str, Any], root: int) -> list[Bloc
 
 
 def with_breakpoints(api_name: str, body: dict[str, Any], marks: Mapping[Path, bool]) -> dict[str, Any]:
-    """A copy of the body. `marks` says for each block whether it gets the long lifetime."""
+    """Returns a copy of the body with breakpoints. `marks` says whether each one gets the long TTL."""
     for path, is_long in marks.items():
         if api_name == "messages":
             mark = {"cache_control": {"type": "ephemeral"} | ({"ttl": "1h"} if is_long else {})}
@@ -52,7 +52,7 @@ def with_breakpoints(api_name: str, body: dict[str, Any], marks: Mapping[Path, b
 
 
 def _anthropic_blocks(body: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
-    """A setting has no path, and stands before the first level that a change of it voids."""
+    """Yields blocks in cache order. A setting has no path, and precedes the blocks that it invalidates."""
     for index, tool in enumerate(_listed("messages", body.get("tools"))):
         yield ("tools", index), tool
     yield (), body.get("speed")
@@ -95,7 +95,7 @@ def _can_be_marked(api_name: str, path: Path, block: Any) -> bool:
 
 
 def _is_marked(blocks: Any) -> bool:
-    """Looks at turns, blocks and the blocks inside them, and not into schemas or tool inputs."""
+    """Whether any turn or nested block has a breakpoint. Schemas and tool inputs are not searched."""
     if isinstance(blocks, list):
         return any(map(_is_marked, blocks))
     return isinstance(blocks, dict) and (

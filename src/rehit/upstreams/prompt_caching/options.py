@@ -1,4 +1,4 @@
-"""The `[prompt_cache]` table of rehit.toml: the providers' terms, which change by model."""
+"""The `[prompt_cache]` table of rehit.toml: the providers' prices and limits, which vary by model."""
 
 from fnmatch import fnmatchcase
 from typing import Annotated
@@ -20,7 +20,7 @@ _MIN_TOKENS = {
 
 
 class PromptCacheOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Prices are multiples of the plain input price."""
+    """What a provider's prompt cache costs and accepts. Prices are multiples of the plain input price."""
 
     read_price: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1
     write_price: _Factor = 1.25

@@ -18,15 +18,15 @@ from rehit.upstreams.prompt_memory import Memory, Owner
 _PREFIXES_REMEMBERED = 100_000
 _TENANTS_REMEMBERED = 10_000
 _WRITE_SECONDS = 2.0  # until the first reply has begun, every call with the breakpoint pays for the write
-_MIN_CHANCE_OF_NEW = 0.6  # above break-even: a wrong guess here would tax traffic that never repeats
+_MIN_CHANCE_OF_NEW = 0.6  # above break-even, so that traffic which never repeats pays for no writes
 _NEVER = float("-inf")
 
 
 class ProviderRules(NamedTuple):
-    """A provider's rules."""
+    """The TTLs and limits of one provider's prompt cache."""
 
     ttl_seconds: float
-    long_ttl_seconds: float  # the same, where there is no longer one
+    long_ttl_seconds: float  # equals `ttl_seconds` if the provider has only one TTL
     max_breakpoints: int
     marks_the_end: bool  # the provider puts a breakpoint of its own after the last turn
 
@@ -37,9 +37,9 @@ OPENAI = ProviderRules(1800, 1800, 3, marks_the_end=True)
 
 class Prefix(msgspec.Struct):
     seen_at: float = _NEVER
-    num_returns: int = 0  # in a row, each within the short lifetime
+    num_returns: int = 0  # consecutive reuses, each within the short TTL
     num_slow_returns: int = 0
-    turn: int = 0  # if a prompt ended here, which of its conversation it was
+    turn: int = 0  # if a prompt ended here, that prompt's turn number in its conversation
     cached_until: float = _NEVER
     writing_until: float = _NEVER
     is_long: bool = False
@@ -47,13 +47,13 @@ class Prefix(msgspec.Struct):
 
 
 class BreakpointPlan(NamedTuple):
-    marks: dict[Path, bool]  # whether each gets the long lifetime
-    prefixes: list[Prefix]  # those marked
+    marks: dict[Path, bool]  # whether each breakpoint gets the long TTL
+    prefixes: list[Prefix]  # the prefixes that got a breakpoint
     expects_read: bool
     rules: ProviderRules
 
     def settle(self, now: float, is_taken: bool) -> None:
-        """The provider has begun its reply, or refused."""
+        """Records that the provider has begun its reply (`is_taken`) or has refused the request."""
         for prefix in self.prefixes:
             prefix.writing_until = _NEVER
             if is_taken:
@@ -63,13 +63,15 @@ class BreakpointPlan(NamedTuple):
 
 
 class Planner:
+    """Remembers the prefixes that each tenant has sent, and picks those that are worth a breakpoint."""
+
     def __init__(self, options: PromptCacheOptions) -> None:
         self._prefixes: Memory[Prefix] = Memory(_PREFIXES_REMEMBERED)
         self._statistics: Memory[ReuseStatistics] = Memory(_TENANTS_REMEMBERED)
         saving = 1 - options.read_price
         self._min_chance = dict.fromkeys(PrefixKind, (options.write_price - 1) / saving)
         self._min_chance[PrefixKind.NEW] = max(self._min_chance[PrefixKind.NEW], _MIN_CHANCE_OF_NEW)
-        # One read does not repay a long write, so this counts on the reads that follow it.
+        # One read does not repay a long-TTL write, so this threshold assumes that more reads follow.
         self._min_chance[PrefixKind.SLOW] = (options.long_write_price - 1) / (
             options.long_write_price - 1 + saving
         )
@@ -80,7 +82,7 @@ class Planner:
         return statistics
 
     def plan(self, owner: Owner, blocks: Sequence[Block], rules: ProviderRules, now: float) -> BreakpointPlan:
-        """`blocks` are those that can take a breakpoint and end a prefix long enough to be cached."""
+        """Places breakpoints. Each of `blocks` can take one, and ends a prefix long enough to be cached."""
         statistics = self.statistics_of(owner)
         prefixes = [self._visit(owner, block, statistics, rules, now) for block in blocks]
         statistics.close_overdue(now, rules.ttl_seconds)
@@ -92,14 +94,14 @@ class Planner:
             if prefix.cached_until > now:
                 continue
             prefix.prediction = statistics.predict(kind, now)
-            # Before the read, a breakpoint costs nothing, and keeps a shared prefix alive for others.
+            # A breakpoint inside the cached prefix is free, and keeps a shared prefix cached.
             if at < read or (not is_being_written and statistics.chance(kind) > self._min_chance[kind]):
                 chosen.add(at)
                 prefix.is_long, prefix.writing_until = kind is PrefixKind.SLOW, now + _WRITE_SECONDS
         if rules.marks_the_end:
             chosen.discard(len(blocks) - 1)
         places = sorted(chosen)[-rules.max_breakpoints :]
-        # The provider wants long lifetimes first.
+        # The provider requires long-TTL breakpoints to come before short ones.
         last_long = max((at for at in places if prefixes[at].is_long), default=-1)
         marks = {blocks[at].path: at <= last_long for at in places}
         return BreakpointPlan(marks, [prefixes[at] for at in places], read in places, rules)
@@ -126,7 +128,7 @@ class Planner:
 
 
 def _candidates(prefixes: Sequence[Prefix]) -> dict[int, PrefixKind]:
-    """The end of the prompt, and of the longest prefix of each kind. Notes which turn the prompt is."""
+    """Returns the prompt's end and the end of each kind's longest prefix. Also sets the turn number."""
     ends = {kind: at for at, prefix in enumerate(prefixes) if (kind := _kind(prefix))}
     candidates = {at: kind for kind, at in ends.items()}
     previous = next((prefix for prefix in reversed(prefixes[:-1]) if prefix.turn), None)

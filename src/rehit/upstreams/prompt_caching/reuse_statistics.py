@@ -1,4 +1,4 @@
-"""How often one tenant's prefixes come back, by the kind of prefix. No I/O; the time is passed in."""
+"""How often one tenant's prefixes are reused, by the kind of prefix. No I/O; the time is passed in."""
 
 from collections import deque
 from enum import Enum, auto
@@ -6,21 +6,21 @@ from enum import Enum, auto
 import msgspec
 
 _DECAY = 0.97  # so about the last 30 outcomes of a kind count
-_PATIENCE = 4  # times the usual gap, after which a prefix is taken not to return
+_PATIENCE = 4  # a prefix counts as not reused after this multiple of the usual gap
 _MAX_OPEN = 2000
 
 
 class PrefixKind(Enum):
-    NEW = auto()  # a whole prompt that continues none
+    NEW = auto()  # a whole prompt that continues no earlier prompt
     SECOND_TURN = auto()
     LATER_TURN = auto()
     SEEN_ONCE = auto()  # a prefix that one earlier prompt had
     SEEN_OFTEN = auto()
-    SLOW = auto()  # one that returns, but later than the short lifetime
+    SLOW = auto()  # a prefix that is reused, but only after the short TTL
 
 
 class Prediction(msgspec.Struct):
-    """That a prefix will be used again. It is followed whether or not a breakpoint was placed on it."""
+    """A prediction that a prefix will be reused. It is scored whether or not a breakpoint was placed."""
 
     kind: PrefixKind
     made_at: float
@@ -28,6 +28,8 @@ class Prediction(msgspec.Struct):
 
 
 class ReuseStatistics:
+    """Estimates the chance that a prefix is reused, from how one tenant's recent predictions turned out."""
+
     def __init__(self) -> None:
         self._trials = dict.fromkeys(PrefixKind, 0.0)
         self._successes = dict.fromkeys(PrefixKind, 0.0)
@@ -37,14 +39,14 @@ class ReuseStatistics:
         self.misses_in_a_row = 0  # reads that were expected of the provider and did not happen
 
     def chance(self, kind: PrefixKind) -> float:
-        """A new prompt is presumed not to return, and anything that has returned to do so again."""
+        """Returns the chance of reuse. The prior is 0 for a new prompt and 1 for every other kind."""
         successes, trials = (0, 8) if kind is PrefixKind.NEW else (2, 2)
         return (self._successes[kind] + successes) / (self._trials[kind] + trials)
 
     def predict(self, kind: PrefixKind, now: float) -> Prediction:
         prediction = Prediction(kind, now)
         if kind is PrefixKind.NEW:
-            self._count(prediction)  # lost until it is won, so that a turn to one-off traffic shows at once
+            self._count(prediction)  # failed until confirmed, so one-off traffic shows at once
         else:
             self._open.append(prediction)
         return prediction

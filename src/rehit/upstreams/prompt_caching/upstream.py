@@ -1,4 +1,4 @@
-"""An upstream whose requests get the provider's cache breakpoints."""
+"""Adds a provider's prompt cache breakpoints to the calls that go upstream."""
 
 import logging
 import re
@@ -27,6 +27,8 @@ _WRITTEN_TOKENS = re.compile(rb'"(?:cache_creation_input|cache_write)_tokens"\s*
 
 
 class PromptCaching:
+    """Wraps an upstream, and adds cache breakpoints to a call where they are expected to save money."""
+
     def __init__(
         self, upstream: Upstream, store: TieredStore, options: PromptCacheOptions = _DEFAULT_OPTIONS
     ) -> None:
@@ -86,7 +88,7 @@ class PromptCaching:
         return None
 
     async def _send_unmarked(self, call: Call, statistics: ReuseStatistics) -> Reply:
-        """The breakpoints may be what the upstream refused, and they must never fail a request."""
+        """Resends a refused call without breakpoints, since a breakpoint must never fail a request."""
         reply = await self._upstream.send(call)
         if reply.status == 200:
             self._pause(statistics, "refuses them")

@@ -1,4 +1,4 @@
-"""Notes in the store of where each prompt went, so that another process can send its next turn there too."""
+"""Conversation affinity across processes."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,8 @@ _CALLER_ROLES = ("user", "tool", "function", "tools", *SYSTEM_ROLES)
 
 
 class AffinityLog:
+    """Stores which replica took each prompt, so that another process can send the next turn there too."""
+
     def __init__(self, store: TieredStore, service: str) -> None:
         self._store, self._service = store, service
 
@@ -37,7 +39,7 @@ class AffinityLog:
         await self._store.aput_many((note,))
 
     async def take_previous_replica(self, call: Call, segments: Sequence[Segment]) -> str:
-        """The name of the replica that took the previous turn, or nothing. A note is followed once."""
+        """Returns the name of the previous turn's replica, or an empty string. Each entry is used once."""
         end = len(segments)
         while end and _is_from_caller(segments[end - 1]):
             end -= 1
@@ -58,5 +60,5 @@ class AffinityLog:
 
 
 def _is_from_caller(segment: Segment) -> bool:
-    """Whether the caller wrote it, and not the model."""
+    """Whether the caller, and not the model, wrote the segment."""
     return segment.role in _CALLER_ROLES or segment.role.endswith("_output")

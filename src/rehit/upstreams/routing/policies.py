@@ -1,8 +1,8 @@
-"""Which replica takes a call. No I/O.
+"""Decides which replica takes a call. No I/O.
 
-Like SGLang's router, the cache-aware policy sends a prompt where its longest prefix went before. Unlike it,
-its limits on load are relative to the mean, and count recent calls as well as those in flight. So a prefix
-that everyone shares spreads out in a small or idle deployment too.
+As in SGLang's router, the cache-aware policy sends a prompt where its longest prefix went before. Unlike
+SGLang's, the limits on load are relative to the mean, and count recent calls as well as calls in flight. So a
+prefix that everyone shares spreads out in a small or idle deployment too.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from rehit.upstreams.routing.replica import Replica
 _CALLS_REMEMBERED = 64  # for each replica
 _OVER_THE_MEAN = 1.2
 _SLACK_CALLS = 3
-_STARVED_UNDER = 0.5  # of the mean
-_POPULAR_FROM = 5  # conversations
-_NEGLIGIBLE_SHARE = 0.1  # of the text still to be read: too little to be worth a busier replica
+_STARVED_UNDER = 0.5  # a replica with less than this share of the mean recent calls is preferred
+_POPULAR_FROM = 5  # a prefix that this many conversations share may be copied to another replica
+_NEGLIGIBLE_SHARE = 0.1  # a lead under this share of the uncached text is not worth a busier replica
 
 
 class _Mean(NamedTuple):
@@ -54,7 +54,7 @@ def continued_on(replicas: Sequence[Replica], prompt: Prompt) -> tuple[Replica, 
 def claim_previous_turn(
     replicas: Sequence[Replica], prompt: Prompt, held: dict[Replica, int]
 ) -> Replica | None:
-    """A prompt has one next turn. Were there many, it would be a shared prefix, and is weighed as one."""
+    """Returns the previous turn's replica, once: a prompt that is continued twice is a shared prefix."""
     if (previous := continued_on(replicas, prompt)) is None:
         return None
     replica, link = previous
@@ -67,7 +67,7 @@ def may_keep_conversation(replica: Replica, replicas: Sequence[Replica]) -> bool
 
 
 def best_prefix(replicas: Sequence[Replica], prompt: Prompt, held: dict[Replica, int]) -> Replica:
-    """Among the replicas that are not overloaded, the least loaded of those that hold the most."""
+    """Of the replicas that are not overloaded, returns the least loaded that holds the longest prefix."""
     mean = _Mean.of(replicas)
 
     def best_of(candidates: list[Replica]) -> Replica:

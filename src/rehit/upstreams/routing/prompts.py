@@ -35,7 +35,7 @@ class Prompt(NamedTuple):
         return self.lengths[-1] if self.lengths else 0
 
     def held_by(self, known: Container[int]) -> int:
-        """How many leading characters are known. A known hash implies those before it."""
+        """Returns how many leading characters `known` covers. A known hash implies all earlier hashes."""
         count = bisect_left(self.hashes, True, key=lambda link: link not in known)
         return self.lengths[count - 1] if count else 0
 

@@ -24,15 +24,15 @@ class Replica:
         self.name, self.upstream = name, upstream
         self.is_healthy = True
         self.in_flight = 0
-        self.recent_calls = 0.0  # this and the next fade as the service takes more calls
-        self.recent_chars = 0.0  # of prompt text that it did not hold yet
+        self.recent_calls = 0.0  # both `recent_` figures decay as the service takes more calls
+        self.recent_chars = 0.0  # prompt characters that the replica had not cached
         self.prefixes: Memory[int] = Memory(_INDEX_BLOCKS)  # how many conversations share each
-        self.waits: set[asyncio.Timeout] = set()  # of calls that could still go elsewhere
+        self.waits: set[asyncio.Timeout] = set()  # timeouts of the calls that could still fail over
         self.num_calls = self.num_failures = self.prompt_chars = self.held_chars = 0
         self._failures_in_a_row = self._timeouts_in_a_row = 0
 
     def remember(self, prompt: Prompt, owner: Owner, is_next_turn: bool) -> None:
-        # From the end, so that a prefix is never forgotten before what follows it.
+        # Insert from the end, so that a prefix is never forgotten before the blocks that follow it.
         for link in reversed(prompt.hashes):
             self.prefixes.put(link, owner, max(1, (self.prefixes.get(link) or 0) + (not is_next_turn)))
         if prompt.hashes:
@@ -48,9 +48,9 @@ class Replica:
             self._mark_unhealthy(why)
 
     async def check(self, options: HealthOptions) -> bool:
-        """Ask the replica how it is. False if it seems frozen: it takes connections and says nothing.
+        """Runs a health check. Returns False if the replica seems frozen: it connects but never answers.
 
-        Any answer but a server's failure is a good one, since not every server has the route.
+        Any reply except a server error counts as healthy, since not every server has the health route.
         """
         path, _, query_string = options.path.partition("?")
         try:
@@ -64,7 +64,7 @@ class Replica:
             self._mark_unhealthy("It does not answer health checks.")
             return False
         except UpstreamError as error:
-            self.prefixes.clear()  # it will come back with an empty cache
+            self.prefixes.clear()  # a restarted replica has an empty cache
             self._mark_unhealthy(str(error))
             return True
         self._timeouts_in_a_row = 0

@@ -30,7 +30,10 @@ _RESPONSE_PATH = re.compile(r"/responses/([^/]+)")
 
 
 class Router:
-    """`replicas` maps each one's URL to it. With `is_shared`, other processes route to them too."""
+    """An upstream that spreads calls over one service's replicas, and fails over between them.
+
+    `replicas` maps each replica's URL to its upstream. Set `is_shared` if other processes route to them too.
+    """
 
     def __init__(
         self,
@@ -50,12 +53,12 @@ class Router:
         self._round_robin_index = -1
 
     def start(self) -> None:
-        """Begin the health checks, on the running loop. The first call does so too."""
+        """Starts the health checks on the running loop. The first call also starts them."""
         self._checks = self._checks or [asyncio.create_task(self._keep_checking(r)) for r in self._replicas]
 
     async def send(self, call: Call) -> Reply:
         self.start()
-        # Repeating anything but a plain question could do its work twice.
+        # Only a cacheable call may be retried, since any other could have side effects.
         may_repeat = call.query is not None and not call.query.bypass
         segments = self._segments(call)
         untried, num_deliveries = list(self._replicas), 0
@@ -80,7 +83,7 @@ class Router:
             await discard(reply)
 
     def status(self) -> list[dict[str, Any]]:
-        """This process's view of each replica. `prefix_share` is how much of its prompts it had seen."""
+        """Returns this process's view of each replica. `prefix_share` is the share of text it had seen."""
         return [
             {
                 "url": replica.name,
@@ -107,13 +110,13 @@ class Router:
         return []
 
     async def _choose(self, call: Call, segments: list[Segment], untried: list[Replica]) -> Replica:
-        """Picks a replica and counts the call on it, with no pause between the two."""
+        """Picks a replica and counts the call against it, with no await between the two steps."""
         self._purges.apply()
         owner = Owner.of(call)
         prompt, noted = Prompt.of(owner.root, segments), ""
         if self._affinity and not policies.continued_on(untried, prompt):
             noted = await self._affinity.take_previous_replica(call, segments)
-        # With none healthy, trying is better than refusing.
+        # If no replica is healthy, trying one is better than refusing the call.
         replicas = [replica for replica in untried if replica.is_healthy] or untried
         held = {replica: prompt.held_by(replica.prefixes) for replica in replicas}
         home = next((replica for replica in replicas if replica.name == noted), None)
@@ -129,7 +132,7 @@ class Router:
     def _by_policy(
         self, replicas: list[Replica], prompt: Prompt, held: dict[Replica, int], home: Replica | None
     ) -> Replica:
-        """`home` took the conversation's previous turn."""
+        """Applies the routing policy. `home` is the replica that took the conversation's previous turn."""
         if self._policy == "round-robin":
             while True:
                 self._round_robin_index = (self._round_robin_index + 1) % len(self._replicas)
@@ -142,7 +145,7 @@ class Router:
         return policies.best_prefix(replicas, prompt, held)
 
     def _holder_of_state(self, call: Call, replicas: list[Replica]) -> Replica | None:
-        """A stored response, or a model's sequence, exists on one replica only."""
+        """Returns the only replica that holds the stored response or sequence that the call refers to."""
         holder = None
         if call.query is None:
             if match := _RESPONSE_PATH.search(call.request.path):
@@ -159,7 +162,7 @@ class Router:
         return holder if holder in replicas else None
 
     async def _send_to(self, replica: Replica, call: Call, has_fallback: bool) -> Reply:
-        """With a fallback, this waits for the first byte, after which a call can no longer move."""
+        """Sends the call. With a fallback, waits for the first byte, since failover ends there."""
         wait = asyncio.timeout(None)
         try:
             async with wait:
