@@ -1,1 +1,1 @@
-"""rehit inside other frameworks, one file for each."""
+"""Adapters for other frameworks, one file per framework."""

@@ -33,12 +33,12 @@ _PLUMBING = re.compile(
     r"<(?:requests\.|[\w.]*(?:client|transport|resources))[\w.]* object at 0x[0-9a-f]+>", re.IGNORECASE
 )
 _ADDRESS = re.compile(r"<[^<>]*(?:<\w+>[^<>]*)* at 0x[0-9a-fA-F]+>")
-# What a reply's metadata says about how its content is to be read when it is sent back.
+# These metadata fields change how a reply is sent back to the model, so they stay in the key.
 _READ_METADATA = ("model_provider", "output_version")
 
 
 class RehitCache(BaseCache):
-    """Pass it to `set_llm_cache`, or as a model's `cache=`."""
+    """Caches a LangChain model's answers. Pass it to `set_llm_cache`, or as a model's `cache=`."""
 
     def __init__(self, cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> None:
         self._section = checked_cache(cache)._section(Layer.ANSWER, _MODEL, ttl, tags)
@@ -71,7 +71,7 @@ class RehitCache(BaseCache):
         await asyncio.to_thread(self.clear)
 
     def _key(self, prompt: str, llm_string: str) -> tuple[str, ResultCodec]:
-        """The key is empty if the model's settings cannot be told from another's."""
+        """The call's key and codec. The key is empty if the model's settings have no stable hash."""
         settings, class_names, unnamed = _read_settings(llm_string)
         classes = tuple(kind for name in class_names for kind in _loaded_models(name))
         if unnamed:
@@ -108,7 +108,10 @@ class RehitCache(BaseCache):
 
 
 class RehitEmbeddings(Embeddings):
-    """Wraps any `Embeddings`. Without `model`, its settings name it. `options` go to `Cache.embedder`."""
+    """Caches the vectors of any LangChain `Embeddings`.
+
+    Without `model`, the wrapped object's settings identify the model. `options` go to `Cache.embedder`.
+    """
 
     def __init__(
         self, embeddings: Embeddings, cache: Cache, *, model: str | None = None, **options: Any
@@ -142,7 +145,7 @@ class RehitEmbeddings(Embeddings):
 
 @lru_cache(maxsize=256)
 def _read_settings(llm_string: str) -> tuple[str, list[str], str]:
-    """The text less its HTTP clients, the classes that it names, and any other object shown by address."""
+    """The settings without HTTP clients, the classes that they name, and any object with no stable key."""
     settings = _PLUMBING.sub("<client>", llm_string)
     unnamed = _ADDRESS.search(settings)
     return settings, _CLASS.findall(settings), re.sub(r" at 0x\w+", "", unnamed[0]) if unnamed else ""
@@ -169,7 +172,7 @@ def _codec(schemas: tuple[type, ...]) -> ResultCodec:
 
 
 def _without_bookkeeping(prompt: str) -> str:
-    """Messages less their ids, usage and timings, which never reach a model."""
+    """The messages without their ids, usage and timings, which never reach a model."""
     if not prompt.startswith('[{"lc"') or not ('_metadata"' in prompt or '"id": "' in prompt):
         return prompt
     try:

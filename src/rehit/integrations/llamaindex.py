@@ -27,7 +27,7 @@ _CODEC = ResultCodec(ResultTypes(lambda: (NodeRelationship, ObjectType)))
 
 
 class RehitEmbedding(BaseEmbedding):
-    """Wraps any `BaseEmbedding`. Without `model`, its settings name it. `options` go to `Cache.embedder`.
+    """Caches any `BaseEmbedding`, identified by `model` or its settings. `options` go to `Cache.embedder`.
 
     LlamaIndex's own `embeddings_cache` keys on the text alone, so it would mix up models, and queries
     with documents.
@@ -99,7 +99,7 @@ def ingestion_cache(cache: Cache, *, ttl: str | float | None = None, tags: Itera
 
 
 class _IngestionStore(BaseKVStore):
-    """Entries expire and are evicted, so this is no home for a document store."""
+    """Holds the results of ingestion steps. Entries expire, so do not use it as a document store."""
 
     def __init__(self, cache: Cache, ttl: str | float | None, tags: Iterable[str]) -> None:
         self._section = checked_cache(cache)._section(Layer.FUNCTION, _MODEL, ttl, tags)

@@ -12,7 +12,10 @@ _MAX_PENDING = 8192
 
 
 class PendingMisses:
-    """An entry is dated from its own caller's miss, so a purge also stops the answers then under way."""
+    """Remembers when each miss began.
+
+    An entry is dated from that time, so a purge also covers answers that were still being computed.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

@@ -1,4 +1,4 @@
-"""Names a framework's embedding model by its settings."""
+"""Identifies a framework's embedding model by its settings."""
 
 import re
 from typing import Any
@@ -14,7 +14,7 @@ _PLUMBING = re.compile(
 
 
 def settings_digest(embeddings: Any) -> str:
-    """Raises ConfigError unless the object is a Pydantic model whose fields tell it from every other."""
+    """The model's name and a hash of its Pydantic fields. Raises ConfigError if they cannot identify it."""
     kind = type(embeddings)
     advice = f'Name the model that this {kind.__name__} runs, with model="…"'
     names = [name for name in getattr(kind, "__pydantic_fields__", ()) if not _PLUMBING.search(name)]
@@ -29,6 +29,6 @@ def settings_digest(embeddings: Any) -> str:
 
 
 def _service(embeddings: Any) -> str:
-    """A client that was passed in, or set up from the environment, has an address that no field shows."""
+    """The client's base URL, which no field shows if it came from the caller or the environment."""
     client = getattr(embeddings, "client", None)
     return str(getattr(getattr(client, "_client", client), "base_url", ""))

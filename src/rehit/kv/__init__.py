@@ -1,4 +1,4 @@
-"""The KV layer: pages, their reuse and their compression."""
+"""KV caches for transformers models: compression methods, their fitting and their evaluation."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ __all__ = ["compress"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "compress":  # it needs torch, which pages do not
+    if name == "compress":  # imported late, because it needs torch
         from rehit.kv.block import compress
 
         return compress

@@ -49,7 +49,10 @@ def compress(
 
 
 class Compression:
-    """What `compress` returns. A model can be in one block at a time, used by one thread at a time."""
+    """The context manager that `compress` returns.
+
+    A model can be in one block at a time, and only one thread may use the block.
+    """
 
     def __init__(self, compressor: Compressor, label: str) -> None:
         self._compressor, self._decoder, self._label = compressor, compressor.decoder, label
@@ -68,7 +71,7 @@ class Compression:
 
     def __enter__(self) -> Self:
         base = self._decoder.base
-        self._own_forward = vars(base).get("forward")  # as accelerate's hooks leave one
+        self._own_forward = vars(base).get("forward")  # accelerate's hooks set an instance-level forward
         if isinstance(getattr(self._own_forward, "__self__", None), Compression):
             raise ConfigError("The model is in a compress block already. To combine methods, pass a list")
         self._decoder.plain_forward = base.forward
@@ -102,7 +105,7 @@ class Compression:
         self._context = PrefilledContext(history, [row[own] for row, own in zip(ids, real, strict=True)])
 
     def _forward(self, *args: Any, **inputs: Any) -> Any:
-        """Stands in for the base model's forward."""
+        """Replaces the base model's `forward` inside the block."""
         inputs |= zip(self._signature.parameters, args, strict=False)
         cache, old_style_cache = inputs.pop("cache", None), inputs.pop("past_key_values", None)
         cache = old_style_cache if cache is None else cache

@@ -1,4 +1,4 @@
-"""`rehit.Cache`."""
+"""`rehit.Cache`: the library's entry point."""
 
 import functools
 import os
@@ -37,8 +37,8 @@ class Cache:
     """The gateway's pipeline, store and keys inside a program. Safe across threads, forks and event loops.
 
     `store` is a folder, "memory" or a Redis URL; None is the user's cache folder. `settings` are the keys
-    of rehit.toml, such as `ttl="1h"`, `max_size="200MB"`, `compress=True` or `semantic=True`. They beat
-    the REHIT_* variables, which beat the file that `config` names.
+    of rehit.toml, such as `ttl="1h"`, `max_size="200MB"`, `compress=True` or `semantic=True`. They override
+    the REHIT_* variables, which override the file that `config` names.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Cache:
     ) -> Client:
         """A copy of an OpenAI or Anthropic client, sync or async, that answers from the cache.
 
-        `service` is what keys call the upstream, as with `rehit serve --service`.
+        `service` names the upstream in keys, as with `rehit serve --service`.
         """
         is_client = all(hasattr(client, name) for name in ("_client", "copy", "base_url"))
         if not is_client or isinstance(client, type):
@@ -118,7 +118,7 @@ class Cache:
     ) -> Any:
         """Cache a function's results, sync or async. The function gains `refresh` and `batch`.
 
-        `version` stands in for the fingerprint of its code and captured values. `ignore` names arguments
+        `version` replaces the fingerprint of its code and captured values. `ignore` names arguments
         to leave out of the key. A result that fails `validate` is tried `retries` times more, and is
         returned but not stored. `match` may be "image" or "audio".
         """
@@ -279,7 +279,7 @@ def _read_settings(config: str | os.PathLike[str] | None, given: dict[str, Any])
     try:
         settings = cache_settings(None if config is None else os.fspath(config), given)
         settings.semantic_options()
-    except ConfigError as error:  # it names flags, and here they are arguments
+    except ConfigError as error:  # the message names flags, so rewrite them as arguments
         raise ConfigError(
             re.sub(r"(?<!\S)--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
         ) from None

@@ -15,7 +15,7 @@ def is_async(function: Any) -> bool:
 
 
 def checked_count(name: str, value: Any, least: int = 1) -> int:
-    """NumPy's and torch's whole numbers pass too."""
+    """`value` as an int of at least `least`. NumPy and torch integers are accepted."""
     try:
         if (count := operator.index(value)) >= least:
             return count
@@ -31,7 +31,7 @@ def checked_namespace(namespace: str) -> str:
 
 
 def checked_tags(tags: Iterable[str]) -> tuple[str, ...]:
-    """Tags by the rules of the Rehit-Tags header, so that any layer's can be purged the same way."""
+    """Validate tags by the rules of the Rehit-Tags header, so that purges work alike in every layer."""
     listed = [tags] if isinstance(tags, str) or not isinstance(tags, Iterable) else list(tags)
     for tag in listed:
         if not isinstance(tag, str) or not 0 < len(tag.strip()) <= MAX_LABEL_CHARS or "," in tag:

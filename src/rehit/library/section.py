@@ -1,4 +1,4 @@
-"""The part of a store that one memoised function, embedder, retriever or training cache uses."""
+"""Store access for one memoised function, embedder, retriever or training cache."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from rehit.stores.tiered.store import TieredStore
 
 _Record = TypeVar("_Record", bound=msgspec.Struct)
 
-# Set during a refresh or a retry: results and answers from before this time are not wanted.
+# Set during a refresh or a retry: results and answers from before this time count as misses.
 refreshing_since: ContextVar[float] = ContextVar("refreshing_since", default=-1.0)
 
 # Work that took longer is written through, so that even a killed process keeps it.
@@ -27,6 +27,8 @@ def write_through(store: TieredStore) -> None:
 
 
 class Section:
+    """Reads and writes entries under one layer, namespace, model, TTL and set of tags."""
+
     def __init__(
         self,
         store: TieredStore,
@@ -50,7 +52,7 @@ class Section:
         return derive_key(self.layer, ANONYMOUS, self.namespace, *parts)
 
     def keys_under(self, *parts: bytes | str) -> Callable[[bytes], str]:
-        """For many keys that differ in one last part: the others are hashed once."""
+        """A fast key function for keys that differ only in their last part."""
         seed = blake3(self.key(*parts).encode()).digest()
         return lambda last: blake3(last, key=seed).hexdigest(KEY_BYTES)
 
@@ -70,7 +72,7 @@ class Section:
         return found
 
     def read(self, key: str, kind: type[_Record]) -> _Record | None:
-        """An entry whose value is MessagePack. None if it is absent or of another form."""
+        """Decode an entry's MessagePack value. None if the entry is absent or has another shape."""
         entry = self.get(key)
         try:
             return None if entry is None else msgspec.msgpack.decode(entry.value, type=kind)

@@ -1,4 +1,4 @@
-"""A call's arguments, seen as a batch of examples that can each be named and selected."""
+"""Splits a call's arguments into examples that can be hashed and selected one by one."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,10 @@ _Name = int | str  # a position or a keyword
 
 
 class ExampleBatch:
-    """Tensors hold one example a row. One with a single row, and any other value, is shared by all."""
+    """A call's arguments as a batch.
+
+    Tensors hold one example per row. A tensor with one row, and any other value, is shared by all examples.
+    """
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], ignores_padding: bool) -> None:
         self._values: dict[_Name, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}
@@ -44,7 +47,7 @@ class ExampleBatch:
             self.padded_length = mask.shape[1]
             positions = torch.arange(1, mask.shape[1] + 1, device=mask.device)
             self.lengths = ((mask != 0) * positions).amax(1).tolist()
-            # Floats of two dimensions are one vector an example, even if as wide as the mask by chance.
+            # Floats of two dimensions are one vector per example, even if as wide as the mask by chance.
             self._per_token = {
                 name
                 for name, each in self._rows.items()
@@ -53,7 +56,7 @@ class ExampleBatch:
             }
 
     def digests(self) -> list[bytes]:
-        """Of each example: all that the module gets for it, less the padding at its end."""
+        """A hash per example, of all the module's inputs for that example, without trailing padding."""
         shared = {name: value for name, value in self._values.items() if name not in self._rows}
         try:
             common = blake3(value_digest((shared, self.padded_length is None)).encode())
@@ -87,7 +90,7 @@ class ExampleBatch:
         return args, {name: value for name, value in values.items() if isinstance(name, str)}
 
     def _padding(self, name: _Name) -> Tensor:
-        """What this batch pads the argument with or, if it has no padding, what is usual."""
+        """The value that this batch pads an argument with, or the usual value if no row is padded."""
         tensor = self._rows[name]
         for row, length in enumerate(self.lengths):
             if length != self.padded_length:

@@ -1,4 +1,4 @@
-"""The outputs of a frozen module, computed once an example and kept in the store."""
+"""The outputs of a frozen module, computed once per example and kept in the store."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -18,11 +18,11 @@ from rehit.training.weights import Members, ModuleFingerprint
 
 
 class FrozenFeatures(nn.Module):
-    """Stands in for `module`, and passes it only the examples that the store has no output for.
+    """Caches a frozen module's outputs, and runs the module only on examples that are not stored.
 
-    Tensor arguments and outputs have one row an example. With `ignore_padding`, an example is the same
+    Tensor arguments and outputs have one row per example. With `ignore_padding`, an example is the same
     however much padding its `attention_mask` shows on the right, and outputs there are zero.
-    `version` stands for anything in the module that has no stable hash.
+    `version` identifies anything in the module that has no stable hash.
     """
 
     def __init__(
@@ -62,10 +62,12 @@ class FrozenFeatures(nn.Module):
 
 
 class FeatureCache:
+    """Looks up each example of a call, computes the missing ones and reassembles the batch."""
+
     def __init__(self, weights: ModuleFingerprint, storage: Storage, ignores_padding: bool) -> None:
         self.storage, self._weights, self._ignores_padding = storage, weights, ignores_padding
         self._per_token: dict[str, list[bool]] = {}
-        self._batch_first: set[str] = set()  # the weights that have been shown to keep rows apart
+        self._batch_first: set[str] = set()  # digests of modules whose rows proved independent
 
     def call(self, compute: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         batch = ExampleBatch(args, kwargs, self._ignores_padding)
@@ -86,7 +88,7 @@ class FeatureCache:
                 zip(missing, self._compute(compute, batch, weights, [*missing.values()]), strict=True)
             )
             self.storage.keep(values, began_at, time.perf_counter() - started)
-            # Misses take the same way out as hits, so a first epoch and a later one agree to the bit.
+            # Decode misses just like hits, so that the first epoch and later ones are bit-identical.
             records |= {key: record for key, value in values.items() if (record := outputs.unpack(value))}
         return outputs.assemble([records[key] for key in keys], batch.padded_length, batch.device)
 
@@ -120,7 +122,7 @@ class FeatureCache:
 
 
 def _members(children: dict[str, Any]) -> Members:
-    """Of the module that is wrapped now, less torch.compile's wrappers, which hold the compiler's state."""
+    """The wrapped module's submodules, without torch.compile's wrappers, which hold compiler state."""
     return [pair for pair in children["module"].named_modules() if "_orig_mod" not in pair[1]._modules]
 
 
@@ -134,7 +136,7 @@ def _check_apart(batch: outputs.Flattened, last_alone: outputs.Flattened) -> Non
 
 
 def _per_token(batch: outputs.Flattened, longer: outputs.Flattened, length: int | None) -> list[bool]:
-    """Which outputs grow when the first example gets one more pad. None of its values may change."""
+    """Which outputs grow when the first example gets one more pad. Raises if any value changes."""
     grows = []
     for before, after in zip(batch.tensors, longer.tensors, strict=True):
         grows.append(before.shape[1:] != after.shape[1:])

@@ -31,10 +31,10 @@ def grad_cache_backward(
     chunk_size: int,
     pool: Callable[[Any, Any], Tensor] | None = None,
 ) -> Tensor:
-    """Add the gradients of `loss_fn(encoder(batch), ...)`, with one argument a side, and return the loss.
+    """Add the gradients of `loss_fn(encoder(batch), ...)`, one argument per side, and return the loss.
 
     A side is `(encoder, batch)`; a batch is a tensor, or a tuple or dict of the encoder's arguments.
-    `pool(output, chunk)` turns an encoder's output into a tensor with one row an example.
+    `pool(output, chunk)` turns an encoder's output into a tensor with one row per example.
     """
     chunk_size = checked_count("chunk_size", chunk_size)
     are_pairs = all(isinstance(side, tuple) and len(side) == 2 for side in sides)
@@ -76,7 +76,7 @@ def _second_pass(by_side: Sequence[Sequence[_Chunk]], pool: Callable[[Any, Any],
             is_early = hasattr(encoder, "no_sync") and chunk is not last_of[encoder]
             with encoder.no_sync() if is_early else nullcontext():
                 encoded = _encoded_again(chunk, pool)
-                if not encoded.requires_grad:  # only a graph tells, since `pool` may have weights too
+                if not encoded.requires_grad:  # check the output, since `pool` may have weights too
                     break
                 encoded.backward(chunk.encoded.grad)
 
@@ -106,7 +106,7 @@ def _encode(encoder: nn.Module, inputs: Any, pool: Callable[[Any, Any], Tensor] 
 
 
 def _split(batch: Any, size: int) -> list[Any]:
-    """Tensors and lists hold one item an example. Any other argument goes to every chunk."""
+    """Tensors and lists hold one item per example. Any other argument goes to every chunk."""
     values = (
         list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, tuple) else [batch]
     )

@@ -1,4 +1,4 @@
-"""What a forward hook may add to a module's output: its code, and the numbers and tensors that it reads."""
+"""Finds what a forward hook's effect depends on: its code, and the numbers and tensors that it reads."""
 
 import dis
 from collections.abc import Iterator
@@ -19,7 +19,10 @@ def is_installed(code: Any) -> bool:
 
 
 def hook_parts(module: nn.Module) -> Iterator[Any]:
-    """Containers, and the names that a hook assigns to, are left out: that is where hooks record."""
+    """The values to hash for a module's hooks.
+
+    Containers and names that a hook assigns to are left out, because hooks record their results there.
+    """
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         bound: list[Any] = []
         while isinstance(hook, partial):

@@ -1,4 +1,4 @@
-"""Caches what the lower layers of a transformers model give, inside the model's own forward pass."""
+"""Caches the output of a transformers model's lower layers, inside the model's own forward pass."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,9 +29,9 @@ def cache_lower_layers(
     version: str | None = None,
     tags: Iterable[str] = (),
 ) -> "LowerLayers":
-    """From now on, `model` runs its first `num_layers` layers once an example.
+    """From now on, `model` runs its first `num_layers` layers once per example.
 
-    They and the embeddings must be frozen and in eval mode, where they then stay. The result counts hits and
+    Those layers and the embeddings must be frozen, and are kept in eval mode. The result counts hits and
     misses; its `remove()`, or the end of a `with` block, puts the model back as it was.
     """
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # under a PEFT wrapper
@@ -52,7 +52,7 @@ def cache_lower_layers(
 
 
 class LowerLayers:
-    """Takes the place of the base model's `forward`. Weights keep their names in checkpoints."""
+    """Replaces the base model's `forward` with a cached one. Weights keep their names in checkpoints."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class LowerLayers:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs |= zip(inspect.signature(self.__wrapped__).parameters, args, strict=False)
         members = [module for _, module in self._members()]
-        # Modules such as the base model also hold upper layers, so their mode is only borrowed.
+        # Modules such as the base model also hold upper layers, so their mode is restored afterwards.
         above = {module: module.training for module in members if self._stack in module.modules()}
         for module in members:
             module.training = False
@@ -144,12 +144,12 @@ class LowerLayers:
                 self._stack[index] = layer
 
     def _members(self) -> Members:
-        """Whole lower layers, even parts added later, and whatever else the trace saw at work."""
+        """All modules of the lower layers, even those added later, and any others that the trace found."""
         lower = {module for layer in list(self._stack)[: self._count] for module in layer.modules()}
         return [pair for pair in self._base.named_modules() if pair[1] in lower or pair[0] in self._names]
 
     def _trace(self) -> set[str]:
-        """The modules that run, or whose tensors are read, before the cut."""
+        """The modules that run, or whose tensors are read, up to the last cached layer."""
         modules = dict(self._base.named_modules())
         called = {self._base}
         hooks = [

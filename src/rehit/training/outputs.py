@@ -1,4 +1,4 @@
-"""Takes a module's output apart into one record an example, and puts a batch together from records.
+"""Splits a module's output into one record per example, and reassembles a batch from records.
 
 A record is a version byte and MessagePack: the output's outline, then each tensor's type, shape and bytes.
 """
@@ -125,7 +125,7 @@ def _filled(outline: Any, tensors: Iterator[Tensor]) -> Any:
 
 
 def _class(module: str, name: str) -> Any:
-    """A stored name can select only a plain container of a module that is imported already."""
+    """The class with a stored name. Only plain containers from modules already imported are allowed."""
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if not isinstance(kind, type):
         return None

@@ -1,4 +1,4 @@
-"""Retrieval results for fine-tuning: searched once a query, and never older than a stated limit."""
+"""Retrieval results for fine-tuning: searched once per query, and never older than a stated limit."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -15,7 +15,7 @@ from rehit.training.storage import Storage
 
 
 class RetrievalCache:
-    """Wraps `search(queries, ...)`, which returns one result a query, and passes it only the new queries.
+    """Caches `search(queries, ...)`, which returns one result per query. Only new queries are searched.
 
     `retriever` and `index` name the versions; assign to them when they change. For a retriever that is being
     trained, `max_stale_steps` bounds how many steps old a result may be; `ttl` bounds its age in time.
@@ -53,7 +53,7 @@ class RetrievalCache:
         return self._storage.misses
 
     def __call__(self, queries: Any, *args: Any, step: int | None = None, **kwargs: Any) -> list[Any]:
-        """`queries` is a list, or an array of one row a query. Other arguments count in the key."""
+        """`queries` is a list, or an array of one row per query. Other arguments count in the key."""
         queries = _by_position(queries)
         if isinstance(queries, str | bytes | Mapping | Set) or not hasattr(queries, "__len__"):
             raise InputError(f"A RetrievalCache takes a list of queries, not one {type(queries).__name__}")

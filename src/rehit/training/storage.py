@@ -21,7 +21,10 @@ _Value = TypeVar("_Value")
 
 
 class Storage:
-    """Counts what it serves. A copy, such as a DataLoader's worker gets, opens the store again."""
+    """Reads and writes a training cache's entries, and counts hits and misses.
+
+    A pickled copy, such as a DataLoader's worker gets, opens the store again.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class Storage:
         return self._section.clock()
 
     def look_up(self, keys: Sequence[str], read: Callable[[Entry], _Value | None]) -> dict[str, _Value]:
-        """What is stored and what `read` accepts."""
+        """The stored values by key, without those for which `read` returns None."""
         started, section = time.perf_counter(), self._section
         entries = [entry for entry in section.get_many(list(dict.fromkeys(keys))) if entry]
         found = {entry.key: value for entry in entries if (value := read(entry)) is not None}

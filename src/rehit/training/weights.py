@@ -1,4 +1,4 @@
-"""Names what a frozen module computes: its weights, its code and its settings, as they are at each call."""
+"""Hashes what a frozen module computes: its weights, its code and its settings at each call."""
 
 import types
 import uuid
@@ -15,7 +15,7 @@ from rehit.library.notices import warn
 from rehit.training.hooks import hook_parts, is_installed
 from rehit.training.randomness import has_dropout_on, uses_batch_statistics
 
-Members = list[tuple[str, nn.Module]]  # each counts by itself, without its children
+Members = list[tuple[str, nn.Module]]  # each module is hashed without its children
 
 _SAMPLES = 16
 _ARRAY_SAMPLES = 1024
@@ -33,6 +33,8 @@ _INCIDENTAL = frozenset(
 
 
 class ModuleFingerprint:
+    """Keeps a frozen module's hash up to date, and checks that the module is safe to cache."""
+
     def __init__(self, members: Callable[[], Members], version: str | None) -> None:
         self._members, self._version = members, version
         self._digest = ""
@@ -66,7 +68,7 @@ class ModuleFingerprint:
         return any(vars(module).get("batch_first") is False for _, module in self._members())
 
     def digest(self) -> str:
-        """Hashed anew only if a glance shows a change, since hashing reads every weight."""
+        """The module's hash. Hashing reads every weight, so it is redone only if a cheap check fails."""
         signature, samples = self._quick_signature()
         is_same = signature == self._signature and all(map(torch.equal, samples, self._samples))
         if not is_same:
@@ -75,11 +77,11 @@ class ModuleFingerprint:
         return self._digest
 
     def accept_attributes(self) -> None:
-        """After a forward pass: what the module notes for itself, such as a count of calls, is no change."""
+        """Accept attributes that the module set in its forward pass, such as a call count."""
         self._signature = self._quick_signature()[0]
 
     def _quick_signature(self) -> tuple[list[Any], list[Tensor]]:
-        """Cheap signs of change. Samples catch writes through `.data`, which no version counts."""
+        """Cheap signs of change. Sampled weights catch writes through `.data`, which bump no version."""
         signature: list[Any] = []
         pieces: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         configs = {}

@@ -1,1 +1,1 @@
-"""Runs a transformers decoder on a compressed cache. `block.compress` is the way in."""
+"""Runs a transformers decoder on a compressed cache. The entry point is `rehit.kv.compress`."""

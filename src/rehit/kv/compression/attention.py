@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rehit.kv.compression.names import QUERY_BLOCK
 
-# What stands in for a layer's attention: (layer, queries, new keys, new values, scaling) to its output.
+# A replacement for a layer's attention: (layer, queries, new keys, new values, scaling) -> output.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 
@@ -38,7 +38,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None
         return scaled_dot_product_attention(
             queries, keys, values, visible, is_causal=visible is None, scale=scaling, enable_gqa=True
         )
-    # A group's heads go in as more queries of their KV head, so that its keys are read once.
+    # Treat the query heads of a group as extra queries of one KV head, so that the keys are read once.
     folded = queries.reshape(batch, keys.shape[1], -1, head_size)
     if visible is not None and num_queries > 1:
         visible = visible.repeat(1, 1, num_heads // keys.shape[1], 1)
@@ -48,7 +48,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None
 def attend_and_tally(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, real: Tensor | None, scaling: float
 ) -> tuple[Tensor, Tensor]:
-    """As `attend`, with the weights [B, G, S] that each key gets from its `real` [B, Q] queries."""
+    """Like `attend`, and also sums each key's attention [B, G, S] from the `real` [B, Q] queries."""
     if queries.shape[2] > QUERY_BLOCK:
         spans = (slice(start, start + QUERY_BLOCK) for start in range(0, queries.shape[2], QUERY_BLOCK))
         assert visible is not None

@@ -1,6 +1,6 @@
-"""The four kinds of method, and what they are shown of a prompt.
+"""The interfaces of the four kinds of compression method, and the prompt data that they receive.
 
-A scorer ranks tokens, a budget says how many each head keeps, a merger folds the rest into them, and a
+A scorer ranks tokens, a budget says how many each head keeps, a merger folds dropped tokens in, and a
 quantiser shrinks what is left. The first three see one sequence at a time, with no padding.
 
 Shapes: L layers, B sequences, H query heads, G KV heads, T tokens, h the head size.
@@ -57,12 +57,12 @@ class Prompt:
     spell: Callable[[Sequence[int]], list[str]]  # the text of each token
     decoder: Decoder | None = None
     next_position: int = 0
-    layers: list[Layer] = field(default_factory=list)  # filled only for a scorer that rereads
+    layers: list[Layer] = field(default_factory=list)  # filled only for a scorer that runs the model again
     attention_similarity: list[float] = field(default_factory=list)  # only for a budget that asks
     _results: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:
-        """Work that all layers, or several budgets, have in common."""
+        """Compute a value once per prompt, and share it among layers and budgets."""
         if key not in self._results:
             self._results[key] = compute()
         result: _Result = self._results[key]
@@ -70,7 +70,9 @@ class Prompt:
 
 
 class Budget(ABC):
-    layerwise: ClassVar[bool] = False  # can settle a layer without seeing the others
+    """Divides the tokens to keep among layers and heads."""
+
+    layerwise: ClassVar[bool] = False  # can decide one layer without seeing the others
     ragged: ClassVar[bool] = False  # heads of one layer may get different counts
     needs_similarity: ClassVar[bool] = False
 
@@ -87,11 +89,11 @@ class Uniform(Budget):
 
 
 class Scorer(ABC):
-    """Subclasses are frozen dataclasses, whose fields are the method's parameters."""
+    """Ranks a prompt's tokens. Subclasses are frozen dataclasses, whose fields are the parameters."""
 
     budget: ClassVar[Budget] = Uniform()
     needs_text: ClassVar[bool] = False
-    rereads: ClassVar[bool] = False  # runs the model again, so every layer must still be whole
+    rereads: ClassVar[bool] = False  # runs the model again, so no layer is compressed before then
     rolls: ClassVar[bool] = False  # goes on evicting while tokens are generated
     tallies: ClassVar[bool] = False  # later attention changes the scores, through `tally_weights`
 
@@ -108,7 +110,7 @@ class Scorer(ABC):
         raise NotImplementedError
 
     def prioritise(self, scores: Tensor, counts: Tensor, valid: Tensor | None = None) -> Tensor:
-        """`scores` [..., T] with the sinks on top, then the latest tokens, and empty slots last."""
+        """Priorities [..., T]: sinks first, then recent tokens, then by score, and empty slots last."""
         held = torch.ones_like(scores, dtype=torch.bool) if valid is None else valid
         ordinal = held.cumsum(-1)
         total = ordinal[..., -1:]
@@ -126,6 +128,8 @@ class Scorer(ABC):
 
 
 class Merger(ABC):
+    """Folds the values of dropped tokens into the tokens that are kept."""
+
     @abstractmethod
     def merge(self, layer: Layer, kept: Tensor) -> Tensor:
         """New values [G, T, h], of which only those under the mask `kept` [G, T] are used."""
@@ -133,7 +137,7 @@ class Merger(ABC):
 
 @dataclass(frozen=True)
 class Selection:
-    """Which tokens to keep."""
+    """A scorer, a budget and an optional merger, which together choose the tokens to keep."""
 
     scorer: Scorer
     budget: Budget
@@ -153,7 +157,10 @@ class Codes(NamedTuple):
 
 
 class Quantiser(ABC):
-    """Layers are encoded in order and decoded in order. An entry is a key with its value after it."""
+    """Stores entries in fewer bits.
+
+    An entry is a key followed by its value. Layers are encoded in order and decoded in order.
+    """
 
     group_size: ClassVar[int] = 1
     chains_layers: ClassVar[bool] = False  # all layers and heads must hold the same tokens

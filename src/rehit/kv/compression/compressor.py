@@ -1,4 +1,4 @@
-"""Forward passes over a compressed history: the first takes in the prompt, later ones add to it."""
+"""Forward passes over a compressed history: the first prefills the prompt, and later ones extend it."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -18,6 +18,8 @@ COMPACT_EVERY = 32  # New tokens are evicted and quantised in runs of this many;
 
 
 class Compressor:
+    """Runs a decoder, and applies a token selection and a quantiser to its KV cache."""
+
     def __init__(
         self, decoder: Decoder, selection: Selection | None = None, quantiser: Quantiser | None = None
     ) -> None:
@@ -49,9 +51,9 @@ class Compressor:
 
     @torch.no_grad()
     def predict(self, history: History, token_ids: list[int], last: int = 0) -> Tensor:
-        """Log-probabilities for each token but the first, or only the `last`. The history stays as is."""
+        """Log-probabilities of each token after the first, or of the `last` few. `history` is unchanged."""
         fork = history.fork()
-        fork.num_uncompacted = -len(token_ids)  # It is thrown away, so tidying it would be wasted.
+        fork.num_uncompacted = -len(token_ids)  # The fork is discarded, so skip compaction.
         return self.decoder.logits(self.feed(fork, token_ids[:-1])[-last:]).log_softmax(-1)
 
     def _prompts(self, input_ids: Tensor | None, real: Tensor, positions: Tensor) -> list[Prompt]:
@@ -117,6 +119,7 @@ class Compressor:
         return self.decoder.run(extend, positions, **inputs)
 
     def _compact(self, history: History) -> None:
+        """Evict and quantise the tokens added since the last compaction."""
         history.num_uncompacted = 0
         for cache in history.layers:
             if self._evicting_scorer is not None:

@@ -17,7 +17,7 @@ class PrefilledContext:
     token_ids: list[Tensor]  # of each sequence, without padding
 
     def follow(self, input_ids: Tensor | None, real: Tensor) -> tuple[History, Tensor]:
-        """A fork for a batch of prompts, and `real` less any copy of the context at a prompt's start."""
+        """Fork the history for a batch of prompts, and mask out any repeat of the context in them."""
         batch, num_contexts = len(real), len(self.token_ids)
         if batch % num_contexts:
             raise InputError(

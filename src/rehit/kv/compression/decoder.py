@@ -39,6 +39,8 @@ def load_model(name: str, dtype: str = "auto", device: str = "cpu") -> Any:
 
 
 class Decoder:
+    """Gives compression one interface to every supported transformers architecture."""
+
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
         modules = model.modules() if isinstance(model, torch.nn.Module) else ()
         inner = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
@@ -61,7 +63,7 @@ class Decoder:
         )
         self.max_positions: int = self.config.max_position_embeddings
         self.sliding_window: int | None = getattr(self.config, "sliding_window", None)
-        # Fixed now, since some models change theirs with the length, and a rotation must undo its twin.
+        # Some models change these with the length. Keep one copy, so that a rotation can be undone.
         self._frequencies = None if self._is_gpt2 else self.base.rotary_emb.inv_freq.float()
         self._given_tokenizer = tokenizer
         self._spellings: dict[int, str] = {}

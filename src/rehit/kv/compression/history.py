@@ -1,4 +1,4 @@
-"""The compressed past of a batch, and its disguise as a transformers cache."""
+"""A batch's compressed KV cache, and an adapter that lets transformers carry it."""
 
 from __future__ import annotations
 
@@ -16,16 +16,18 @@ from rehit.kv.compression.layer import LayerCache
 
 @dataclass(frozen=True)
 class SequenceState:
-    """What is known of one sequence, however little of it is still held."""
+    """One sequence's counters, which survive eviction."""
 
-    num_tokens: int = 0  # seen, padding aside; this is the next position
+    num_tokens: int = 0  # tokens seen, without padding; also the next position
     line_start: int = 0  # for trained anchors: where the open line began
     shares: tuple[float, ...] = ()  # for rolling eviction: the share of its tokens that each layer keeps
 
 
 @dataclass
 class History:
-    label: str  # the model and settings that made it; it serves no others
+    """The compressed keys and values of a batch, for every layer."""
+
+    label: str  # the model and settings; only the same ones may use this history
     sequences: list[SequenceState]
     layers: list[LayerCache] = field(default_factory=list)
     num_columns: int = 0  # tokens that the caller has passed, padding included

@@ -1,4 +1,4 @@
-"""What one layer holds. Masks and notes are [B, G, S] outside this file, as attention wants them."""
+"""One layer's compressed cache. Outside this file, masks and notes are [B, G, S], as attention needs."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from rehit.kv.compression.packed import Packed, close_gaps
 
 
 class Coded(NamedTuple):
+    """Quantised entries, with the scales that their groups share."""
+
     entries: Packed
     groups: Packed | None
 
@@ -52,7 +54,7 @@ class LayerCache:
     head: Packed
     body: tuple[Coded, ...] = ()
     tail: Packed | None = None
-    notes: Tensor | None = None  # a number that a method keeps for each entry, head by head
+    notes: Tensor | None = None  # a method's own number per entry, such as a score or a position
 
     @classmethod
     def of(cls, index: int, keys: Tensor, values: Tensor, kept: Tensor | None) -> LayerCache:
@@ -105,7 +107,7 @@ class LayerCache:
         return notes
 
     def evict(self, kept: Tensor) -> None:
-        """Free every entry outside the mask. What is quantised is never rounded again."""
+        """Free every entry outside the mask. Quantised entries are never quantised a second time."""
         valid = self.mask()
         kept = kept & valid
         if self.notes is not None:
@@ -164,7 +166,7 @@ class LayerCache:
         return [self.head, *(piece.entries for piece in self.body), *([self.tail] if self.tail else [])]
 
     def _positions(self, quantiser: Quantiser) -> Tensor | None:
-        """Each slot's position [S, B, G]. A chain of layers keeps them as the notes of its first."""
+        """Each slot's position [S, B, G]. A quantiser that chains layers keeps them in layer 0's notes."""
         return (
             _by_slot(self.spread_notes(self.mask())) if quantiser.chains_layers and self.index == 0 else None
         )

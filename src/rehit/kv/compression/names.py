@@ -15,7 +15,7 @@ MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
 FULL = "full"  # what tables call the uncompressed cache
 
 DEFAULT_KEEP = 0.3
-NUM_SINKS = 4  # The first tokens soak up spare attention; a model falls apart without them.
+NUM_SINKS = 4  # The first tokens are attention sinks, and quality collapses without them.
 QUERY_BLOCK = 128  # Attention weights are made this many queries at a time, to bound memory.
 EXACT_TAIL = 16  # The latest tokens are never quantised.
 
@@ -52,7 +52,7 @@ def parse_keep(keep: Any) -> float:
 
 
 def tokens_within(share: float, num_tokens: int) -> int:
-    """Rounded down, though 0.29 × 100 is 29; at least one."""
+    """`share` of the tokens, rounded down but at least one. The epsilon absorbs float error."""
     return max(int(share * num_tokens + 1e-9), 1)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Packed(NamedTuple):
-    """Never changed in place, so caches may share one. Slots run oldest first, and appending is cheap."""
+    """Cache rows without their empty slots, oldest first. Immutable, so caches can share one."""
 
     rows: Tensor  # [S, B, G, width] when no slot is empty; otherwise [held, width], in that order
     valid: Tensor | None = None  # [S, B, G]

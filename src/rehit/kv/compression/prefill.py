@@ -14,7 +14,10 @@ _TALLY_BYTES = 4  # for each entry
 
 
 class Prefill:
-    """Each layer is compressed as soon as its budget is known, which keeps peak memory low."""
+    """Compresses a prompt during prefill.
+
+    Each layer is compressed as soon as its budget is known, which keeps peak memory low.
+    """
 
     def __init__(
         self,
@@ -88,7 +91,7 @@ class Prefill:
     def _choose(self, selection: Selection, row: int, scores: Tensor) -> Tensor:
         prompt = self._prompts[row]
         assert prompt.decoder is not None
-        # `keep` bounds bytes, so the bookkeeping comes out of it.
+        # `keep` limits bytes, so masks and scores count against the budget.
         size = prompt.decoder.entry_bytes
         share = selection.keep - selection.budget.ragged * _MASK_BYTES / size
         share *= size / (size + selection.scorer.tallies * _TALLY_BYTES)

@@ -17,6 +17,8 @@ from rehit.kv.compression.prefill import Prefill
 
 @dataclass(frozen=True)
 class Recording:
+    """The queries, keys and values of every layer for one prompt."""
+
     prompt: Prompt  # remembers each scorer's scores
     layers: list[Layer]
     cosines: Tensor  # [L, T]
@@ -51,7 +53,7 @@ class Recording:
 
     @torch.no_grad()
     def compressed(self, compressor: Compressor) -> History:
-        """What `compressor` would hold had it run the prefill itself."""
+        """The history that `compressor` would build if it ran this prefill itself."""
         length = len(self.prompt.token_ids)
         positions = torch.arange(length, device=self.cosines.device)[None]
         history = History("", [SequenceState(length)])

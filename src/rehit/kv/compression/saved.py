@@ -17,7 +17,7 @@ COMMANDS = {"predictors": "rehit kv calibrate", "adapter": "rehit kv finetune"}
 
 
 def check_writable(path: Path) -> None:
-    """Fail before the long work, not after it."""
+    """Check the output path before a long job starts."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Outcomes added up into one row for each method and budget."""
+"""Sums the passages' results into one row per method and budget."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,10 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
-    """Bytes, KL and perplexity are those on prose. Bytes leave out what all sequences share."""
+    """One line of the report.
+
+    Bytes, KL and perplexity are measured on prose. Bytes exclude the memory that all sequences share.
+    """
 
     method: str
     keep: float | None

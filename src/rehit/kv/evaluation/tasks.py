@@ -1,4 +1,4 @@
-"""The prompts that methods are tried on. They are made from a seed, so every method gets the same."""
+"""The evaluation prompts. They are made from a seed, so every method gets the same ones."""
 
 import random
 from collections.abc import Iterable
@@ -63,7 +63,7 @@ def code_passages(decoder: Decoder, documents: Iterable[str], length: int, count
 
 
 def _hide(decoder: Decoder, sentences: list[list[int]], filler: list[int]) -> list[int]:
-    """Each sentence goes after the full stop nearest to its share of the way through."""
+    """Insert the sentences at evenly spaced depths, each after the nearest full stop."""
     stops = [index + 1 for index, text in enumerate(decoder.spell(filler)) if text.endswith(".")]
     hidden = list(filler)
     for number in reversed(range(len(sentences))):

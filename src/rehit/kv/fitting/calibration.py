@@ -67,7 +67,7 @@ def save_predictors(path: Path, decoder: Decoder, predictors: list[Predictor]) -
 
 
 def find_predictors(decoder: Decoder, path: Path | None) -> list[Predictor]:
-    """Those in `path`, or else those saved for this model, or else a brief calibration."""
+    """Load the predictors from `path` or from the default file, or else calibrate briefly."""
     if path is not None:
         return _load(path, decoder)
     path, reason = default_path(decoder), "No predictors are saved for this model"

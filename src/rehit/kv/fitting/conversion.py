@@ -1,7 +1,7 @@
-"""Multi-head attention to GQA or MQA (arXiv 2305.13245): average adjacent KV heads, then train on.
+"""Multi-head attention to GQA or MQA (arXiv 2305.13245): average adjacent KV heads, then uptrain.
 
 The result is another model, and a worse one until it has been trained for long. Only the attention is
-trained here. GPT-2 has no grouped form in transformers, so it becomes GPTBigCode, its multi-query twin.
+trained here. GPT-2 has no grouped form in transformers, so it becomes GPTBigCode, its multi-query variant.
 """
 
 import copy

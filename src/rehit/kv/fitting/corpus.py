@@ -66,7 +66,7 @@ def _files_at(path: Path, suffix: str) -> list[Path]:
 
 
 def _is_own(name: str) -> bool:
-    """Hidden files and installed packages are not the user's text, and `.venv` would sort first."""
+    """False for hidden files and installed packages, which are not the user's text."""
     return not name.startswith(".") and name != "site-packages"
 
 
@@ -95,7 +95,7 @@ def take_samples(
 
 
 def mixed_samples(decoder: Decoder, length: int, count: int, *, held_out: bool) -> list[list[int]]:
-    """Python's prose and code, three to one while the prose lasts."""
+    """Samples of Python's prose and code, three to one until the prose runs out."""
     prose = take_samples(decoder, python_prose(held_out=held_out), length, count - count // 4)
     if len(prose) == count:
         return prose

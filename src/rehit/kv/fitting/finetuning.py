@@ -68,7 +68,7 @@ def train(
 
 
 def _loss(compressor: Compressor, sample: list[int]) -> Tensor:
-    """The KL from the untouched model, so that the adapter learns to lose less, not to write other code."""
+    """The KL from the uncompressed model. It trains the adapter to preserve the model's predictions."""
     decoder = compressor.decoder
 
     def predicted(by: Compressor) -> Tensor:

@@ -1,1 +1,1 @@
-"""KV compression methods, one to a file. `base` says what each kind of method has to do."""
+"""KV compression methods, one per file. Their interfaces are in `kv/compression/base.py`."""

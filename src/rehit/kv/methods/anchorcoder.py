@@ -5,8 +5,8 @@ sinks, earlier anchors and its own line, so finished lines can be dropped. Each 
 key takes the position of a different token of its line. A few layers stay whole, and the deeper compressed
 layers also read the first of those. LoRA on the attention projections learns the rest.
 
-Three departures let a short training do: tokens also see a window of the latest ones, an anchor takes no
-position of its own, and the reading of the early layer goes through a gate that starts shut.
+Three departures from the paper shorten training: tokens also see a recent window, an anchor takes no
+position of its own, and attention to the early layer goes through a gate that starts at zero.
 """
 
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ _FOREVER = torch.iinfo(torch.int32).max
 
 
 class AnchorAdapter(torch.nn.Module):
-    """All that fine-tuning learns and decides. The model's own weights are never changed."""
+    """The trained part: the anchor embedding, the gates and LoRA. The model's weights are unchanged."""
 
     def __init__(self, decoder: Decoder, rank: int, window: int, whole_layers: list[int]) -> None:
         super().__init__()
@@ -68,6 +68,8 @@ class _Columns(NamedTuple):
 
 
 class AnchoredCompressor(Compressor):
+    """Runs a decoder with an anchor after each line, and evicts finished lines."""
+
     def __init__(self, decoder: Decoder, adapter: AnchorAdapter) -> None:
         super().__init__(decoder)
         self.adapter = adapter
@@ -163,7 +165,7 @@ class AnchoredCompressor(Compressor):
 
 
 def _insert_anchors(history: History, real: Tensor, ends: Tensor) -> tuple[Tensor, _Columns]:
-    """The new column [B, Q] of each of the caller's, and the new columns."""
+    """Each input token's column [B, Q] once anchors are inserted, and the layout of all columns."""
     places = torch.arange(real.shape[1], device=real.device) + ends.cumsum(1) - ends.long()
     empty = real.new_zeros(len(real), real.shape[1] + int(ends.sum(1).max()))
     source = empty.scatter(1, places, True).cumsum(1) - 1

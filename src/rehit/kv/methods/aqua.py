@@ -3,9 +3,9 @@
 Keys are predicted, before rotation, from the previous layer's keys; values from this layer's keys and the
 previous layer's values. Predictors always read restored values, so errors do not pile up. The error is
 turned by a fixed random rotation and rounded to the best 2-bit grid for a Gaussian: 2.25 bits a value at a
-head size of 64. Layer 0 has only its mean to go on and takes 4 bits. The paper rounds to a grid of
+head size of 64. Layer 0 is predicted by its mean, and takes 4 bits. The paper rounds to a grid of
 vectors, which is slower to search, and keeps its predictors in 16 bits where these have 8. It also fits on
-millions of tokens; here the ridge grows as they get fewer.
+millions of tokens; here fewer tokens get stronger regularisation.
 """
 
 from collections.abc import Callable, Iterable
@@ -37,7 +37,7 @@ class Predictor(NamedTuple):
         input_scale = (inputs - mean).square().mean(0).clamp(min=1e-12).rsqrt()
         standard = (inputs - mean) * input_scale
         num_tokens, width = inputs.shape
-        # Fitted on few tokens for its width, a predictor magnifies errors, and the chain of layers blows up.
+        # With few tokens, a wide predictor overfits, and its errors grow from layer to layer.
         ridge = _RIDGE * num_tokens + width**2 / num_tokens
         gram = standard.T @ standard + ridge * torch.eye(width, device=inputs.device)
         weight = torch.linalg.solve(gram, standard.T @ (targets - targets.mean(0)))

@@ -1,4 +1,4 @@
-"""From the names that a user gives to the methods that they stand for."""
+"""Maps method names to their implementations."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ MERGERS: dict[str, Merger] = {"merge": Merge()}
 
 
 def make_selection(names: Names, keep: float | None) -> Selection | None:
-    """None if the names select nothing."""
+    """The token selection that the names describe, or None if they name only a quantiser."""
     share = parse_keep(keep)
     if names.scorer is None:
         if keep is not None and share < 1:

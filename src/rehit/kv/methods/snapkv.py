@@ -22,7 +22,7 @@ class SnapKV(Scorer):
     def score(self, prompt: Prompt, layer: Layer) -> Tensor:
         (weights,) = layer.attention(self.window)
         scores = weights.float().mean(1)
-        # These are kept anyway, and their large weights must not spread to their neighbours.
+        # Sinks and the window are kept anyway, and their large weights must not spread to their neighbours.
         scores[:, :NUM_SINKS] = 0
         scores[:, -self.window :] = 0
         return torch.nn.functional.max_pool1d(scores, self.pooling, stride=1, padding=self.pooling // 2)

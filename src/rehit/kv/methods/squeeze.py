@@ -1,4 +1,4 @@
-"""SqueezeAttention (arXiv 2404.04793): starve the layers whose attention changes the least.
+"""SqueezeAttention (arXiv 2404.04793): give less budget to layers where attention changes little.
 
 Layers are split into three groups by the cosine between the hidden state before and after attention. The
 most similar group keeps `share` of the mean budget, and the others divide what that frees. A few outlying
@@ -51,6 +51,6 @@ class Squeeze(Budget):
         starved = max(int(mean * self.share), min(mean, _FLOOR))
         fed = min((mean * num_layers - starved * len(idle)) // num_busy, length)
         counts = torch.full(priorities.shape[:2], fed, device=priorities.device)
-        if idle:  # They get back what the others have no use for.
+        if idle:  # These layers also get any budget that the others cannot use.
             counts[idle] = (mean * num_layers - fed * num_busy) // len(idle)
         return counts

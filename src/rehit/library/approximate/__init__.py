@@ -1,1 +1,1 @@
-"""Reuse for inputs that are alike but not equal. Each way is chosen by name, with `match=`."""
+"""Reuses results for inputs that are similar but not equal. `match=` chooses the method."""

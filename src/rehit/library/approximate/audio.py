@@ -1,7 +1,7 @@
 """Sound: a fingerprint of band energies, after Haitsma and Kalker (2002).
 
-Their sign bits name a song through heavy noise, which would also let a clip with one other word pass.
-Here sign bits only propose. Two clips are alike if their spectrograms agree in every tenth of a second.
+The paper's sign bits identify a song through heavy noise, so they would also match a clip with a wrong word.
+Here they only find candidates. Two clips match if their spectrograms agree in every tenth of a second.
 """
 
 from typing import Any

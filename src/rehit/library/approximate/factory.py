@@ -1,4 +1,4 @@
-"""Checks a `match=`, and loads what it needs."""
+"""Validates `match=`, and loads the index that it needs."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Pictures and video frames: a DCT hash (pHash) proposes, and thumbnails decide.
+"""Pictures and video frames: a DCT hash (pHash) finds candidates, and thumbnails confirm a match.
 
 The hash alone is blind to colour and to small changes. So two pictures are alike only if no cell of
 their 64 × 64 thumbnails differs by more than re-encoding would explain.

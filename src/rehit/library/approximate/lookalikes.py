@@ -1,6 +1,6 @@
-"""Finds the entry of an earlier input that is alike: a short hash proposes, and a finer sketch decides.
+"""Finds the entry of a similar earlier input: a short hash finds candidates, and a sketch confirms.
 
-A sketch is an entry of its own whose parent is the result, so a purge takes both. Results are stored only
+Each sketch is stored as a child entry of its result, so a purge removes both. Results are stored only
 under their own exact keys.
 """
 
@@ -52,6 +52,8 @@ class _Group(NamedTuple):
 
 
 class LookAlikes:
+    """An index of the sketches of stored inputs, searched by Hamming distance."""
+
     def __init__(self, match: str, section: Section) -> None:
         self._match = match
         self._likeness: Likeness = importlib.import_module(f"{__package__}.{_MODULES[match]}")
@@ -68,7 +70,7 @@ class LookAlikes:
             self._lock, self._groups, self._group_of = threading.Lock(), {}, {}
 
     def probe(self, identity: str, value: Any) -> Probe | None:
-        """None if the value holds nothing of this medium."""
+        """The sketches to search with, or None if the value holds nothing of this medium."""
         found: list[Sketch] = []
 
         def describe(item: Any) -> Any:

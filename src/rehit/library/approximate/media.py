@@ -8,7 +8,7 @@ from rehit.library.fingerprint.foreign import is_instance
 
 
 def as_file(value: Any) -> Any:
-    """Something that a decoder can open without moving the caller's own file, or None."""
+    """A path or a copy of the bytes for a decoder to open, or None. The caller's file is not moved."""
     if isinstance(value, bytes | bytearray):
         return io.BytesIO(value)
     if isinstance(value, pathlib.Path):

@@ -28,12 +28,15 @@ def bytecode(code: types.CodeType) -> tuple[Any, ...]:
 
 
 def description(code: Any) -> str:
-    """A docstring reaches a model as the description of a schema or a tool. A proxy's may be a property."""
+    """The docstring, which counts because a model may see it as a schema's or a tool's description."""
     return without_addresses(code.__doc__) if isinstance(code.__doc__, str) else ""
 
 
 def printed_annotations(function: types.FunctionType) -> str:
-    """They reach a model as a tool's parameters. A script's module goes by several names, so by none here."""
+    """The annotations, which a model may see as a tool's parameters.
+
+    The function's module name is removed, because a script's name depends on how it is run.
+    """
     try:
         printed = without_addresses(repr(function.__annotations__))
     except NameError:  # from Python 3.14 they are evaluated here

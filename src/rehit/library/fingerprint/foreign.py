@@ -1,5 +1,8 @@
-"""The contents of arrays, tensors, pictures and tokenizers. Their packages are never imported here:
-whoever holds such a value has imported its package already."""
+"""The contents of arrays, tensors, pictures and tokenizers.
+
+Their packages are never imported here, because a caller that holds such a value has imported its package
+already.
+"""
 
 import io
 import sys
@@ -67,13 +70,13 @@ def tensor_bytes(tensor: Any) -> Any:
 
 
 def may_have_frames(image: Any) -> bool:
-    """Asking a GIF would make it seek."""
+    """Whether the image may be animated. Any GIF counts, because checking one would make it seek."""
     return image.format == "GIF" or bool(getattr(image, "is_animated", False))
 
 
 def _picture(image: Any) -> Any:
     source = None
-    # Seeking to the other frames would undo the caller's changes to this one, so their file stands for them.
+    # Hash the file for the other frames, since seeking would undo the caller's changes to this frame.
     file: Any = (
         (getattr(image, "_fp", None) or getattr(image, "fp", None)) if may_have_frames(image) else None
     )

@@ -42,7 +42,7 @@ def function_digest(function: Callable[..., Any], describe: Describe | None = No
 
 
 class ValueHasher(Walker):
-    """For data. A class counts by its own members, hashed once; a function by all that it names."""
+    """Hashes data. A class is hashed once, by its own members; a function, by all that it refers to."""
 
     def _add_code(self, value: Any, depth: int) -> None:
         if not isinstance(value, type):
@@ -54,8 +54,11 @@ class ValueHasher(Walker):
 
 
 class FunctionFingerprint(Walker):
-    """Reads what is bound now. `finish` reads the names that were not bound yet, such as a helper
-    further down the file. While `unstable` lists anything, the digest does not cover the function."""
+    """Hashes a function and everything that it refers to.
+
+    The constructor reads the names that are bound now. `finish` reads the rest, such as a helper further down
+    the file. The digest is incomplete while `unstable` lists anything.
+    """
 
     def __init__(self, function: Any, describe: Describe | None = None) -> None:
         super().__init__(describe)
@@ -114,7 +117,7 @@ class FunctionFingerprint(Walker):
                     self._capture(value.__qualname__, value.__self__)
 
     def _capture(self, label: str, value: Any, names: set[str] | None = None) -> None:
-        """`names` are all that the code mentions: of a module, only those attributes count."""
+        """Hash a captured value. For a module, only the attributes in `names` count."""
         self.add(label)
         if issubclass(type(value), types.ModuleType):
             self._read_module(value, names)
@@ -138,7 +141,7 @@ class FunctionFingerprint(Walker):
             self.add((module, code.co_qualname, origins.release_of(module)))
             if hasattr(function, "__wrapped__"):
                 self._capture(function.__name__, function.__wrapped__)
-                # A decorator's plain arguments count. The rest of its closure is its own machinery.
+                # A decorator's plain arguments count. The rest of its closure is internal state.
                 captured = map(_contents, function.__closure__ or ())
                 self.add([item for item in captured if type(item) in (str, int, float, bool)])
             else:
@@ -218,7 +221,7 @@ class FunctionFingerprint(Walker):
     def _read_class(self, kind: type) -> None:
         self.add(origins.qualified_name(kind))
         namespace = origins.globals_of(kind.__module__)
-        # A schema that a package built at run time, as `make_dataclass` does, is more than its name.
+        # A schema built at run time, as by `make_dataclass`, is not identified by its name alone.
         is_built = field_names(kind) is not None and kind.__qualname__.partition(".")[0] not in namespace
         if not is_built and not self._is_read(namespace):
             self.add(origins.release_of(kind.__module__))

@@ -1,4 +1,4 @@
-"""Tells a program's own code, which is read, from installed code, which is only named.
+"""Tells a program's own code, which is hashed in full, from installed code, which is hashed by name.
 
 rehit counts as installed. So to rename or move a class or function that a user's function can hold, such as
 an embedder or the wrapper of a memoised function, is to change that function's keys.
@@ -41,7 +41,7 @@ def release_of(module_name: str | None) -> str:
 
 
 def module_label(module_name: str | None) -> str:
-    """A script goes by its file's name, whether it is run, imported or loaded by a spawned worker."""
+    """A module's name in keys. A script gets its file's name, whether run, imported or spawned."""
     if module_name not in ("__main__", "__mp_main__"):
         return module_name or ""
     namespace = globals_of(module_name)

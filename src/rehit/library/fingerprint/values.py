@@ -27,7 +27,7 @@ MAX_DEPTH = 100
 # Returns plain data that stands for a value, or None to leave the value to the usual rules.
 Describe = Callable[[Any], Any]
 
-# Their printed forms are exact.
+# The `repr` of these types identifies a value exactly.
 _PRINTED = frozenset(
     {complex, range, decimal.Decimal, fractions.Fraction, uuid.UUID, datetime.date, datetime.timedelta}
     | {types.EllipsisType, types.NotImplementedType}
@@ -122,7 +122,7 @@ class Walker:
 
 
 def _state(value: Any) -> Any:
-    """Simpler data that, with the value's class, says all there is to know about it."""
+    """Simpler data that, together with the value's class, identifies the value."""
     kind = type(value)
     if hasattr(kind, "__cache_key__"):
         return value.__cache_key__()
@@ -146,7 +146,7 @@ def _builtin_content(value: Any) -> Any:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """What is set on an object, in its dict or its slots, less what cached properties have worked out."""
+    """An object's attributes, from its dict and its slots, without cached properties."""
     kind, found = type(value), dict(getattr(value, "__dict__", ()))
     for base in kind.__mro__:
         # Pydantic and attrs use slots for bookkeeping and for cached properties.

@@ -23,7 +23,7 @@ class ResultTypes:
 
     @classmethod
     def returned_by(cls, function: Callable[..., Any]) -> "ResultTypes":
-        """Call this where the function is decorated, so that the classes local to that place are seen."""
+        """The types in a function's return annotation. Call it while decorating, to see local classes."""
         target = inspect.unwrap(getattr(function, "func", function))
         names = _local_classes()
 
@@ -47,7 +47,7 @@ class ResultTypes:
         return self._by_label.get(label)
 
     def _discover(self) -> None:
-        """Run again whenever a class is unknown: it may have been defined since."""
+        """Find the classes again. This runs for every unknown class, which may have been defined since."""
         by_label: dict[str, type | None] = {}
         labels: dict[type, str] = {}
         direct, seen = list(self._annotations()), set()
@@ -82,7 +82,7 @@ class ResultTypes:
 
 
 def _label(kind: type) -> str | None:
-    """The name and the fields, so that a result stored before a class changed is a miss."""
+    """A class's name and field names, so that a result stored before the class changed is a miss."""
     if issubclass(kind, enum.Enum):
         return qualified_name(kind)
     names = getattr(kind, "_fields", None) if issubclass(kind, tuple) else field_names(kind)

@@ -28,12 +28,14 @@ class _UnstorableError(Exception):
 
 
 class ResultCodec:
+    """Encodes results as bytes, and rebuilds them in their original types."""
+
     def __init__(self, types: ResultTypes) -> None:
         self._types = types
         self._decode = msgspec.msgpack.Decoder(ext_hook=self._rebuild).decode
 
     def encode(self, result: Any, subject: str) -> bytes | None:
-        """None if the result cannot be stored. Then a warning, which opens with `subject`, says why."""
+        """The encoded result, or None after a warning that starts with `subject` and gives the reason."""
         try:
             return _VERSION + _encode(self._plain(result, 0))
         except _UnstorableError as error:
@@ -103,7 +105,7 @@ def _state(value: Any) -> Any:
 
 
 def _build(kind: Any, state: Any) -> Any:
-    """Validators ran when the result was made. Running them again could change its values."""
+    """Rebuild an object without running its validators, which could change the values a second time."""
     if issubclass(kind, enum.Enum):
         member = kind(state[1])
         if member.name != state[0]:

@@ -1,7 +1,7 @@
 """Content-defined chunks: where a text is cut depends on the text near the cut, not on its offset.
 
 A piece that is too long is cut at its strongest kind of boundary. Among several, the one whose following
-text has the lowest hash goes first, and it does so again after an edit elsewhere.
+text has the lowest hash is cut first. An edit elsewhere therefore leaves that cut in place.
 """
 
 import re

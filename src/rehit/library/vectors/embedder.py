@@ -23,7 +23,7 @@ _HARMLESS_OPTIONS = ("batch_size", "show_progress_bar")
 
 
 class BaseEmbedder:
-    """Keyword options go to the function, and count in the key."""
+    """What the sync and async embedders share. Keyword options reach the function and the key."""
 
     def __init__(
         self, encoder: Encoder, section: Section, *, role: str, match: str, lookalikes: "LookAlikes | None"
@@ -70,6 +70,8 @@ class BaseEmbedder:
 
 
 class Embedder(BaseEmbedder):
+    """Embeds items with a sync function, and caches each item's vector."""
+
     def __call__(self, items: Any, /, **options: Any) -> Matrix:
         """An array of shape (n, d) for n items, or of shape (d,) for one text, picture or file."""
         return self._run(self._embed(items, options), options)
@@ -97,7 +99,7 @@ class Embedder(BaseEmbedder):
 
 
 class AsyncEmbedder(BaseEmbedder):
-    """The same for an async function. Files and the store are read off the event loop."""
+    """An `Embedder` for an async function. Files and the store are read off the event loop."""
 
     async def __call__(self, items: Any, /, **options: Any) -> Matrix:
         return await self._run(self._embed(items, options), options)

@@ -1,7 +1,7 @@
 """Keeps the vectors of a folder of documents or code up to date.
 
-A manifest in the store lists the chunks of the last sync. It is pinned, because without it nobody could
-say what has vanished.
+A manifest in the store lists the chunks of the last sync. The manifest is pinned, because a sync needs it to
+report the chunks that were removed.
 """
 
 import os
@@ -84,7 +84,7 @@ def sync(
         for chunk, vector in zip(batch, (yield from embed([chunk.text for chunk in batch])), strict=True):
             chunk.vector = vector
 
-    # What is there but cannot be read today has not vanished.
+    # A file that exists but cannot be read keeps its chunks.
     ids = {path: old for path, old in before.items() if _is_within(path, skipped)}
     for chunk in chunks:
         ids.setdefault(chunk.path, []).append(chunk.id)

@@ -46,7 +46,7 @@ def update(
         total, new = np.array(known.total), messages[known.num_messages :]
     if new:
         matrix = yield from embed(new)
-        if np.shape(total) not in ((), matrix.shape[1:]):  # another model has had this one's name
+        if np.shape(total) not in ((), matrix.shape[1:]):  # another model was stored under this name
             total, matrix = 0.0, (yield from embed(messages))
         units = unit_length(matrix.astype(np.float64))
         total = decay ** len(units) * total + decay ** np.arange(len(units))[::-1] @ units

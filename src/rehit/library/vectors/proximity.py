@@ -3,8 +3,8 @@
 The flat form scans every query. The LSH form scans one small bucket, named by the signs of the query's
 products with random hyperplanes. Both evict the least recently used.
 
-One addition: a long scan first reads only each vector's head. Two vectors are at least as far apart as
-their heads, so this drops most rows and never the right one.
+Beyond the paper, a long scan first compares only the leading dimensions (the head). Two vectors are at
+least as far apart as their heads, so this filter drops most rows and never drops a match.
 """
 
 import functools
@@ -65,7 +65,7 @@ class _Bucket:
 
 
 class Proximity:
-    """Unit vectors by key. Only those of one `group` are compared. Not thread-safe."""
+    """A nearest-neighbour index of unit vectors, searched within one `group`. Not thread-safe."""
 
     def __init__(self, capacity: int, min_similarity: float, *, lsh: bool) -> None:
         self._min_similarity = min_similarity

@@ -91,7 +91,10 @@ class _KnownQueries:
 
 
 class BaseRetriever:
-    """Set `version` when the corpus changes, or make it a function that returns the corpus's version."""
+    """Caches a search by its query vector.
+
+    Set `version` when the corpus changes, or make it a function that returns the corpus's version.
+    """
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """The decisions behind `cache.embedder`, written once for sync and async.
 
-Each job is a generator. It yields the items that must be embedded and is sent their vectors.
+Each operation is a generator. It yields the items that must be embedded and is sent their vectors.
 """
 
 import os
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Steps = Generator[list[Any], Any, T]
 
-_BLOCK_ROWS = 256  # read at a time, so that the bytes reach the array while the processor still has them
+_BLOCK_ROWS = 256  # rows per read, so that the bytes are copied while they are still in the CPU cache
 
 
 class VectorCache:
-    """The vectors of one model under one set of options, which `identity` names."""
+    """Caches the vectors of one model under one set of options, which `identity` names."""
 
     def __init__(self, section: Section, identity: str, lookalikes: "LookAlikes | None") -> None:
         self.section = section
@@ -119,7 +119,7 @@ class VectorCache:
         return values
 
     def _has_changed(self, item: Any, key: str) -> bool:
-        """A file that was edited while the model ran may have given the vector of its new content."""
+        """Whether a file was edited while the model ran, so that its vector may not match its key."""
         return isinstance(item, Path) and os.path.isfile(item) and self.keys([item]) != [key]
 
     def _count_hits(self, started: float, match: str, count: int) -> None:

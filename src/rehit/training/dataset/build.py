@@ -30,7 +30,7 @@ from rehit.training.dataset.writer import ShardWriter
 
 log = logging.getLogger("rehit")
 
-_READER_VERSION = 1  # raise it when the same file and settings come to give other documents
+_READER_VERSION = 1  # raise it when the same file and settings would give different documents
 _SKIPPED_SHOWN = 5
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
 
@@ -46,7 +46,7 @@ class BuildReport(msgspec.Struct, kw_only=True):
     bytes: int
     shards_built: int
     shards_reused: int
-    shards_damaged: int  # of those built
+    shards_damaged: int  # damaged shards that were built again
     empty: int  # rows with no text, or that the map function left out
     skipped: int  # bad rows
     first_skipped: list[str]
@@ -60,7 +60,8 @@ def build_dataset(
     progress: Progress | None = None,
     **options: Any,
 ) -> BuildReport:
-    """What `rehit dataset build` does; `options` are its flags. Every rank of a job may call it.
+    """Tokenise files into shards, like `rehit dataset build`, whose flags are `options`. Any rank may call
+    it.
 
     `tokenizer` is a name, a path, or a tokenizer object. `progress` gets bytes done and bytes in all.
     """
@@ -88,7 +89,7 @@ def build_dataset(
 
 
 def _find_inputs(patterns: Iterable[str | os.PathLike[str]], options: BuildOptions) -> list[Input]:
-    """In the order given. What a pattern matches is sorted by name."""
+    """The local and remote files that the patterns match, in order. Each pattern's matches are sorted."""
     inputs: list[Input] = []
     for given in patterns:
         pattern = os.fspath(given).removeprefix("file://")
@@ -229,7 +230,7 @@ class _Build:
 
 
 def _map_fingerprint(options: BuildOptions) -> str | None:
-    """None if nothing would show that the function had changed."""
+    """A hash of the map function, or None if a change to the function could go unnoticed."""
     function: Callable[..., Any] | None = options.map
     if function is None:
         return "none"

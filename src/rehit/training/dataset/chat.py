@@ -63,7 +63,7 @@ class ChatRenderer:
         return texts[0], spans[0] if is_marked else []
 
     def _answer(self, text: str, messages: _Messages, index: int, tools: Any) -> tuple[int, int]:
-        """From the end of the prompt that would draw this turn, to the end of the turn."""
+        """The span of one assistant turn in `text`, from the end of its prompt to the end of the turn."""
         if index:
             prompt = self._render(messages[:index], tools, is_prompt=True)[0]
             so_far = text if index == len(messages) - 1 else self._render(messages[: index + 1], tools)[0]

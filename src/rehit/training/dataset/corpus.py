@@ -20,6 +20,8 @@ _MAX_MAPPED = 20_000  # Linux lets a process have about 65,000 mappings
 
 
 class Corpus:
+    """Reads runs of tokens from a data set's memory-mapped shards."""
+
     def __init__(self, path: str | os.PathLike[str], verify: bool) -> None:
         self._folder = Folder(path)
         manifest = self._folder.read_manifest()
@@ -33,7 +35,7 @@ class Corpus:
         for number, info in enumerate(self._infos):
             if found[number] != info:
                 raise self._damaged(number)
-        # Mapped at once, they outlast a rebuild that deletes them.
+        # Map the shards now, so that they stay readable if a rebuild deletes their files.
         self._shards: dict[int, Shard] = {}
         for number in range(min(len(paths), _MAX_MAPPED)):
             self._shard(number)

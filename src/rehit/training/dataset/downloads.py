@@ -1,4 +1,4 @@
-"""Remote files, read through fsspec and kept on local disk. The least recently used go first."""
+"""Downloads remote files through fsspec, into a local LRU cache."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ from rehit.training.dataset.options import BuildOptions
 
 log = logging.getLogger("rehit")
 
-# What fsspec's file systems call the things that change whenever a file's content does.
+# The metadata fields, in fsspec's file systems, that change whenever a file's content does.
 _VERSIONS = {
     "etag",
     "md5hash",
@@ -42,7 +42,7 @@ _KEPT_FILE = re.compile(r"[0-9a-f]{40}\.download")
 
 
 class _Copy(msgspec.Struct):
-    """Outlives the file that it describes, so that an unchanged source is not fetched just to be hashed."""
+    """A download's version and hash. It survives eviction, so an unchanged file is not fetched to hash it."""
 
     version: str | None
     digest: str
@@ -94,7 +94,7 @@ class Downloads:
     def _fetch(self, system: Any, path: str, url: str, kept: Path, version: str | None) -> Iterator[Path]:
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         self._remove_abandoned()
-        # A link of its own keeps the file for this build, even if it is evicted or is too large to keep.
+        # A private hard link keeps the file for this build, even if it is evicted or is too large to keep.
         with tempfile.TemporaryDirectory(".in-use", dir=self._folder) as private, FileLock(f"{private}/lock"):
             held = Path(private, "file")
             with FileLock(kept.with_suffix(".lock")):

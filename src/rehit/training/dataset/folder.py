@@ -117,7 +117,7 @@ class Folder:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """For the holder of the build lock. Checksums, not syncing, catch what a power cut leaves."""
+    """Write and rename, under the build lock. There is no fsync: checksums catch damage by a power cut."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")
     partial.write_bytes(data)

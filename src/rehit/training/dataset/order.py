@@ -11,7 +11,7 @@ _ROUNDS = 8
 
 
 def shuffled(positions: Sequence[int], size: int, seed: int, epoch: int) -> list[int]:
-    """What stands at these positions in a permutation of range(size), the same on every machine.
+    """The items at these positions in a permutation of range(size) that is the same on every machine.
 
     A Feistel network permutes the next power of four; a result beyond `size` goes through it again.
     """

@@ -22,7 +22,9 @@ _BLOCK = 4096  # positions that are shuffled at a time
 
 
 class TokenDataset(torch.utils.data.Dataset):
-    """The output of `rehit dataset build`. An item is a tensor of ids or, with `labels`, a model's inputs.
+    """Serves the output of `rehit dataset build` to PyTorch.
+
+    An item is a tensor of ids or, with `labels`, a model's inputs.
 
     `packing` fills rows of `seq_len`: "concat" cuts the corpus into them and drops the remainder; "whole"
     takes as many whole documents as fit; "none" takes one. The last two pad a row, and truncate a document
@@ -81,7 +83,7 @@ class TokenDataset(torch.utils.data.Dataset):
         self._cursor.copy_(torch.tensor([epoch, consumed]))
 
     def __len__(self) -> int:
-        """Every rank gets as many rows, so up to world_size - 1 sit an epoch out."""
+        """Every rank gets the same number of rows, so an epoch leaves out up to world_size - 1 rows."""
         return (self._num_rows - int(self._cursor[1])) // self._share()[1]
 
     def __getitem__(self, index: int) -> Any:
@@ -110,7 +112,10 @@ class TokenDataset(torch.utils.data.Dataset):
         return {**self.__dict__, "_parents_share": self._share()}
 
     def _share(self) -> tuple[int, int]:
-        """Looked up late, since a script may build its data before it joins its process group."""
+        """The rank and world size.
+
+        Read late, since a script may join its process group after loading data.
+        """
         if self._given_share or self._seed is None:
             return self._given_share or (0, 1)
         if self._parents_share and torch.utils.data.get_worker_info():

@@ -21,7 +21,7 @@ def as_tensors(arrays: Arrays) -> Any:
 
 
 class InTransit:
-    """Becomes tensors when the DataLoader's own queue delivers it."""
+    """Holds arrays that turn into tensors when they are unpickled from the DataLoader's queue."""
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = arrays
@@ -38,7 +38,7 @@ def sent_by_value(row: Any) -> Any:
 
 
 class _Ids(torch.Tensor):
-    """An ordinary tensor to a user's `collate_fn`, and a plain one once it has crossed."""
+    """A tensor of token ids that is pickled by value, and arrives as a plain tensor."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 

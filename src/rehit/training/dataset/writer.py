@@ -20,7 +20,7 @@ _CHARS_A_DOCUMENT = 50  # so that many short documents also fill a shard, and me
 
 
 class ShardWriter:
-    """Work is finished in the order in which it was added, while later files are already being read."""
+    """Tokenises and writes shards in order, while later files are already being read."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class ShardWriter:
             try:
                 self._queue.popleft()()
             except BaseException:
-                self._queue.clear()  # what follows would take the failed work for done
+                self._queue.clear()  # later callbacks would record the failed work as done
                 raise
 
     def _tokenise(self, name: str, documents: list[Document], file: str) -> None:
