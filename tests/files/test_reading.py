@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 from rehit.core.errors import ConfigError, InputError
 from rehit.files.reading import read_rows
 from rehit.files.rows import BadRow, Row
-from rehit.files.text import read_lines, read_text
+from rehit.files.text import read_text
+
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
 WANTED = {"question": ("q", "user input"), "answer": ()}
 PAIRS = [("Where, café?", "Here."), ("Why?", "One\ntwo")]
@@ -61,13 +63,12 @@ def test_compression_is_told_by_content(saved, packer):
         ',q,answer\n0,"Where, café?",Here.\n1,Why?,"One\ntwo"\n',
         "Our answers by topic\n\n" + CSV,
         "sep=,\n" + CSV,
-        f"```csv\n{CSV}```\n",
         CSV + "\ufeffquestion,answer\n",
-        JSONL.replace("}\n", "},\n\n").replace("question", "Q"),
-        f"```json\n{JSONL}```\n",
+        JSONL.replace("}\n", "}\n\n").replace("question", "Q"),
         json.dumps(RECORDS),
         json.dumps(RECORDS, indent=2),
-        "\n".join(json.dumps(record | {"score": float("nan")}, indent=1) for record in RECORDS),
+        "\n".join(json.dumps(record, indent=1) for record in RECORDS),
+        "\n".join(json.dumps(record | {"score": float("nan")}) for record in RECORDS),
     ],
 )
 def test_layouts_read_like_a_clean_file(saved, text):
@@ -97,7 +98,7 @@ def test_a_lone_column_and_unquoted_tabs_keep_their_punctuation(saved):
 
 def test_a_long_array_streams_with_line_numbers(saved):
     rows = list(read_rows(saved(json.dumps([{"n": n, "pad": "x" * 50} for n in range(3000)], indent=1))))
-    assert [(row.fields["n"], row.line) for row in rows] == [(n, 2 + 4 * n) for n in range(3000)]
+    assert [(row.fields["n"], row.line) for row in rows] == [(n, 5 + 4 * n) for n in range(3000)]
 
 
 def test_a_workbook_is_searched_for_its_table(tmp_path):
@@ -131,9 +132,11 @@ def test_parquet_plain_packed_and_damaged(tmp_path, saved):
         (JSONL.replace("\n", "\n" + "x" * 20_000 + "\n", 1), 2, "longer than the limit of 5 KB"),
         (JSONL.encode() + '{"q": "é"}'.encode("cp1252"), 3, "0xE9 is not UTF-8"),
         (CSV + "a,b,c\n", 5, "3 cells under 2 column names"),
-        (CSV.replace("Why?", '"open,b\nWhy?'), 3, "quote is not closed"),
+        (CSV.replace("Why?", '"a" b,c\nWhy?'), 3, "text follows it"),
+        (JSONL + '{"q": "\\ud83d"}', 3, "surrogate"),
+        (JSONL + '{"q": "a", "answer": "b"},', 3, "not valid JSON"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_row_is_named_and_can_be_skipped(saved, text, line, cause):
     path, skipped = saved(text), []
@@ -149,13 +152,17 @@ def test_a_bad_row_is_named_and_can_be_skipped(saved, text, line, cause):
         ("ask,answer\na,b\n", "no field 'question' .* Fields found: 'ask', 'answer'"),
         ("q,q,answer\na,b,c\n", "two columns are named 'q'"),
         (gzip.compress(JSONL.encode())[:-12], "cut short"),
-        (json.dumps(RECORDS)[:-1], "not closed"),
-        ('[{"a":' + "[" * 100_000, "nested deeper"),
+        (json.dumps(RECORDS)[:-1], "not valid JSON: Incomplete"),
+        ('[{"a":' + "[" * 300 + "]" * 300 + "}]", "nested deeper"),
+        ('[{"q": "\\ud83d", "answer": "b"}]', "surrogate"),
+        (json.dumps(RECORDS) + JSONL, "not valid JSON"),
+        (CSV.replace("Why?", '"open,b\nWhy?'), "line 3: a quote is not closed"),
+        ("вопрос,ответ\nа,б\n".encode("utf-16-le"), "0x00 is not UTF-8.*--encoding"),
+        (gzip.compress(JSONL.encode())[:10] + b"\xff" * 50, "Cannot read"),
         (b"PK\3\4 and no more", "damaged workbook"),
-        (b"\xd0\xcf\x11\xe0", "Save it as .xlsx"),
-        (b"\x89PNG", "not a text file"),
+        (b"\x89PNG", "0x89 is not UTF-8"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_bad_file_names_its_cause(saved, content, cause):
     with pytest.raises(InputError, match=cause):
@@ -173,10 +180,22 @@ def test_missing_files_folders_and_named_encodings(tmp_path, saved):
     assert pairs(saved("")) == []
 
 
+def test_the_suffix_decides_the_format(saved):
+    assert pairs(saved(CSV, "decompressed.CSV.gz")) == PAIRS
+    with pytest.raises(InputError, match="not valid JSON"):
+        pairs(saved(CSV, "a.jsonl"))
+    with pytest.raises(InputError, match=r"Save it as \.xlsx"):
+        pairs(saved(b"\xd0\xcf\x11\xe0", "a.xls"))
+
+
+def test_an_array_item_has_a_size_limit(saved):
+    with pytest.raises(BadRow, match="over the limit of 5 KB"):
+        pairs(saved(json.dumps([{"q": list(range(5000))}], indent=1)), max_line_bytes=5000)
+
+
 def test_text_as_windows_saves_it(saved):
     path = saved('a = "é"\r\n\r\n b\r\n'.encode("utf-16"))
     assert read_text(path) == 'a = "é"\n\n b\n'
-    assert list(read_lines(path)) == [(1, 'a = "é"'), (3, " b")]
     with pytest.raises(InputError, match="larger than the limit"):
         read_text(path, max_bytes=10)
 

@@ -36,11 +36,10 @@ def test_a_flag_beats_a_variable_which_beats_the_file(load):
     assert (settings.verbose, settings.shadow, settings.upstream) == (False, True, ("openai",))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows(load, encoding):
+def test_a_file_saved_on_windows(load):
     settings = load(
         file='# é\r\nTTL = "12H"\r\n\r\n[prices."GPT-x"]\r\ninput = 1\r\ncache-read = 0.1\r\n'.encode(
-            encoding
+            "utf-8-sig"
         )
     )
     assert (settings.ttl, settings.prices["GPT-x"].cache_read) == (43_200, 0.1)
@@ -57,6 +56,7 @@ def test_a_file_saved_on_windows(load, encoding):
         ((), {"file": "max_sise = 1"}, "unknown key 'max_sise'; did you mean max_size"),
         ((), {"file": "[[exclude]]\npatern = 'x'"}, "unknown key `patern`"),
         ((), {"file": "[prices]\nm = { input = 'free' }"}, "prices"),
+        ((), {"file": "ttl = 1".encode("utf-16")}, "Save it as UTF-8"),
         ((), {"file": "ttl = 1h\n"}, "not valid TOML.*line 1"),
         ((), {"file": "ttl = " + "[" * 5000}, "nested too deeply"),
     ],

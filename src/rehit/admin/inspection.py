@@ -1,4 +1,4 @@
-"""An entry as people read it."""
+"""Finds one entry by key, and describes it for `rehit inspect`."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -27,8 +27,8 @@ def _described(entry: Entry, now: float) -> dict[str, Any]:
         "namespace": entry.namespace,
         "model": entry.model,
         "tags": [tag for tag in entry.tags if not tag.startswith(INTERNAL_TAG)],
-        "created_at": _moment(entry.created_at),
-        "fresh_until": None if entry.pinned else _moment(entry.fresh_until),
+        "created_at": _iso_time(entry.created_at),
+        "fresh_until": None if entry.pinned else _iso_time(entry.fresh_until),
         "fresh": entry.is_fresh(now),
         "pinned": entry.pinned,
         "bytes": entry.size,
@@ -40,8 +40,8 @@ def _described(entry: Entry, now: float) -> dict[str, Any]:
     }
 
 
-def _moment(seconds: float) -> str | None:
-    if not 0 <= seconds < FOREVER / 5:  # beyond what a calendar date can say
+def _iso_time(seconds: float) -> str | None:
+    if not 0 <= seconds < FOREVER / 5:  # outside the range of a date
         return None
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 

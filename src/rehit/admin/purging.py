@@ -1,4 +1,4 @@
-"""The one purge, as the CLI, the admin route and the library ask for it."""
+"""Validates purge filters and runs the purge, for the CLI, the admin route and the library."""
 
 from rehit.core.entry import Layer, Selector
 from rehit.core.errors import InputError
@@ -41,5 +41,5 @@ def purge_report(by_layer: dict[str, int]) -> dict[str, object]:
 
 
 def total_of(by_layer: dict[str, int]) -> int:
-    """A count of entries, less the records that only describe other entries."""
+    """The number of entries, leaving out auxiliary records that only describe other entries."""
     return sum(count for layer, count in by_layer.items() if layer not in Layer.AUXILIARY)

@@ -1,4 +1,4 @@
-"""The store's sums, as people read them."""
+"""Turns the store's counters into the report that `rehit stats` and the dashboard show."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ from rehit.stores.tiered.store import TieredStore
 
 
 class Sums:
-    """Series to add up by name and labels."""
+    """Adds up counter series by name and labels."""
 
     def __init__(self, counts: Mapping[str, float]) -> None:
         self._by_name: defaultdict[str, list[tuple[dict[str, str], float]]] = defaultdict(list)
@@ -36,7 +36,7 @@ class Sums:
 
 
 def read_numbers(store: TieredStore) -> tuple[dict[str, float], dict[str, Holding]]:
-    """The store's sums and what it holds. While it fails, this process's own sums."""
+    """The store's counters and its size by layer. If the store fails, only this process's counters."""
     try:
         return store.counts(), store.holdings()
     except StoreError:
@@ -44,7 +44,7 @@ def read_numbers(store: TieredStore) -> tuple[dict[str, float], dict[str, Holdin
 
 
 def read_stats(store: TieredStore, semantic: SemanticOptions | None = None) -> dict[str, Any]:
-    """Totals for every process that uses the store. Money of None is unknown."""
+    """Totals for every process that uses the store. An amount of money is None if no price is known."""
     counts, holdings = read_numbers(store)
     sums = Sums(counts)
     by_layer = _counts_by_layer(counts)
@@ -107,7 +107,7 @@ def _outcomes(sums: Sums) -> dict[str, Any]:
 
 
 def _money(sums: Sums, name: str, unpriced: float) -> float | None:
-    """What has a known price. None where nothing has, and something has not."""
+    """The total for calls with a known price, or None if every call was unpriced."""
     amount = sums.total(name)
     return None if unpriced and not amount else round(amount, 9)
 

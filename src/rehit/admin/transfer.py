@@ -27,7 +27,7 @@ _BATCH = 256
 
 
 class _TrustedMeta(msgspec.Struct):
-    """What a hit reads from an entry's `meta` without checking it."""
+    """The fields of an entry's `meta` that a hit uses unchecked, so an import must validate them."""
 
     usage: Usage | None = None
     version: str = ""
@@ -35,7 +35,7 @@ class _TrustedMeta(msgspec.Struct):
 
 
 def export_store(store: TieredStore, file: BinaryIO) -> int:
-    """Returns the number of entries. Those of an encrypted store stay encrypted."""
+    """Returns the number of entries. An encrypted store's entries stay encrypted."""
     header = {"format": FORMAT, "version": VERSION, "key_version": KEY_VERSION}
     file.write(_line({**header, "secret_fingerprint": secret_fingerprint(store.secret)}))
     count = 0
@@ -47,7 +47,7 @@ def export_store(store: TieredStore, file: BinaryIO) -> int:
 
 
 def check_origin(path: Path, secret: bytes | None) -> None:
-    """Refuses a file that is not an export, or whose tenants were named under another secret."""
+    """Refuses a file that is not an export, or whose tenant ids were derived from another secret."""
     header = next(_rows(path), None)
     if header is None or header.fields.get("format") != FORMAT:
         raise InputError(f"{path} is not a rehit export. For a table of questions and answers, add --faq")

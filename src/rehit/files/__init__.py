@@ -1,1 +1,1 @@
-"""The one reader of files that users bring: `reading.read_rows`, `text.read_text` and `text.read_lines`."""
+"""Reads the files that users bring: `reading.read_rows` for tables, `text.read_text` for plain text."""

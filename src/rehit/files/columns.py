@@ -19,17 +19,26 @@ _IGNORED_IN_NAMES = re.compile(r"[\s_\-\ufeff]+|:\s*$")
 
 
 class Header(NamedTuple):
+    """A row that may hold a table's column names."""
+
     line: int
     cells: list[str]
     matched: int  # how many of the wanted columns it has
-    num_alike: int = 0  # rows from it on, among the first, that have as many cells
+    num_alike: int = 0  # sampled rows from this one on that have the same number of cells
 
     @property
     def width(self) -> int:
         return sum(map(bool, self.cells))
 
+    @property
+    def rank(self) -> tuple[int, int, int, int]:
+        """Higher is likelier. Without a wanted name, what counts is how many rows have the header's width."""
+        return self.matched, self.num_alike * (self.width > 1), -self.line, self.width
+
 
 class Columns:
+    """The columns that a caller wants. Finds the header row, and renames a file's columns to match."""
+
     def __init__(self, required: Names, optional: Names) -> None:
         self.required = required
         self._aliases = {
@@ -58,8 +67,8 @@ class Columns:
                 taken.add(place)
         return tuple(names)
 
-    def complaint(self, found: tuple[str, ...]) -> str | None:
-        """Why these names will not do."""
+    def mismatch(self, found: tuple[str, ...]) -> str | None:
+        """An error message if a required column is missing or a wanted one appears twice."""
         names = self.renamed(found)
         for name, aliases in self.required.items():
             if name not in names:
@@ -90,25 +99,26 @@ class Columns:
         return first._replace(num_alike=len(alike))
 
     def _is_data(self, row: Header, rows: Sequence[Header]) -> bool:
-        """Whether a row's one wanted name is only a value, as `text` is in a column of types."""
+        """Whether a row is data that happens to spell a wanted name, such as `text` in a `type` column."""
         above = [other for other in rows if other.line < row.line]
         if row.matched > 1 or row.width < 2 or not above or above[-1].width < row.width:
             return False
         column = next(at for at, name in enumerate(self._renamed(tuple(row.cells))) if name in self)
         others = (other.cells for other in rows if other.cells != row.cells)
-        # Two cells above a header may be a title and its date, so there the value has to recur.
+        # In a two-column table, the row above may be a title and a date. Then only a repeated value is data.
         return row.width > 2 or any(cells[column : column + 1] == [row.cells[column]] for cells in others)
 
     def rows(
         self, header: Header, records: Iterable[Record], file: str, on_bad: OnBad, unit: str = "line"
     ) -> Iterator[Row]:
         """The records below a header, as rows."""
-        if complaint := self.complaint(tuple(header.cells)):
-            raise InputError(f"{file}, {unit} {header.line}: {complaint}")
+        if mismatch := self.mismatch(tuple(header.cells)):
+            raise InputError(f"{file}, {unit} {header.line}: {mismatch}")
         names = self.renamed(tuple(header.cells))
         width, has_unnamed = len(names), "" in names
         for line, cells in records:
-            if line <= header.line or (cells == header.cells and width > 1):  # as where files were joined
+            # Concatenated files repeat the header.
+            if line <= header.line or (cells == header.cells and width > 1):
                 continue
             if len(cells) > width and not is_blank(cells[width:]):
                 cause = f"{len(cells)} cells under {width} column names. Quote text that holds the separator"

@@ -1,12 +1,14 @@
-"""JSON Lines, and what gets saved in its place: one array of objects, or objects spread over lines."""
+"""JSON Lines, a JSON array of objects, or indented objects one after another."""
 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-import orjson
+import ijson
+import msgspec
 
 from rehit.core.errors import InputError
 from rehit.core.units import format_size
@@ -17,20 +19,23 @@ from rehit.files.text import Lines
 MAX_DEPTH = 200
 
 _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_DEPTH} levels"
-_BETWEEN_VALUES = re.compile(r"(?:[\s,]|```\w*)*")
-_NOT_FINITE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)')
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_DOCUMENT_START = re.compile(r"\{$|\[\s*([{\]]|$)")
 
 _Values = Iterator[tuple[int, Any]]
 
 
 def json_rows(lines: Lines, file: str, columns: Columns, on_bad: OnBad, max_bytes: int) -> Iterator[Row]:
-    first = next((pair for pair in lines if not _is_filler(pair[1])), None)
+    first = next((pair for pair in lines if pair[1].strip()), None)
     if first is None:
         return
     lines = chain((first,), lines)
     opening = first[1].strip()
-    is_spread = opening == "{" or (opening[0] == "[" and opening[1:].lstrip()[:1] in ("", "{", "]"))
-    values = _spread_values(lines, file, max_bytes) if is_spread else _line_values(lines, file, on_bad)
+    if _DOCUMENT_START.match(opening):
+        values = _document_values(lines, file, opening[0] == "[", max_bytes)
+    else:
+        values = _line_values(lines, file, on_bad)
     is_renaming = bool(columns)
     usual: tuple[str, ...] | None = None  # the last keys that needed no renaming
     for line, value in values:
@@ -38,8 +43,8 @@ def json_rows(lines: Lines, file: str, columns: Columns, on_bad: OnBad, max_byte
             on_bad(BadRow(file, line, f"expected a JSON object, not {excerpt(value)}"))
             continue
         if is_renaming and (found := tuple(value)) != usual:
-            if complaint := columns.complaint(found):
-                on_bad(BadRow(file, line, complaint))
+            if mismatch := columns.mismatch(found):
+                on_bad(BadRow(file, line, mismatch))
                 continue
             names = columns.renamed(found)
             if names == found:
@@ -52,37 +57,33 @@ def json_rows(lines: Lines, file: str, columns: Columns, on_bad: OnBad, max_byte
 def parse_json(text: str) -> Any:
     """One value, or a ValueError that says why not. NaN and Infinity, which Python writes, read as null."""
     try:
-        value = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        mended = _NOT_FINITE.sub(lambda match: "null" if match[1] else match[0], text).strip()
-        try:
-            value = orjson.loads(mended.removesuffix(","))
-        except orjson.JSONDecodeError:
-            if "depth" in error.msg or "recursion" in error.msg:
-                raise ValueError(_TOO_DEEP) from None
-            raise ValueError(f"not valid JSON: {error.msg} at column {error.pos + 1}") from None
-    if len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
-        raise ValueError(_TOO_DEEP)
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON: {error.msg} (column {error.pos + 1})") from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    # Most text plainly passes both checks, and testing the text is much faster than walking the value.
+    if _ESCAPED_SURROGATE.search(text) or text.count("[") + text.count("{") > MAX_DEPTH:
+        _check(value)
     return value
 
 
-def _is_filler(line: str) -> bool:
-    return not line.strip(" \t\n\0\x1a\xa0") or line.startswith("```")
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nested = [item for item in level if isinstance(item, dict | list)]
-        if not nested:
-            return False
+def _check(value: Any) -> None:
+    """Refuses deep nesting and lone surrogates here, so that no later code has to handle them."""
+    level, depth = [value], 0
+    while nested := [item for item in level if isinstance(item, dict | list)]:
+        if (depth := depth + 1) > MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
-    return True
+    try:
+        msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        raise ValueError("the text holds half of a surrogate pair, which is not Unicode") from None
 
 
 def _line_values(lines: Lines, file: str, on_bad: OnBad) -> _Values:
     for number, line in lines:
-        if line[:1] != "{" and _is_filler(line):
+        if not line.strip():
             continue
         try:
             value = parse_json(line)
@@ -92,51 +93,31 @@ def _line_values(lines: Lines, file: str, on_bad: OnBad) -> _Values:
             yield number, value
 
 
-def _spread_values(lines: Lines, file: str, max_bytes: int) -> _Values:
-    """A mistake here ends the file, since nothing tells where the next value starts."""
-    decode = json.JSONDecoder().raw_decode
-    buffer, position, line, in_array = "", 0, 0, False
-
-    def read_more() -> bool:
-        nonlocal buffer, position, line
-        pieces, size = [buffer[position:]], 0
-        for number, text in lines:
-            line = line or number
-            pieces.append(text)
-            size += len(text)
-            if size > max(len(pieces[0]), 1 << 16):  # doubling keeps a long value from being parsed often
-                break
-        buffer, position = "".join(pieces), 0
-        return size > 0
-
-    def advance(end: int) -> None:
-        nonlocal position, line
-        position, line = end, line + buffer.count("\n", position, end)
-
-    while True:
-        between = _BETWEEN_VALUES.match(buffer, position)
-        advance(between.end() if between else position)
-        if position == len(buffer):
-            if read_more():
-                continue
-            if in_array:
-                raise InputError(f"{file} is cut short: its JSON array is not closed")
-            return
-        if buffer[position] == "[]"[in_array]:
-            in_array = not in_array
-            advance(position + 1)
-            continue
-        try:
-            end = decode(buffer, position)[1]
-            value = parse_json(buffer[position:end])
-        except json.JSONDecodeError as error:
-            where = line + buffer.count("\n", position, error.pos)
-            if len(buffer) - position > max_bytes:
-                raise BadRow(file, line, f"the value is over the limit of {format_size(max_bytes)}") from None
-            if not buffer[error.pos :].strip() and read_more():
-                continue
-            raise BadRow(file, where, f"not valid JSON: {error.msg}") from None
-        except (ValueError, RecursionError) as error:
-            raise BadRow(file, line, _TOO_DEEP if isinstance(error, RecursionError) else str(error)) from None
-        yield line, value
-        advance(end)
+def _document_values(lines: Lines, file: str, is_array: bool, max_bytes: int) -> _Values:
+    """Each value with its last line. An error ends the file, since the next value's start is unknown."""
+    number = size = 0
+    values = ijson.sendable_list()
+    # The C backend would silently replace a lone surrogate with "?".
+    parser = ijson.get_backend("python").items_coro(
+        values, "item" if is_array else "", multiple_values=not is_array, use_float=True
+    )
+    try:
+        for number, line in lines:
+            if (size := size + len(line)) > max_bytes:
+                raise BadRow(file, number, f"the value is over the limit of {format_size(max_bytes)}")
+            if line:
+                parser.send(line.encode())
+            for value in values:
+                _check(value)
+                size = 0
+                yield number, value
+            values.clear()
+        parser.close()
+        yield from ((number, value) for value in values)
+    except InputError:
+        raise
+    except (ijson.JSONError, ValueError) as error:
+        raise BadRow(file, number, f"not valid JSON: {str(error)[:200]}") from None
+    finally:
+        with suppress(ijson.JSONError, ValueError):  # reading may have stopped before the end
+            parser.close()

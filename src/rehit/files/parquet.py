@@ -19,19 +19,20 @@ def parquet_rows(source: Source, columns: Columns, only_wanted: bool) -> Iterato
         import pyarrow.parquet
     with ExitStack() as stack:
         stream: IO[bytes] = source.stream
-        if source.is_packed or not stream.seekable():  # the index is at the end
+        if not source.is_seekable:  # Parquet keeps its metadata at the end of the file
             stream = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(source.stream, stream)
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             found = tuple(table.schema_arrow.names)
-            if complaint := columns.complaint(found):
-                raise InputError(f"{source.name}: {complaint}")
+            if mismatch := columns.mismatch(found):
+                raise InputError(f"{source.name}: {mismatch}")
             names = dict(zip(found, columns.renamed(found), strict=True))
             if only_wanted:
                 names = {old: new for old, new in names.items() if new in columns}
             number = 0
             for batch in table.iter_batches(batch_size=256, columns=list(names), use_threads=False):
+                source.report_progress()
                 for fields in batch.rename_columns([names[old] for old in batch.schema.names]).to_pylist():
                     number += 1
                     yield Row(fields, source.name, number, "row")

@@ -1,4 +1,4 @@
-"""A row that knows where it came from, and reads its values as people type them."""
+"""A row with its file and line, and parsers for numbers, flags and dates as people type them."""
 
 import math
 import re
@@ -43,7 +43,7 @@ def stop(error: BadRow) -> NoReturn:
 
 
 class Row(msgspec.Struct, gc=False):
-    """`fields` holds the values as the file has them. The methods tidy one, or raise BadRow."""
+    """One row of a file. `fields` has the raw values; each typed getter parses one or raises BadRow."""
 
     fields: dict[str, Any]
     file: str

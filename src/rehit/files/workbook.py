@@ -29,7 +29,7 @@ def workbook_rows(source: Source, columns: Columns, on_bad: OnBad) -> Iterator[R
                 if header and sheet.sheet_state == "visible":
                     tables.append((sheet, header))
             fitting = [
-                pair for pair in tables if columns.required and not columns.complaint(tuple(pair[1].cells))
+                pair for pair in tables if columns.required and not columns.mismatch(tuple(pair[1].cells))
             ]
             likeliest = sorted(tables, key=lambda pair: (-pair[1].matched, -pair[1].width))[:1]
             for sheet, header in fitting or likeliest:
@@ -53,7 +53,7 @@ def _open(source: Source) -> Any:
         raise InputError(f"{source.name} unpacks to over {format_size(MAX_WORKBOOK_BYTES)}. Save it as CSV")
     with needs_extra("excel", "Reading a workbook"):
         import openpyxl
-    with warnings.catch_warnings(action="ignore"):  # they are about styles and extensions
+    with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles that it cannot read
         return openpyxl.load_workbook(data, read_only=True, data_only=True)
 
 

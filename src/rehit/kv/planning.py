@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
 from rehit.core.units import format_size
-from rehit.files.text import read_text
 from rehit.kv.compression.names import (
     EXACT_TAIL,
     FULL,
@@ -59,8 +58,14 @@ def read_shape(model: str) -> Shape:
     """`model` is a folder, a config.json or a Hugging Face name."""
     path = _find_config(model)
     try:
-        fields = json.loads(read_text(path, max_bytes=_MAX_CONFIG_BYTES))
-    except (json.JSONDecodeError, RecursionError) as error:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_CONFIG_BYTES + 1)
+        if len(data) > _MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path} is larger than the limit of {format_size(_MAX_CONFIG_BYTES)}")
+        fields = json.loads(data)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}") from error
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not JSON: {error}") from error
     if isinstance(fields, dict):
         fields = fields.get("text_config") or fields

@@ -1,4 +1,4 @@
-"""The fields of a row that need more than the shared readers do."""
+"""Parses the fields of a request log that hold JSON, token counts, money or times."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def holds_object(value: object) -> bool:
 
 
 def unpacked(row: Row, name: str, kind: type) -> Any:
-    """A cell of a table holds JSON as text."""
+    """A field's list or object. In a table, the cell holds it as JSON text."""
     value = row.value(name)
     if isinstance(value, str):
         try:
@@ -42,7 +42,8 @@ def amount_of(row: Row, name: str) -> float:
     return amount
 
 
-def moment_of(row: Row) -> float:
+def timestamp_of(row: Row) -> float:
+    """The row's time in seconds."""
     time = row.time("time")
     if 30_000 < time < 70_000:  # a spreadsheet's count of days
         return time * 86_400

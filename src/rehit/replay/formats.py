@@ -1,8 +1,9 @@
-"""Requests from a file, in whichever shape its rows have. Each row is told by its fields."""
+"""Reads requests from a log or a table. A row's field names decide what kind of request it holds."""
 
 import re
 from base64 import b64decode
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,14 +11,14 @@ import msgspec
 
 from rehit.core.errors import InputError
 from rehit.core.prices import Usage
-from rehit.files.reading import JSON_SUFFIXES, read_rows
+from rehit.files.reading import FORMATS, format_of, read_rows
 from rehit.files.rows import BadRow, OnBad, Row, excerpt, fields_found, stop
-from rehit.files.source import Progress, StrPath, suffix_of
-from rehit.files.text import read_lines
+from rehit.files.source import Progress, StrPath, open_source, suffix_of
+from rehit.files.text import MAX_LINE_BYTES, lines_of
 from rehit.protocols.json_text import dumps
 from rehit.protocols.usage import anthropic_usage, openai_usage
 from rehit.replay.dialogues import Messages, messages_in, question_in
-from rehit.replay.fields import amount_of, holds_object, moment_of, token_count, unpacked
+from rehit.replay.fields import amount_of, holds_object, timestamp_of, token_count, unpacked
 from rehit.replay.log import LOG_VERSION, LogRecord
 
 CHAT_PATH = "/v1/chat/completions"
@@ -38,8 +39,8 @@ _QUESTIONS = (
 _SAMPLING = ("temperature", "top_p", "max_tokens", "seed")
 _JSON_CELLS = {"tools": list, "response_format": dict}
 _DIALOGUES = ("turns", "history", "conversations", "conversation")
-# What a log says about a request, under the names that logs use.
-_NOTES = {
+# Fields that describe a request and are not part of it, each with its aliases.
+_METADATA = {
     "time": ("timestamp", "created_at", "date", "datetime", "ts"),
     "tenant": ("tenant_id",),
     "answer": ("response", "completion", "output", "reply"),
@@ -53,7 +54,7 @@ _NOTES = {
     **dict.fromkeys(("latency", "duration", "status", "status_code"), ()),
 }
 _COLUMNS = {
-    **_NOTES,
+    **_METADATA,
     **dict.fromkeys((*_QUESTIONS, *_SAMPLING, "model", "messages", "request", "hash_ids"), ()),
     **dict.fromkeys((*_JSON_CELLS, *_DIALOGUES, "context"), ()),
     "question": ("questions", "user_query", "user_message", "user_prompt", "utterance"),
@@ -63,7 +64,7 @@ _HEADINGS = {*_QUESTIONS, *_COLUMNS["question"], "messages", "request"}
 
 
 class Logged(msgspec.Struct, gc=False):
-    """A request, and what the file knows of its answer."""
+    """One request from a file, with whatever the file records about its answer."""
 
     path: str
     body: bytes
@@ -74,7 +75,7 @@ class Logged(msgspec.Struct, gc=False):
     bypass: str = ""
     failed: bool = False
     answer: str | None = None
-    label: str = ""  # requests with one label have one answer
+    label: str = ""  # requests with the same label have the same answer
     answer_bytes: int = 0
     usage: Usage | None = None
     cost: float = 0.0
@@ -86,7 +87,7 @@ class Logged(msgspec.Struct, gc=False):
 
 
 class Blocks(msgspec.Struct, gc=False):
-    """A request in a Mooncake trace. Each id stands for a block of the prompt and all before it."""
+    """A request in a Mooncake trace. Each id is a hash of the prompt up to the end of one block."""
 
     ids: list[int | str]
     num_tokens: int
@@ -105,7 +106,7 @@ def read_requests(
     suffix = suffix_of(str(path))
     for row in _rows(path, suffix, encoding, progress, on_bad):
         try:
-            yield from requests_in(row, model, is_json=suffix in JSON_SUFFIXES)
+            yield from requests_in(row, model, is_json=FORMATS.get(suffix) == "json")
         except BadRow as error:
             on_bad(error)
 
@@ -114,12 +115,18 @@ def _rows(
     path: StrPath, suffix: str, encoding: str | None, progress: Progress | None, on_bad: OnBad
 ) -> Iterator[Row]:
     if suffix == ".txt":
-        first = next((line.strip() for _, line in read_lines(path, encoding=encoding) if line.strip()), "")
-        is_header = any(cell.strip(' "').lower() in _HEADINGS for cell in re.split("[,;|]", first))
-        if not (first.startswith(("{", "[")) or "\t" in first or is_header):
-            lines = read_lines(path, encoding=encoding)
-            return (Row({"question": line}, str(path), number) for number, line in lines if line.strip())
-    return read_rows(path, optional=_COLUMNS, encoding=encoding, progress=progress, on_bad=on_bad)
+        with open_source(path, progress=progress) as source:
+            lines = (pair for pair in lines_of(source, encoding, on_bad, MAX_LINE_BYTES) if pair[1].strip())
+            if not format_of(source) and (first := next(lines, None)) and not _is_header(first[1]):
+                for number, line in chain([first], lines):
+                    yield Row({"question": line}, source.name, number)
+                return
+    yield from read_rows(path, optional=_COLUMNS, encoding=encoding, progress=progress, on_bad=on_bad)
+
+
+def _is_header(line: str) -> bool:
+    """Spreadsheets save tables as .txt too."""
+    return "\t" in line or any(cell.strip(' "\n').lower() in _HEADINGS for cell in re.split("[,;|]", line))
 
 
 def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged] | list[Blocks]:
@@ -130,27 +137,27 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
         return [_recorded(row)]
     for name in ("request", "params", "body"):
         if holds_object(fields.get(name)):
-            return [_addressed(row, _noted(row, unpacked(row, name, dict)))]
-    # A workbook's numbers and dates are typed too, yet its row is a table's and not a request's body.
+            return [_with_route(row, _with_metadata(row, unpacked(row, name, dict)))]
+    # A row with JSON types is a request body. A workbook's numbers and dates do not make it one.
     is_typed = is_json or any(
         isinstance(value, dict | list) if row.unit == "row" else not isinstance(value, str)
         for value in fields.values()
     )
     if "messages" in fields or (is_typed and "model" in fields and ("prompt" in fields or "input" in fields)):
         if is_typed:
-            body = {name: value for name, value in fields.items() if name not in _NOTES}
+            body = {name: value for name, value in fields.items() if name not in _METADATA}
         else:
             body = _chat(row, model, unpacked(row, "messages", list))
         if is_typed and "messages" in fields:
             body["messages"] = unpacked(row, "messages", list)
         body.setdefault("model", model or UNNAMED_MODEL)
-        return [_addressed(row, _noted(row, body))]
+        return [_with_route(row, _with_metadata(row, body))]
     for name in _QUESTIONS:
         if name in fields:
             body = _chat(row, model, question_in(row, name))
             if "embed" in body["model"].lower():
                 body = {"model": body["model"], "input": row.text(name)}
-            return [_noted(row, body)]
+            return [_with_metadata(row, body)]
     for name in _DIALOGUES:
         if name in fields:
             return _dialogue(row, model, unpacked(row, name, list))
@@ -228,18 +235,18 @@ def _dialogue(row: Row, model: str, turns: list[Any]) -> list[Logged]:
     requests = []
     for at, message in enumerate(messages):
         if message["role"] == "user":
-            requests.append(_noted(row, _chat(row, model, messages[: at + 1])))
+            requests.append(_with_metadata(row, _chat(row, model, messages[: at + 1])))
             requests[-1].answer = (messages[at + 1]["content"] or None) if at + 1 < len(messages) else None
     if not requests:
         raise row.error("the dialogue has no turn by the user")
-    if len(requests) > 1:  # the row's figures and label are the whole dialogue's
+    if len(requests) > 1:  # the row's cost, time, usage and label cover the whole dialogue
         for logged in requests:
             logged.cost, logged.seconds = logged.cost / len(requests), logged.seconds / len(requests)
             logged.usage, logged.label = None, ""
     return requests
 
 
-def _addressed(row: Row, logged: Logged) -> Logged:
+def _with_route(row: Row, logged: Logged) -> Logged:
     fields = row.fields
     if "params" in fields and "custom_id" in fields:
         logged.path = "/v1/messages"
@@ -255,17 +262,17 @@ def _addressed(row: Row, logged: Logged) -> Logged:
     return logged
 
 
-def _noted(row: Row, body: dict[str, Any]) -> Logged:
+def _with_metadata(row: Row, body: dict[str, Any]) -> Logged:
     fields = row.fields
     try:
         logged = Logged(guess_path(body), dumps(body), row=row)
     except (TypeError, ValueError) as error:  # Parquet has types that JSON lacks
         raise row.error(f"the request cannot be written as JSON: {error}") from None
-    if _NOTES.keys().isdisjoint(fields):
+    if _METADATA.keys().isdisjoint(fields):
         return logged
     try:
-        logged.time = moment_of(row) if row.has("time") else None
-    except BadRow as error:  # all but the ttl can be worked out without it
+        logged.time = timestamp_of(row) if row.has("time") else None
+    except BadRow as error:  # only the TTL analysis needs the time
         logged.time_problem = str(error)
     logged.tenant = row.text("tenant") if row.has("tenant") else ""
     logged.label = row.text("label") if row.has("label") else ""

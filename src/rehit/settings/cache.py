@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from rehit.core.errors import ConfigError, InputError
+from rehit.core.errors import ConfigError
 from rehit.core.prices import Price
-from rehit.core.units import parse_size
+from rehit.core.units import format_size, parse_size
 from rehit.pipeline.options import PipelineOptions, RefreshOptions
 from rehit.pipeline.request.groups import Group
 from rehit.pipeline.request.rules import Exclusion
@@ -23,7 +23,7 @@ from rehit.stores.tiered.store import TieredStore
 
 MAX_FILE_BYTES = 1_000_000
 
-# What rehit.toml may also hold for `rehit serve`. The library passes over these.
+# Keys of rehit.toml that only `rehit serve` reads. The library ignores them.
 GATEWAY_KEYS = frozenset(
     (
         "upstream service services upstream_key upstream_key_header upstream_timeout client_keys "
@@ -36,6 +36,8 @@ GATEWAY_KEYS = frozenset(
 
 
 class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """Configures the store, the pipeline and semantic matching, for the gateway and the library alike."""
+
     store: Annotated[
         str, Flag("WHERE", "a folder, memory, or a redis://, rediss:// or redis+cluster:// URL")
     ] = ""
@@ -60,7 +62,7 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     audit_rate: Annotated[float, Flag("SHARE", "the share of semantic hits checked upstream (0.05)")] = 0.05
     projection: Annotated[str, Flag("FILE", "a fitted matcher, from calibration or federated training")] = ""
     faq_similarity: float = 0.8
-    seed: int | None = None  # of the choice of audits
+    seed: int | None = None  # seeds the random choice of hits to audit
     tenant_max_error: dict[str, float] = {}
 
     prices: dict[str, Price] = {}
@@ -107,14 +109,16 @@ def folder_of(store: str) -> Path | None:
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
-    from rehit.files.text import read_text
-
     try:
-        return tomllib.loads(
-            read_text(path, max_bytes=MAX_FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n")
-        )
-    except InputError as error:
-        raise ConfigError(str(error)) from None
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is larger than the limit of {format_size(MAX_FILE_BYTES)}")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
     except RecursionError:

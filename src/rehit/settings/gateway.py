@@ -15,9 +15,9 @@ _Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Service(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """One `[[services]]` table. The first whose patterns fit a request takes it."""
+    """One upstream service, from a `[[services]]` table. A request goes to the first that matches it."""
 
-    upstream: str | tuple[str, ...]  # several are replicas
+    upstream: str | tuple[str, ...]  # several URLs are replicas of one service
     name: str = ""
     paths: tuple[str, ...] = ("*",)
     models: tuple[str, ...] = ("*",)
@@ -27,6 +27,8 @@ class Service(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Settings(CacheSettings, frozen=True, kw_only=True):
+    """Configures the gateway: the shared cache settings, plus upstreams, access and the server."""
+
     upstream: Annotated[
         tuple[str, ...], Flag("URL", "the service to cache: a URL, openai or anthropic; repeat for replicas")
     ] = ()

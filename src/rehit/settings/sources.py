@@ -1,4 +1,4 @@
-"""Fills a settings struct from flags, `REHIT_*` variables and a file's table, in that order of rank."""
+"""Fills a settings struct from flags, `REHIT_*` variables and a file's table, in that order of priority."""
 
 import difflib
 import re
@@ -26,6 +26,8 @@ class Flag(NamedTuple):
 
 
 class Field(NamedTuple):
+    """One setting: its type, its flag and variable, and its parser."""
+
     name: str
     type: Any
     flag: Flag | None
@@ -64,7 +66,7 @@ def build(
     file_name: str,
     others: Collection[str] = (),
 ) -> Settings:
-    """`others` are keys that the file may hold for some other reader. A wrong key or value is named."""
+    """`others` are keys in the file to ignore. Any other unknown key, or a bad value, is a ConfigError."""
     fields = {field.name: field for field in fields_of(kind)}
     values = {}
     for key, value in table.items():

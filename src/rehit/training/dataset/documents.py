@@ -9,7 +9,7 @@ from typing import Any
 from rehit.core.errors import ConfigError, InputError
 from rehit.core.units import format_size
 from rehit.files.json_rows import parse_json
-from rehit.files.reading import JSON_SUFFIXES, TABLE_SUFFIXES, read_rows
+from rehit.files.reading import format_of, read_rows
 from rehit.files.rows import BadRow, OnBad, Row, excerpt
 from rehit.files.source import Progress, open_source, suffix_of
 from rehit.files.text import MAX_LINE_BYTES, lines_of
@@ -18,7 +18,6 @@ from rehit.training.dataset.encoding import Document
 from rehit.training.dataset.options import BuildOptions
 from rehit.training.dataset.tokenizer import TokenizerSpec
 
-_ROW_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".xlsx")
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
 
 
@@ -117,11 +116,8 @@ class DocumentReader:
 
 
 def _holds_rows(path: Path, name: str) -> bool:
-    if suffix_of(name) in _ROW_SUFFIXES:
-        return True
     with open_source(path, name) as source:
-        start = source.head.translate(None, b"\0\xef\xbb\xbf\xfe\xff \t\r\n")
-        return start.startswith((b"PAR1", b"PK\3\4", b'{"', b'[{"'))
+        return format_of(source) is not None
 
 
 def _encodable(row: Row, text: str) -> str:
