@@ -63,6 +63,7 @@ def test_compression_is_told_by_content(saved, packer):
         ',q,answer\n0,"Where, café?",Here.\n1,Why?,"One\ntwo"\n',
         "Our answers by topic\n\n" + CSV,
         "sep=,\n" + CSV,
+        f"```csv\n{CSV}```\n",
         CSV + "\ufeffquestion,answer\n",
         JSONL.replace("}\n", "}\n\n").replace("question", "Q"),
         json.dumps(RECORDS),

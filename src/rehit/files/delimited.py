@@ -28,7 +28,9 @@ def delimited_rows(lines: Lines, file: str, columns: Columns, on_bad: OnBad, max
     is_spaced = f"{separator} " in dict(sample)[header.line]
     if len(header.cells) == 1:
         separator = _NO_SEPARATOR  # with one column, a comma is part of the text
-    body = chain((pair for pair in sample if pair[0] >= header.line), lines)
+    body: Lines = chain((pair for pair in sample if pair[0] >= header.line), lines)
+    if sample[0][1].startswith("```"):  # the closing Markdown fence would otherwise be read as a row
+        body = (pair for pair in body if pair[1].strip() != "```")
     yield from columns.rows(header, _records(body, separator, file, on_bad, is_spaced), file, on_bad)
 
 
