@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from rehit.cli.common import add_setting_arguments, print_json, settings_from
+from rehit.cli.common import add_setting_arguments, print_json, progress_bar, settings_from
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
 from rehit.semantic.options import SemanticOptions, upstream_model
@@ -32,9 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rich.console import Console
-    from rich.progress import Progress
-
     with needs_extra("semantic", "Calibration"):
         from rehit.semantic.calibration.thresholds import calibrate, plot
         from rehit.semantic.embedders.factory import open_models
@@ -50,8 +47,8 @@ def run(args: argparse.Namespace) -> None:
     if args.dimensions is not None and not args.save:
         raise ConfigError("--dimensions goes with --save")
     pairs = read_pairs(args.file, args.encoding)
-    embedder, console = open_models(options).embedder, Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    embedder = open_models(options).embedder
+    with progress_bar() as progress:
         task = progress.add_task("Embedding", total=len(pairs))
         calibration, fitted = calibrate(
             pairs,

@@ -7,12 +7,16 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rehit.core.errors import ConfigError, StoreError
 from rehit.settings.cache import folder_of, read_config
 from rehit.settings.gateway import Settings
 from rehit.settings.sources import build, fields_of, suggestion
 from rehit.stores.tiered.store import TieredStore
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 DEFAULT_CONFIG = "rehit.toml"
 _PREFIX = "setting_"  # keeps a setting apart from a command's own flag of the same name
@@ -91,6 +95,14 @@ def store_name(place: str) -> str:
         if is_url
         else str(folder_of(place) or place)
     )
+
+
+def progress_bar(*columns: Any) -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
 
 def print_json(value: object) -> None:

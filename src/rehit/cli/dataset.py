@@ -7,10 +7,9 @@ import warnings
 from typing import TYPE_CHECKING
 
 import msgspec
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from rehit.cli.common import print_json
+from rehit.cli.common import print_json, progress_bar
 from rehit.core.extras import needs_extra
 from rehit.core.loading import load_function
 from rehit.core.units import format_size
@@ -78,9 +77,8 @@ def run(args: argparse.Namespace) -> None:
         options["map"] = load_function(args.map, "--map")
     if args.chat_template:
         options["chat_template"] = read_text(args.chat_template)
-    console = Console(stderr=True)
     columns = "Tokenising", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress_bar(*columns) as bar:
         task = bar.add_task("", total=None)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)

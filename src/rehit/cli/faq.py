@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rehit.cli.common import opened_store, print_json, settings_from
+from rehit.cli.common import opened_store, print_json, progress_bar, settings_from
 from rehit.core.entry import INTERNAL_TAG
 from rehit.core.errors import ConfigError, MissingExtraError, RehitError
 from rehit.core.extras import needs_extra
@@ -35,9 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, path: Path) -> None:
-    from rich.console import Console
-    from rich.progress import Progress
-
     from rehit.semantic.faq.importing import PinScope, pin_rows, read_faq
     from rehit.semantic.faq.superseded import drop_superseded
 
@@ -52,11 +49,7 @@ def run(args: argparse.Namespace, path: Path) -> None:
     )
     pin_scope = PinScope(tenants, models, ANY if args.system is None else args.system, tags)
     answers = read_faq(path, args.encoding)
-    console = Console(stderr=True)
-    with (
-        opened_store(args, must_last=True) as store,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
-    ):
+    with opened_store(args, must_last=True) as store, progress_bar() as progress:
         embedder = _embedder(settings_from(args).embedder) if len(answers) >= _EMBED_FROM else None
         task = progress.add_task("Pinning", total=len(answers))
         entries = pin_rows(store, answers, pin_scope, embedder, lambda count: progress.advance(task, count))

@@ -9,10 +9,8 @@ from collections.abc import Callable
 from datetime import datetime
 
 import msgspec
-from rich.console import Console
-from rich.progress import Progress
 
-from rehit.cli.common import add_setting_arguments, print_json, settings_from
+from rehit.cli.common import add_setting_arguments, print_json, progress_bar, settings_from
 from rehit.cli.remote import gateway_url
 from rehit.core.errors import ConfigError, RehitError
 from rehit.replay.warm.off_peak import Window
@@ -50,8 +48,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.dry_run:
         if options.window and (wait := options.window.seconds_to_open(datetime.now())):
             print(f"Waiting {math.ceil(wait / 60)} minutes for {args.between}.", file=sys.stderr)
-        console = Console(stderr=True)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+        with progress_bar() as bars:
             task = bars.add_task("Warming")
             warmer = Warmer(
                 options, follow_ups, lambda done, total: bars.update(task, completed=done, total=total)

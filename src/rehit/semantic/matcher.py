@@ -13,13 +13,12 @@ from rehit.pipeline.matcher import Match
 from rehit.pipeline.reply.answers import stored_answer
 from rehit.protocols.base import Answer
 from rehit.protocols.text import TextApi
-from rehit.semantic.extraction import is_text, question_of
 from rehit.semantic.faq.pinned import FixedMatch, PinnedMatcher, conversation_of, pinned_answer
 from rehit.semantic.judging.judges import agrees
 from rehit.semantic.judging.local import digest_of
 from rehit.semantic.lookup.hits import Hit, HitLog
 from rehit.semantic.options import SemanticOptions
-from rehit.semantic.questions import LookupResult, UpstreamAnswer, UserQuestion
+from rehit.semantic.questions import LookupResult, UpstreamAnswer, UserQuestion, is_text, question_of
 from rehit.semantic.runner import CacheRunner
 from rehit.stores.tiered.store import TieredStore
 

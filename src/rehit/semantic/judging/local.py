@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rehit.core.bounded import BoundedMap
 from rehit.semantic.embedders.base import Embedder
 from rehit.semantic.guards.parsing import parse
 from rehit.semantic.guards.vetoes import veto, vetoes
@@ -76,14 +77,12 @@ class LocalJudge:
     def __init__(self, embedder: Embedder) -> None:
         self._embedder = embedder
         self._meaning = lru_cache(maxsize=256)(self._embed)
-        self._signatures: dict[str, AnswerSignature] = {}  # by digest, since canned answers recur
+        self._signatures = BoundedMap[str, AnswerSignature](_MAX_REMEMBERED)  # canned answers recur
 
     def read(self, answer: str) -> AnswerSignature:
         digest = digest_of(answer)
         signature = self._signatures.get(digest)
         if signature is None:
-            if len(self._signatures) >= _MAX_REMEMBERED:
-                self._signatures.clear()
             gist = np.concatenate([self._meaning(_ends(answer)), _WORD_WEIGHT * _bag_of_words(answer)])
             signature = self._signatures[digest] = AnswerSignature(digest, packed(gist), facts_of(answer))
         return signature

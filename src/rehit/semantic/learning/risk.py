@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rehit.core.bounded import BoundedMap
 from rehit.semantic.vectors import Numbers
 
 MAX_LABELS = 3000
@@ -33,14 +34,14 @@ class RiskModel:
     """Predicts the chance that a hit is wrong, and finds the highest risk that an error budget allows."""
 
     def __init__(self) -> None:
-        self.labels: dict[str, Label] = {}  # by question, oldest first
+        self.labels = BoundedMap[str, Label](MAX_LABELS)  # by question, oldest first
         self.min_cosine = 1.0  # too few right candidates were seen below this cosine to serve any
         self._look_ups: deque[list[float]] = deque(maxlen=_MAX_LOOK_UPS)
         self._weights: list[float] = []
         self._bias = 0.0
         self._risks: Numbers = np.empty(0)  # the risks of recent look-ups, ascending
         self._errors: Numbers = np.empty(0)  # the expected error rate with each risk as the cut-off
-        self._cut_offs: dict[float, float] = {}
+        self._cut_offs = BoundedMap[float, float](100)  # by budget
         self._changes = 0
 
     def note_look_up(self, features: list[float], count: int = 1) -> None:
@@ -48,8 +49,6 @@ class RiskModel:
 
     def add(self, key: str, label: Label, is_surprise: bool = False) -> None:
         self.labels[key] = label
-        if len(self.labels) > MAX_LABELS:
-            del self.labels[next(iter(self.labels))]
         self._changes += MAX_LABELS if is_surprise else 1
 
     def remove(self, key: str, is_purge: bool) -> None:
@@ -69,15 +68,14 @@ class RiskModel:
         if self._changes >= _REFIT_EVERY + len(self.labels) // 80:
             self._refit()
         if budget not in self._cut_offs:
-            if len(self._cut_offs) > 100:
-                self._cut_offs.clear()
             aim = budget * math.sqrt(budget) / (math.sqrt(budget) + _ROOM)
             fits = (self._errors <= aim) & (self._risks <= _WORST_HIT * budget)
             self._cut_offs[budget] = float(self._risks[fits].max(initial=0.0))
         return self._cut_offs[budget]
 
     def _refit(self) -> None:
-        self._changes, self._cut_offs, self._weights = 0, {}, []
+        self._changes, self._weights = 0, []
+        self._cut_offs.clear()
         self._risks = self._errors = np.empty(0)
         if len(self.labels) < MIN_LABELS or not self._look_ups:
             return

@@ -3,6 +3,7 @@
 import random
 from typing import NamedTuple
 
+from rehit.core.bounded import BoundedMap
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.records import Record
 from rehit.semantic.vectors import unpacked
@@ -28,15 +29,12 @@ class Auditor:
     def __init__(self, options: SemanticOptions, retry_cosine: float) -> None:
         self._rate, self._retry_cosine = options.audit_rate, retry_cosine
         self._rng = random.Random(options.seed)
-        self._last_hits: dict[str, LastHit] = {}
-        self._retry_debt: dict[str, int] = {}  # by context; limits the audits in a run on one topic
+        self._last_hits = BoundedMap[str, LastHit](_MAX_CONTEXTS)
+        self._retry_debt = BoundedMap[str, int](_MAX_CONTEXTS)  # limits the audits in a run on one topic
 
     def note_hit(self, asked: Record, matched: Record) -> None:
-        if len(self._last_hits) >= _MAX_CONTEXTS:
-            self._last_hits.clear()
-            self._retry_debt.clear()
-        if self._retry_debt.get(asked.context):
-            self._retry_debt[asked.context] -= 1
+        if debt := self._retry_debt.get(asked.context):
+            self._retry_debt[asked.context] = debt - 1
         self._last_hits[asked.context] = LastHit(asked.key, asked.time, asked.vector, matched.digest)
 
     def take_last_hit(self, context: str) -> LastHit | None:
