@@ -44,7 +44,7 @@ def test_a_sign_and_a_decimal_comma_are_part_of_a_figure():
     assert facts_of("From -5 or −6 to 1,5, for 2-3 days") == ("-5", "-6", "1,5", "2", "3")
 
 
-def studied(answer):
+def fitted(answer):
     embedder = open_embedder(word_vectors)
     judge, records = LocalJudge(embedder), []
     for number, (question, _) in enumerate(questions(200)):
@@ -60,17 +60,17 @@ def with_reference(question):
 
 @pytest.mark.parametrize("answer", [varied, with_reference])
 def test_varied_answers_are_grouped_by_what_they_say(answer):
-    _, clusters = studied(answer)
+    _, clusters = fitted(answer)
     assert all(len({topic_of(member.question) for member in cluster.members}) == 1 for cluster in clusters)
     assert sum(sorted(len(cluster.members) for cluster in clusters)[-6:]) >= 160
 
 
 def test_canned_answers_must_be_identical():
-    assert studied(canned) == (CANNED, [])
+    assert fitted(canned) == (CANNED, [])
 
 
 def test_answers_that_differ_only_by_a_number_are_never_grouped():
-    assert studied(lambda question: f"The result is {random.Random(question).randrange(10**6)}.") == (
+    assert fitted(lambda question: f"The result is {random.Random(question).randrange(10**6)}.") == (
         None,
         [],
     )

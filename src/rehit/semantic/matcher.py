@@ -168,6 +168,8 @@ class SemanticMatcher(PinnedMatcher):
 
 
 class _SemanticMatch:
+    """One look-up's result. The pipeline reports back through it when it serves or gets an answer."""
+
     def __init__(
         self,
         matcher: SemanticMatcher,

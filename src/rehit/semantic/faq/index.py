@@ -25,6 +25,8 @@ class Row(NamedTuple):
 
 
 class FaqIndex:
+    """Holds the vectors of the pinned rows' questions, with one index for each audience."""
+
     def __init__(self, store: TieredStore, embedder: Embedder, soon: Later | None) -> None:
         self._embedder = embedder
         self._lock = threading.Lock()

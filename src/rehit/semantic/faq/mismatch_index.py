@@ -16,6 +16,8 @@ _ROUNDING = 0.005  # a row's vector is stored in bytes, and a tie goes to the mi
 
 
 class MismatchIndex:
+    """Holds the vectors of the questions that were wrongly given a pinned answer, by tenant and answer."""
+
     def __init__(self, store: TieredStore, embedder: Embedder, soon: Later | None) -> None:
         self._embedder = embedder
         self._lock = threading.Lock()
@@ -25,7 +27,7 @@ class MismatchIndex:
         self.follower = Follower(store, self, MISMATCHES, MISMATCH_PREFIX, soon)
 
     def rules_out(self, tenant: str, row: Row, vector: Vectors, similarity: float) -> bool:
-        """Whether a reported mismatch is as near to the question as the row is. The row's own is ignored."""
+        """Whether a reported mismatch, other than the row's own question, is as near as the row is."""
         with self._lock:
             return any(
                 question != row.question and float(mismatched @ vector) >= similarity - _ROUNDING
