@@ -7,8 +7,9 @@ import anthropic
 import httpx2
 import openai
 
-from rehit.protocols.base import JSON_TYPE, STREAM_TYPE, Answer
+from rehit.protocols.base import JSON_TYPE, Answer
 from rehit.protocols.registry import api_named
+from rehit.protocols.sse import SSE
 
 HI = [{"role": "user", "content": "Hi"}]
 REQUESTS = {
@@ -36,7 +37,7 @@ def identity(name, **fields):
 def read(name, reply, **fields):
     """Judge a plain reply, given as an object, or a stream, given as bytes."""
     if isinstance(reply, bytes):
-        return api_named(name).read(parse(name, **{"stream": True} | fields), STREAM_TYPE, reply)
+        return api_named(name).read(parse(name, **{"stream": True} | fields), SSE.content_type, reply)
     return api_named(name).read(parse(name, **fields), JSON_TYPE, json.dumps(reply).encode())
 
 
@@ -108,7 +109,7 @@ def client_of(name, *pieces, status=200):
     """An SDK client whose every call is answered by these pieces of a body."""
 
     def answer(request):
-        content_type = JSON_TYPE if b"".join(pieces).startswith(b"{") else STREAM_TYPE
+        content_type = JSON_TYPE if b"".join(pieces).startswith(b"{") else SSE.content_type
         return httpx2.Response(status, headers={"content-type": content_type}, content=iter(pieces))
 
     kind = anthropic.Anthropic if name == "messages" else openai.OpenAI

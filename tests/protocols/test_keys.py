@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rehit.core.errors import ConfigError
 from rehit.protocols.base import MAX_DEPTH, BadRequest
 from rehit.protocols.ignore import IgnoreRule
-from rehit.protocols.registry import api_named, find_api, model_in
+from rehit.protocols.registry import api_named, find_api
 from tests.protocols.support import HI, REQUESTS, TEXT_APIS, WITH_USAGE, identity, parse
 
 CHAT = api_named("chat")
@@ -227,8 +227,11 @@ def test_bypass(name, fields, reason):
 def test_routes():
     assert find_api("POST", "/openai/deployments/d/chat/completions").name == "chat"
     assert find_api("POST", "/v2/models/m/versions/2/infer").name == "kserve"
-    assert model_in("/v2/models/my%20net/infer") == "my net"
-    assert (model_in("/openai/deployments/d/embeddings"), model_in("/v1/embeddings")) == ("d", "")
+    assert api_named("kserve").parse(b'{"inputs":[]}', {}, path="/v2/models/my%20net/infer").model == "my net"
+    assert (
+        CHAT.model_in("/openai/deployments/d/chat/completions"),
+        CHAT.model_in("/v1/chat/completions"),
+    ) == ("d", "")
     assert find_api("GET", "/v1/responses") is None
     assert find_api("POST", "/v1/messages/count_tokens") is None
     assert find_api("POST", "/v1/threads/t/messages").parse(b'{"role":"user","content":"Hi"}', {}) is None
@@ -311,7 +314,7 @@ def test_layout_and_field_order_do_not_count(seed, indent, is_ascii):
 def test_any_json_can_be_parsed_and_described(name, turns, value):
     api = api_named(name)
     fields = dict.fromkeys(("tools", "system", "text", "stream_options", "n", "model"), value)
-    query = parse(name, ignore=[IgnoreRule(pattern="a")], **fields, **{api.turns_field: turns})
+    query = parse(name, ignore=[IgnoreRule(pattern="a")], **fields, **{api.prompt_field: turns})
     assert json.loads(query.identity)[1].keys() == query.canonical.keys()
     assert isinstance(api.conversation(query).question, str)
     assert all(isinstance(segment.text, str) for segment in api.prefix(query))

@@ -12,7 +12,6 @@ from rehit.core.prices import Usage
 from rehit.protocols.base import Answer, Unfit
 from rehit.protocols.registry import api_named
 from rehit.protocols.sse import parse_events
-from rehit.protocols.usage import anthropic_usage, openai_usage
 from tests.protocols.support import (
     REQUESTS,
     TEXT_APIS,
@@ -161,6 +160,7 @@ def test_event_grammar():
 
 
 def test_cached_tokens_mean_the_same_for_every_provider():
+    openai_usage, anthropic_usage = api_named("chat").usage, api_named("messages").usage
     expected = Usage(input=20, output=1, cache_read=80)
     details = {"cached_tokens": 80}
     assert (
@@ -180,6 +180,7 @@ def test_cached_tokens_mean_the_same_for_every_provider():
 
 
 def test_cache_writes_and_missing_counts():
+    openai_usage, anthropic_usage = api_named("chat").usage, api_named("messages").usage
     written = {"cache_creation_input_tokens": 9, "cache_creation": {"ephemeral_1h_input_tokens": 4}}
     assert anthropic_usage({"input_tokens": 1} | written) == Usage(1, 0, 0, 5, 4)
     assert openai_usage(USAGE | {"prompt_tokens_details": {"cache_write_tokens": 4}}) == Usage(1, 7, 0, 4)

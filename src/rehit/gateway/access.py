@@ -1,7 +1,6 @@
 """Who may use a gateway that spends its own key or runs its own model."""
 
 import ipaddress
-import re
 from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
@@ -10,15 +9,7 @@ from rehit.pipeline.exchange import Call, Reply, Request, Upstream, header_value
 from rehit.pipeline.reply import replies
 from rehit.pipeline.request.credentials import Credentials
 from rehit.pipeline.request.groups import Callers, digest_name
-from rehit.protocols.registry import find_api
-
-_NAME = r"[\w:@-][\w.:@-]*"
-_PREFIX = rf"(/api|/openai|/anthropic)?(/v1|/deployments/{_NAME})?"
-_CACHED_ROUTE = re.compile(
-    rf"{_PREFIX}/(chat/completions|completions|responses|embeddings|messages|audio/transcriptions)"
-    rf"|/v2/models/{_NAME}(/versions/{_NAME})?/infer"
-)
-_MODELS_ROUTE = re.compile(rf"{_PREFIX}/models(/{_NAME}){{0,2}}")
+from rehit.protocols.registry import find_api, is_model_list, is_provider_route
 
 
 def is_loopback(host: str) -> bool:
@@ -40,10 +31,10 @@ class CachedRoutesOnly:
 
     async def send(self, call: Call) -> Reply:
         request = call.request
-        if request.method == "POST" and _CACHED_ROUTE.fullmatch(request.path):
+        if request.method == "POST" and is_provider_route(request.path):
             if call.api is None:
                 return _refusal(request, 400, f"The body is not a request for {request.path}.")
-        elif not (request.method == "GET" and _MODELS_ROUTE.fullmatch(request.path)):
+        elif not (request.method == "GET" and is_model_list(request.path)):
             return _refusal(
                 request, 403, "With its own key, this gateway forwards only cached routes and /models."
             )

@@ -10,6 +10,7 @@ from rehit.gateway.access import CachedRoutesOnly
 from rehit.pipeline.exchange import Request, ServiceSelector, Upstream, header_value
 from rehit.pipeline.request.credentials import secret_value
 from rehit.protocols.base import BadRequest
+from rehit.protocols.registry import lacks_version
 from rehit.settings.gateway import Service, Settings
 from rehit.stores.tiered.store import TieredStore
 from rehit.upstreams.http import HttpUpstream
@@ -22,7 +23,6 @@ _PROVIDER_DOMAINS = (
     "amazonaws.com together.xyz together.ai fireworks.ai x.ai cohere.com cohere.ai perplexity.ai "
     "cerebras.ai"
 ).split()
-_UNVERSIONED = re.compile(r"/(chat/completions|completions|responses|embeddings|messages|models|audio)(/|$)")
 
 
 class _Route(NamedTuple):
@@ -67,7 +67,7 @@ class Services(ServiceSelector):
 
     def full_path(self, path: str) -> str:
         """Adds the /v1 that every upstream was given with, where the client's base URL lacks it."""
-        return "/v1" + path if self._are_versioned and _UNVERSIONED.match(path) else path
+        return "/v1" + path if self._are_versioned and lacks_version(path) else path
 
     def replicas(self) -> list[dict[str, Any]]:
         return [replica for router in self._routers for replica in router.status()]

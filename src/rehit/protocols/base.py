@@ -1,19 +1,22 @@
-"""What the pipeline asks of a wire API."""
+"""`Api`: all that the rest of rehit may know about a wire API."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from enum import IntEnum
 from typing import Any, ClassVar, Final
+from urllib.parse import unquote
 
 import msgspec
 
 from rehit.core.errors import InputError
 from rehit.core.prices import Usage
+from rehit.protocols.framing import Framing
 from rehit.protocols.ignore import IgnoreRule
 
 MAX_DEPTH = 200
 
 JSON_TYPE: Final = "application/json"
-STREAM_TYPE: Final = "text/event-stream; charset=utf-8"
 
 # Forms are stored with entries, so their names never change.
 PLAIN: Final = "json"
@@ -21,6 +24,9 @@ STREAM: Final = "stream"
 
 # Request headers that choose a version, a feature or a model.
 ANSWER_HEADERS: Final = ("anthropic-beta", "anthropic-version", "azureml-model-deployment", "openai-beta")
+
+PATH_NAME: Final = r"[\w:@-][\w.:@-]*"  # one segment of a path, and never `..`
+PATH_PREFIX: Final = rf"(/api|/openai|/anthropic)?(/v1|/deployments/{PATH_NAME})?"
 
 
 class BadRequest(InputError):
@@ -32,10 +38,10 @@ class BadRequest(InputError):
 
 
 class Query(msgspec.Struct, kw_only=True):
-    """A parsed request."""
+    """A request as its API has read it: what counts in the key, and what form of reply it wants."""
 
     body: dict[str, Any]  # never changed after parsing
-    model: str  # empty where the path names it
+    model: str  # from the body, or else from the path
     identity: bytes  # canonical form of all in the body and headers that changes the answer
     form: str  # the shape of reply that is wanted; requests that differ only here share a key
     stream: bool = False
@@ -65,19 +71,82 @@ class Unfit(msgspec.Struct):
     usage: Usage | None = None
 
 
+class Resemblance(IntEnum):
+    """How much a body without a path looks like a request to one API."""
+
+    NONE = 0
+    SHAPE = 1  # it has the API's main field, as requests to other APIs may
+    DISTINCT = 2  # it has something that sets the API apart
+
+
 class Api(ABC):
+    """One wire API, such as chat completions: its routes, its fields, its replies and its errors.
+
+    Code outside this package calls these methods, and never asks which API it has. Instances hold no state.
+    """
+
     name: ClassVar[str]  # in keys and stored entries, so it never changes
     layer: ClassVar[str]
-    header_names: ClassVar[tuple[str, ...]] = (*ANSWER_HEADERS, "content-encoding")  # all that `parse` reads
+    framing: ClassVar[Framing | None] = None  # None if replies are never streams
 
-    @abstractmethod
+    route: ClassVar[str]  # how the path ends
+    version_prefix: ClassVar[str] = "/v1"
+    model_in_path: ClassVar[re.Pattern[str] | None] = None  # its first group is the model's name
+
+    header_names: ClassVar[tuple[str, ...]] = (*ANSWER_HEADERS, "content-encoding")  # all that `parse` reads
+    key_header: ClassVar[str] = "authorization"  # where the provider expects an API key
+    required_headers: ClassVar[tuple[tuple[str, str], ...]] = ()  # with the values that rehit itself sends
+
+    prompt_field: ClassVar[str] = "input"  # holds the turns, the prompt or the inputs
+    system_field: ClassVar[str] = ""  # holds the system prompt, where that is not a turn
+    end_user_fields: ClassVar[tuple[str, ...]] = ()  # dots lead into objects
+    batch_fields: ClassVar[frozenset[str]] = frozenset()  # mark a row of a batch file that gives no URL
+
+    @property
+    def usual_path(self) -> str:
+        return self.version_prefix + self.route
+
+    def serves(self, path: str) -> bool:
+        """Whether the path is this API's under any prefix. It has no query string or final slash."""
+        return path.endswith(self.route)
+
+    def is_provider_route(self, path: str) -> bool:
+        """Like `serves`, but only under a prefix that providers use. This guards the gateway's own key."""
+        return re.fullmatch(PATH_PREFIX + re.escape(self.route), path) is not None
+
+    def model_in(self, path: str) -> str:
+        match = self.model_in_path and self.model_in_path.search(path)
+        return unquote(match[1]) if match else ""
+
+    def recognises(self, body: dict[str, Any]) -> Resemblance:
+        """Whether a logged body that has no path is a request to this API."""
+        return Resemblance.NONE
+
     def parse(
-        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = ()
+        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = (), path: str = ""
     ) -> Query | None:
         """None if the body has another API's shape. Raises BadRequest.
 
         Header names are lower case, and the values of a repeated header are joined by commas.
         """
+        query = self._parse(body, headers, ignore, path)
+        if query is not None and not query.model:
+            query.model = self.model_in(path)
+        return query
+
+    @abstractmethod
+    def _parse(
+        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
+    ) -> Query | None: ...
+
+    def end_user(self, query: Query) -> str:
+        """The person on whose behalf the caller asks; empty if the request names nobody."""
+        values = (field_at(query.body, name) for name in self.end_user_fields)
+        return next((str(value) for value in values if value not in (None, "")), "")
+
+    def is_json(self, body: bytes, headers: Mapping[str, str]) -> bool:
+        """Whether a request's body is one JSON object, so that `Query.body` can stand in for it."""
+        return body.lstrip()[:1] == b"{"
 
     @abstractmethod
     def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
@@ -91,6 +160,13 @@ class Api(ABC):
     def error_body(self, status: int, message: str) -> bytes:
         """An error as this API's provider would send it."""
 
+    def usage(self, counts: Any) -> Usage | None:
+        """Reads the object in which a reply gives its token counts."""
+        return None
+
+    def is_stream(self, content_type: str) -> bool:
+        return self.framing is not None and self.framing.is_stream(content_type)
+
     def is_ending(self, tail: bytes) -> bool:
         """Whether the last 64 KB of a stream so far hold its final event."""
         return False
@@ -98,3 +174,26 @@ class Api(ABC):
     def reply_headers(self, content_type: str, body: bytes) -> list[tuple[bytes, bytes]]:
         """Headers, besides the content type, without which a client cannot read this answer."""
         return []
+
+    def stored_reply_id(self, first_bytes: bytes) -> str:
+        """The id under which the server keeps the reply that begins with these bytes, if it keeps one."""
+        return ""
+
+    def stored_reply_in(self, path: str) -> str:
+        """The id of a kept reply, if the path is one that fetches, cancels or deletes it."""
+        return ""
+
+    def continued_reply(self, query: Query) -> str:
+        """The id of the kept reply that the request continues, if any."""
+        return ""
+
+    def sequence_id(self, query: Query) -> object:
+        """What names the server-side session that the request belongs to, if any."""
+        return None
+
+
+def field_at(fields: Any, path: str) -> Any:
+    """The value at a dotted path, or None."""
+    for name in path.split("."):
+        fields = fields.get(name) if isinstance(fields, dict) else None
+    return fields

@@ -52,7 +52,7 @@ def bypassed(reason: str, model: Any = "") -> Query:
 
 
 def model_name(model: Any) -> str:
-    """The name as stores and logs can hold it. The identity has the exact one."""
+    """The name without lone surrogates, which stores and logs cannot hold. The key uses the exact name."""
     if type(model) is not str:
         return ""
     return model if model.isascii() else model.encode(errors="replace").decode()

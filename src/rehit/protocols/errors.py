@@ -1,8 +1,8 @@
-"""Errors in the shapes that the providers' SDKs read."""
+"""What the providers' error bodies have in common."""
 
 from rehit.protocols.json_text import dumps
 
-_TYPES = {
+ERROR_KINDS = {
     401: "authentication_error",
     402: "billing_error",
     403: "permission_error",
@@ -15,11 +15,12 @@ _TYPES = {
 }
 
 
-def openai_error(status: int, message: str) -> bytes:
+def default_error(status: int, message: str) -> bytes:
+    """OpenAI's shape, which most clients read. It also answers requests that belong to no API."""
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    return dumps({"error": {"message": message, "type": kind, "param": None, "code": _TYPES.get(status)}})
+    return dumps(
+        {"error": {"message": message, "type": kind, "param": None, "code": ERROR_KINDS.get(status)}}
+    )
 
 
-def anthropic_error(status: int, message: str) -> bytes:
-    kind = _TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
-    return dumps({"type": "error", "error": {"type": kind, "message": message}, "request_id": None})
+openai_error = default_error

@@ -17,7 +17,7 @@ _COUNT_BRACKETS_UP_TO = 4096  # in longer bodies, which are mostly text, walking
 
 
 class _NonFinite(float):
-    """msgspec would write an infinity as null. It refuses a subclass, which sends it down the slow path."""
+    """An infinity or NaN. msgspec writes those as null, but refuses a subclass, so `json` writes it."""
 
 
 def _reply_float(text: str) -> float:
@@ -58,7 +58,7 @@ def loads(text: bytes | str) -> Any:
 
 
 def load_request(body: bytes, allow_nan: bool = False) -> tuple[Any, bool]:
-    """The value, and whether it says all that the text says. Raises BadRequest.
+    """The value, and whether it represents the text exactly. Raises BadRequest.
 
     It does not when an object repeats a field or a number is too fine for a double: servers differ on those.
     """
@@ -80,7 +80,7 @@ def load_request(body: bytes, allow_nan: bool = False) -> tuple[Any, bool]:
 
 
 def _lost_no_field(body: bytes, value: Any) -> bool:
-    """A repeated field takes its colon with it. Only an escaped colon could make up the count."""
+    """Dropping a repeated field drops a colon, so compare counts. An escaped colon could hide the loss."""
     again = _encode(value)
     return again == body or (
         again.count(b":") == body.count(b":") and b"\\u003a" not in body and b"\\u003A" not in body

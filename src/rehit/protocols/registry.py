@@ -1,47 +1,84 @@
-"""Which API a request belongs to."""
+"""The list of APIs, and which of them a request belongs to."""
 
 import re
-from urllib.parse import unquote
+from typing import Any
 
 from rehit.protocols.anthropic.messages import MessagesApi
-from rehit.protocols.base import Api
+from rehit.protocols.base import PATH_NAME, PATH_PREFIX, Api
 from rehit.protocols.kserve.infer import KServeApi
 from rehit.protocols.openai.chat import ChatApi
 from rehit.protocols.openai.completions import CompletionsApi
 from rehit.protocols.openai.embeddings import EmbeddingsApi
 from rehit.protocols.openai.responses import ResponsesApi
 from rehit.protocols.openai.transcriptions import TranscriptionsApi
+from rehit.protocols.per_input import PerInputApi
+from rehit.protocols.text import TextApi
 
-_BY_ENDING: dict[str, Api] = {
-    "/chat/completions": ChatApi(),
-    "/completions": CompletionsApi(),
-    "/responses": ResponsesApi(),
-    "/messages": MessagesApi(),
-    "/embeddings": EmbeddingsApi(),
-    "/audio/transcriptions": TranscriptionsApi(),
-}
-_KSERVE = KServeApi()
-_KSERVE_PATH = re.compile(r"/v2/models/[^/]+(/versions/[^/]+)?/infer$")
-_MODEL_IN_PATH = re.compile(r"/(?:v2/models|openai/deployments)/([^/]+)/")
-_BY_NAME = {api.name: api for api in (*_BY_ENDING.values(), _KSERVE)}
+# A new protocol is one more line here. Where two APIs fit a path or a body, the earlier one wins.
+APIS: list[Api] = [
+    ChatApi(),
+    CompletionsApi(),
+    ResponsesApi(),
+    MessagesApi(),
+    EmbeddingsApi(),
+    TranscriptionsApi(),
+    KServeApi(),
+]
+
+_MODEL_LIST = re.compile(rf"{PATH_PREFIX}/models(/{PATH_NAME}){{0,2}}")
+_UNCACHED_ROUTES = ("/models", "/audio")
 
 
 def find_api(method: str, path: str) -> Api | None:
     """The API of a cached route, under any prefix. The body still has to have that API's shape."""
-    if method != "POST":
-        return None
-    path = path.partition("?")[0].removesuffix("/")
-    for ending, api in _BY_ENDING.items():
-        if path.endswith(ending):
-            return api
-    return _KSERVE if _KSERVE_PATH.search(path) else None
-
-
-def model_in(path: str) -> str:
-    """The model that a KServe or Azure path names; empty for any other path."""
-    match = _MODEL_IN_PATH.search(path)
-    return unquote(match[1]) if match else ""
+    if method == "POST":
+        path = path.partition("?")[0].removesuffix("/")
+        for api in APIS:
+            if api.serves(path):
+                return api
+    return None
 
 
 def api_named(name: str) -> Api | None:
-    return _BY_NAME.get(name)
+    return next((api for api in APIS if api.name == name), None)
+
+
+def guess_api(body: dict[str, Any]) -> Api:
+    """The API that a logged body most likely went to, when the log does not give its path."""
+    return max(APIS, key=lambda api: api.recognises(body))
+
+
+def batch_api(row: dict[str, Any]) -> Api | None:
+    """The API whose batch files have rows like this one, if the row's shape alone says so."""
+    return next((api for api in APIS if api.batch_fields and api.batch_fields <= row.keys()), None)
+
+
+def is_provider_route(path: str) -> bool:
+    """Whether the whole path is a cached route as providers spell it, with no unknown prefix."""
+    return any(api.is_provider_route(path) for api in APIS)
+
+
+def is_model_list(path: str) -> bool:
+    return _MODEL_LIST.fullmatch(path) is not None
+
+
+def lacks_version(path: str) -> bool:
+    """Whether the path is a known route that should have /v1 in front of it."""
+    routes = (api.route for api in APIS if api.version_prefix == "/v1")
+    return f"{path}/".startswith(tuple(f"{route}/" for route in (*routes, *_UNCACHED_ROUTES)))
+
+
+def stored_reply_in(path: str) -> str:
+    """The id of a reply that the server keeps, if the path names one."""
+    return next(filter(None, (api.stored_reply_in(path) for api in APIS)), "")
+
+
+def embeddings_beside(api: TextApi, path: str) -> tuple[PerInputApi, str]:
+    """The embeddings API of the server that answers `api` at `path`, and its path there."""
+    embeddings = api_named(api.embeddings_api)
+    assert isinstance(embeddings, PerInputApi)
+    return embeddings, path.rstrip("/").removesuffix(api.route) + embeddings.route
+
+
+def model_in(path: str) -> str:
+    return next(filter(None, (api.model_in(path) for api in APIS)), "")

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from rehit.protocols.base import Answer
+from rehit.protocols.framing import Framing
 from rehit.protocols.json_text import loads
-from rehit.protocols.sse import parse_events
+from rehit.protocols.sse import SSE
 
 _BOOKKEEPING = frozenset(
     (
@@ -19,16 +20,17 @@ _POSITIONS = ("index", "output_index", "content_index", "summary_index")
 _Fields = defaultdict[tuple[object, ...], list[str]]
 
 
-def all_text(answer: Answer) -> str:
+def all_text(answer: Answer, framing: Framing | None = SSE) -> str:
     """A stream's pieces are joined field by field, so a secret that spans two chunks is still seen."""
-    streamed = answer.content_type.lower().startswith("text/event-stream")
-    documents = [data for _, data in parse_events(answer.body)] if streamed else [answer.body]
+    documents = [answer.body]
+    if framing and framing.is_stream(answer.content_type) and framing.could_be_stream(answer.body):
+        documents = [data for _, data in framing.events(answer.body)]
     fields: _Fields = defaultdict(list)
     for number, document in enumerate(documents):
         if document.strip() == b"[DONE]":
             continue
         with suppress(ValueError, RecursionError):
-            if isinstance(value := loads(document), dict):  # a transcript of digits is JSON too
+            if isinstance(value := loads(document), dict):  # a plain transcript such as `42` also parses
                 _collect(value, (), fields)
                 continue
         fields[number,].append(document.decode("utf-8", "replace"))

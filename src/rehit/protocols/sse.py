@@ -3,13 +3,30 @@
 from codecs import BOM_UTF8
 from typing import Any
 
+from rehit.protocols.framing import Events, Framing
 from rehit.protocols.json_text import dumps
 
 DONE = b"data: [DONE]\n\n"
 
 
-def parse_events(body: bytes) -> list[tuple[bytes, bytes]]:
-    """The name and data of each event. A last event without its blank line has not happened."""
+class ServerSentEvents(Framing):
+    content_type = "text/event-stream; charset=utf-8"
+
+    def is_stream(self, content_type: str) -> bool:
+        return "event-stream" in content_type.lower()
+
+    def could_be_stream(self, body: bytes) -> bool:
+        return not body[:64].lstrip().startswith(b"{")
+
+    def events(self, body: bytes) -> Events:
+        return parse_events(body)
+
+
+SSE = ServerSentEvents()
+
+
+def parse_events(body: bytes) -> Events:
+    """The name and data of each event. A last event that lacks its blank line is left out."""
     events = []
     for block in _with_plain_newlines(body).removeprefix(BOM_UTF8).split(b"\n\n")[:-1]:
         if block.startswith(b"data: ") and b"\n" not in block:
@@ -21,7 +38,7 @@ def parse_events(body: bytes) -> list[tuple[bytes, bytes]]:
     return events
 
 
-def last_events(tail: bytes, count: int) -> list[tuple[bytes, bytes]]:
+def last_events(tail: bytes, count: int) -> Events:
     """Up to `count` events from the end of a stream, at a cost that does not grow with the rest."""
     tail = _with_plain_newlines(tail)
     start = len(tail)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 from blake3 import blake3
@@ -10,7 +10,7 @@ from blake3 import blake3
 from rehit.core.entry import Layer
 from rehit.core.prices import Usage
 from rehit.protocols import sse
-from rehit.protocols.base import JSON_TYPE, PLAIN, STREAM, STREAM_TYPE, Answer, Api, Query, Unfit
+from rehit.protocols.base import JSON_TYPE, PLAIN, STREAM, Answer, Api, Query, Unfit, field_at
 from rehit.protocols.canonical import (
     bypassed,
     canonical_fields,
@@ -20,18 +20,14 @@ from rehit.protocols.canonical import (
     model_name,
 )
 from rehit.protocols.conversation import Content, Conversation, Segment, describe, segment
-from rehit.protocols.errors import openai_error
+from rehit.protocols.framing import Events, Framing
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields, without_text
 from rehit.protocols.json_text import dumps, load_request, loads
-from rehit.protocols.usage import openai_usage
+from rehit.protocols.openai.provider import HARMLESS_FIELDS
+from rehit.protocols.prompt_cache import PromptCache
 
-# Replies are read as if they had the documented shape. One that has not ends in one of these.
+# Replies are read without checking their shape first, so a malformed one raises one of these.
 MISSHAPEN = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
-
-OPENAI_HARMLESS = frozenset(
-    {"stream", "user", "safety_identifier", "metadata", "store", "service_tier"}
-    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-)
 
 _SCHEMA_FIELDS = (
     "guided_json",
@@ -42,8 +38,16 @@ _SCHEMA_FIELDS = (
     "grammar",
 )
 _NO_USAGE = Usage()
+OPENAI_HARMLESS = HARMLESS_FIELDS
 
-Events = list[tuple[bytes, bytes]]
+
+class Sampling(NamedTuple):
+    """A request's sampling settings, as it gave them. None means that the server's default applies."""
+
+    temperature: Any
+    top_p: Any
+    top_k: Any
+    seed: Any
 
 
 class Assembly(msgspec.Struct):
@@ -55,21 +59,27 @@ class Assembly(msgspec.Struct):
 
 
 class TextApi(Api):
-    layer = Layer.ANSWER
-    turns_field: ClassVar[str]
-    system_field: ClassVar[str] = ""
-    harmless: ClassVar[frozenset[str]]
-    shapers: ClassVar[Mapping[str, Callable[[Any], Any]]]
+    """An API that generates text: it reads conversations, and converts between streams and plain replies."""
 
-    def parse(
-        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = ()
+    layer = Layer.ANSWER
+    framing: ClassVar[Framing] = sse.SSE
+    harmless: ClassVar[frozenset[str]]  # fields that cannot change the answer, and so stay out of the key
+    shapers: ClassVar[Mapping[str, Callable[[Any], Any]]]  # by field, what gives its canonical form
+    is_chat: ClassVar[bool] = True  # False if the model continues a text, and does not answer turns
+    sampling_fields: ClassVar[tuple[str, str, str, str]] = ("temperature", "top_p", "top_k", "seed")
+    usage_field: ClassVar[str] = "usage"
+    prompt_cache: ClassVar[PromptCache | None] = None
+    embeddings_api: ClassVar[str] = "embeddings"  # the name of the API that embeds text on the same server
+
+    def _parse(
+        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
     ) -> Query | None:
         if "content-encoding" in headers and is_encoded(headers):
             return bypassed("encoded")
         fields, is_exact = load_request(body)
         if type(fields) is not dict or not self._has_shape(fields):
             return None
-        model, stream = model_name(fields.get("model")), fields.get("stream")
+        model, stream = model_name(fields.get("model")), self._asks_for_stream(fields, path)
         canonical = self._canonical(fields)
         if ignore:
             canonical = self._ignoring(canonical, rules_for(ignore, model))
@@ -87,25 +97,25 @@ class TextApi(Api):
         )
 
     def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
-        says_stream = "event-stream" in content_type.lower()
-        is_stream = (says_stream or query.stream) and not body[:64].lstrip().startswith(b"{")
+        says_stream = self.framing.is_stream(content_type)
+        is_stream = (says_stream or query.stream) and self.framing.could_be_stream(body)
         try:
             if is_stream:
-                events = sse.parse_events(body)
+                events = self.framing.events(body)
                 if not events and not says_stream:
                     return Unfit("malformed")
                 assembly = self._assemble(events, query.body)
                 reply, fault = assembly.reply, assembly.fault
             else:
                 reply, fault = loads(body), ""
-            usage = self._usage(reply.get("usage"))
+            usage = self.usage(reply.get(self.usage_field))
             fault = fault or ("error" if reply.get("error") else self._fault(reply))
         except MISSHAPEN:
             return Unfit("malformed")
         if fault:
             return Unfit(fault, usage)
         if is_stream != says_stream:
-            content_type = STREAM_TYPE if is_stream else JSON_TYPE
+            content_type = self.framing.content_type if is_stream else JSON_TYPE
         return Answer(
             body=body,
             content_type=content_type or JSON_TYPE,
@@ -122,13 +132,32 @@ class TextApi(Api):
         except MISSHAPEN:
             return None
 
-    def error_body(self, status: int, message: str) -> bytes:
-        return openai_error(status, message)
+    @property
+    def needs_breakpoints(self) -> bool:
+        """Whether the provider caches a prompt only where the request marks it."""
+        return self.prompt_cache is not None and not self.prompt_cache.rules.marks_the_end
+
+    def sampling(self, query: Query) -> Sampling:
+        return Sampling(*(field_at(query.body, name) for name in self.sampling_fields))
+
+    def question_body(self, model: str, question: str) -> dict[str, Any]:
+        """The body of a request that asks one question, for a short answer.
+
+        It sets no temperature or token limit: reasoning models refuse the first, and run out of the second.
+        """
+        return {"model": model, self.prompt_field: [self._turn("user", question)]}
+
+    def follow_up_body(self, query: Query, answer: str, question: str) -> dict[str, Any]:
+        """The request that a client would send next, after getting `answer`. Only for chat APIs."""
+        turns = query.body[self.prompt_field]
+        turns = turns if isinstance(turns, list) else [self._turn("user", turns)]
+        turns = [*turns, self._turn("assistant", answer), self._turn("user", question)]
+        return query.body | {self.prompt_field: turns}
 
     def conversation(self, query: Query) -> Conversation:
-        """The request less what ignore rules leave out."""
+        """The request as a conversation, without what ignore rules leave out."""
         fields = query.canonical
-        rest = {name: fields[name] for name in fields if name not in (self.turns_field, self.system_field)}
+        rest = {name: fields[name] for name in fields if name not in (self.prompt_field, self.system_field)}
         turns = [turn for _, turn in self._labelled_turns(fields)]
         return describe(query.headers, rest, turns, _has_schema(fields))
 
@@ -159,6 +188,13 @@ class TextApi(Api):
         reply = self._reply(query, name, text, int(created), usage)
         return Answer(body=dumps(reply), content_type=JSON_TYPE, form=PLAIN, usage=usage, version=query.model)
 
+    def _asks_for_stream(self, fields: dict[str, Any], path: str) -> Any:
+        """True, False or None. Any other value makes the request bypass the cache."""
+        return fields.get("stream")
+
+    def _turn(self, role: str, text: str) -> dict[str, Any]:
+        return {"role": role, "content": text}
+
     def _canonical(self, fields: dict[str, Any]) -> dict[str, Any]:
         return canonical_fields(fields, self.harmless, self.shapers)
 
@@ -166,28 +202,28 @@ class TextApi(Api):
         fields = dict(without_fields(fields, rules))
         if self.system_field in fields:
             fields[self.system_field] = without_text(fields[self.system_field], "system", rules)
-        turns = fields.get(self.turns_field)
+        turns = fields.get(self.prompt_field)
         if isinstance(turns, list):
-            fields[self.turns_field] = [_turn_ignoring(turn, rules) for turn in turns]
+            fields[self.prompt_field] = [_turn_ignoring(turn, rules) for turn in turns]
         elif isinstance(turns, str):
-            fields[self.turns_field] = without_text(turns, "user", rules)
+            fields[self.prompt_field] = without_text(turns, "user", rules)
         return fields
 
     def _labelled_turns(self, fields: dict[str, Any]) -> Iterable[tuple[str, Any]]:
         if self.system_field and fields.get(self.system_field) is not None:
             yield self.system_field, {"content": fields[self.system_field], "role": "system"}
-        turns = fields.get(self.turns_field)
+        turns = fields.get(self.prompt_field)
         if isinstance(turns, list):
-            yield from ((f"{self.turns_field}[{index}]", turn) for index, turn in enumerate(turns))
+            yield from ((f"{self.prompt_field}[{index}]", turn) for index, turn in enumerate(turns))
         elif turns is not None:
-            yield self.turns_field, {"content": turns, "role": "user"}
+            yield self.prompt_field, {"content": turns, "role": "user"}
 
     def _form(self, fields: dict[str, Any], stream: bool) -> str:
         return STREAM if stream else PLAIN
 
     def _assembled(self, answer: Answer) -> Assembly:
         if answer.form.startswith(STREAM):
-            return self._assemble(sse.parse_events(answer.body), {})
+            return self._assemble(self.framing.events(answer.body), {})
         return Assembly(loads(answer.body))
 
     def _convert(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
@@ -196,21 +232,20 @@ class TextApi(Api):
             return None
         if query.stream:
             events = self._stream(assembly.reply, query.form)
-            return None if events is None else (STREAM_TYPE, b"".join(events))
-        # Callers of the plain form read its usage without looking whether it is there.
+            return None if events is None else (self.framing.content_type, b"".join(events))
+        # Clients assume that a plain reply has a usage, so a stream without one cannot become one.
         return None if answer.usage is None else (JSON_TYPE, dumps(assembly.reply))
-
-    def _usage(self, usage: Any) -> Usage | None:
-        return openai_usage(usage)
 
     @abstractmethod
     def _has_shape(self, fields: dict[str, Any]) -> bool: ...
 
     @abstractmethod
-    def _bypass(self, fields: dict[str, Any], model: str) -> str: ...
+    def _bypass(self, fields: dict[str, Any], model: str) -> str:
+        """Why the request must not be cached; empty if it may be."""
 
     @abstractmethod
-    def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly: ...
+    def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
+        """Folds a stream into the plain reply."""
 
     @abstractmethod
     def _fault(self, reply: dict[str, Any]) -> str:
@@ -224,7 +259,8 @@ class TextApi(Api):
     def _content(self, reply: dict[str, Any]) -> Content: ...
 
     @abstractmethod
-    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]: ...
+    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
+        """A plain reply that says `text`. Its id is made from `name`."""
 
 
 def is_blank(text: Any) -> bool:

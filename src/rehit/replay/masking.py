@@ -5,6 +5,7 @@ from typing import Any
 
 from rehit.core.keys import fingerprint
 from rehit.protocols.json_text import dumps
+from rehit.protocols.registry import APIS
 from rehit.replay.log import MASKED
 
 _SECRET_FIELD = re.compile(
@@ -13,7 +14,7 @@ _SECRET_FIELD = re.compile(
     re.IGNORECASE,
 )
 _VOCABULARY_FIELD = re.compile(r"(^|_)(bos|eos|pad|stop|unk)_token$")
-_PROMPT_FIELDS = frozenset({"messages", "input", "inputs", "prompt", "system", "instructions"})
+_PROMPT_FIELDS = frozenset(name for api in APIS for name in (api.prompt_field, api.system_field) if name)
 _SCHEMA_FIELDS = frozenset({"parameters", "input_schema", "schema", "json_schema", "guided_json"})
 _SCHEMA_WORDS = frozenset({"properties", "$defs", "definitions", "items", "anyOf", "oneOf", "allOf"})
 

@@ -23,7 +23,7 @@ from rehit.pipeline.request.credentials import names_credential, split_query
 from rehit.pipeline.request.rules import Rules
 from rehit.protocols.base import Answer, Api, BadRequest
 from rehit.protocols.json_text import dumps
-from rehit.protocols.registry import find_api, model_in
+from rehit.protocols.registry import find_api
 from rehit.protocols.screening import all_text
 from rehit.protocols.text import TextApi
 from rehit.replay.log import LOG_VERSION, LogRecord
@@ -140,7 +140,7 @@ class Recorder:
         api, request, reply = exchange.api, exchange.request, exchange.reply
         try:
             context = self._contexts.of(request, api)
-            query = api.parse(request.body, context.headers, self._options.ignore)
+            query = api.parse(request.body, context.headers, self._options.ignore, request.path)
         except BadRequest:
             return None
         if query is None:
@@ -150,19 +150,18 @@ class Recorder:
         if reply.status == 200:
             outcome = api.read(query, header_value(reply.headers, b"content-type"), exchange.body)
         answer = outcome if isinstance(outcome, Answer) else None
-        subject = query.body, query.model or model_in(request.path), request.path, context.scope.namespace
+        subject = query.body, query.model, request.path, context.scope.namespace
         if query.bypass or not context.scope.may_store:
             record.bypass = query.bypass or "no-store"
         elif self._rules and (
-            self._rules.exclude(*subject) or (answer and self._rules.exclude(*subject, all_text(answer)))
+            self._rules.exclude(*subject)
+            or (answer and self._rules.exclude(*subject, all_text(answer, api.framing)))
         ):
             record.bypass = "rule"
         if record.bypass:
             return record
         body = masked(query.body, self._secret)
-        is_json = (
-            request.body.lstrip()[:1] == b"{" and "inference-header-content-length" not in context.headers
-        )
+        is_json = api.is_json(request.body, context.headers)
         if not is_json and body != query.body:  # a form or a binary body is logged whole or not at all
             record.bypass = "credential"
             return record

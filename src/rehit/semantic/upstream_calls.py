@@ -10,13 +10,12 @@ from rehit.core.counters import Counters
 from rehit.core.prices import Price, Usage, cost_of
 from rehit.pipeline.exchange import Call, Request, Upstream, UpstreamError, header_value, whole_body
 from rehit.protocols.base import Answer, Api, Query
-from rehit.protocols.json_text import dumps, loads
-from rehit.protocols.openai.embeddings import EmbeddingsApi, Rows
-from rehit.protocols.registry import api_named
+from rehit.protocols.json_text import dumps
+from rehit.protocols.per_input import Rows
+from rehit.protocols.registry import embeddings_beside
 from rehit.protocols.text import TextApi
 from rehit.semantic.stats import count_cost
 
-_ROUTES = {"chat": "/chat/completions", "messages": "/messages", "responses": "/responses"}
 _BODY_HEADERS = (
     b"content-encoding",
     b"content-length",
@@ -41,13 +40,7 @@ class UpstreamCalls:
         """The model's reply, on the API that the call itself uses."""
         api = call.api
         assert isinstance(api, TextApi)
-        turns = [{"role": "user", "content": prompt}]
-        # Reasoning models refuse a temperature, and would run out of a small limit on tokens.
-        fields: dict[str, Any] = {"model": model, "messages": turns}
-        if api.name == "responses":
-            fields = {"model": model, "input": turns, "store": False}
-        elif api.name == "messages":
-            fields["max_tokens"] = 64
+        fields = api.question_body(model, prompt)
         query, content_type, body = await self._send(
             call, upstream, api, call.request.path, fields, _JUDGE_SECONDS
         )
@@ -59,17 +52,16 @@ class UpstreamCalls:
         return text
 
     async def embed(self, call: Call, upstream: Upstream, model: str, texts: list[str]) -> list[Any]:
-        api = api_named("embeddings")
-        assert isinstance(api, EmbeddingsApi) and call.api is not None
-        path = call.request.path.rstrip("/").removesuffix(_ROUTES[call.api.name]) + "/embeddings"
+        assert isinstance(call.api, TextApi)
+        api, path = embeddings_beside(call.api, call.request.path)
         query, _, body = await self._send(
-            call, upstream, api, path, {"model": model, "input": texts}, _EMBED_SECONDS
+            call, upstream, api, path, api.inputs_body(model, texts), _EMBED_SECONDS
         )
         rows = api.read_rows(query, len(texts), body)
         self.count("helper", model, rows.usage)
         if not isinstance(rows, Rows):
             raise UpstreamError(f"{model} gave no vectors ({rows.reason})")
-        return [row["embedding"] for row in loads(api.build(query, rows.vectors))["data"]]
+        return [api.numbers(vector) for vector in rows.vectors]
 
     @staticmethod
     async def _send(
@@ -77,12 +69,12 @@ class UpstreamCalls:
     ) -> tuple[Query, str, bytes]:
         headers = [header for header in call.request.headers if header[0] not in _BODY_HEADERS]
         request = Request("POST", path, call.request.query_string, headers, dumps(fields))
-        query = api.parse(request.body, {})
+        query = api.parse(request.body, {}, path=path)
         assert query is not None
         scope = msgspec.structs.replace(call.scope, may_store=False)
         async with asyncio.timeout(timeout_seconds):
             reply = await upstream.send(Call(request, scope, api, query, call.began_at))
             body = await whole_body(reply)
         if reply.status != 200:
-            raise UpstreamError(f"the upstream answered {reply.status} for {fields['model']}")
+            raise UpstreamError(f"the upstream answered {reply.status} for {query.model}")
         return query, header_value(reply.headers, b"content-type"), body

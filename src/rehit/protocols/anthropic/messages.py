@@ -6,13 +6,13 @@ from typing import Any
 
 from rehit.core.prices import Usage
 from rehit.protocols import sse
-from rehit.protocols.base import Query
+from rehit.protocols.anthropic.provider import AnthropicApi, AnthropicPromptCache
+from rehit.protocols.base import Query, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_parts, canonical_turns
 from rehit.protocols.conversation import Content
-from rehit.protocols.errors import anthropic_error
+from rehit.protocols.framing import Events
 from rehit.protocols.json_text import dumps, loads
-from rehit.protocols.text import Assembly, Events, TextApi, is_blank
-from rehit.protocols.usage import anthropic_usage
+from rehit.protocols.text import Assembly, TextApi, is_blank
 
 _STATE_FIELDS = ("container", "thread", "resumption", "fallback_credit_token")
 _CLIENT_TOOLS = ("bash_", "text_editor_", "memory_", "computer")
@@ -51,15 +51,28 @@ def _turns(turns: Any) -> Any:
     return turns
 
 
-class MessagesApi(TextApi):
+class MessagesApi(AnthropicApi, TextApi):
+    """Anthropic's Messages API."""
+
     name = "messages"
-    turns_field = "messages"
+    route = "/messages"
+    prompt_field = "messages"
     system_field = "system"
     harmless = frozenset({"stream", "metadata", "service_tier", "speed", "inference_geo", "cache_control"})
     shapers = COMMON_SHAPERS | {"messages": _turns, "system": _system}
+    batch_fields = frozenset({"custom_id", "params"})
+    prompt_cache = AnthropicPromptCache(
+        "messages", ("text", "image", "document", "search_result", "tool_use", "tool_result")
+    )
 
-    def error_body(self, status: int, message: str) -> bytes:
-        return anthropic_error(status, message)
+    def recognises(self, body: dict[str, Any]) -> Resemblance:
+        if "messages" not in body:
+            return Resemblance.NONE
+        is_claude = str(body.get("model", "")).lower().startswith("claude") and "max_tokens" in body
+        return Resemblance.DISTINCT if "system" in body or is_claude else Resemblance.SHAPE
+
+    def question_body(self, model: str, question: str) -> dict[str, Any]:
+        return super().question_body(model, question) | {"max_tokens": 64}  # this API requires a limit
 
     def is_ending(self, tail: bytes) -> bool:
         tail = tail[-512:]
@@ -80,9 +93,6 @@ class MessagesApi(TextApi):
         if fields.get("mcp_servers") or (type(tools) is list and not all(map(_runs_on_client, tools))):
             return "hosted-tool"
         return "prewarm" if fields.get("max_tokens") == 0 else ""
-
-    def _usage(self, usage: Any) -> Usage | None:
-        return anthropic_usage(usage)
 
     def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
         assembly = Assembly({}, "cut")

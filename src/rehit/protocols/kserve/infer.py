@@ -13,12 +13,14 @@ import msgspec
 from blake3 import blake3
 
 from rehit.core.entry import Layer
-from rehit.protocols.base import JSON_TYPE, Answer, Api, BadRequest, Query, Unfit
+from rehit.protocols.base import JSON_TYPE, PATH_NAME, Answer, Api, BadRequest, Query, Unfit, field_at
 from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import dumps, load_request, loads
 from rehit.protocols.text import MISSHAPEN
 
+_ROUTE = re.compile(r"/v2/models/[^/]+(/versions/[^/]+)?/infer$")
+_PROVIDER_ROUTE = re.compile(rf"/v2/models/{PATH_NAME}(/versions/{PATH_NAME})?/infer")
 _LENGTH_HEADER = "inference-header-content-length"
 _BINARY_TYPE = "application/octet-stream"
 _HARMLESS_PARAMETERS = ("priority", "timeout")
@@ -30,12 +32,30 @@ _NO_ID = "tensors"  # the form of a request without an id; with one, it is follo
 
 
 class KServeApi(Api):
+    """Inference on tensors, as KServe and Triton serve it."""
+
     name = "kserve"
+    route = "/infer"
+    version_prefix = "/v2"
+    model_in_path = re.compile(r"/v2/models/([^/]+)/")
+    prompt_field = "inputs"
     layer = Layer.TENSOR
     header_names = (*Api.header_names, _LENGTH_HEADER)
 
-    def parse(
-        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = ()
+    def serves(self, path: str) -> bool:
+        return _ROUTE.search(path) is not None
+
+    def is_provider_route(self, path: str) -> bool:
+        return _PROVIDER_ROUTE.fullmatch(path) is not None
+
+    def is_json(self, body: bytes, headers: Mapping[str, str]) -> bool:
+        return _LENGTH_HEADER not in headers and super().is_json(body, headers)
+
+    def sequence_id(self, query: Query) -> object:
+        return field_at(query.body, "parameters.sequence_id")
+
+    def _parse(
+        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
     ) -> Query | None:
         if is_encoded(headers):
             return bypassed("encoded")
@@ -104,7 +124,7 @@ class KServeApi(Api):
         try:
             length = _split(answer.body)[1] if answer.content_type == _BINARY_TYPE else len(answer.body)
             fields = _undecoded_fields(answer.body[:length])
-            if query.body.get("id") or "id" in fields:  # never another caller's
+            if query.body.get("id") or "id" in fields:  # the stored reply's id belongs to another caller
                 fields["id"] = query.body.get("id") or ""
             return answer.content_type, dumps(fields) + answer.body[length:]
         except MISSHAPEN:

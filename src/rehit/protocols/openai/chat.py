@@ -3,11 +3,12 @@
 from typing import Any
 
 from rehit.core.prices import Usage
-from rehit.protocols.base import Query
+from rehit.protocols.base import Query, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_turns
 from rehit.protocols.conversation import Content, text_of
 from rehit.protocols.openai.choices import ChoicesApi, is_searching_model
-from rehit.protocols.text import OPENAI_HARMLESS, is_blank
+from rehit.protocols.openai.provider import HARMLESS_FIELDS, OpenAiPromptCache
+from rehit.protocols.text import is_blank
 
 _CLIENT_TOOLS = ("function", "custom")
 _SEARCH_FIELDS = frozenset(
@@ -17,12 +18,19 @@ _SUBSTANCE = ("tool_calls", "function_call", "refusal", "audio", "images")
 
 
 class ChatApi(ChoicesApi):
+    """OpenAI's chat completions."""
+
     name = "chat"
-    turns_field = "messages"
-    harmless = OPENAI_HARMLESS
+    route = "/chat/completions"
+    prompt_field = "messages"
+    harmless = HARMLESS_FIELDS
     shapers = COMMON_SHAPERS | {"messages": canonical_turns}
     reply_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
+    prompt_cache = OpenAiPromptCache("messages", ("text", "image_url", "input_audio", "file"))
+
+    def recognises(self, body: dict[str, Any]) -> Resemblance:
+        return Resemblance.SHAPE if "messages" in body else Resemblance.NONE
 
     def _has_shape(self, fields: dict[str, Any]) -> bool:
         return type(fields.get("messages")) is list

@@ -6,11 +6,13 @@ from typing import Any, ClassVar, Final
 
 from rehit.core.prices import Usage
 from rehit.protocols import sse
-from rehit.protocols.base import PLAIN, STREAM, STREAM_TYPE, Answer, Query
+from rehit.protocols.base import PLAIN, STREAM, Answer, Query
 from rehit.protocols.canonical import canonical_fields
+from rehit.protocols.framing import Events
 from rehit.protocols.json_text import loads
 from rehit.protocols.openai.chunks import fold
-from rehit.protocols.text import Assembly, Events, TextApi
+from rehit.protocols.openai.provider import OpenAiApi
+from rehit.protocols.text import Assembly, TextApi
 from rehit.protocols.usage import input_tokens
 
 STREAM_WITH_USAGE: Final = "stream+usage"
@@ -24,7 +26,9 @@ _ON_EVERY_CHUNK = ("id", "object", "created", "model", "service_tier", "system_f
 _SEARCHING_MODEL = re.compile(r"(^|[-_/])search($|[-_:])|deep-research|:online|(^|/)(sonar|compound)($|[-:])")
 
 
-class ChoicesApi(TextApi):
+class ChoicesApi(OpenAiApi, TextApi):
+    """The base of chat and completions, whose replies are lists of choices."""
+
     reply_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
@@ -75,7 +79,7 @@ class ChoicesApi(TextApi):
         if query.form == STREAM_WITH_USAGE and answer.usage is None:
             return None
         if query.stream and answer.form != PLAIN:
-            return STREAM_TYPE, _with_usage_moved(answer.body, query.form == STREAM_WITH_USAGE)
+            return self.framing.content_type, _with_usage_moved(answer.body, query.form == STREAM_WITH_USAGE)
         return super()._convert(query, answer)
 
     def _stream(self, reply: dict[str, Any], form: str) -> list[bytes] | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rehit.core.prices import Usage
-from rehit.protocols.base import Query
+from rehit.protocols.base import Query, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS
 from rehit.protocols.conversation import Content
 from rehit.protocols.openai.choices import ChoicesApi
@@ -12,11 +12,21 @@ from rehit.protocols.text import is_blank
 
 
 class CompletionsApi(ChoicesApi):
+    """OpenAI's legacy completions, which continue a text."""
+
     name = "completions"
-    turns_field = "prompt"
+    route = "/completions"
+    is_chat = False
+    prompt_field = "prompt"
     harmless = frozenset({"stream", "user"})
     shapers = COMMON_SHAPERS
     reply_kind = chunk_kind = "text_completion"
+
+    def recognises(self, body: dict[str, Any]) -> Resemblance:
+        return Resemblance.NONE if "input" in body else Resemblance.SHAPE
+
+    def question_body(self, model: str, question: str) -> dict[str, Any]:
+        return {"model": model, "prompt": question}
 
     def _has_shape(self, fields: dict[str, Any]) -> bool:
         return type(fields.get("prompt")) in (str, list)

@@ -10,17 +10,14 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
-import msgspec
-
 from rehit.core.entry import Layer
-from rehit.core.prices import Usage
-from rehit.protocols.base import JSON_TYPE, Answer, Api, Query, Unfit
+from rehit.protocols.base import Query, Resemblance, Unfit
 from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
-from rehit.protocols.errors import openai_error
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import dumps, load_request, loads
+from rehit.protocols.openai.provider import OpenAiApi
+from rehit.protocols.per_input import PerInputApi, Rows
 from rehit.protocols.text import MISSHAPEN
-from rehit.protocols.usage import openai_usage
 
 _SINGLES: Final = b"f"  # little-endian float32
 _DOUBLES: Final = b"d"  # little-endian float64, for numbers that float32 would round
@@ -32,19 +29,23 @@ _HARMLESS = ("input", "encoding_format", "user")
 _FLOAT32_FIELDS = frozenset({"model", "dimensions", "input_type", "task", "truncate"})
 
 
-class Rows(msgspec.Struct):
-    vectors: list[bytes]  # in the order asked for, in their stored format
-    usage: Usage | None = None
-    version: str = ""
-    envelope: dict[str, Any] = {}  # the reply's other fields
+class EmbeddingsApi(OpenAiApi, PerInputApi):
+    """OpenAI's embeddings. A stored vector serves requests for floats and for base64 alike."""
 
-
-class EmbeddingsApi(Api):
     name = "embeddings"
+    route = "/embeddings"
     layer = Layer.EMBEDDING
 
-    def parse(
-        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = ()
+    def recognises(self, body: dict[str, Any]) -> Resemblance:
+        if "input" not in body or "messages" in body:
+            return Resemblance.NONE
+        given, model = body["input"], str(body.get("model", "")).lower()
+        is_batch = isinstance(given, list) and bool(given) and not isinstance(given[0], dict)
+        is_distinct = is_batch or "embed" in model or "encoding_format" in body or "dimensions" in body
+        return Resemblance.DISTINCT if is_distinct else Resemblance.SHAPE
+
+    def _parse(
+        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
     ) -> Query | None:
         if is_encoded(headers):
             return bypassed("encoded")
@@ -71,39 +72,10 @@ class EmbeddingsApi(Api):
             headers=keyed_headers,
         )
 
-    def inputs(self, query: Query) -> list[Any]:
-        """Each is a text or a list of token ids."""
-        inputs: list[Any] = query.canonical["input"]
-        return inputs
-
-    def identities(self, query: Query) -> list[bytes]:
-        """For each input, what stands in its key in place of `query.identity`."""
-        settings = identity_of(query.headers, query.canonical | {"input": None})
-        return [settings + dumps(item) for item in self.inputs(query)]
-
-    def subset(self, query: Query, positions: Sequence[int]) -> bytes:
-        """The body of a request for only these inputs."""
-        inputs = self.inputs(query)
-        if list(positions) == list(range(len(inputs))):
-            return dumps(query.body)
-        return dumps(query.body | {"input": [inputs[position] for position in positions]})
-
-    def share_tokens(self, query: Query, positions: Sequence[int], total: int) -> list[int]:
-        """Divide a batch's token count among its inputs by their length. The shares add up to it."""
-        inputs = self.inputs(query)
-        lengths = [len(inputs[position]) for position in positions]
-        whole, so_far, given, shares = sum(lengths) or 1, 0, 0, []
-        for length in lengths:
-            so_far += length
-            shares.append(total * so_far // whole - given)
-            given += shares[-1]
-        return shares
-
     def read_rows(self, query: Query, count: int, body: bytes) -> Rows | Unfit:
-        """The vectors in a 200 reply to a request for `count` inputs. Never raises."""
         try:
             reply = loads(body)
-            usage = openai_usage(reply.get("usage"))
+            usage = self.usage(reply.get("usage"))
             if reply.get("error"):
                 return Unfit("error", usage)
             rows = reply.pop("data")
@@ -124,7 +96,6 @@ class EmbeddingsApi(Api):
         return Rows(vectors, usage, model_name(reply.get("model")), reply)
 
     def is_vector(self, value: bytes) -> bool:
-        """Whether this release can read a stored value."""
         kind, size = value[:1], len(value) - 1
         if kind == _ROW:
             try:
@@ -132,6 +103,9 @@ class EmbeddingsApi(Api):
             except MISSHAPEN:
                 return False
         return size > 0 and ((kind == _SINGLES and size % 4 == 0) or (kind == _DOUBLES and size % 8 == 0))
+
+    def numbers(self, vector: bytes) -> Any:
+        return _row(vector, 0, as_base64=False)["embedding"]
 
     def build(
         self,
@@ -141,7 +115,6 @@ class EmbeddingsApi(Api):
         version: str = "",
         tokens: int = 0,
     ) -> bytes:
-        """A reply with one row for each vector. Its usage is that of `fresh`, plus `tokens`."""
         data = [_row(vector, index, query.form == "base64") for index, vector in enumerate(vectors)]
         reply = {"object": "list", "data": data, "model": version or query.model}
         if fresh:
@@ -150,21 +123,6 @@ class EmbeddingsApi(Api):
         usage = reply.get("usage")
         counts = {"prompt_tokens": tokens, "total_tokens": tokens}
         return dumps(reply | {"usage": usage | counts if isinstance(usage, dict) else counts})
-
-    def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
-        rows = self.read_rows(query, len(query.canonical.get("input", ())), body)
-        if isinstance(rows, Unfit):
-            return rows
-        return Answer(
-            body=body, content_type=JSON_TYPE, form=query.form, usage=rows.usage, version=rows.version
-        )
-
-    def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
-        rows = self.read_rows(query, len(self.inputs(query)), answer.body)
-        return None if isinstance(rows, Unfit) else (JSON_TYPE, self.build(query, rows.vectors, rows))
-
-    def error_body(self, status: int, message: str) -> bytes:
-        return openai_error(status, message)
 
 
 def _inputs(fields: dict[str, Any]) -> list[Any]:

@@ -1,16 +1,19 @@
 """POST …/responses"""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Final
 
 from rehit.core.prices import Usage
 from rehit.protocols import sse
-from rehit.protocols.base import PLAIN, STREAM, Answer, Query
+from rehit.protocols.base import PLAIN, STREAM, Answer, Query, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_fields, canonical_turns
 from rehit.protocols.conversation import Content
+from rehit.protocols.framing import Events
 from rehit.protocols.json_text import loads
 from rehit.protocols.openai.choices import is_searching_model
-from rehit.protocols.text import OPENAI_HARMLESS, Assembly, Events, TextApi, is_blank
+from rehit.protocols.openai.provider import HARMLESS_FIELDS, OpenAiApi, OpenAiPromptCache
+from rehit.protocols.text import Assembly, TextApi, is_blank
 from rehit.protocols.usage import input_tokens
 
 # Ends the form of a request with `store: false`: its reply's id cannot be a `previous_response_id`.
@@ -30,16 +33,40 @@ _STREAMED = {
     "custom_tool_call": ("input", "custom_tool_call_input"),
 }
 _PART_EVENTS = {"summary": "reasoning_summary_part", "content": "content_part"}
+_RESPONSE_ID = re.compile(rb'"id"\s*:\s*"(resp[^"]{1,200})"')
+_RESPONSE_PATH = re.compile(r"/responses/([^/]+)")
 
 _Event = tuple[str, dict[str, Any]]
 
 
-class ResponsesApi(TextApi):
+class ResponsesApi(OpenAiApi, TextApi):
+    """OpenAI's Responses API."""
+
     name = "responses"
-    turns_field = "input"
+    route = "/responses"
+    prompt_field = "input"
     system_field = "instructions"
-    harmless = OPENAI_HARMLESS | {"stream_options"}
+    harmless = HARMLESS_FIELDS | {"stream_options"}
     shapers = COMMON_SHAPERS | {"input": canonical_turns}
+    prompt_cache = OpenAiPromptCache("input", ("input_text", "input_image", "input_file"))
+
+    def recognises(self, body: dict[str, Any]) -> Resemblance:
+        return Resemblance.SHAPE if "input" in body else Resemblance.NONE
+
+    def question_body(self, model: str, question: str) -> dict[str, Any]:
+        return super().question_body(model, question) | {"store": False}
+
+    def stored_reply_id(self, first_bytes: bytes) -> str:
+        match = _RESPONSE_ID.search(first_bytes)
+        return match[1].decode("latin-1") if match else ""
+
+    def stored_reply_in(self, path: str) -> str:
+        match = _RESPONSE_PATH.search(path)
+        return match[1] if match else ""
+
+    def continued_reply(self, query: Query) -> str:
+        previous = query.body.get("previous_response_id")
+        return previous if isinstance(previous, str) else ""
 
     def is_ending(self, tail: bytes) -> bool:
         if not tail.endswith((b"\n", b"\r")):
@@ -54,7 +81,7 @@ class ResponsesApi(TextApi):
 
     def _canonical(self, fields: dict[str, Any]) -> dict[str, Any]:
         canonical = canonical_fields(fields, self.harmless, self.shapers)
-        # Models drop replayed reasoning that another end user's call made.
+        # A model ignores reasoning items that were made for another end user, so the user counts here.
         if fields.get("safety_identifier") and any(
             item.get("type") == "reasoning" for item in _items(fields)
         ):
@@ -107,7 +134,7 @@ class ResponsesApi(TextApi):
         if reply["status"] != "completed":
             return "error" if reply["status"] == "failed" else "unfinished"
         if any(item["type"] in _HOSTED_CALLS for item in reply["output"]):
-            return "hosted-tool"  # some need no mention in the request
+            return "hosted-tool"  # a server can run some tools that the request does not list
         return "" if any(map(_has_substance, reply["output"])) else "empty"
 
     def _convert(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:

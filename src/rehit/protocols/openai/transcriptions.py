@@ -13,11 +13,10 @@ from rehit.core.entry import Layer
 from rehit.protocols import sse
 from rehit.protocols.base import PLAIN, STREAM, Answer, Api, Query, Unfit
 from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
-from rehit.protocols.errors import openai_error
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import loads
+from rehit.protocols.openai.provider import OpenAiApi
 from rehit.protocols.text import MISSHAPEN, is_blank
-from rehit.protocols.usage import openai_usage
 
 _MAX_PARTS = 1000
 _MAX_PART_HEADER_BYTES = 8192
@@ -26,15 +25,17 @@ _REMOTE_FIELDS = ("url", "file_url", "file_id")
 _DONE = b'"transcript.text.done"'
 
 
-class TranscriptionsApi(Api):
-    """A stream's events differ from the plain reply's fields, so `stream` counts in the key."""
+class TranscriptionsApi(OpenAiApi):
+    """OpenAI's speech to text. A stream holds other fields than a plain reply, so each has its own key."""
 
     name = "transcriptions"
+    route = "/audio/transcriptions"
     layer = Layer.TRANSCRIPTION
+    framing = sse.SSE
     header_names = (*Api.header_names, "content-type")
 
-    def parse(
-        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = ()
+    def _parse(
+        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
     ) -> Query | None:
         form_type = Message()
         form_type["content-type"] = headers.get("content-type", "")
@@ -70,13 +71,13 @@ class TranscriptionsApi(Api):
 
     def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
         try:
-            if "event-stream" in content_type.lower():
+            if self.is_stream(content_type):
                 reply, fault = _last_event(body)
             elif query.body.get("response_format") in _TEXT_FORMATS:
                 reply, fault = _text_reply(content_type, body), ""
             else:
                 reply, fault = loads(body), ""
-            usage = openai_usage(reply.get("usage"))
+            usage = self.usage(reply.get("usage"))
             fault = fault or ("error" if reply.get("error") else "empty" if is_blank(reply["text"]) else "")
         except MISSHAPEN:
             return Unfit("malformed")
@@ -86,9 +87,6 @@ class TranscriptionsApi(Api):
 
     def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
         return (answer.content_type, answer.body) if query.form == answer.form else None
-
-    def error_body(self, status: int, message: str) -> bytes:
-        return openai_error(status, message)
 
     def is_ending(self, tail: bytes) -> bool:
         return any(_DONE in data or data == b"[DONE]" for _, data in sse.last_events(tail, 2))
@@ -157,6 +155,6 @@ def _last_event(body: bytes) -> tuple[dict[str, Any], str]:
             for choice in event["choices"]:
                 reply["text"] += choice["delta"].get("content") or ""
                 has_stopped |= choice.get("finish_reason") == "stop"
-        elif "type" not in event:  # a dialect with no ending, so that a cut cannot be told from an end
+        elif "type" not in event:  # this dialect has no final event, so a cut stream would look complete
             fault = "unfinished"
     return reply, fault

@@ -11,7 +11,7 @@ import msgspec
 from rehit.protocols.conversation import SYSTEM_ROLES, Segment
 from rehit.protocols.ignore import IgnoreRule
 from rehit.protocols.json_text import dumps
-from rehit.protocols.openai.embeddings import EmbeddingsApi
+from rehit.protocols.per_input import PerInputApi
 from rehit.protocols.text import TextApi
 from rehit.replay.explain.differences import Difference, common_length, differences
 from rehit.replay.explain.volatile import Volatile, find_volatile, names_volatile_field
@@ -20,8 +20,6 @@ from rehit.replay.traffic import CHARS_PER_TOKEN, shrink_media
 
 MAX_DIFFERENCES = 50
 
-_TURN_FIELDS = ("messages", "input", "prompt")
-_SYSTEM_FIELDS = ("system", "instructions")
 _SCOPE_FIXES = {
     "tenant": "Tenants share nothing, unless a [[groups]] table in rehit.toml joins them.",
     "namespace": "Each Rehit-Namespace has its own entries.",
@@ -117,7 +115,7 @@ def _summary(explanation: Explanation, one: Keyed, other: Keyed) -> str:
         return "These requests share an entry." + (
             f" What differs does not count: {', '.join(harmless)}." * bool(harmless)
         )
-    if isinstance(one.api, EmbeddingsApi) and isinstance(other.api, EmbeddingsApi):
+    if isinstance(one.api, PerInputApi) and isinstance(other.api, PerInputApi):
         keys = set(map(one.key, one.api.identities(one.query)))
         others = set(map(other.key, other.api.identities(other.query)))
         return f"Embeddings are cached by input, and A has {len(keys & others)} of B's {len(others)}."
@@ -153,9 +151,9 @@ def _diagnose(difference: Difference, keyed: Keyed) -> tuple[str, str, list[Igno
 
 def _role(path: tuple[str | int, ...], keyed: Keyed) -> str:
     """Returns the role of the message that the path points into, or an empty string outside the prompt."""
-    if path[0] in _SYSTEM_FIELDS:
+    if keyed.api.system_field and path[0] == keyed.api.system_field:
         return "system"
-    if path[0] not in _TURN_FIELDS:
+    if path[0] != keyed.api.prompt_field:
         return ""
     turns, at = keyed.query.canonical.get(path[0]), path[1] if len(path) > 1 else None
     if isinstance(at, int) and isinstance(turns, list) and at < len(turns) and isinstance(turns[at], dict):

@@ -11,17 +11,17 @@ from rehit.core.errors import InputError
 from rehit.files.reading import read_rows
 from rehit.files.source import StrPath
 from rehit.pipeline.options import PipelineOptions
+from rehit.protocols.base import Resemblance
 from rehit.protocols.json_text import dumps
-from rehit.protocols.registry import find_api
+from rehit.protocols.registry import find_api, guess_api
 from rehit.protocols.text import TextApi
 from rehit.replay.explain.comparison import Explanation, compare
-from rehit.replay.formats import Logged, guess_path, requests_in
+from rehit.replay.formats import Logged, requests_in
 from rehit.replay.keying import Keyed, Keyer
 from rehit.stores.tiered.store import TieredStore
 
 MAX_SEARCHED = 20_000  # only this many of the newest entries are searched
 
-_TELLING_PATHS = ("/v1/messages", "/v1/embeddings")  # guessed only on evidence in the body
 _EDGE_CHARS = 2000  # nearness is judged by this much of each end of a prompt
 
 
@@ -61,18 +61,19 @@ def _path_beside(logged: Logged, other: Logged) -> str:
     own = _guessed_path(logged)
     if other.path:
         return other.path if _fits(logged, other.path) else own
-    theirs = _guessed_path(other)
-    return theirs if theirs in _TELLING_PATHS and _fits(logged, theirs) else own
+    fields = other.row.fields if other.row else {}
+    api = guess_api(fields)
+    is_distinct = api.recognises(fields) is Resemblance.DISTINCT
+    return api.usual_path if is_distinct and _fits(logged, api.usual_path) else own
 
 
 def _guessed_path(logged: Logged) -> str:
-    return guess_path(logged.row.fields if logged.row else {})
+    return guess_api(logged.row.fields if logged.row else {}).usual_path
 
 
 def _fits(logged: Logged, path: str) -> bool:
     api = find_api("POST", path.partition("?")[0])
-    field = api.turns_field if isinstance(api, TextApi) else "input"
-    return bool(logged.row and field in logged.row.fields)
+    return bool(api and logged.row and api.prompt_field in logged.row.fields)
 
 
 def explain_miss(

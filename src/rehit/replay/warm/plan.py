@@ -59,19 +59,12 @@ def likely_next_turns(
     logged: Logged, keyed: Keyed, answer: Answer, follow_ups: FollowUps, limit: int
 ) -> list[Logged]:
     """Returns the requests that a client is likely to send next, each including the cached answer."""
-    api, body = keyed.api, keyed.query.body
-    if not isinstance(api, TextApi) or api.name == "completions" or not (text := api.answer_text(answer)):
+    api, query = keyed.api, keyed.query
+    if not isinstance(api, TextApi) or not api.is_chat or not (text := api.answer_text(answer)):
         return []
-    turns = body[api.turns_field]
-    turns = turns if isinstance(turns, list) else [{"role": "user", "content": turns}]
-    turns = [*turns, {"role": "assistant", "content": text}]
     return [
-        Logged(
-            logged.path,
-            dumps(body | {api.turns_field: [*turns, {"role": "user", "content": asked}]}),
-            logged.headers,
-        )
-        for asked in follow_ups.likely(api.conversation(keyed.query).question, limit)
+        Logged(logged.path, dumps(api.follow_up_body(query, text, asked)), logged.headers)
+        for asked in follow_ups.likely(api.conversation(query).question, limit)
     ]
 
 

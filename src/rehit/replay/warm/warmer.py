@@ -28,7 +28,6 @@ from rehit.replay.warm.plan import likely_next_turns
 _MAX_FAILURES_IN_A_ROW = 5
 _ATTEMPTS = 3
 _MAX_RETRY_SECONDS = 60.0
-_ANTHROPIC_VERSION = "2023-06-01"
 
 
 class WarmReport(msgspec.Struct):
@@ -149,17 +148,13 @@ class Warmer:
     def _headers(self, logged: Logged, keyed: Keyed) -> dict[str, str]:
         """Returns the headers to send. Credentials that the file holds are never sent."""
         kept = (*keyed.api.header_names, *map(str.lower, self._options.pipeline.vary_headers))
-        headers = {"content-type": "application/json"} | {
+        headers = {"content-type": "application/json", **dict(keyed.api.required_headers)} | {
             name: value
             for name, value in logged.headers.items()
             if (name in kept or name.startswith("rehit-")) and not names_credential(name, self._secret_names)
         }
-        if keyed.api.name == "messages":
-            headers.setdefault("anthropic-version", _ANTHROPIC_VERSION)
         if key := self._options.api_key:
-            name = self._options.key_header.lower() or (
-                "x-api-key" if keyed.api.name == "messages" else "authorization"
-            )
+            name = self._options.key_header.lower() or keyed.api.key_header
             headers[name] = f"Bearer {key}" if name == "authorization" else key
         return headers
 
@@ -200,6 +195,6 @@ class Warmer:
 
 def _estimated_usage(keyed: Keyed, answer: Answer | Unfit, body: bytes) -> Usage:
     """Estimates usage from lengths, so that limits also hold for streams that report no usage."""
-    output = len(all_text(answer)) if isinstance(answer, Answer) else len(body)
+    output = len(all_text(answer, keyed.api.framing)) if isinstance(answer, Answer) else len(body)
     sizes = len(keyed.query.identity), output if isinstance(keyed.api, TextApi) else 0
     return Usage(*(math.ceil(size / CHARS_PER_TOKEN) for size in sizes))

@@ -22,8 +22,6 @@ from rehit.stores.tiered.store import TieredStore
 
 log = logging.getLogger("rehit")
 
-_APIS = ("chat", "messages", "responses")
-
 
 class FixedMatch:
     """A match whose result is final: the upstream's answer teaches the matcher nothing."""
@@ -105,7 +103,7 @@ class PinnedMatcher:
 
 def conversation_of(call: Call) -> Conversation | None:
     """Returns the conversation if the call asks one question for one answer, outside an agent's loop."""
-    if not isinstance(call.api, TextApi) or call.api.name not in _APIS or call.query is None:
+    if not isinstance(call.api, TextApi) or not call.api.is_chat or call.query is None:
         return None
     conversation = call.api.conversation(call.query)
     is_plain = not conversation.is_agent_turn and conversation.num_choices == 1

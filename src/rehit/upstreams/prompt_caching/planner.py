@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from rehit.core.entry import Selector
-from rehit.upstreams.prompt_caching.layout import Block, Path
+from rehit.protocols.prompt_cache import Block, Path, ProviderRules
 from rehit.upstreams.prompt_caching.options import PromptCacheOptions
 from rehit.upstreams.prompt_caching.reuse_statistics import Prediction, PrefixKind, ReuseStatistics
 from rehit.upstreams.prompt_memory import Memory, Owner
@@ -20,19 +20,6 @@ _TENANTS_REMEMBERED = 10_000
 _WRITE_SECONDS = 2.0  # until the first reply has begun, every call with the breakpoint pays for the write
 _MIN_CHANCE_OF_NEW = 0.6  # above break-even, so that traffic which never repeats pays for no writes
 _NEVER = float("-inf")
-
-
-class ProviderRules(NamedTuple):
-    """The TTLs and limits of one provider's prompt cache."""
-
-    ttl_seconds: float
-    long_ttl_seconds: float  # equals `ttl_seconds` if the provider has only one TTL
-    max_breakpoints: int
-    marks_the_end: bool  # the provider puts a breakpoint of its own after the last turn
-
-
-ANTHROPIC = ProviderRules(300, 3600, 4, marks_the_end=False)
-OPENAI = ProviderRules(1800, 1800, 3, marks_the_end=True)
 
 
 class Prefix(msgspec.Struct):

@@ -9,11 +9,12 @@ import msgspec
 
 from rehit.pipeline.exchange import Call, Reply, Upstream
 from rehit.protocols.json_text import dumps
+from rehit.protocols.prompt_cache import PromptCache
+from rehit.protocols.text import TextApi
 from rehit.stores.tiered.store import TieredStore
 from rehit.upstreams.body_observer import discard, watch
-from rehit.upstreams.prompt_caching.layout import has_breakpoints, markable_blocks, with_breakpoints
 from rehit.upstreams.prompt_caching.options import PromptCacheOptions
-from rehit.upstreams.prompt_caching.planner import ANTHROPIC, OPENAI, Planner, ProviderRules
+from rehit.upstreams.prompt_caching.planner import Planner
 from rehit.upstreams.prompt_caching.reuse_statistics import ReuseStatistics
 from rehit.upstreams.prompt_memory import Owner, Purges
 
@@ -42,26 +43,26 @@ class PromptCaching:
 
     async def send(self, call: Call) -> Reply:
         self._purges.apply()
-        api, query, now = call.api, call.query, self._clock()
-        if api is None or query is None or (rules := self._rules_for(api.name, query.model)) is None:
+        query, now = call.query, self._clock()
+        if query is None or (cache := self._prompt_cache(call, query.model)) is None:
             return await self._upstream.send(call)
         # A breakpoint asks the provider to keep the prompt, which `no-store` forbids.
         if (
             query.bypass not in ("", "hosted-tool")
             or not self._purges.may_remember(call)
-            or has_breakpoints(query.body)
+            or cache.has_breakpoints(query.body)
         ):
             return await self._upstream.send(call)
         owner, min_tokens = Owner.of(call), self._options.min_tokens_of(query.model)
-        blocks = markable_blocks(api.name, query.body, hash((owner.root, call.request.path)))
+        blocks = cache.markable_blocks(query.body, hash((owner.root, call.request.path)))
         blocks = [block for block in blocks if block.num_tokens >= min_tokens]
         if not blocks or (statistics := self._planner.statistics_of(owner)).paused_until > now:
             return await self._upstream.send(call)
-        plan = self._planner.plan(owner, blocks, rules, now)
+        plan = self._planner.plan(owner, blocks, cache.rules, now)
         if not plan.marks:
             return await self._upstream.send(call)
         request = msgspec.structs.replace(
-            call.request, body=dumps(with_breakpoints(api.name, query.body, plan.marks))
+            call.request, body=dumps(cache.with_breakpoints(query.body, plan.marks))
         )
         status = 0
         try:
@@ -78,14 +79,13 @@ class PromptCaching:
         self._purges.close()
         await self._upstream.aclose()
 
-    def _rules_for(self, api_name: str, model: str) -> ProviderRules | None:
-        if api_name == "messages":
-            return ANTHROPIC
-        if api_name in ("chat", "responses") and any(
-            fnmatchcase(model, p) for p in self._options.openai_models
-        ):
-            return OPENAI
-        return None
+    def _prompt_cache(self, call: Call, model: str) -> PromptCache | None:
+        """Where the provider caches by itself, only the listed models accept breakpoints."""
+        api = call.api
+        if not isinstance(api, TextApi):
+            return None
+        is_listed = any(fnmatchcase(model, pattern) for pattern in self._options.openai_models)
+        return api.prompt_cache if api.needs_breakpoints or is_listed else None
 
     async def _send_unmarked(self, call: Call, statistics: ReuseStatistics) -> Reply:
         """Resends a refused call without breakpoints, since a breakpoint must never fail a request."""

@@ -1,7 +1,6 @@
 """The replicas of one service, as one upstream."""
 
 import asyncio
-import re
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 from rehit.core.entry import Selector
 from rehit.pipeline.exchange import Call, Reply, UnreachableError, Upstream, UpstreamError
 from rehit.protocols.conversation import Segment
+from rehit.protocols.registry import stored_reply_in
 from rehit.protocols.text import TextApi
 from rehit.stores.tiered.store import TieredStore
 from rehit.upstreams.body_observer import WatchedChunks, discard, watch
@@ -25,8 +25,6 @@ _DEFAULT_HEALTH = HealthOptions()
 _TRY_ELSEWHERE = FAILING | {429}
 _MAX_DELIVERIES = 3  # the request itself may be what makes replicas fail
 _RESPONSES_REMEMBERED = 50_000
-_RESPONSE_ID = re.compile(rb'"id"\s*:\s*"(resp[^"]{1,200})"')
-_RESPONSE_PATH = re.compile(r"/responses/([^/]+)")
 
 
 class Router:
@@ -147,18 +145,13 @@ class Router:
     def _holder_of_state(self, call: Call, replicas: list[Replica]) -> Replica | None:
         """Returns the only replica that holds the stored response or sequence that the call refers to."""
         holder = None
-        if call.query is None:
-            if match := _RESPONSE_PATH.search(call.request.path):
-                holder = self._responses.get((call.scope.tenant, match[1]))
+        if call.api is None or call.query is None:
+            holder = self._responses.get((call.scope.tenant, stored_reply_in(call.request.path)))
         elif call.query.bypass == "stateful":
-            parameters = call.query.body.get("parameters")
-            if isinstance(parameters, dict) and parameters.get("sequence_id"):
-                position = zlib.crc32(ascii(parameters["sequence_id"]).encode()) % len(self._replicas)
-                holder = self._replicas[position]
+            if sequence_id := call.api.sequence_id(call.query):
+                holder = self._replicas[zlib.crc32(ascii(sequence_id).encode()) % len(self._replicas)]
             else:
-                holder = self._responses.get(
-                    (call.scope.tenant, str(call.query.body.get("previous_response_id")))
-                )
+                holder = self._responses.get((call.scope.tenant, call.api.continued_reply(call.query)))
         return holder if holder in replicas else None
 
     async def _send_to(self, replica: Replica, call: Call, has_fallback: bool) -> Reply:
@@ -197,10 +190,9 @@ class Router:
         return watch(reply, partial(self._note_response, call, replica), end)
 
     def _note_response(self, call: Call, replica: Replica, first_bytes: bytes) -> None:
-        if call.api is None or call.api.name != "responses" or not self._purges.may_remember(call):
-            return
-        if match := _RESPONSE_ID.search(first_bytes):
-            self._responses.put((call.scope.tenant, match[1].decode("latin-1")), Owner.of(call), replica)
+        reply_id = call.api.stored_reply_id(first_bytes) if call.api else ""
+        if reply_id and self._purges.may_remember(call):
+            self._responses.put((call.scope.tenant, reply_id), Owner.of(call), replica)
 
     async def _keep_checking(self, replica: Replica) -> None:
         while True:
