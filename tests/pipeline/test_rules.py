@@ -7,7 +7,8 @@ from rehit.admin.stats import read_stats
 from rehit.core.entry import Selector
 from rehit.core.errors import ConfigError
 from rehit.pipeline.exchange import PagedUpstream
-from rehit.pipeline.request.rules import Exclusion, Rules
+from rehit.pipeline.options import Exclusion
+from rehit.pipeline.request.rules import Rules
 from rehit.protocols.base import Answer
 from rehit.protocols.screening import all_text
 from rehit.upstreams.http import HttpUpstream

@@ -6,7 +6,8 @@ import pytest
 
 from rehit.admin.purging import purge
 from rehit.core.errors import ConfigError
-from rehit.pipeline.request.groups import Group, Groups
+from rehit.pipeline.options import Group
+from rehit.pipeline.request.groups import Groups
 
 
 def digest(key):

@@ -7,8 +7,7 @@ import pytest
 
 from rehit.core.errors import ConfigError
 from rehit.pipeline.exchange import Reply, Request
-from rehit.pipeline.options import PipelineOptions
-from rehit.pipeline.request.rules import Exclusion
+from rehit.pipeline.options import Exclusion, PipelineOptions
 from rehit.replay import recorder as recording
 from rehit.replay.formats import read_requests
 from rehit.replay.recorder import Recorder

@@ -18,10 +18,11 @@ from rehit.library.approximate.factory import EMBEDDER_MATCHES, FUNCTION_MATCHES
 from rehit.library.checks import checked_namespace, checked_tags, is_async
 from rehit.library.fingerprint.identity import versioned
 from rehit.library.fingerprint.origins import qualified_name
-from rehit.library.flights import Flights
 from rehit.library.functions.batch import run_async_batch, run_batch
+from rehit.library.functions.computation import LEASE_SECONDS, Computation
 from rehit.library.functions.memoize import AsyncMemo, Decorator, Memoized, Parameters, Result, SyncMemo
 from rehit.library.section import Section
+from rehit.pipeline.single_flight import SingleFlight
 from rehit.settings.cache import CacheSettings, cache_settings
 from rehit.settings.sources import suggestion
 
@@ -63,7 +64,7 @@ class Cache:
         self._semantic = msgspec.structs.replace(self._settings.semantic_options(), **functions)
         self._store = self._settings.open_store()
         self._arguments["store"] = self._store.folder or self._settings.store
-        self._flights = Flights(self._store)
+        self._flights: SingleFlight[Computation] = SingleFlight(self._store, LEASE_SECONDS)
         self._token = os.urandom(16)
         _open_caches[self._token] = self
 

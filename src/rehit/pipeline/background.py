@@ -9,6 +9,8 @@ log = logging.getLogger("rehit")
 
 
 class Background:
+    """Holds the tasks that no request waits for, so that a shutdown can wait for them."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 

@@ -55,7 +55,7 @@ class Reply(msgspec.Struct):
     body: bytes | Chunks
 
 
-Continuation = Callable[[], Awaitable[Reply]]  # of the work on a request that has been read
+Continuation = Callable[[], Awaitable[Reply]]  # finishes a request that has been read
 
 
 class Call(msgspec.Struct):

@@ -1,15 +1,17 @@
-"""The look-up pipeline: a request in, a reply out."""
+"""The pipeline: a request goes in, and a stored or fresh reply comes out."""
 
 import logging
 from functools import partial
 from time import perf_counter
 
-import msgspec
 from blake3 import blake3
+from msgspec.structs import replace
 
 from rehit.core.entry import Entry, Layer
-from rehit.pipeline.embeddings.batch import is_too_large
-from rehit.pipeline.embeddings.per_input import Embeddings
+from rehit.core.reasons import Reason
+from rehit.pipeline.background import Background
+from rehit.pipeline.decide import Bypass, Forward, Refuse, Serve, ServeAndRefresh, miss
+from rehit.pipeline.embeddings.per_input import PerInputCache
 from rehit.pipeline.exchange import (
     Call,
     Continuation,
@@ -20,21 +22,27 @@ from rehit.pipeline.exchange import (
     UpstreamError,
     discard,
 )
+from rehit.pipeline.forward.entry_writer import EntryWriter
 from rehit.pipeline.forward.forwarder import SERVER_FAILURES, Forwarder
+from rehit.pipeline.forward.miss_recorder import MissRecorder
+from rehit.pipeline.lookup.credential_check import CredentialCheck
+from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.lookup.fast_path import FastPath
-from rehit.pipeline.lookup.lookup import Found, Lookup
+from rehit.pipeline.lookup.lookup import Found, Lookup, Resolution
 from rehit.pipeline.lookup.refresh import Refresher
-from rehit.pipeline.lookup.store_access import StoreAccess
+from rehit.pipeline.lookup.versions import Versions
 from rehit.pipeline.matcher import Matcher
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply import replies, status
 from rehit.pipeline.reply.answers import answer_headers
-from rehit.pipeline.request.context import Context, Contexts
+from rehit.pipeline.reply.ledger import Ledger
+from rehit.pipeline.request.context import Context
+from rehit.pipeline.request.reader import RequestReader
 from rehit.pipeline.request.state import RequestState
 from rehit.pipeline.shadow import Shadow
 from rehit.protocols.base import Api, BadRequest
 from rehit.protocols.openai.embeddings import EmbeddingsApi
-from rehit.protocols.registry import find_api, model_in
+from rehit.protocols.registry import find_api
 from rehit.stores.tiered.store import TieredStore
 
 log = logging.getLogger("rehit")
@@ -43,23 +51,33 @@ _DRAIN_SECONDS = 10.0
 
 
 class Pipeline:
-    """Use it from one event loop. It closes neither the store nor any upstream."""
+    """Answers requests from the store where it may, and from an upstream otherwise.
+
+    The gateway and `Cache.wrap` both call it. Use it from one event loop. It closes neither the store nor
+    any upstream.
+    """
 
     def __init__(self, store: TieredStore, options: PipelineOptions, matcher: Matcher | None = None) -> None:
-        self.contexts = Contexts(store.secret, options)
         self._store = store
-        self._options = options
         self._matcher = matcher
-        self._access = StoreAccess(store, options)
-        self._lookup = Lookup(self._access, matcher)
-        self._forwarder = Forwarder(self._access)
-        self._embeddings = Embeddings(self._access)
+        self._reader = RequestReader(store.secret, options)
+        self.contexts = self._reader.contexts
+        background = self.background = Background()
+        ledger = self._ledger = Ledger(store.counters, options.prices)
+        credentials = self._credentials = CredentialCheck(options.recheck_credentials, background)
+        versions = Versions(store, background, options.retire_versions)
+        checks = EntryChecks(store, versions, credentials)
+        writer = self._writer = EntryWriter(store, options, self._reader.rules, versions, background)
+        self._lookup = Lookup(store, checks, matcher)
+        recorder = MissRecorder(store, self._lookup, writer, ledger, credentials, options.max_answer_bytes)
+        self._forwarder = Forwarder(store, recorder, ledger, background, options.leases)
+        self._per_input = PerInputCache(store, options, checks, writer, ledger, credentials, background)
         self._refresher = Refresher(options.refresh)
-        self._fast_path = FastPath(self._access, self._refresher)
-        self._shadow = Shadow(self._access, matcher) if options.shadow else None
+        self._fast_path = FastPath(store, checks, self._refresher, ledger)
+        self._shadow = Shadow(store.counters, ledger, background, matcher) if options.shadow else None
 
     async def handle(self, request: Request, upstream: Upstream | ServiceSelector) -> Reply:
-        """Whoever takes a reply whose body is chunks closes them."""
+        """If the reply's body is chunks, the caller must close them."""
         begun = self.begin(request, upstream)
         return begun if isinstance(begun, Reply) else await begun()
 
@@ -70,138 +88,122 @@ class Pipeline:
         try:
             context = self.contexts.of(request, api)
             if api is None:
-                return partial(self._pass_through, request, context, _chosen(upstream, request, ""))
+                return partial(self._pass_through, request, context, _selected(upstream, request, ""))
             digest = context.digest + blake3(request.body).digest()
-            if reply := self._fast_path.recall(digest, api, context, upstream, started):
+            if reply := self._fast_path.recall(digest, upstream, started):
                 return reply
-            query = api.parse(request.body, context.headers, self._options.ignore)
+            query = self._reader.parse(request, api, context)
             if query is None:
-                return partial(self._pass_through, request, context, _chosen(upstream, request, ""))
-            query.model = query.model or model_in(request.path)
-            chosen = _chosen(upstream, request, query.model)
+                return partial(self._pass_through, request, context, _selected(upstream, request, ""))
+            selected = _selected(upstream, request, query.model)
         except BadRequest as error:
             return partial(_refuse, api, error)
-        was_chosen = chosen is not upstream
-        if not was_chosen and (
-            reply := self._fast_path.look_up(digest, api, query, context, chosen, started)
-        ):
+        keyed = self._reader.key(request, api, context, query, selected.service)
+        scope = replace(context.scope, may_store=False) if keyed.bypass is Reason.RULE else context.scope
+        is_per_input = isinstance(api, EmbeddingsApi) and not keyed.bypass
+        is_plain = not (keyed.bypass or is_per_input or self._shadow)
+        if is_plain and selected is upstream and (reply := self._fast_path.look_up(digest, keyed, started)):
             return reply
-        call = Call(_outgoing(request), context.scope, api, query, self._store.clock())
-        state = RequestState(call, api, query, context, chosen, chosen.service, started)
-        return partial(self._finish, state, digest, was_chosen)
+        call = Call(_outgoing(request), scope, api, query, self._store.clock())
+        state = RequestState(keyed, query, call, selected, started)
+        if is_per_input:
+            return partial(self._per_input.answer, state)
+        return partial(self._finish, state, digest if is_plain else b"", selected is not upstream)
 
     def may_change(self, request: Request, entry: Entry) -> bool:
-        """Whether the request's credentials are those of a tenant in good standing that owns the entry."""
-        return self._access.credentials.may_change(
-            self.contexts.of(request, None), entry, self._store.clock()
-        )
+        """Whether the request carries a working credential of the tenant that owns the entry."""
+        return self._credentials.may_change(self.contexts.of(request, None), entry, self._store.clock())
 
     async def aclose(self) -> None:
-        await self._access.background.drain(_DRAIN_SECONDS)
+        await self.background.drain(_DRAIN_SECONDS)
         if self._matcher is not None:
             await self._matcher.aclose()
 
-    async def _finish(self, state: RequestState, digest: bytes, was_chosen: bool) -> Reply:
-        reply = await self._answer(state)
-        self._fast_path.note(digest, state, was_chosen)
-        return reply
-
-    async def _answer(self, state: RequestState) -> Reply:
-        controls = state.context.controls
-        reason = state.query.bypass
-        if not reason and isinstance(state.api, EmbeddingsApi) and is_too_large(state.api, state.query):
-            reason = "too-large"
-        if self._access.rules and self._access.excludes(state):
-            reason = "rule"
-            state.call.scope = msgspec.structs.replace(state.call.scope, may_store=False)
-        if reason:
-            if controls.only_if_cached and not self._shadow:
-                return replies.not_cached(state.api)
-            return await self._forwarder.bypass(state, reason)
-        if isinstance(state.api, EmbeddingsApi):
-            return await self._embeddings.answer(state, state.api)
+    async def _finish(self, state: RequestState, digest: bytes, was_selected: bool) -> Reply:
+        """The full path: look up, and then do what was decided."""
+        request = state.request
         try:
-            found = await self._lookup.find(state)
+            decision, found = await self._lookup.find(state)
         except Exception:
             log.exception("A look-up failed; the request goes upstream.")
-            found, state.store_as = "store-error", ""
-        if controls.no_store:
-            state.store_as = ""
+            decision, found = Resolution(miss(replace(request, key=""), Reason.STORE_ERROR))
+        if digest:
+            selected = state.upstream if was_selected else None
+            self._fast_path.remember(digest, request, selected, isinstance(decision, Serve))
+        match decision:
+            case Bypass():
+                return await self._forwarder.bypass(state, Forward(decision.reason))
+            case Refuse():
+                if not request.bypass:
+                    meter = self._store.counters.meter(request.api.layer)
+                    meter.miss(perf_counter() - state.started, Reason.ONLY_IF_CACHED)
+                return replies.not_cached(request.api)
+            case Forward() if self._shadow:
+                return await self._forwarder.bypass(state, replace(decision, reason=Reason.SHADOW_MISS))
+            case Forward():
+                return await self._forward(state, decision, found)
+        assert found is not None
         if self._shadow:
-            if isinstance(found, Found):
-                return await self._forwarder.bypass(
-                    state, "shadow-hit", self._shadow.comparison(state, found)
-                )
-            return await self._forwarder.bypass(state, "shadow-miss")
-        if isinstance(found, Found):
-            self._check_behind(state, found)
-            return self._hit(state, found)
-        if controls.only_if_cached:
-            self._store.counters.meter(state.api.layer).miss(perf_counter() - state.started, "only-if-cached")
-            return replies.not_cached(state.api)
-        return await self._miss(state, found)
+            comparison = self._shadow.comparison(state, found, decision.kind)
+            return await self._forwarder.bypass(state, Forward(Reason.SHADOW_HIT), comparison)
+        self._call_in_background(state, decision, found)
+        return self._hit(state, found, decision.kind)
 
-    async def _miss(self, state: RequestState, reason: str) -> Reply:
-        grace = state.context.controls.stale_if_error
-        if not grace or state.previous is None or reason not in ("expired", "too-old"):
-            return await self._forwarder.miss(state, reason)
-        purges = self._access.purges
-        fallback = await self._lookup.try_entry(state, state.previous, grace)
-        state.has_fallback = isinstance(fallback, Found)
-        reply = await self._forwarder.miss(state, reason)
-        if not isinstance(fallback, Found) or reply.status not in SERVER_FAILURES:
+    async def _forward(self, state: RequestState, forward: Forward, fallback: Found | None) -> Reply:
+        reply = await self._forwarder.miss(state, forward)
+        if not (forward.has_fallback and fallback and reply.status in SERVER_FAILURES):
             return reply
-        if purges != self._access.purges and await self._store.aget_many((fallback.entry.key,)) == [None]:
+        if await self._store.aget_many((fallback.entry.key,)) == [None]:  # it was purged during the call
             return reply
         await discard(reply)
-        fallback.detail = "stale"
-        return self._hit(state, fallback)
+        return self._hit(state, fallback, "stale")
 
-    def _hit(self, state: RequestState, found: Found) -> Reply:
-        entry, match = found.entry, state.match
-        state.was_hit = True
-        headers = answer_headers(state.api, found.content_type, found.body)
-        key = state.key if entry is state.previous else entry.key
+    def _hit(self, state: RequestState, found: Found, kind: str) -> Reply:
+        entry, match, api = found.entry, state.match, state.request.api
+        headers = answer_headers(api, found.content_type, found.body)
+        key = state.request.key if entry is state.previous else entry.key
         if match is not None and entry is match.entry:
             match.served()
             if match.similarity is not None:
                 headers.append((b"rehit-similarity", b"%.4f" % match.similarity))
-        self._access.tag(state, (entry,))
-        self._access.ledger.saved(
-            state.api.layer, entry.model, found.answer.version, found.answer.usage, entry.seconds
-        )
-        self._store.counters.meter(state.api.layer).hit(perf_counter() - state.started, found.detail)
-        return replies.hit(headers, found.body, entry, key, found.detail, self._store.clock())
+        self._writer.tag(state, (entry,))
+        self._ledger.saved(api.layer, entry.model, found.answer.version, found.answer.usage, entry.seconds)
+        self._store.counters.meter(api.layer).hit(perf_counter() - state.started, kind)
+        return replies.hit(headers, found.body, entry, key, kind, self._store.clock())
 
-    def _check_behind(self, state: RequestState, found: Found) -> None:
-        """Starts the upstream call that a hit may call for: an audit, a revalidation or an early renewal."""
-        controls, entry, now = state.context.controls, found.entry, self._store.clock()
+    def _call_in_background(self, state: RequestState, decision: Serve, found: Found) -> None:
+        """Starts the upstream call that a hit may need: an audit, a revalidation or an early renewal."""
+        controls, entry, now = state.request.context.controls, found.entry, self._store.clock()
         if controls.only_if_cached or controls.no_store:
             return
         if state.match is not None and state.match.audit_behind:
-            self._forwarder.behind(state, "audit")
-        elif entry is not state.previous:
-            return
-        elif not controls.accepts(entry, now):
-            self._forwarder.behind(state, "revalidate")
-        elif self._refresher.is_watching(entry, now) and self._refresher.is_due(entry, now):
+            self._forwarder.call_in_background(state, state.request.key, "audit")
+        elif isinstance(decision, ServeAndRefresh):
+            self._forwarder.call_in_background(state, entry.key, "revalidate")
+        elif (
+            entry is state.previous
+            and self._refresher.is_watching(entry, now)
+            and self._refresher.is_due(entry, now)
+        ):
             usage = found.answer.usage
             tokens = usage.total if usage else (len(state.call.request.body) + len(entry.value)) / 4
-            money = self._access.ledger.cost(state.query.model, found.answer.version, usage)
-            if not self._forwarder.is_fetching(state) and self._refresher.afford(tokens, money, now):
-                self._forwarder.behind(state, "refresh")
+            money = self._ledger.cost(state.query.model, found.answer.version, usage)
+            if not self._forwarder.is_fetching(state, entry.key) and self._refresher.afford(
+                tokens, money, now
+            ):
+                self._forwarder.call_in_background(state, entry.key, "refresh")
 
     async def _pass_through(self, request: Request, context: Context, upstream: Upstream) -> Reply:
-        self._store.counters.meter(Layer.ANSWER).bypass("route")
+        self._store.counters.meter(Layer.ANSWER).bypass(Reason.ROUTE)
         try:
             reply = await upstream.send(Call(_outgoing(request), context.scope, began_at=self._store.clock()))
         except UpstreamError as error:
             return replies.refusal(None, error.status, str(error))
-        reply.headers = status.added_to(reply.headers, status.forwarded("bypass", "route"))
+        reply.headers = status.added_to(reply.headers, status.forwarded("bypass", Reason.ROUTE))
         return reply
 
 
-def _chosen(upstream: Upstream | ServiceSelector, request: Request, model: str) -> Upstream:
+def _selected(upstream: Upstream | ServiceSelector, request: Request, model: str) -> Upstream:
     return upstream.choose(request, model) if isinstance(upstream, ServiceSelector) else upstream
 
 
@@ -210,8 +212,6 @@ async def _refuse(api: Api | None, error: BadRequest) -> Reply:
 
 
 def _outgoing(request: Request) -> Request:
-    """The cache's own headers stop here."""
+    """The request without the cache's own headers."""
     headers = [header for header in request.headers if not header[0].startswith(b"rehit-")]
-    return (
-        request if len(headers) == len(request.headers) else msgspec.structs.replace(request, headers=headers)
-    )
+    return request if len(headers) == len(request.headers) else replace(request, headers=headers)

@@ -15,6 +15,7 @@ class KeyStream:
         self.bypassed: Counter[str] = Counter()
         # What it cost to make each key's entry, and the entry's size.
         self.tokens, self.money, self.seconds, self.sizes = array("d"), array("d"), array("f"), array("f")
+        self.stored_at = array("d")
         self._numbers: dict[int, int] = {}
 
     @property

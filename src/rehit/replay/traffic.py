@@ -6,8 +6,10 @@ from collections import defaultdict
 from blake3 import blake3
 
 from rehit.core.counters import Counters
-from rehit.core.entry import OVERHEAD_BYTES, Layer
+from rehit.core.entry import FOREVER, OVERHEAD_BYTES, Entry, Layer
 from rehit.core.prices import Usage
+from rehit.core.reasons import Reason
+from rehit.pipeline.decide import Candidate, Forward, Serve, decide
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply.ledger import Ledger
 from rehit.protocols.openai.embeddings import EmbeddingsApi
@@ -28,6 +30,8 @@ _BASE64 = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{1000,}")
 
 
 class Traffic:
+    """Collects, for each layer, the sequence of keys that a file's requests would look up."""
+
     def __init__(self, options: PipelineOptions, max_questions: int) -> None:
         self.layers: defaultdict[str, KeyStream] = defaultdict(KeyStream)
         self.prefix = PrefixStream()
@@ -50,8 +54,8 @@ class Traffic:
             self.layers[api.layer if api else Layer.ANSWER].bypassed[request.bypass] += 1
         elif (keyed := self._keyer.read(request)) is None:
             self.num_uncached_routes += 1
-        elif keyed.bypass:
-            self.layers[keyed.api.layer].bypassed[keyed.bypass] += 1
+        elif keyed.request.bypass:
+            self.layers[keyed.api.layer].bypassed[keyed.request.bypass] += 1
         elif isinstance(keyed.api, EmbeddingsApi):
             self._add_inputs(request, keyed, keyed.api)
         else:
@@ -78,7 +82,7 @@ class Traffic:
         for identity, length in zip(api.identities(keyed.query), lengths, strict=True):
             key, share = keyed.key(identity), length / total
             number = stream.number_of(key)
-            if not _is_left_out(logged, keyed, stream, number):
+            if not self._is_left_out(logged, keyed, stream, number):
                 if number is None:
                     size = OVERHEAD_BYTES + _TYPICAL_VECTOR_BYTES + length * CHARS_PER_TOKEN
                     number = stream.add_key(key, tokens * share, money * share, logged.seconds * share, size)
@@ -87,7 +91,7 @@ class Traffic:
     def _add_request(self, logged: Logged, keyed: Keyed) -> None:
         stream, key = self.layers[keyed.api.layer], keyed.key()
         number = stream.number_of(key)
-        if _is_left_out(logged, keyed, stream, number):
+        if self._is_left_out(logged, keyed, stream, number):
             return
         if number is None:
             usage = logged.usage or Usage()
@@ -121,15 +125,30 @@ class Traffic:
     def _money(self, logged: Logged, keyed: Keyed, usage: Usage) -> float:
         return logged.cost or self._ledger.cost(keyed.query.model, "", usage) or 0.0
 
-
-def _is_left_out(logged: Logged, keyed: Keyed, stream: KeyStream, number: int | None) -> bool:
-    if number is None and logged.failed:
-        stream.bypassed["failed"] += 1
-    elif number is not None and keyed.context.controls.no_cache:
-        stream.bypassed["no-cache"] += 1
-    else:
-        return False
-    return True
+    def _is_left_out(self, logged: Logged, keyed: Keyed, stream: KeyStream, number: int | None) -> bool:
+        """Counts a request that neither hits nor adds an entry. The report studies expiry separately."""
+        now, layer = logged.time or 0.0, keyed.api.layer
+        stored_at = now if number is None else min(now, stream.stored_at[number])
+        entry = Entry(
+            key="", layer=layer, value=b"", created_at=stored_at, fresh_until=FOREVER, keep_until=FOREVER
+        )
+        decision = decide(keyed.request, None if number is None else Candidate(entry), now)
+        if isinstance(decision, Serve):
+            return False
+        if not isinstance(decision, Forward):
+            reason: str = Reason.ONLY_IF_CACHED
+        elif not decision.store_as:
+            reason = "no-store"
+        elif number is not None:
+            reason = decision.reason
+            stream.stored_at[number] = now
+        elif logged.failed:
+            reason = "failed"
+        else:
+            stream.stored_at.append(now)
+            return False
+        stream.bypassed[reason] += 1
+        return True
 
 
 def prompt_text(api: TextApi, keyed: Keyed) -> str:

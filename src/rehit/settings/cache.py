@@ -11,9 +11,7 @@ import msgspec
 from rehit.core.errors import ConfigError
 from rehit.core.prices import Price
 from rehit.core.units import format_size, parse_size
-from rehit.pipeline.options import PipelineOptions, RefreshOptions
-from rehit.pipeline.request.groups import Group
-from rehit.pipeline.request.rules import Exclusion
+from rehit.pipeline.options import Exclusion, Group, PipelineOptions, RefreshOptions
 from rehit.protocols.ignore import IgnoreRule
 from rehit.semantic.options import SemanticOptions
 from rehit.settings.sources import Duration, Flag, Size, build

@@ -68,7 +68,7 @@ async def test_a_failing_judge_means_exact_caching_until_it_recovers(desk):
     worker = await desk.start(similarity=0.8, embedder=word_vectors, judge=judge, audit_rate=1)
     await worker.ask(STORED)
     await worker.ask(PARAPHRASE)
-    await worker.pipeline._shelf.background.drain(60)
+    await worker.pipeline.background.drain(60)
     assert (await worker.ask(THIRD))[:2] == (False, "judge-error")
     assert "judge failed" in worker.matcher.problem
     is_broken = False

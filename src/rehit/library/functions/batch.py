@@ -12,7 +12,7 @@ from typing import Any
 
 from rehit.core.errors import InputError
 from rehit.library.checks import checked_count
-from rehit.library.functions.memoize import AsyncMemo, Call, Memo, SyncMemo
+from rehit.library.functions.memoize import AsyncMemo, Invocation, Memo, SyncMemo
 from rehit.library.functions.results import MISSING
 
 
@@ -25,18 +25,18 @@ class _Batch:
         self._firsts = {call.key: call for call in reversed(self._calls)}
         self._results: dict[str, Any] = {}
 
-    def missing(self) -> list[Call]:
+    def missing(self) -> list[Invocation]:
         calls = [call for call in self._calls if self._firsts[call.key] is call]
         for call, entry in zip(calls, self._memo.section.get_many([call.key for call in calls]), strict=True):
             call.started = time.perf_counter()
             self._results[call.key] = self._memo.served(call, entry)
         return [call for call in calls if self._results[call.key] is MISSING]
 
-    def ordered(self, missing: list[Call], results: list[Any]) -> list[Any]:
+    def ordered(self, missing: list[Invocation], results: list[Any]) -> list[Any]:
         self._results.update(zip((call.key for call in missing), results, strict=True))
         return [self._result(call) for call in self._calls]
 
-    def _result(self, call: Call) -> Any:
+    def _result(self, call: Invocation) -> Any:
         first = self._firsts[call.key]
         call.started = time.perf_counter()
         copy = MISSING if call is first else self._memo.served(call, first.entry)
@@ -64,7 +64,7 @@ async def run_async_batch(
     missing = await asyncio.to_thread(batch.missing)
     slots = asyncio.Semaphore(workers)
 
-    async def compute(call: Call) -> Any:
+    async def compute(call: Invocation) -> Any:
         async with slots:
             return await memo.missed(call)
 

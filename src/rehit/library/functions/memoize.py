@@ -13,10 +13,11 @@ from rehit.core.entry import Entry
 from rehit.core.errors import ConfigError
 from rehit.library.checks import checked_count, is_async
 from rehit.library.fingerprint.identity import Arguments, FunctionIdentity
-from rehit.library.flights import Flight, Flights
+from rehit.library.functions.computation import Computation, is_computing
 from rehit.library.functions.result_types import ResultTypes
 from rehit.library.functions.results import MISSING, ResultCodec
 from rehit.library.section import WORTH_A_WRITE_SECONDS, Section, refreshing_since
+from rehit.pipeline.single_flight import Lease, SingleFlight
 
 if TYPE_CHECKING:
     from rehit.library.approximate.lookalikes import LookAlikes, Probe
@@ -42,7 +43,7 @@ class Decorator(Protocol):
     def __call__(self, function: Callable[Parameters, Result], /) -> Memoized[Parameters, Result]: ...
 
 
-class Call:
+class Invocation:
     __slots__ = ("args", "digest", "entry", "key", "kwargs", "named", "probe", "started")
 
     def __init__(
@@ -67,7 +68,7 @@ class Memo:
         self,
         function: Callable[..., Any],
         section: Section,
-        flights: Flights,
+        flights: SingleFlight[Computation],
         *,
         version: object,
         ignore: Collection[str],
@@ -96,13 +97,13 @@ class Memo:
     def __cache_key__(self) -> object:
         return self.function  # for code that captures `refresh` or `batch`
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         started = time.perf_counter()
         named = self._arguments.named(args, kwargs)
         identity, digest = self.identity.digest(), self._arguments.digest(named)
-        return Call(args, kwargs, named, digest, self._key((identity + digest).encode()), started)
+        return Invocation(args, kwargs, named, digest, self._key((identity + digest).encode()), started)
 
-    def served(self, call: Call, entry: Entry | None, match: str = "exact") -> Any:
+    def served(self, call: Invocation, entry: Entry | None, match: str = "exact") -> Any:
         """The entry's result, counted as a hit; or MISSING."""
         if entry is None or (result := self._codec.decode(entry.value)) is MISSING:
             return MISSING
@@ -112,12 +113,12 @@ class Memo:
         meter.saved(entry.seconds)
         return result
 
-    def _look_alike(self, call: Call) -> Any:
+    def _look_alike(self, call: Invocation) -> Any:
         assert self._lookalikes is not None
         call.probe = self._lookalikes.probe(self.identity.digest(), call.named)
         return self.served(call, self._lookalikes.find(call.probe), "approximate")
 
-    def _entries(self, call: Call, result: Any, began_at: float, seconds: float) -> list[Entry]:
+    def _entries(self, call: Invocation, result: Any, began_at: float, seconds: float) -> list[Entry]:
         self._is_worth_a_lease = self.section.store.is_shared and seconds > WORTH_A_WRITE_SECONDS
         if self._arguments.has_a_file_changed(call.named, call.digest):
             return []  # the result may be of the new content, and the key is of the old
@@ -129,7 +130,7 @@ class Memo:
         return [call.entry, self._lookalikes.add(call.probe, call.entry)]
 
     @contextmanager
-    def _counted_as_miss(self, call: Call) -> Iterator[None]:
+    def _counted_as_miss(self, call: Invocation) -> Iterator[None]:
         try:
             yield
         finally:
@@ -162,32 +163,33 @@ class SyncMemo(Memo):
         with self._refreshing():
             return self._compute(self.prepare(args, kwargs))
 
-    def missed(self, call: Call) -> Any:
+    def missed(self, call: Invocation) -> Any:
         if self._lookalikes is not None and (result := self._look_alike(call)) is not MISSING:
             return result
-        for _ in range(0 if self._flights.is_inside(call.key) else _MAX_WAITS):
-            flight, leads = self._flights.join(call.key)
-            if leads:
+        for _ in range(0 if is_computing(call.key) else _MAX_WAITS):
+            mine = Computation(self._flights, call.key)
+            if (leader := mine.join()) is mine:
                 try:
-                    return self._lead(call, flight)
+                    return self._lead(call, mine.lease)
                 finally:
-                    self._flights.land(flight, call.entry)
-            if flight.thread == threading.get_ident():
+                    mine.finish(call.entry)
+                    mine.lease.release()
+            if leader.thread == threading.get_ident():
                 break
-            if (result := self.served(call, flight.outcome.result())) is not MISSING:
+            if (result := self.served(call, leader.outcome.result())) is not MISSING:
                 return result
         return self._compute(call)
 
-    def _lead(self, call: Call, flight: Flight) -> Any:
+    def _lead(self, call: Invocation, lease: Lease) -> Any:
         while True:
-            is_free = not self._is_worth_a_lease or self._flights.lease(flight)
+            is_free = not self._is_worth_a_lease or lease.take()
             if (result := self.served(call, self.section.get(call.key))) is not MISSING:
                 return result
             if is_free:
                 return self._compute(call)
             time.sleep(_POLL_SECONDS)
 
-    def _compute(self, call: Call) -> Any:
+    def _compute(self, call: Invocation) -> Any:
         with self._counted_as_miss(call):
             for attempt in range(self._retries + 1):
                 began_at, started = self.section.clock(), time.perf_counter()
@@ -215,31 +217,31 @@ class AsyncMemo(Memo):
         with self._refreshing():
             return await self._compute(self.prepare(args, kwargs))
 
-    async def missed(self, call: Call) -> Any:
+    async def missed(self, call: Invocation) -> Any:
         if self._lookalikes and (result := await asyncio.to_thread(self._look_alike, call)) is not MISSING:
             return result
-        for _ in range(0 if self._flights.is_inside(call.key) else _MAX_WAITS):
-            flight, leads = self._flights.join(call.key)
-            if leads:
-                flight.loop = asyncio.get_running_loop()
+        for _ in range(0 if is_computing(call.key) else _MAX_WAITS):
+            mine = Computation(self._flights, call.key, asyncio.get_running_loop())
+            if (leader := mine.join()) is mine:
                 try:
-                    return await self._lead(call, flight)
+                    return await self._lead(call, mine.lease)
                 finally:
-                    await self._flights.aland(flight, call.entry)
-            if (result := self.served(call, await self._flights.follow(flight))) is not MISSING:
+                    mine.finish(call.entry)
+                    await mine.lease.arelease()
+            if (result := self.served(call, await leader.wait())) is not MISSING:
                 return result
         return await self._compute(call)
 
-    async def _lead(self, call: Call, flight: Flight) -> Any:
+    async def _lead(self, call: Invocation, lease: Lease) -> Any:
         while True:
-            is_free = not self._is_worth_a_lease or await self._flights.alease(flight)
+            is_free = not self._is_worth_a_lease or await lease.atake()
             if (result := self.served(call, await self.section.aget(call.key))) is not MISSING:
                 return result
             if is_free:
                 return await self._compute(call)
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _compute(self, call: Call) -> Any:
+    async def _compute(self, call: Invocation) -> Any:
         with self._counted_as_miss(call):
             for attempt in range(self._retries + 1):
                 began_at, started = self.section.clock(), time.perf_counter()

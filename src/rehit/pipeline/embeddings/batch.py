@@ -1,26 +1,30 @@
-"""One embeddings request: which of its inputs are stored, the call for the others, and the reply's body."""
+"""One request to a per-input API: which inputs are stored, the call for the others, and the reply's body."""
 
 from collections.abc import Iterable
 from time import perf_counter
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from rehit.core.entry import Entry
 from rehit.core.prices import Usage
+from rehit.core.reasons import Reason
+from rehit.pipeline.decide import Forward, Refuse, Serve, ServeAndRefresh, miss
 from rehit.pipeline.exchange import Call, Reply, UpstreamError, whole_body
-from rehit.pipeline.lookup.store_access import StoreAccess
+from rehit.pipeline.forward.entry_writer import EntryWriter
+from rehit.pipeline.lookup.credential_check import CredentialCheck
+from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.reply import replies
+from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.state import RequestState
 from rehit.protocols import json_text
-from rehit.protocols.base import Query, Unfit
+from rehit.protocols.base import Unfit
 from rehit.protocols.openai.embeddings import EmbeddingsApi, Rows
-
-MAX_INPUTS = 16_384
-_MAX_REPEATED_BYTES = 16_000_000
+from rehit.stores.tiered.store import TieredStore
 
 
-class Outcome(msgspec.Struct):
-    """What one upstream call gave. It failed if it has no rows."""
+class CallResult(Struct):
+    """What one upstream call gave. The call failed if there are no rows."""
 
     reply: Reply
     asked: bytes = b""  # the body of the request that made the call
@@ -28,41 +32,72 @@ class Outcome(msgspec.Struct):
 
 
 class Batch:
-    """A key stands for each distinct input."""
+    """Collects a row for each distinct input of a request, from the store or from the upstream."""
 
     def __init__(
-        self, state: RequestState, api: EmbeddingsApi, access: StoreAccess, replaces: bool = False
+        self,
+        state: RequestState,
+        store: TieredStore,
+        checks: EntryChecks,
+        writer: EntryWriter,
+        ledger: Ledger,
+        credentials: CredentialCheck,
     ) -> None:
-        self.state, self.api, self._access = state, api, access
-        identities = api.identities(state.query)
+        assert isinstance(state.request.api, EmbeddingsApi)
+        self.state, self.api = state, state.request.api
+        self._store, self._checks, self._writer = store, checks, writer
+        self._ledger, self._credentials = ledger, credentials
+        identities = self.api.identities(state.query)
         self.keys = [state.key_in(state.call.scope.tenant, identity) for identity in identities]
         self._identities = dict(zip(self.keys, identities, strict=True))
         self._positions = {key: position for position, key in enumerate(self.keys)}
         self.rows: dict[str, Entry] = {}
+        self.to_refresh: list[str] = []
+        self.fallbacks: list[str] = []
         self.own_reply: Reply | None = None
         self.stored = False
-        self._replaces = replaces
+        self.replaces = False  # whether the store already has an entry for one of the missing inputs
+        self._misses: dict[str, Forward | Refuse] = {}
         self._fresh: Rows | None = None
         self._paid_for: set[str] = set()
 
     def missing(self) -> list[str]:
         return [key for key in self._positions if key not in self.rows]
 
-    async def look_up(self, grace: float = 0.0) -> None:
-        state, access = self.state, self._access
-        for tenant in state.context.placement.reads:
-            wanted = keys = self.missing()
-            if tenant != state.call.scope.tenant:
-                keys = [state.key_in(tenant, self._identities[key]) for key in wanted]
-            for key, entry in zip(wanted, await access.store.aget_many(keys), strict=True):
-                if (
-                    entry
-                    and self.api.is_vector(entry.value)
-                    and not await access.objection(state, entry, grace)
-                ):
-                    self.rows[key] = entry
-                elif entry:
-                    self._replaces = True
+    def miss(self) -> Forward | Refuse:
+        """What to do about the missing inputs. The first of them gives the reason."""
+        request = self.state.request
+        if self.rows:
+            return miss(request, Reason.PARTIAL)
+        absent = Reason.STORE_ERROR if self._store.problem else Reason.ABSENT
+        return self._misses.get(self.keys[0]) or miss(request, absent)
+
+    async def look_up(self) -> None:
+        state = self.state
+        for tenant in state.request.context.placement.reads:
+            is_own, wanted = tenant == state.call.scope.tenant, self.missing()
+            keys = wanted if is_own else [state.key_in(tenant, self._identities[key]) for key in wanted]
+            for key, entry in zip(wanted, await self._store.aget_many(keys), strict=True):
+                if entry is not None:
+                    await self._consider(key, entry, is_own)
+        self.drop_old_versions()
+
+    async def stored_meanwhile(self, keys: list[str]) -> CallResult | None:
+        """The rows, if another process has stored all of them since the look-up."""
+        rows = {}
+        for entry in await self._store.aget_many(keys):
+            if entry is None:
+                return None
+            is_readable = self.api.is_vector(entry.value)
+            if type(await self._checks.decide(self.state, entry, is_readable=is_readable)) is not Serve:
+                return None
+            rows[entry.key] = entry
+        return CallResult(Reply(200, [], b""), rows=rows)
+
+    async def take_fallbacks(self) -> None:
+        """Reads the stale rows again, since a purge may have come during the failed call."""
+        keys = [key for key in self.fallbacks if key not in self.rows]
+        self.rows.update((entry.key, entry) for entry in await self._store.aget_many(keys) if entry)
         self.drop_old_versions()
 
     def drop_old_versions(self) -> bool:
@@ -72,69 +107,81 @@ class Batch:
         fresh, newest = self._fresh, max(self.rows.values(), key=lambda row: row.created_at)
         version = fresh.version if fresh else newest.meta.get("version")
         self.rows = {key: row for key, row in self.rows.items() if row.meta.get("version") == version}
-        self._replaces = True
+        self.replaces = True
         return True
 
-    def take(self, outcome: Outcome) -> None:
-        self.rows.update((key, row) for key, row in outcome.rows.items() if key in self._positions)
+    def take(self, result: CallResult) -> None:
+        self.rows.update((key, row) for key, row in result.rows.items() if key in self._positions)
 
-    async def fetch(self, keys: list[str]) -> Outcome:
-        state, api, access = self.state, self.api, self._access
-        positions = [self._positions[key] for key in keys]
+    async def fetch(self, keys: list[str]) -> CallResult:
+        state, api = self.state, self.api
         began = perf_counter()
         try:
-            reply = await state.upstream.send(self._call_for(positions))
+            reply = await state.upstream.send(self._call_for([self._positions[key] for key in keys]))
             body = reply.body = await whole_body(reply)
         except UpstreamError as error:
             reply, body = replies.refusal(api, error.status, str(error)), b""
         self.own_reply = reply
-        access.credentials.note(state.context, state.service, reply.status, state.call.began_at)
+        self._credentials.note(
+            state.request.context, state.request.service, reply.status, state.call.began_at
+        )
         if reply.status != 200:
-            return Outcome(reply, state.call.request.body)
+            return CallResult(reply, state.call.request.body)
         fresh = api.read_rows(state.query, len(keys), body)
         if isinstance(fresh, Unfit):
             # An unknown shape may be just what the caller expects, if it answers the whole request.
-            if fresh.reason == "malformed" and keys != self.keys:
+            if fresh.reason == Reason.MALFORMED and keys != self.keys:
                 return await self.fetch(self.keys)
-            if fresh.reason not in ("error", "malformed"):
+            if fresh.reason not in (Reason.ERROR, Reason.MALFORMED):
                 message = f"The upstream did not return one vector for each of {len(keys)} inputs."
                 reply = replies.refusal(api, 502, message)
-            return Outcome(reply, state.call.request.body)
+            return CallResult(reply, state.call.request.body)
         self._fresh = fresh
         self._paid_for.update(keys)
-        access.ledger.spent(api.layer, state.query.model, fresh.version, fresh.usage)
-        return Outcome(reply, rows=self._entries(keys, fresh, (perf_counter() - began) / len(keys)))
+        self._ledger.spent(api.layer, state.query.model, fresh.version, fresh.usage)
+        return CallResult(reply, rows=self._entries(keys, fresh, (perf_counter() - began) / len(keys)))
 
     async def keep(self, rows: Iterable[Entry]) -> None:
         if self.state.call.scope.may_store and (entries := list(rows)):
             identities = [self._identities[entry.key] for entry in entries]
-            self.stored = await self._access.put(self.state, entries, identities, self._replaces)
+            self.stored = await self._writer.put(self.state, entries, identities, self.replaces)
 
     def body(self) -> bytes:
-        """Also credits the rows that this request did not pay for."""
-        state, access, fresh = self.state, self._access, self._fresh
+        """The reply's body. This also counts the rows that the request did not pay for as saved."""
+        state, fresh, counters = self.state, self._fresh, self._store.counters
         reused = [entry for key, entry in self.rows.items() if key not in self._paid_for]
         version = self.rows[self.keys[0]].meta.get("version", "")
         if reused:
-            access.tag(state, reused)
+            self._writer.tag(state, reused)
             usage, seconds = Usage(input=tokens_in(reused)), sum(row.seconds for row in reused)
-            access.ledger.saved(self.api.layer, state.query.model, version, usage, seconds)
+            self._ledger.saved(self.api.layer, state.query.model, version, usage, seconds)
         num_computed = len(self._paid_for)
-        access.store.counters.add("embedding_inputs", len(self.keys) - num_computed, outcome="reused")
-        access.store.counters.add("embedding_inputs", num_computed, outcome="computed")
+        counters.add("embedding_inputs", len(self.keys) - num_computed, outcome="reused")
+        counters.add("embedding_inputs", num_computed, outcome="computed")
         rows = [self.rows[key] for key in self.keys]
         beyond_fresh = tokens_in(rows) - (fresh.usage.total if fresh and fresh.usage else 0)
         return self.api.build(state.query, [row.value for row in rows], fresh, version, beyond_fresh)
+
+    async def _consider(self, key: str, entry: Entry, is_own: bool) -> None:
+        is_readable = self.api.is_vector(entry.value)
+        decision = await self._checks.decide(self.state, entry, is_own=is_own, is_readable=is_readable)
+        if isinstance(decision, Serve):
+            self.rows[key] = entry
+            if isinstance(decision, ServeAndRefresh):
+                self.to_refresh.append(key)
+        elif is_own and isinstance(decision, Forward | Refuse):
+            self._misses[key], self.replaces = decision, True
+            if isinstance(decision, Forward) and decision.has_fallback:
+                self.fallbacks.append(key)
 
     def _call_for(self, positions: list[int]) -> Call:
         call = self.state.call
         if len(positions) == len(self.keys):
             return call
-        request = msgspec.structs.replace(call.request, body=self.api.subset(self.state.query, positions))
-        return msgspec.structs.replace(call, request=request)
+        return replace(call, request=replace(call.request, body=self.api.subset(self.state.query, positions)))
 
     def _entries(self, keys: list[str], fresh: Rows, seconds_each: float) -> dict[str, Entry]:
-        state, api, access = self.state, self.api, self._access
+        state, api = self.state, self.api
         positions, inputs = [self._positions[key] for key in keys], api.inputs(state.query)
         shares = api.share_tokens(state.query, positions, fresh.usage.total if fresh.usage else 0)
         entries = {}
@@ -142,16 +189,9 @@ class Batch:
             usage = {"input": tokens} if fresh.usage else None
             meta = {"api": api.name, "version": fresh.version, "usage": usage}
             request = json_text.dumps({**state.query.body, "input": inputs[position]})
-            cost = access.ledger.cost(state.query.model, fresh.version, Usage(input=tokens))
-            entries[key] = access.entry_for(state, key, vector, meta, request, cost, seconds_each)
+            cost = self._ledger.cost(state.query.model, fresh.version, Usage(input=tokens))
+            entries[key] = self._writer.entry(state, key, vector, meta, request, cost, seconds_each)
         return entries
-
-
-def is_too_large(api: EmbeddingsApi, query: Query) -> bool:
-    """Each input's key and entry repeat the request's other fields."""
-    num_inputs = len(api.inputs(query))
-    repeated = num_inputs * len(json_text.dumps({**query.body, "input": None}))
-    return num_inputs > MAX_INPUTS or repeated > _MAX_REPEATED_BYTES
 
 
 def tokens_in(rows: Iterable[Entry]) -> int:

@@ -1,153 +1,153 @@
 """Embeddings, cached input by input: only those not yet seen go upstream, once each."""
 
 import asyncio
+from functools import partial
 from time import perf_counter
 
 from blake3 import blake3
 
-from rehit.pipeline.embeddings.batch import Batch, Outcome, tokens_in
+from rehit.core.reasons import Reason
+from rehit.pipeline.background import Background
+from rehit.pipeline.decide import Refuse
+from rehit.pipeline.embeddings.batch import Batch, CallResult, tokens_in
 from rehit.pipeline.exchange import Reply
+from rehit.pipeline.forward.entry_writer import EntryWriter
 from rehit.pipeline.forward.forwarder import SERVER_FAILURES
-from rehit.pipeline.forward.leases import turn
-from rehit.pipeline.lookup.store_access import StoreAccess
+from rehit.pipeline.lookup.credential_check import CredentialCheck
+from rehit.pipeline.lookup.entry_checks import EntryChecks
+from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply import replies, status
+from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.state import RequestState
-from rehit.protocols.openai.embeddings import EmbeddingsApi
+from rehit.pipeline.single_flight import SingleFlight
+from rehit.stores.tiered.store import TieredStore
 
-_Name = tuple[str, str, int]  # of an input in flight: its key, the account, and the purges before it
 
+class PerInputCache:
+    """Answers a request whose inputs each have an entry of their own."""
 
-class Embeddings:
-    def __init__(self, access: StoreAccess) -> None:
-        self._access = access
-        self._calls: dict[_Name, asyncio.Task[Outcome]] = {}
+    def __init__(
+        self,
+        store: TieredStore,
+        options: PipelineOptions,
+        checks: EntryChecks,
+        writer: EntryWriter,
+        ledger: Ledger,
+        credentials: CredentialCheck,
+        background: Background,
+    ) -> None:
+        self._store = store
+        self._options = options
+        self._background = background
+        self._batch = lambda state: Batch(state, store, checks, writer, ledger, credentials)
+        self._in_flight: SingleFlight[asyncio.Task[CallResult]] = SingleFlight(store)
 
-    async def answer(self, state: RequestState, api: EmbeddingsApi) -> Reply:
-        batch, controls = Batch(state, api, self._access), state.context.controls
-        meter = self._access.store.counters.meter(api.layer)
-        await batch.look_up(controls.stale_while_revalidate)
-        if self._access.options.shadow:
+    async def answer(self, state: RequestState) -> Reply:
+        batch = self._batch(state)
+        meter = self._store.counters.meter(batch.api.layer)
+        await batch.look_up()
+        if self._options.shadow:
             return await self._shadow(batch)
         if not batch.missing():
             self._revalidate(batch)
             return self._hit(batch)
-        if controls.only_if_cached:
-            meter.miss(perf_counter() - state.started, "only-if-cached")
-            return replies.not_cached(api)
-        if controls.no_cache:
-            why, reason = "request", "no-cache"
-        else:
-            why, reason = ("partial", "partial") if batch.rows else ("miss", "absent")
-        reply = await self._fill(batch)
-        if reply and reply.status in SERVER_FAILURES and controls.stale_if_error:
-            await batch.look_up(controls.stale_if_error)
+        if isinstance(forward := batch.miss(), Refuse):
+            meter.miss(perf_counter() - state.started, Reason.ONLY_IF_CACHED)
+            return replies.not_cached(batch.api)
+        reply = await self._fill(batch, forward.may_share)
+        if reply and reply.status in SERVER_FAILURES and batch.fallbacks:
+            await batch.take_fallbacks()
             if not batch.missing():
-                return self._hit(batch)
-        own = batch.own_reply
+                return self._hit(batch, is_fallback=True)
+        own, reason = batch.own_reply, forward.reason
         reply = reply or Reply(200, own.headers if own else [replies.JSON_HEADER], batch.body())
-        meter.miss(perf_counter() - state.started, reason if own else "collapsed")
-        member = status.forwarded(why, reason, batch.keys[0], stored=batch.stored, collapsed=own is None)
+        meter.miss(perf_counter() - state.started, reason if own else Reason.COLLAPSED)
+        member = status.forwarded(
+            status.forward_word(reason), reason, batch.keys[0], stored=batch.stored, collapsed=own is None
+        )
         headers = reply.headers if own else replies.without_cookies(reply.headers)
         return Reply(reply.status, status.added_to(headers, member), reply.body)
 
-    async def _fill(self, batch: Batch) -> Reply | None:
-        """Gets the missing rows, from calls in flight or by its own. Returns a reply that failed.
+    async def _fill(self, batch: Batch, may_share: bool) -> Reply | None:
+        """Gets the missing rows, from calls in flight or by a call of its own. Returns a reply that failed.
 
         A second round fetches what another's failed call left, and rows of an older version of the model.
-        If versions still differ, a third asks for every input in one call.
+        If versions still differ, a third round asks for every input in one call.
         """
-        controls, asked = batch.state.context.controls, batch.state.call.request.body
         for round_number in range(3):
-            may_join = round_number == 0 and not (controls.no_store or controls.no_cache)
-            joined = {
-                name[0]: self._calls[name]
-                for name in self._names(batch, batch.missing())
-                if may_join and name in self._calls
-            }
+            joined = self._calls_for(batch, batch.missing()) if may_share and round_number == 0 else {}
             calls = set(joined.values())
             if own := [key for key in batch.missing() if key not in joined]:
-                calls.add(self._start(batch, own))
+                calls.add(self._start(batch, own, may_share and not batch.own_reply))
             for call in calls:
-                outcome = await asyncio.shield(call)
-                if not outcome.rows and outcome.asked == asked:
-                    return outcome.reply
-                batch.take(outcome)
+                result = await asyncio.shield(call)
+                if not result.rows and result.asked == batch.state.call.request.body:
+                    return result.reply
+                batch.take(result)
             if round_number < 2 and batch.drop_old_versions() and round_number == 1:
                 batch.rows.clear()
         return None
 
-    def _start(self, batch: Batch, keys: list[str]) -> "asyncio.Task[Outcome]":
-        call = self._access.background.start(self._fetch_in_turn(batch, keys))
-        names = self._names(batch, keys) if batch.state.call.scope.may_store else []
+    def _calls_for(self, batch: Batch, keys: list[str]) -> "dict[str, asyncio.Task[CallResult]]":
+        account = batch.state.request.context.account
+        return {key: call for key in keys if (call := self._in_flight.get((key, account)))}
+
+    def _start(self, batch: Batch, keys: list[str], may_share: bool) -> "asyncio.Task[CallResult]":
+        call = self._background.start(self._fetch(batch, keys, may_share))
+        account = batch.state.request.context.account
+        names = [(key, account) for key in keys] if batch.state.call.scope.may_store else []
 
         def withdraw(_: object) -> None:
             for name in names:
-                if self._calls.get(name) is call:
-                    del self._calls[name]
+                self._in_flight.remove(name, call)
 
-        self._calls.update(dict.fromkeys(names, call))
+        for name in names:
+            self._in_flight.add(name, call)
         call.add_done_callback(withdraw)
         return call
 
-    def _names(self, batch: Batch, keys: list[str]) -> list[_Name]:
-        return [(key, batch.state.context.account, self._access.purges) for key in keys]
+    async def _fetch(self, batch: Batch, keys: list[str], may_share: bool) -> CallResult:
+        async def fetch_and_keep() -> CallResult:
+            result = await batch.fetch(keys)
+            await batch.keep(result.rows.values())
+            return result
 
-    async def _fetch_in_turn(self, batch: Batch, keys: list[str]) -> Outcome:
-        access, controls = self._access, batch.state.context.controls
-
-        async def fetch_and_keep() -> Outcome:
-            outcome = await batch.fetch(keys)
-            await batch.keep(outcome.rows.values())
-            return outcome
-
-        async def stored_meanwhile() -> Outcome | None:
-            rows = {}
-            for entry in await access.store.aget_many(keys):
-                if (
-                    not entry
-                    or not batch.api.is_vector(entry.value)
-                    or await access.objection(batch.state, entry)
-                ):
-                    return None
-                rows[entry.key] = entry
-            return Outcome(Reply(200, [], b""), rows=rows)
-
-        if not access.options.leases or controls.no_store or controls.no_cache or batch.own_reply:
+        if not (self._options.leases and may_share):
             return await fetch_and_keep()
-        name = blake3("".join(keys).encode()).hexdigest(20)
-        async with turn(access.store, name, stored_meanwhile, lambda: batch.stored) as found:
+        lease = self._in_flight.lease(blake3("".join(keys).encode()).hexdigest(20))
+        async with lease.held(partial(batch.stored_meanwhile, keys), lambda: batch.stored) as found:
             return found or await fetch_and_keep()
 
     def _revalidate(self, batch: Batch) -> None:
-        state, now = batch.state, self._access.store.clock()
-        controls = state.context.controls
-        if not controls.stale_while_revalidate or controls.only_if_cached or controls.no_store:
-            return
-        stale = [key for key, row in batch.rows.items() if not controls.accepts(row, now)]
-        if keys := [name[0] for name in self._names(batch, stale) if name not in self._calls]:
-            self._access.store.counters.add("background_calls", purpose="revalidate")
-            self._start(Batch(state, batch.api, self._access, replaces=True), keys)
+        in_flight = self._calls_for(batch, batch.to_refresh)
+        if keys := [key for key in batch.to_refresh if key not in in_flight]:
+            self._store.counters.add("background_calls", purpose="revalidate")
+            renewal = self._batch(batch.state)
+            renewal.replaces = True
+            self._start(renewal, keys, may_share=True)
 
-    def _hit(self, batch: Batch) -> Reply:
-        body, now, rows = batch.body(), self._access.store.clock(), batch.rows.values()
-        detail = "exact" if all(row.is_fresh(now) for row in rows) else "stale"
-        self._access.store.counters.meter(batch.api.layer).hit(perf_counter() - batch.state.started, detail)
+    def _hit(self, batch: Batch, is_fallback: bool = False) -> Reply:
+        body, now, rows = batch.body(), self._store.clock(), batch.rows.values()
+        kind = "stale" if is_fallback or not all(row.is_fresh(now) for row in rows) else "exact"
+        if kind == "exact" and all(row.pinned for row in rows):
+            kind = "pinned"
+        self._store.counters.meter(batch.api.layer).hit(perf_counter() - batch.state.started, kind)
         oldest = min(rows, key=lambda row: row.created_at)
-        return replies.hit([replies.JSON_HEADER], body, oldest, batch.rows[batch.keys[0]].key, detail, now)
+        return replies.hit([replies.JSON_HEADER], body, oldest, batch.rows[batch.keys[0]].key, kind, now)
 
     async def _shadow(self, batch: Batch) -> Reply:
-        counters, missing = self._access.store.counters, batch.missing()
-        reason = "shadow-miss" if missing else "shadow-hit"
+        counters, missing = self._store.counters, batch.missing()
+        reason = Reason.SHADOW_MISS if missing else Reason.SHADOW_HIT
         counters.meter(batch.api.layer).bypass(reason)
         counters.add("shadow_tokens", tokens_in(batch.rows.values()))
-        outcome = await batch.fetch(batch.keys)
-        if outcome.rows and missing:
-            await batch.keep(outcome.rows[key] for key in missing)
-        elif outcome.rows:
-            same = all(row.value == outcome.rows[key].value for key, row in batch.rows.items())
+        result = await batch.fetch(batch.keys)
+        if result.rows and missing:
+            await batch.keep(result.rows[key] for key in missing)
+        elif result.rows:
+            same = all(row.value == result.rows[key].value for key, row in batch.rows.items())
             counters.add("shadow_hits", match="exact")
             counters.add("shadow_checks", match="exact", verdict="identical" if same else "different")
-        reply = outcome.reply
+        reply = result.reply
         return Reply(
             reply.status, status.added_to(reply.headers, status.forwarded("bypass", reason)), reply.body
         )

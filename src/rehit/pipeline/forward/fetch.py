@@ -1,22 +1,20 @@
-"""One call to the upstream: relayed as it arrives, judged, counted and stored."""
+"""One call to the upstream, relayed as it arrives."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 
-import msgspec
-
-from rehit.core.entry import Entry
+from rehit.core.reasons import Reason
+from rehit.pipeline.background import Background
 from rehit.pipeline.exchange import Chunks, Reply, UpstreamError, discard, header_value
-from rehit.pipeline.forward.leases import turn
+from rehit.pipeline.forward.miss_recorder import Miss, MissRecorder
 from rehit.pipeline.forward.shared_reply import SharedReply
-from rehit.pipeline.lookup.store_access import StoreAccess
-from rehit.pipeline.reply.answers import answer_headers, answer_meta, stored_answer
-from rehit.pipeline.request.state import RequestState
+from rehit.pipeline.reply.answers import answer_headers
+from rehit.pipeline.single_flight import Lease
 from rehit.protocols.base import Answer, Unfit
-from rehit.protocols.screening import all_text
 
 log = logging.getLogger("rehit")
 
@@ -25,48 +23,43 @@ _TRAILER_SECONDS = 1.0  # how long a stream may stay open after its final event
 
 
 class Fetch(SharedReply):
-    """It runs in a task of its own, so that it outlives any one of its callers."""
+    """Sends a miss upstream, relays the reply to its callers, and has the answer stored before its last byte.
 
-    def __init__(self, state: RequestState, access: StoreAccess) -> None:
-        super().__init__(access.options.max_answer_bytes)
-        self.state = state
-        self.purges = access.purges
-        self.tags = dict.fromkeys(state.call.scope.tags)
-        self.answer: Answer | None = None
-        self.seconds = 0.0
-        self.stored = False
-        self.collapsed = False  # another process made the call
-        self.unstored_because = ""
-        self._access = access
-        self._callbacks: list[Callable[[Fetch], None]] | None = []
+    It runs in a task of its own, so that it outlives any one of its callers.
+    """
 
-    def start(self) -> None:
-        self.task = self._access.background.start(self._run())
+    def __init__(self, miss: Miss, recorder: MissRecorder) -> None:
+        super().__init__(recorder.max_answer_bytes)
+        self.miss = miss
+        self._recorder = recorder
+        self._api = miss.state.request.api
+        self._callbacks: list[Callable[[Miss], None]] | None = []
+
+    def start(self, background: Background, lease: Lease | None = None) -> None:
+        """With a lease, the call is made only if no other process is making it."""
+        self.task = background.start(self._run(lease))
         # A task that is cancelled before its first step runs no `finally`.
         self.task.add_done_callback(self._end)
 
-    def when_settled(self, callback: Callable[["Fetch"], None]) -> None:
-        """Called once the outcome is known, ahead of the reply's last byte."""
+    def when_settled(self, callback: Callable[[Miss], None]) -> None:
+        """Calls back once the outcome is known, ahead of the reply's last byte."""
         if self._callbacks is None:
-            callback(self)
+            callback(self.miss)
         else:
             self._callbacks.append(callback)
 
-    async def _run(self) -> None:
-        state = self.state
+    async def _run(self, lease: Lease | None) -> None:
+        miss = self.miss
         try:
-            options, store = self._access.options, self._access.store
-            if options.leases and state.store_as and not (state.context.controls.no_cache or options.shadow):
-                async with turn(
-                    store, state.store_as, self._stored_meanwhile, lambda: self.stored
-                ) as rendered:
-                    if rendered is None:
-                        await self._call()
-                    else:
-                        self._announce()
-                        self.complete(200, answer_headers(state.api, *rendered), rendered[1])
-            else:
-                await self._call()
+            if lease is None:
+                return await self._call()
+            async with lease.held(
+                partial(self._recorder.stored_meanwhile, miss), lambda: miss.stored
+            ) as found:
+                if found is None:
+                    return await self._call()
+                self._announce()
+                self.complete(200, answer_headers(self._api, found.content_type, found.body), found.body)
         except UpstreamError as error:
             self._announce()
             self.finish(error)
@@ -76,24 +69,10 @@ class Fetch(SharedReply):
         if not self.done:
             self.finish(UpstreamError("The call to the upstream was given up."))
 
-    async def _stored_meanwhile(self) -> tuple[str, bytes] | None:
-        """The content type and body, if another process has stored the answer."""
-        state, access = self.state, self._access
-        (entry,) = await access.store.aget_many((state.store_as,))
-        if entry is None or (state.previous and entry.created_at <= state.previous.created_at):
-            return None
-        answer = stored_answer(entry)
-        rendered = answer and state.api.render(state.query, answer)
-        if not rendered or await access.objection(state, entry):
-            return None
-        access.store.add_tags((entry.key,), tuple(self.tags), state.call.began_at)
-        self.answer, self.seconds, self.collapsed = answer, entry.seconds, True
-        return rendered
-
     async def _call(self) -> None:
-        state, began = self.state, perf_counter()
+        state, began = self.miss.state, perf_counter()
         reply = await state.upstream.send(state.call)
-        self._access.credentials.note(state.context, state.service, reply.status, state.call.began_at)
+        self._recorder.note_status(state, reply.status)
         try:
             await self._relay(reply, began)
         finally:
@@ -107,7 +86,7 @@ class Fetch(SharedReply):
             return
         body = reply.body if isinstance(reply.body, bytes) else await self._gather(reply, reply.body)
         if reply.status == 200:
-            await self._settle(self._judge(content_type, body), began)
+            await self._settle(self._read(content_type, body), began)
         self._announce()
         if body is None:
             self.finish()
@@ -116,13 +95,13 @@ class Fetch(SharedReply):
 
     async def _relay_stream(self, content_type: str, body: bytes | Chunks, began: float) -> None:
         if isinstance(body, bytes):
-            last, outcome = body, self._judge(content_type, body)
+            last, outcome = body, self._read(content_type, body)
         else:
             last, outcome = await self._feed_until_ending(content_type, body)
         await self._settle(outcome, began)
         if last:
             await self.feed(last)
-        is_cut = isinstance(outcome, Unfit) and outcome.reason == "cut"
+        is_cut = isinstance(outcome, Unfit) and outcome.reason == Reason.CUT
         self.finish(UpstreamError("The upstream's stream stopped before its end.") if is_cut else None)
 
     async def _feed_until_ending(self, content_type: str, body: Chunks) -> tuple[bytes, Answer | Unfit]:
@@ -131,14 +110,14 @@ class Fetch(SharedReply):
         async for chunk in chunks:
             tail = tail[-_TAIL_BYTES:] + chunk
             # `is_ending` is only a quick guess, which an answer's own text can mislead.
-            if not self.overflowed and self.state.api.is_ending(tail):
-                outcome = self._judge(content_type, self.held() + chunk)
+            if not self.overflowed and self._api.is_ending(tail):
+                outcome = self._read(content_type, self.held() + chunk)
                 if isinstance(outcome, Answer):
                     if trailer := await _trailer(chunks):
-                        outcome = self._judge(content_type, self.held() + chunk + trailer)
+                        outcome = self._read(content_type, self.held() + chunk + trailer)
                     return chunk + trailer, outcome
             await self.feed(chunk)
-        return b"", self._judge(content_type, None if self.overflowed else self.held())
+        return b"", self._read(content_type, None if self.overflowed else self.held())
 
     async def _gather(self, reply: Reply, body: Chunks) -> bytes | None:
         """The whole body, or None if it was too long to hold and has been relayed in chunks."""
@@ -153,69 +132,24 @@ class Fetch(SharedReply):
                 held.clear()
         return None if self.status else b"".join(held)
 
-    def _judge(self, content_type: str, body: bytes | None) -> Answer | Unfit:
+    def _read(self, content_type: str, body: bytes | None) -> Answer | Unfit:
         """A body of None was too long to hold."""
+        if body is None:
+            return Unfit(Reason.TOO_LARGE)
         try:
-            return (
-                Unfit("too-large")
-                if body is None
-                else self.state.api.read(self.state.query, content_type, body)
-            )
+            return self._api.read(self.miss.state.query, content_type, body)
         except Exception:
             log.exception("An answer could not be read.")
-            return Unfit("malformed")
+            return Unfit(Reason.MALFORMED)
 
     async def _settle(self, outcome: Answer | Unfit, began: float) -> None:
-        self.seconds = perf_counter() - began
-        try:
-            await self._take(outcome)
-        except Exception:
-            log.exception("An answer could not be stored.")
+        await self._recorder.record(self.miss, outcome, perf_counter() - began)
         self._announce()
-
-    async def _take(self, outcome: Answer | Unfit) -> None:
-        state, access = self.state, self._access
-        if isinstance(outcome, Unfit):
-            self.unstored_because = outcome.reason
-            if outcome.usage is not None:
-                access.ledger.spent(state.api.layer, state.query.model, "", outcome.usage)
-            return
-        self.answer = outcome
-        access.ledger.spent(state.api.layer, state.query.model, outcome.version, outcome.usage)
-        if not state.store_as:
-            return
-        if access.rules.read_answers and access.excludes(state, all_text(outcome)):
-            self.unstored_because = "rule"
-            return
-        entry = self._entry(outcome)
-        if entry is not None:
-            self.stored = await access.put(
-                state, (entry,), (state.query.identity,), state.previous is not None
-            )
-        if state.match is not None:
-            await state.match.learn(outcome, entry if self.stored else None)
-        if entry is not None and len(self.tags) > len(entry.tags):  # of callers who joined meanwhile
-            access.store.add_tags((entry.key,), tuple(self.tags), state.call.began_at)
-
-    def _entry(self, answer: Answer) -> Entry | None:
-        state = self.state
-        if len(answer.body) > self._max_bytes:
-            self.unstored_because = "too-large"
-            return None
-        if state.upstream.service != state.service:
-            return None
-        cost = self._access.ledger.cost(state.query.model, answer.version, answer.usage)
-        meta = answer_meta(state.api, answer)
-        entry = self._access.entry_for(
-            state, state.store_as, answer.body, meta, state.call.request.body, cost, self.seconds
-        )
-        parent = "" if state.store_as == state.key else state.key
-        return msgspec.structs.replace(entry, tags=tuple(self.tags), parent=parent)
 
     def _announce(self) -> None:
         callbacks, self._callbacks = self._callbacks or [], None
         for callback in callbacks:
-            callback(self)
+            callback(self.miss)
 
 
 async def _trailer(chunks: AsyncIterator[bytes]) -> bytes:

@@ -1,122 +1,140 @@
 """Sends misses upstream, one call for all the identical requests in flight."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from time import perf_counter
 
-import msgspec
+from msgspec.structs import replace
 
+from rehit.core.reasons import Reason
+from rehit.pipeline.background import Background
+from rehit.pipeline.decide import Forward
 from rehit.pipeline.exchange import Reply, UpstreamError, discard
 from rehit.pipeline.forward.fetch import Fetch
+from rehit.pipeline.forward.miss_recorder import Miss, MissRecorder
 from rehit.pipeline.forward.shared_reply import Listener
-from rehit.pipeline.lookup.store_access import StoreAccess
 from rehit.pipeline.reply import replies, status
+from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.state import RequestState
+from rehit.pipeline.single_flight import SingleFlight
+from rehit.stores.tiered.store import TieredStore
 
-# The RFC 9211 word for each reason to forward, where it is not `miss`.
-_FORWARD_WORDS = {"no-cache": "request", "too-old": "request"}
 SERVER_FAILURES = frozenset({500, 502, 503, 504, 529})
 
 
 class Forwarder:
-    def __init__(self, access: StoreAccess) -> None:
-        self._access = access
-        self._flights: dict[tuple[str, str, str], Fetch] = {}
+    """Starts or joins the upstream call for a request, and labels and counts the reply."""
 
-    async def miss(self, state: RequestState, reason: str) -> Reply:
-        fetch, joined = self._fetch_for(state)
-        reply = await self._reply(state, fetch)
-        if joined and 400 <= reply.status < 500 and fetch.state.call.request.body != state.call.request.body:
+    def __init__(
+        self,
+        store: TieredStore,
+        recorder: MissRecorder,
+        ledger: Ledger,
+        background: Background,
+        uses_leases: bool,
+    ) -> None:
+        self._counters = store.counters
+        self._recorder = recorder
+        self._ledger = ledger
+        self._background = background
+        self._uses_leases = uses_leases
+        self._in_flight: SingleFlight[Fetch] = SingleFlight(store)
+
+    async def miss(self, state: RequestState, forward: Forward) -> Reply:
+        joined = self._joinable(state, forward)
+        fetch = joined or self._start(state, forward)
+        fetch.miss.tags.update(dict.fromkeys(state.call.scope.tags))
+        reply = await _reply(state, fetch)
+        if (
+            joined
+            and 400 <= reply.status < 500
+            and fetch.miss.state.call.request.body != state.call.request.body
+        ):
             # The refusal may be for a field that is not in the key.
             await discard(reply)
-            fetch, joined = self._fetch_for(state, may_join=False)
-            reply = await self._reply(state, fetch)
-        collapsed = joined or fetch.collapsed
-        detail = fetch.unstored_because or reason
+            joined, fetch = None, self._start(state, forward)
+            reply = await _reply(state, fetch)
+        miss = fetch.miss
+        collapsed = bool(joined) or miss.collapsed
         member = status.forwarded(
-            _FORWARD_WORDS.get(reason, "miss"),
-            detail,
-            state.key,
-            stored=fetch.stored and isinstance(reply.body, bytes),
+            status.forward_word(forward.reason),
+            miss.unstored_because or forward.reason,
+            state.request.key,
+            stored=miss.stored and isinstance(reply.body, bytes),
             collapsed=collapsed,
         )
-        reply.headers = status.added_to(
-            replies.without_cookies(reply.headers) if joined else reply.headers, member
-        )
-        if not state.has_fallback or reply.status not in SERVER_FAILURES:
-            fetch.when_settled(lambda _: self._count_miss(state, fetch, "collapsed" if collapsed else reason))
+        headers = replies.without_cookies(reply.headers) if joined else reply.headers
+        reply.headers = status.added_to(headers, member)
+        if not forward.has_fallback or reply.status not in SERVER_FAILURES:
+            reason = Reason.COLLAPSED if collapsed else forward.reason
+            fetch.when_settled(lambda miss: self._count_miss(state, miss, reason))
         return reply
 
     async def bypass(
-        self, state: RequestState, reason: str, then: Callable[[Fetch], None] | None = None
+        self, state: RequestState, forward: Forward, then: Callable[[Miss], None] | None = None
     ) -> Reply:
-        self._access.store.counters.meter(state.api.layer).bypass(reason)
-        fetch = Fetch(state, self._access)
+        """A call of the request's own, which counts as neither a hit nor a miss."""
+        self._counters.meter(state.request.api.layer).bypass(forward.reason)
+        fetch = Fetch(Miss(state, forward, dict.fromkeys(state.call.scope.tags)), self._recorder)
         if then:
             fetch.when_settled(then)
-        fetch.start()
-        reply = await self._reply(state, fetch)
-        reply.headers = status.added_to(reply.headers, status.forwarded("bypass", reason))
+        fetch.start(self._background)
+        reply = await _reply(state, fetch)
+        reply.headers = status.added_to(reply.headers, status.forwarded("bypass", forward.reason))
         return reply
 
-    def behind(self, state: RequestState, purpose: str) -> None:
-        """Ask the upstream although the caller has been answered, unless that is already under way."""
-        if state.store_as and not self.is_fetching(state):
-            state.call = msgspec.structs.replace(state.call, request=state.call.request.refreshing())
-            fetch, _ = self._fetch_for(state)
-            self._access.store.counters.add("background_calls", purpose=purpose)
-            self._access.background.start(_hear_out(fetch.listen()))
+    def call_in_background(self, state: RequestState, key: str, purpose: str) -> None:
+        """Asks the upstream although the caller has been answered, unless that call is already in flight."""
+        if not self.is_fetching(state, key):
+            state.call = replace(state.call, request=state.call.request.refreshing())
+            self._counters.add("background_calls", purpose=purpose)
+            fetch = self._start(state, Forward(Reason.EXPIRED, key, may_share=True))
+            self._background.start(_read_to_end(fetch.listen()))
 
-    def is_fetching(self, state: RequestState) -> bool:
-        return self._joinable(state) is not None
+    def is_fetching(self, state: RequestState, key: str) -> bool:
+        return self._joinable(state, Forward(Reason.EXPIRED, key, may_share=True)) is not None
 
-    def _fetch_for(self, state: RequestState, may_join: bool = True) -> tuple[Fetch, bool]:
-        controls = state.context.controls
-        if may_join and state.store_as and not controls.no_cache and (fetch := self._joinable(state)):
-            fetch.tags.update(dict.fromkeys(state.call.scope.tags))
-            return fetch, True
-        if controls.sample > 1:
-            state.call = msgspec.structs.replace(state.call, request=state.call.request.refreshing())
-        fetch = Fetch(state, self._access)
-        if state.store_as:
-            self._flights[_flight_name(state)] = fetch
-            fetch.when_settled(self._land)
-        fetch.start()
-        return fetch, False
+    def _joinable(self, state: RequestState, forward: Forward) -> Fetch | None:
+        fetch = self._in_flight.get(_flight_name(state, forward)) if forward.may_share else None
+        return fetch if fetch and fetch.joinable else None
 
-    def _joinable(self, state: RequestState) -> Fetch | None:
-        fetch = self._flights.get(_flight_name(state))
-        return fetch if fetch and fetch.joinable and fetch.purges == self._access.purges else None
+    def _start(self, state: RequestState, forward: Forward) -> Fetch:
+        if state.request.context.controls.sample > 1:
+            state.call = replace(state.call, request=state.call.request.refreshing())
+        fetch = Fetch(Miss(state, forward, dict.fromkeys(state.call.scope.tags)), self._recorder)
+        if forward.store_as:
+            name = _flight_name(state, forward)
+            self._in_flight.add(name, fetch)
+            fetch.when_settled(lambda _: self._in_flight.remove(name, fetch))
+        needs_lease = self._uses_leases and forward.may_share
+        fetch.start(self._background, self._in_flight.lease(forward.store_as) if needs_lease else None)
+        return fetch
 
-    def _land(self, fetch: Fetch) -> None:
-        name = _flight_name(fetch.state)
-        if self._flights.get(name) is fetch:
-            del self._flights[name]
-
-    async def _reply(self, state: RequestState, fetch: Fetch) -> Reply:
-        listener = fetch.listen()
-        try:
-            await listener.until_headers()
-        except UpstreamError as error:
-            return replies.refusal(state.api, error.status, str(error))
-        return Reply(fetch.status, fetch.headers, listener if fetch.body is None else fetch.body)
-
-    def _count_miss(self, state: RequestState, fetch: Fetch, reason: str) -> None:
-        layer, answer = state.api.layer, fetch.answer
-        self._access.store.counters.meter(layer).miss(perf_counter() - state.started, reason)
-        if reason == "collapsed" and answer is not None:
-            self._access.ledger.saved(layer, state.query.model, answer.version, answer.usage, 0.0)
+    def _count_miss(self, state: RequestState, miss: Miss, reason: Reason) -> None:
+        layer, answer = state.request.api.layer, miss.answer
+        self._counters.meter(layer).miss(perf_counter() - state.started, reason)
+        if reason is Reason.COLLAPSED and answer is not None:
+            self._ledger.saved(layer, state.query.model, answer.version, answer.usage, 0.0)
 
 
-def _flight_name(state: RequestState) -> tuple[str, str, str]:
-    # By account, even in a group: one member's 401 or 429 is not another's.
-    return state.store_as, state.query.form, state.context.account
+def _flight_name(state: RequestState, forward: Forward) -> tuple[str, str, str]:
+    # Members of a group do not share calls, since one member's 401 or 429 is not another's.
+    return forward.store_as, state.request.form, state.request.context.account
 
 
-async def _hear_out(listener: Listener) -> None:
+async def _reply(state: RequestState, fetch: Fetch) -> Reply:
+    listener = fetch.listen()
     try:
-        async for _ in listener:
-            pass
-    except UpstreamError:
-        pass
+        await listener.until_headers()
+    except UpstreamError as error:
+        return replies.refusal(state.request.api, error.status, str(error))
+    return Reply(fetch.status, fetch.headers, listener if fetch.body is None else fetch.body)
+
+
+async def _read_to_end(listener: Listener) -> None:
+    try:
+        with suppress(UpstreamError):
+            async for _ in listener:
+                pass
     finally:
         await listener.aclose()

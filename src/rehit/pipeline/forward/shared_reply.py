@@ -1,4 +1,4 @@
-"""One upstream reply, read once and heard by every caller that waits for it."""
+"""One upstream reply, read once and relayed to every caller that waits for it."""
 
 import asyncio
 from collections import deque
@@ -10,7 +10,7 @@ _BACKLOG_BYTES = 256 * 1024
 
 
 class SharedReply:
-    """Holds the whole body, so that a late joiner gets all of it.
+    """Relays one reply to several callers. It holds the whole body, so that a late joiner gets all of it.
 
     A body that outgrows `max_bytes` is no longer held or joined: from then on the slowest listener sets
     the pace, and memory stays bounded. When the last listener leaves, the call is abandoned.
@@ -87,42 +87,42 @@ class SharedReply:
 
 
 class Listener:
-    """One caller's view of a flight. As a reply's body, it is `Chunks`."""
+    """One caller's view of a shared reply. As a reply's body, it is `Chunks`."""
 
-    def __init__(self, flight: SharedReply, earlier: list[bytes]) -> None:
-        self._flight = flight
+    def __init__(self, reply: SharedReply, earlier: list[bytes]) -> None:
+        self._reply = reply
         self._unread = deque(earlier)
         self.backlog = sum(map(len, earlier))
         self._waiter: asyncio.Future[None] | None = None
 
     async def until_headers(self) -> None:
         """Raises UpstreamError if there will be none."""
-        flight = self._flight
+        reply = self._reply
         try:
-            while not flight.status:
-                if flight.error is not None:
-                    raise flight.error
+            while not reply.status:
+                if reply.error is not None:
+                    raise reply.error
                 await self._wait()
         except BaseException:
-            flight.leave(self)
+            reply.leave(self)
             raise
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
-        flight = self._flight
+        reply = self._reply
         while not self._unread:
-            if flight.done:
-                raise flight.error or StopAsyncIteration
+            if reply.done:
+                raise reply.error or StopAsyncIteration
             await self._wait()
         chunk = self._unread.popleft()
         self.backlog -= len(chunk)
-        flight.make_room()
+        reply.make_room()
         return chunk
 
     async def aclose(self) -> None:
-        self._flight.leave(self)
+        self._reply.leave(self)
 
     def offer(self, chunk: bytes) -> None:
         self._unread.append(chunk)

@@ -5,6 +5,7 @@ import math
 
 import msgspec
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.entry import ANONYMOUS, Entry
 from rehit.pipeline.background import Background
 from rehit.pipeline.exchange import Call, Upstream, UpstreamError, whole_body
@@ -19,9 +20,9 @@ _Caller = tuple[str, str]  # account and service
 
 
 class CredentialCheck:
-    """When each credential last worked.
+    """Tracks whether the upstream still accepts each credential.
 
-    One that has not been seen to work for `interval` seconds is tried with an empty request, which
+    A credential that has not worked for `interval` seconds is tried with an empty request, which
     costs nothing: providers check the credential before the body. If the upstream cannot say, a
     caller is still served its own entries, and not those of others in its group.
     """
@@ -29,9 +30,9 @@ class CredentialCheck:
     def __init__(self, interval: float, background: Background) -> None:
         self._interval = interval or math.inf
         self._background = background
-        self._good_until: dict[_Caller, float] = {}
-        self._unclear_until: dict[_Caller, float] = {}
-        self._refused: set[_Caller] = set()
+        self._good_until: BoundedMap[_Caller, float] = BoundedMap(_MAX_REMEMBERED)
+        self._unclear_until: BoundedMap[_Caller, float] = BoundedMap(_MAX_REMEMBERED)
+        self._refused: BoundedMap[_Caller, None] = BoundedMap(_MAX_REMEMBERED)
         self._probes: dict[_Caller, asyncio.Task[None]] = {}
 
     def note(self, context: Context, service: str, status: int, now: float) -> None:
@@ -89,12 +90,9 @@ class CredentialCheck:
             self._unclear_until[caller] = call.began_at + min(_RETRY_SECONDS, self._interval)
 
     def _settle(self, caller: _Caller, works: bool, now: float) -> None:
-        for remembered in (self._good_until, self._unclear_until, self._refused):
-            if len(remembered) > _MAX_REMEMBERED:
-                remembered.clear()
         if works:
-            self._refused.discard(caller)
+            self._refused.pop(caller, None)
             self._good_until[caller] = now + self._interval
         else:
-            self._refused.add(caller)
+            self._refused[caller] = None
             self._good_until.pop(caller, None)

@@ -1,102 +1,123 @@
 """Looks for a stored answer to a request: exactly, then in the group's pool, then by meaning."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rehit.core.entry import Entry
 from rehit.core.keys import derive_key
-from rehit.pipeline.lookup.store_access import StoreAccess
+from rehit.core.reasons import Reason
+from rehit.pipeline.decide import Decision, Forward, Refuse, Serve, miss
+from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.matcher import Matcher
 from rehit.pipeline.reply.answers import stored_answer
+from rehit.pipeline.request.reader import KeyedRequest
 from rehit.pipeline.request.state import RequestState
 from rehit.protocols.base import Answer
+from rehit.stores.tiered.store import TieredStore
 
 
 class Found(Struct):
+    """A stored answer, in the form that the request asks for."""
+
     entry: Entry
     answer: Answer
     content_type: str
     body: bytes
-    detail: str  # exact, semantic, pinned or stale
+
+
+class Resolution(NamedTuple):
+    decision: Decision
+    found: Found | None = None  # what to serve, or the fallback of a `Forward` that has one
 
 
 class Lookup:
-    def __init__(self, access: StoreAccess, matcher: Matcher | None) -> None:
-        self._access = access
+    """Reads each entry that might answer a request, until `decide` accepts one."""
+
+    def __init__(self, store: TieredStore, checks: EntryChecks, matcher: Matcher | None) -> None:
+        self._store = store
+        self._checks = checks
         self._matcher = matcher
 
-    async def find(self, state: RequestState) -> Found | str:
-        """What to serve, or the reason for the miss. Notes on the state where a new answer should go."""
-        own, *pools = state.context.placement.reads
-        state.key = state.store_as = state.key_in(own)
-        (state.previous,) = await self._access.store.aget_many((state.key,))
-        if state.previous is None:
-            found: Found | str = "store-error" if self._access.store.problem else "absent"
-        else:
-            found = await self.try_entry(state, state.previous, state.context.controls.stale_while_revalidate)
-            if found == "form":
-                found = await self._other_form(state, state.previous)
-        if isinstance(found, Found):
-            return found
-        for pool in pools:
-            (entry,) = await self._access.store.aget_many((state.key_in(pool),))
-            if entry is not None and isinstance(pooled := await self.try_entry(state, entry), Found):
+    async def find(self, state: RequestState) -> Resolution:
+        """If nothing may be served, the result is that of the caller's own entry."""
+        request = state.request
+        if request.bypass:
+            return await self.consider(state, None)
+        own = await self._own_entry(state)
+        if not isinstance(missed := own.decision, Forward | Refuse):
+            return own
+        for pool in request.context.placement.reads[1:]:
+            (entry,) = await self._store.aget_many((state.key_in(pool),))
+            if isinstance((pooled := await self.consider(state, entry, is_own=False)).decision, Serve):
                 return pooled
-        if self._matcher is not None:
-            found = await self._by_meaning(state, found)
-            # An identical request may have been answered while this one was being embedded.
-            if isinstance(found, str) and state.previous is None:
-                state.previous = self._access.store.peek(state.store_as)
-                if state.previous is not None and isinstance(
-                    late := await self.try_entry(state, state.previous), Found
-                ):
-                    state.match = None
-                    return late
-        return found
+        if self._matcher is None or request.context.controls.sample != 1 or missed.reason is Reason.FORM:
+            return own
+        return await self._by_meaning(state, self._matcher, missed, own.found)
 
-    async def try_entry(self, state: RequestState, entry: Entry, grace: float = 0.0) -> Found | str:
-        answer = stored_answer(entry)
-        if answer is None:
-            return "unreadable"
-        if objection := await self._access.objection(state, entry, grace):
-            return objection
-        rendered = state.api.render(state.query, answer)
-        if rendered is None:
-            return "form"
-        return Found(entry, answer, *rendered, exact_detail(entry, self._access.store.clock()))
-
-    async def _other_form(self, state: RequestState, main: Entry) -> Found | str:
-        """An answer that cannot take this form stays as it is, and the form gets an entry under it."""
-        state.store_as = derive_key(main.layer, main.tenant, main.namespace, state.key, state.query.form)
-        (state.previous,) = await self._access.store.aget_many((state.store_as,))
-        if state.previous is None or state.previous.created_at < main.created_at:
-            return "form"
-        return await self.try_entry(state, state.previous, state.context.controls.stale_while_revalidate)
-
-    async def _by_meaning(self, state: RequestState, reason: str) -> Found | str:
-        controls = state.context.controls
-        if self._matcher is None or controls.sample != 1 or state.store_as != state.key:
-            return reason
-        max_error = 0.0 if controls.exact_only else controls.max_error
-        match = state.match = await self._matcher.look_up(
-            state.call, state.source, state.key, max_error, state.upstream
+    async def consider(
+        self,
+        state: RequestState,
+        entry: Entry | None,
+        *,
+        answer: Answer | None = None,
+        request: KeyedRequest | None = None,
+        is_own: bool = True,
+    ) -> Resolution:
+        """Decides on one entry. Pass `answer` if it is not the one that the entry holds."""
+        answer = answer or (stored_answer(entry) if entry else None)
+        rendered = state.request.api.render(state.query, answer) if answer else None
+        decision = await self._checks.decide(
+            state, entry, request=request, is_own=is_own, is_readable=bool(answer), fits_form=bool(rendered)
         )
-        if match is None:
-            return reason
-        if match.detail == "pinned" and not (
-            match.entry and controls.accepts(match.entry, state.call.began_at)
-        ):
-            state.store_as = ""  # or one refresh would hide the pinned answer for a whole life
-        if reason in ("no-cache", "credential"):
-            return reason
-        if match.answer is None or match.entry is None:
-            return (match.detail or reason) if reason == "absent" else reason
-        if objection := await self._access.objection(state, match.entry):
-            return objection
-        rendered = state.api.render(state.query, match.answer)
-        return "form" if rendered is None else Found(match.entry, match.answer, *rendered, match.detail)
+        return Resolution(
+            decision, Found(entry, answer, *rendered) if entry and answer and rendered else None
+        )
 
+    async def _own_entry(self, state: RequestState) -> Resolution:
+        request = state.request
+        (main,) = (state.previous,) = await self._store.aget_many((request.key,))
+        if main is None and self._store.problem:
+            return Resolution(miss(request, Reason.STORE_ERROR))
+        result = await self.consider(state, main)
+        if main is None or isinstance(result.decision, Serve) or result.decision.reason is not Reason.FORM:
+            return result
+        # The entry cannot take this form, so the form has an entry of its own, as a child of the first.
+        key = derive_key(main.layer, main.tenant, main.namespace, request.key, request.form)
+        request = replace(request, key=key)
+        (state.previous,) = await self._store.aget_many((key,))
+        if state.previous is None or state.previous.created_at < main.created_at:
+            return Resolution(miss(request, Reason.FORM))
+        return await self.consider(state, state.previous, request=request)
 
-def exact_detail(entry: Entry, now: float) -> str:
-    if entry.pinned:
-        return "pinned"
-    return "exact" if now < entry.fresh_until else "stale"
+    async def _by_meaning(
+        self, state: RequestState, matcher: Matcher, missed: Forward | Refuse, fallback: Found | None
+    ) -> Resolution:
+        request, call = state.request, state.call
+        controls, reason = request.context.controls, missed.reason
+        if state.previous is not None and state.previous.parent:
+            return Resolution(missed, fallback)
+        max_error = 0.0 if controls.exact_only else controls.max_error
+        match = state.match = await matcher.look_up(
+            call, state.source, request.key, max_error, state.upstream
+        )
+        if match is not None:
+            is_pinned = match.detail == "pinned"
+            if match.entry and match.answer and reason not in (Reason.NO_CACHE, Reason.CREDENTIAL):
+                decision, found = await self.consider(state, match.entry, answer=match.answer, is_own=False)
+                if isinstance(decision, Serve):
+                    return Resolution(Serve("pinned" if is_pinned else "semantic"), found)
+                reason = decision.reason
+            elif reason is Reason.ABSENT and match.detail in list(Reason):
+                reason = Reason(match.detail)
+            if is_pinned and isinstance(missed, Forward):
+                # An exact entry is read first, so it would hide the pinned answer until it expired.
+                missed = replace(missed, store_as="", may_share=False)
+        # An identical request may have been answered while this one was being embedded.
+        if state.previous is None and (late := self._store.peek(request.key)):
+            state.previous = late
+            if isinstance((result := await self.consider(state, late)).decision, Serve):
+                state.match = None
+                return result
+        return Resolution(replace(missed, reason=reason), fallback)

@@ -8,20 +8,23 @@ import math
 import random
 from collections.abc import Callable
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Entry
 from rehit.pipeline.options import RefreshOptions
 
-_WATCHED_SHARE = 0.1  # hits are counted in at least this last share of an entry's life
+_WATCHED_SHARE = 0.1  # hits are counted in at least this last share of an entry's TTL
 _MAX_WATCHED = 10_000
 _HOUR = 3600.0
 
 
 class Refresher:
+    """Chooses the popular entries to renew before they expire."""
+
     def __init__(self, options: RefreshOptions, uniform: Callable[[], float] = random.random) -> None:
         self._options = options
         self._uniform = uniform
         self._watched_share = max(_WATCHED_SHARE, 2 * options.ahead) if options.tokens_per_hour else 0.0
-        self._hits: dict[tuple[str, float], int] = {}
+        self._hits: BoundedMap[tuple[str, float], int] = BoundedMap(_MAX_WATCHED)
         self._hour_began = -math.inf
         self._tokens = self._money = 0.0
 
@@ -31,8 +34,6 @@ class Refresher:
 
     def is_due(self, entry: Entry, now: float) -> bool:
         """Counts a hit on a watched entry."""
-        if len(self._hits) >= _MAX_WATCHED:
-            self._hits.clear()
         name = (entry.key, entry.created_at)
         hits = self._hits[name] = self._hits.get(name, 0) + 1
         if hits < self._options.min_hits:

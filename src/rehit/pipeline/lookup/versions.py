@@ -5,6 +5,7 @@ import logging
 
 from msgspec import Struct
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import StoreError
 from rehit.pipeline.background import Background
@@ -24,22 +25,21 @@ class _Alias(Struct):
 
 
 class Versions:
-    """Learns from every entry that passes, so it needs no state in the store: the newest one decides."""
+    """Tracks the version that each model answers as. It learns from the entries that pass, newest first."""
 
-    def __init__(self, store: TieredStore, background: Background) -> None:
+    def __init__(self, store: TieredStore, background: Background, is_on: bool) -> None:
+        self._is_on = is_on
         self._store = store
         self._background = background
-        self._aliases: dict[tuple[str, str, str], _Alias] = {}
+        self._aliases: BoundedMap[tuple[str, str, str], _Alias] = BoundedMap(_MAX_REMEMBERED)
 
     def is_current(self, entry: Entry) -> bool:
         version, source = entry.meta.get("version"), entry.meta.get("source")
-        if not version or not source or entry.pinned:
+        if not (self._is_on and version and source) or entry.pinned:
             return True
         name = (entry.tenant, entry.model, source)
         alias = self._aliases.get(name)
         if alias is None:
-            if len(self._aliases) >= _MAX_REMEMBERED:
-                self._aliases.clear()
             self._aliases[name] = _Alias(version, entry.created_at)
         elif version == alias.version:
             alias.seen_at = max(alias.seen_at, entry.created_at)

@@ -8,6 +8,8 @@ from rehit.core.prices import Price, Usage, find_price
 
 
 class Ledger:
+    """Prices each call and each hit, and adds it to the counters."""
+
     def __init__(self, counters: Counters, prices: Mapping[str, Price]) -> None:
         self._counters = counters
         self._prices = prices

@@ -1,8 +1,16 @@
 """The `Cache-Status` header (RFC 9211)."""
 
+from rehit.core.reasons import Reason
 from rehit.pipeline.exchange import Headers, header_value
 
 NAME = b"cache-status"
+
+_FORWARD_WORDS = {Reason.NO_CACHE: "request", Reason.TOO_OLD: "request", Reason.PARTIAL: "partial"}
+
+
+def forward_word(reason: Reason) -> str:
+    """The standard's word for why a request went upstream."""
+    return _FORWARD_WORDS.get(reason, "miss")
 
 
 def hit(key: str, detail: str) -> bytes:
@@ -23,7 +31,7 @@ def forwarded(
 
 
 def parameters(headers: Headers) -> dict[str, str]:
-    """Those of the last member, if it is ours. One without a value, such as `hit`, is empty."""
+    """The parameters of the last member, if it is ours. A flag such as `hit` has an empty value."""
     _, is_ours, member = header_value(headers, NAME).rpartition("rehit; ")
     pairs = (parameter.partition("=") for parameter in member.split("; ") if is_ours)
     return {name: value.strip('"') for name, _, value in pairs}

@@ -1,8 +1,13 @@
 """All that a request's URL and headers say, worked out once for each distinct set of them."""
 
+from collections import defaultdict
+from functools import partial
+
 from blake3 import blake3
 from msgspec import Struct
+from msgspec.structs import replace
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Scope
 from rehit.core.keys import derive_key
 from rehit.pipeline.exchange import Request
@@ -24,7 +29,7 @@ _MAX_CREDENTIALS = 128
 
 
 class Context(Struct, frozen=True, kw_only=True):
-    """It holds no credential."""
+    """The tenant, controls and address that a request's URL and headers give. It holds no credential."""
 
     digest: bytes
     headers: dict[str, str]  # those that the API reads
@@ -42,19 +47,22 @@ class Context(Struct, frozen=True, kw_only=True):
 
 
 class Contexts:
+    """Builds a `Context` for each request, and reuses it for later ones with the same URL and headers."""
+
     def __init__(self, secret: bytes, options: PipelineOptions) -> None:
         self._secret = secret
         self._groups = Groups(options.groups)
         self._credential_headers = {name.lower() for name in options.credential_headers}
         self._vary_headers = sorted(name.lower() for name in options.vary_headers)
-        self._matters: dict[Api | None, dict[bytes, bool]] = {}
-        self._remembered: dict[bytes, Context] = {}
+        self._is_shadow = options.shadow
+        self._matters: defaultdict[Api | None, BoundedMap[bytes, bool]] = defaultdict(
+            partial(BoundedMap, _MAX_REMEMBERED)
+        )
+        self._remembered: BoundedMap[bytes, Context] = BoundedMap(_MAX_REMEMBERED)
 
     def of(self, request: Request, api: Api | None) -> Context:
         """Raises BadRequest for a wrong control header, on a cached route only."""
-        matters = self._matters.get(api)
-        if matters is None or len(matters) > _MAX_REMEMBERED:
-            matters = self._matters[api] = {}
+        matters = self._matters[api]
         pieces = [f"{request.method} {request.path}?{request.query_string}".encode()]
         for header in request.headers:
             wanted = matters.get(header[0])
@@ -66,8 +74,6 @@ class Contexts:
         digest = blake3(b"\n".join(pieces)).digest()
         context = self._remembered.get(digest)
         if context is None:
-            if len(self._remembered) >= _MAX_REMEMBERED:
-                self._remembered.clear()
             context = self._remembered[digest] = self._build(digest, request, api)
         return context
 
@@ -87,6 +93,8 @@ class Contexts:
     def _build(self, digest: bytes, request: Request, api: Api | None) -> Context:
         headers = _decoded(request)
         controls = read_controls(headers) if api else Controls(no_store=True)
+        if self._is_shadow:  # every request goes upstream
+            controls = replace(controls, only_if_cached=False)
         credentials = self.credentials(request)
         if api and len(credentials) > _MAX_CREDENTIALS:
             raise BadRequest(f"A request may carry {_MAX_CREDENTIALS} credentials and cookies at most.", 431)

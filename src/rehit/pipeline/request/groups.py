@@ -4,25 +4,17 @@ import hashlib
 import logging
 import re
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from rehit.core.entry import ANONYMOUS
 from rehit.core.errors import ConfigError
+from rehit.pipeline.options import Group
 from rehit.pipeline.request.credentials import Credentials, bare, secret_value
 
 log = logging.getLogger("rehit")
 
 _TENANT = re.compile(r"[0-9a-f]{32}")
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
-
-
-class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    name: Annotated[str, msgspec.Meta(pattern=r"^[\w.-]{1,64}$")]
-    members: tuple[str, ...]
-    private: bool = False  # each member keeps its own cache, with the pool behind it
-    contributors: tuple[str, ...] = ()  # with `private`: the members whose answers also enter the pool
 
 
 class Callers:

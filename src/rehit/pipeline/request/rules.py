@@ -2,35 +2,22 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, Literal
-
-import msgspec
+from typing import Any
 
 from rehit.core.errors import ConfigError
 from rehit.core.loading import load_function
+from rehit.pipeline.options import Exclusion, Screen
 from rehit.protocols.screening import strings_in
 
 log = logging.getLogger("rehit")
 
-# Given the request's body and None before it is sent, then the body and the answer's text.
-Screen = Callable[[Mapping[str, Any], str | None], bool]
-
-
-class Exclusion(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """One `[[exclude]]` table. It applies when every part that is set matches."""
-
-    pattern: str | None = None  # a regular expression, looked for in the text
-    where: Literal["request", "answer", "both"] = "both"
-    model: str | None = None  # these three take `*` and `?`
-    path: str | None = None
-    namespace: str | None = None
-    function: str | None = None  # `module:name` or `file.py:name` of a Screen; True keeps it out
-
 
 class Rules:
+    """Applies the `[[exclude]]` rules to requests and answers."""
+
     def __init__(self, exclusions: Sequence[Exclusion | Screen]) -> None:
         self._rules = [_Rule(exclusion) for exclusion in exclusions]
         self.read_answers = any(rule.reads_answers for rule in self._rules)
@@ -43,7 +30,7 @@ class Rules:
     ) -> bool:
         """Whether to keep out the request or, given its text, the answer."""
         subject = _Subject(body, answer)
-        return any(rule.covers(model, path, namespace) and rule.objects_to(subject) for rule in self._rules)
+        return any(rule.covers(model, path, namespace) and rule.matches(subject) for rule in self._rules)
 
 
 class _Subject:
@@ -78,7 +65,7 @@ class _Rule:
         pairs = zip((model, path, namespace), wanted, strict=True)
         return all(pattern is None or fnmatchcase(value, pattern) for value, pattern in pairs)
 
-    def objects_to(self, subject: _Subject) -> bool:
+    def matches(self, subject: _Subject) -> bool:
         if self._exclusion.where not in ("both", "request" if subject.answer is None else "answer"):
             return False
         if self._pattern and not any(map(self._pattern.search, subject.texts)):

@@ -5,29 +5,26 @@ from msgspec import Struct
 from rehit.core.entry import Entry
 from rehit.pipeline.exchange import Call, Upstream
 from rehit.pipeline.matcher import Match
-from rehit.pipeline.request.context import Context
-from rehit.protocols.base import Api, Query
+from rehit.pipeline.request.reader import KeyedRequest
+from rehit.protocols.base import Query
 
 
 class RequestState(Struct):
-    call: Call
-    api: Api
+    """Carries a request, and what its look-up found, from one step of the pipeline to the next."""
+
+    request: KeyedRequest
     query: Query
-    context: Context
+    call: Call
     upstream: Upstream
-    service: str  # read once, since the upstream's may change meanwhile
     started: float  # by the performance counter
-    key: str = ""  # what the client is told
-    store_as: str = ""  # the key, or a child of it where the key's entry cannot take this request's form
-    previous: Entry | None = None  # what an answer would replace
-    match: Match | None = None
-    was_hit: bool = False
-    has_fallback: bool = False  # a stale answer stands by, should the upstream fail
+    previous: Entry | None = None  # the entry that a new answer would replace
+    match: Match | None = None  # the semantic cache's result, if it was asked
 
     def key_in(self, tenant: str, identity: bytes | None = None) -> str:
-        return self.context.key(tenant, self.api, self.service, identity or self.query.identity)
+        request = self.request
+        return request.context.key(tenant, request.api, request.service, identity or self.query.identity)
 
     @property
     def source(self) -> str:
-        """Where the answer comes from, apart from the body."""
-        return f"{self.service} {self.context.address}"
+        """Where the answer comes from: the service, the path and the headers that count."""
+        return f"{self.request.service} {self.request.context.address}"

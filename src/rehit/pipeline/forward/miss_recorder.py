@@ -1,0 +1,112 @@
+"""What becomes of the upstream's answer to one miss."""
+
+import logging
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rehit.core.entry import Entry
+from rehit.core.reasons import Reason
+from rehit.pipeline.decide import Forward, Serve
+from rehit.pipeline.forward.entry_writer import EntryWriter
+from rehit.pipeline.lookup.credential_check import CredentialCheck
+from rehit.pipeline.lookup.lookup import Found, Lookup
+from rehit.pipeline.reply.answers import answer_meta
+from rehit.pipeline.reply.ledger import Ledger
+from rehit.pipeline.request.state import RequestState
+from rehit.protocols.base import Answer, Unfit
+from rehit.stores.tiered.store import TieredStore
+
+log = logging.getLogger("rehit")
+
+
+class Miss(Struct):
+    """One upstream call, and what has come of it so far."""
+
+    state: RequestState
+    forward: Forward
+    tags: dict[str, None]  # those of every caller who shares the call, in order
+    answer: Answer | None = None
+    stored: bool = False
+    collapsed: bool = False  # another process made the call
+    unstored_because: str = ""
+
+
+class MissRecorder:
+    """Counts what each answer cost, stores it, and passes it on to the semantic cache."""
+
+    def __init__(
+        self,
+        store: TieredStore,
+        lookup: Lookup,
+        writer: EntryWriter,
+        ledger: Ledger,
+        credentials: CredentialCheck,
+        max_answer_bytes: int,
+    ) -> None:
+        self._store = store
+        self._lookup = lookup
+        self._writer = writer
+        self._ledger = ledger
+        self._credentials = credentials
+        self.max_answer_bytes = max_answer_bytes
+
+    def note_status(self, state: RequestState, status: int) -> None:
+        self._credentials.note(state.request.context, state.request.service, status, state.call.began_at)
+
+    async def record(self, miss: Miss, answer: Answer | Unfit, seconds: float) -> None:
+        """Never raises: the caller gets the answer even if it cannot be stored."""
+        try:
+            await self._record(miss, answer, seconds)
+        except Exception:
+            log.exception("An answer could not be stored.")
+
+    async def stored_meanwhile(self, miss: Miss) -> Found | None:
+        """The answer, if another process has stored one since the look-up."""
+        state = miss.state
+        (entry,) = await self._store.aget_many((miss.forward.store_as,))
+        if entry is None or (state.previous and entry.created_at <= state.previous.created_at):
+            return None
+        decision, found = await self._lookup.consider(state, entry)
+        if found is None or type(decision) is not Serve:
+            return None
+        self._store.add_tags((entry.key,), tuple(miss.tags), state.call.began_at)
+        miss.answer, miss.collapsed = found.answer, True
+        return found
+
+    async def _record(self, miss: Miss, answer: Answer | Unfit, seconds: float) -> None:
+        state = miss.state
+        layer, model = state.request.api.layer, state.query.model
+        if isinstance(answer, Unfit):
+            miss.unstored_because = answer.reason
+            if answer.usage is not None:
+                self._ledger.spent(layer, model, "", answer.usage)
+            return
+        miss.answer = answer
+        self._ledger.spent(layer, model, answer.version, answer.usage)
+        if not miss.forward.store_as:
+            return
+        if self._writer.is_excluded(state, answer):
+            miss.unstored_because = Reason.RULE
+            return
+        entry = self._entry(miss, answer, seconds)
+        if entry is not None:
+            replaces = state.previous is not None
+            miss.stored = await self._writer.put(state, (entry,), (state.query.identity,), replaces)
+        if state.match is not None:
+            await state.match.learn(answer, entry if miss.stored else None)
+        if entry is not None and len(miss.tags) > len(entry.tags):  # more callers have joined meanwhile
+            self._store.add_tags((entry.key,), tuple(miss.tags), state.call.began_at)
+
+    def _entry(self, miss: Miss, answer: Answer, seconds: float) -> Entry | None:
+        state, key = miss.state, miss.forward.store_as
+        if len(answer.body) > self.max_answer_bytes:
+            miss.unstored_because = Reason.TOO_LARGE
+            return None
+        if state.upstream.service != state.request.service:  # it changed during the call
+            return None
+        cost = self._ledger.cost(state.query.model, answer.version, answer.usage)
+        meta = answer_meta(state.request.api, answer)
+        entry = self._writer.entry(state, key, answer.body, meta, state.call.request.body, cost, seconds)
+        parent = "" if key == state.request.key else state.request.key
+        return replace(entry, tags=tuple(miss.tags), parent=parent)
