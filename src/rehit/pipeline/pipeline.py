@@ -41,7 +41,7 @@ from rehit.pipeline.request.reader import RequestReader
 from rehit.pipeline.request.state import RequestState
 from rehit.pipeline.shadow import Shadow
 from rehit.protocols.base import Api, BadRequest
-from rehit.protocols.openai.embeddings import EmbeddingsApi
+from rehit.protocols.per_input import PerInputApi
 from rehit.protocols.registry import find_api
 from rehit.stores.tiered.store import TieredStore
 
@@ -100,7 +100,7 @@ class Pipeline:
             return partial(_refuse, api, error)
         keyed = self._reader.key(request, api, context, query, selected.service)
         scope = replace(context.scope, may_store=False) if keyed.bypass is Reason.RULE else context.scope
-        is_per_input = isinstance(api, EmbeddingsApi) and not keyed.bypass
+        is_per_input = isinstance(api, PerInputApi) and not keyed.bypass
         is_plain = not (keyed.bypass or is_per_input or self._shadow)
         if is_plain and selected is upstream and (reply := self._fast_path.look_up(digest, keyed, started)):
             return reply

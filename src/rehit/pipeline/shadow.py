@@ -48,7 +48,9 @@ class Shadow:
     async def _verdict(self, state: RequestState, cached: Answer, real: Answer) -> str:
         api, judge = state.request.api, self._judge
         if not isinstance(api, TextApi):
-            return "identical" if all_text(cached) == all_text(real) else "different"
+            return (
+                "identical" if all_text(cached, api.framing) == all_text(real, api.framing) else "different"
+            )
         if api.content(cached) == api.content(real):
             return "identical"
         one, other = api.answer_text(cached), api.answer_text(real)

@@ -69,7 +69,7 @@ class SingleFlight(Generic[Work]):
         self._work: dict[Hashable, Work] = {}
         self.leases: set[Lease] = set()
         self._lock = threading.Lock()
-        self._is_renewing = False
+        self._is_renewing: bool = False
 
     def _forget_all(self, _: object) -> None:
         self._work = {}

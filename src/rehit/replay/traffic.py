@@ -12,7 +12,7 @@ from rehit.core.reasons import Reason
 from rehit.pipeline.decide import Candidate, Forward, Serve, decide
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply.ledger import Ledger
-from rehit.protocols.openai.embeddings import EmbeddingsApi
+from rehit.protocols.per_input import PerInputApi
 from rehit.protocols.registry import find_api
 from rehit.protocols.text import TextApi
 from rehit.replay.formats import Blocks, Logged
@@ -56,7 +56,7 @@ class Traffic:
             self.num_uncached_routes += 1
         elif keyed.request.bypass:
             self.layers[keyed.api.layer].bypassed[keyed.request.bypass] += 1
-        elif isinstance(keyed.api, EmbeddingsApi):
+        elif isinstance(keyed.api, PerInputApi):
             self._add_inputs(request, keyed, keyed.api)
         else:
             self._add_request(request, keyed)
@@ -72,7 +72,7 @@ class Traffic:
             block_tokens = num_tokens / count
         self.prefix.add(request.ids, num_tokens, block_tokens)
 
-    def _add_inputs(self, logged: Logged, keyed: Keyed, api: EmbeddingsApi) -> None:
+    def _add_inputs(self, logged: Logged, keyed: Keyed, api: PerInputApi) -> None:
         stream, inputs = self.layers[api.layer], api.inputs(keyed.query)
         lengths = [len(given) / CHARS_PER_TOKEN if isinstance(given, str) else len(given) for given in inputs]
         total = sum(lengths) or 1
@@ -108,7 +108,7 @@ class Traffic:
             self._question_bytes += len(logged.body) + len(logged.answer or "")
             self.questions.append((logged, self.layers[api.layer].num_keys))
             logged.row = None
-        self.num_messages_api += api.name == "messages"
+        self.num_messages_api += api.needs_breakpoints
         text = prompt_text(api, keyed)
         usage = logged.usage
         if usage is None:

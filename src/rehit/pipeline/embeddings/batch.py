@@ -19,7 +19,7 @@ from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.state import RequestState
 from rehit.protocols import json_text
 from rehit.protocols.base import Unfit
-from rehit.protocols.openai.embeddings import EmbeddingsApi, Rows
+from rehit.protocols.per_input import PerInputApi, Rows
 from rehit.stores.tiered.store import TieredStore
 
 
@@ -43,7 +43,7 @@ class Batch:
         ledger: Ledger,
         credentials: CredentialCheck,
     ) -> None:
-        assert isinstance(state.request.api, EmbeddingsApi)
+        assert isinstance(state.request.api, PerInputApi)
         self.state, self.api = state, state.request.api
         self._store, self._checks, self._writer = store, checks, writer
         self._ledger, self._credentials = ledger, credentials
@@ -188,7 +188,7 @@ class Batch:
         for key, position, vector, tokens in zip(keys, positions, fresh.vectors, shares, strict=True):
             usage = {"input": tokens} if fresh.usage else None
             meta = {"api": api.name, "version": fresh.version, "usage": usage}
-            request = json_text.dumps({**state.query.body, "input": inputs[position]})
+            request = json_text.dumps({**state.query.body, api.prompt_field: inputs[position]})
             cost = self._ledger.cost(state.query.model, fresh.version, Usage(input=tokens))
             entries[key] = self._writer.entry(state, key, vector, meta, request, cost, seconds_each)
         return entries

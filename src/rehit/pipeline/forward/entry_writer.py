@@ -42,7 +42,8 @@ class EntryWriter:
         query, scope, path = state.query, state.call.scope, state.call.request.path
         if not self._rules.read_answers:
             return False
-        if not self._rules.exclude(query.body, query.model, path, scope.namespace, all_text(answer)):
+        text = all_text(answer, state.request.api.framing)
+        if not self._rules.exclude(query.body, query.model, path, scope.namespace, text):
             return False
         if isinstance(state.upstream, PagedUpstream):  # its KV pages hold the answer too
             pages = Selector(layer=Layer.KV, tenant=scope.tenant, namespace=scope.namespace)

@@ -80,7 +80,7 @@ class Fetch(SharedReply):
 
     async def _relay(self, reply: Reply, began: float) -> None:
         content_type = header_value(reply.headers, b"content-type")
-        if reply.status == 200 and content_type[:17].lower() == "text/event-stream":
+        if reply.status == 200 and self._api.is_stream(content_type):
             self.begin(reply.status, reply.headers)
             await self._relay_stream(content_type, reply.body, began)
             return

@@ -44,7 +44,7 @@ class EntryChecks:
     ) -> Decision:
         """Pass `request` to decide under another key than the state's."""
         request, now = request or state.request, self._clock()
-        candidate = entry and self.candidate(request, entry, now, is_own, is_readable, fits_form)
+        candidate = self.candidate(request, entry, now, is_own, is_readable, fits_form) if entry else None
         while isinstance(decision := decide(request, candidate, now), CheckCredential):
             assert candidate is not None
             works = await self._credentials.check(

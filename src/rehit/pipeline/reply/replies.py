@@ -4,14 +4,14 @@ from rehit.core.entry import Entry
 from rehit.pipeline.exchange import Headers, Reply
 from rehit.pipeline.reply import status
 from rehit.protocols.base import Api
-from rehit.protocols.errors import openai_error
+from rehit.protocols.errors import default_error
 
 JSON_HEADER = (b"content-type", b"application/json")
 
 
 def refusal(api: Api | None, code: int, message: str) -> Reply:
     """An error in the provider's shape, so that its SDK raises the usual exception."""
-    body = api.error_body(code, message) if api else openai_error(code, message)
+    body = api.error_body(code, message) if api else default_error(code, message)
     return Reply(code, [JSON_HEADER], body)
 
 

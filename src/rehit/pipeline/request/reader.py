@@ -9,8 +9,7 @@ from rehit.pipeline.request.context import Context, Contexts
 from rehit.pipeline.request.rules import Rules
 from rehit.protocols.base import Api, Query
 from rehit.protocols.json_text import dumps
-from rehit.protocols.openai.embeddings import EmbeddingsApi
-from rehit.protocols.registry import model_in
+from rehit.protocols.per_input import PerInputApi
 
 MAX_INPUTS = 16_384
 _MAX_REPEATED_BYTES = 16_000_000
@@ -37,10 +36,7 @@ class RequestReader:
 
     def parse(self, request: Request, api: Api, context: Context) -> Query | None:
         """None if the body has another API's shape. Raises BadRequest."""
-        query = api.parse(request.body, context.headers, self._ignore)
-        if query is not None:
-            query.model = query.model or model_in(request.path)
-        return query
+        return api.parse(request.body, context.headers, self._ignore, request.path)
 
     def key(self, request: Request, api: Api, context: Context, query: Query, service: str) -> KeyedRequest:
         key = context.key(context.scope.tenant, api, service, query.identity)
@@ -53,13 +49,13 @@ class RequestReader:
             return Reason.RULE
         if query.bypass:
             return Reason(query.bypass)
-        if isinstance(api, EmbeddingsApi) and _is_too_large(api, query):
+        if isinstance(api, PerInputApi) and _is_too_large(api, query):
             return Reason.TOO_LARGE
         return None
 
 
-def _is_too_large(api: EmbeddingsApi, query: Query) -> bool:
+def _is_too_large(api: PerInputApi, query: Query) -> bool:
     """Each input's key and entry repeat the request's other fields, so their total size is limited too."""
     num_inputs = len(api.inputs(query))
-    repeated = num_inputs * len(dumps({**query.body, "input": None}))
+    repeated = num_inputs * len(dumps({**query.body, api.prompt_field: None}))
     return num_inputs > MAX_INPUTS or repeated > _MAX_REPEATED_BYTES
