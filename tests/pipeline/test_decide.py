@@ -92,8 +92,8 @@ def test_the_fast_path_the_full_path_and_embeddings_agree(state, age, cache_cont
     per_input, _ = asyncio.run(outcome(EMBEDDING, False, *case))
     assert fast == full == per_input
     _, member, num_calls, _ = full
-    if "hit" in member and not num_calls and state != "full of tags":
-        assert was_fast
+    if member.get("detail") in ("exact", "pinned") and not num_calls:
+        assert was_fast  # or this test would not reach the fast path
 
 
 @given(st.booleans(), st.sampled_from([1, 50, 99]), CACHE_CONTROL.filter(lambda text: "fresh" not in text))
