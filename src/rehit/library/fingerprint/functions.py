@@ -93,14 +93,14 @@ class FunctionFingerprint(Walker):
         else:
             super()._add_rare(value, depth)
 
-    def _installed_name(self, value: Any) -> tuple[str, str, str] | None:
+    def _installed_name(self, value: Any) -> tuple[str | None, str, str] | None:
         """Compiled functions are of many types, but each is found under its own name in its module."""
         module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
         if not (isinstance(module, str) and isinstance(name, str)):
             return None
         namespace = origins.globals_of(module)
         is_installed = namespace.get(name) is value and not self._is_read(namespace)
-        return (module, name, origins.release_of(module)) if is_installed else None
+        return (origins.name_in_keys(module), name, origins.release_of(module)) if is_installed else None
 
     def _drain(self) -> None:
         while self._queue:
@@ -138,7 +138,7 @@ class FunctionFingerprint(Walker):
         code, namespace = function.__code__, function.__globals__
         if not self._is_read(namespace):
             module = namespace.get("__name__")
-            self.add((module, code.co_qualname, origins.release_of(module)))
+            self.add((origins.name_in_keys(module), code.co_qualname, origins.release_of(module)))
             if hasattr(function, "__wrapped__"):
                 self._capture(function.__name__, function.__wrapped__)
                 # A decorator's plain arguments count. The rest of its closure is internal state.

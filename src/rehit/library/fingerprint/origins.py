@@ -1,7 +1,7 @@
 """Tells a program's own code, which is hashed in full, from installed code, which is hashed by name.
 
-rehit counts as installed. So to rename or move a class or function that a user's function can hold, such as
-an embedder or the wrapper of a memoised function, is to change that function's keys.
+rehit counts as installed. So renaming a class or function that a user's function can hold, such as an
+embedder, changes that function's keys. A module that moves needs a line in `_NAMES_IN_KEYS`.
 """
 
 import os
@@ -10,6 +10,21 @@ from collections.abc import Mapping
 from typing import Any
 
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
+# These module names are part of the key format, so they stay fixed wherever the code lives.
+_NAMES_IN_KEYS = {
+    "rehit.kv.block": "rehit.kv.compression.block",
+    "rehit.library.cache": "rehit.cache.library.cache",
+    "rehit.library.functions.batch": "rehit.cache.library.batch",
+    "rehit.library.functions.memoize": "rehit.cache.library.memoize",
+    "rehit.library.notices": "rehit.cache.library.notices",
+    "rehit.library.vectors.embedder": "rehit.cache.library.embedder",
+    "rehit.library.vectors.folders": "rehit.cache.library.folders",
+    "rehit.library.vectors.retriever": "rehit.cache.library.retriever",
+}
+
+
+def name_in_keys(module_name: str | None) -> str | None:
+    return _NAMES_IN_KEYS.get(module_name or "", module_name)
 
 
 def package_of(module_name: str | None) -> str:
@@ -43,7 +58,7 @@ def release_of(module_name: str | None) -> str:
 def module_label(module_name: str | None) -> str:
     """A module's name in keys. A script gets its file's name, whether run, imported or spawned."""
     if module_name not in ("__main__", "__mp_main__"):
-        return module_name or ""
+        return name_in_keys(module_name) or ""
     namespace = globals_of(module_name)
     if spec := namespace.get("__spec__"):
         return str(spec.name)

@@ -60,8 +60,7 @@ def build_dataset(
     progress: Progress | None = None,
     **options: Any,
 ) -> BuildReport:
-    """Tokenise files into shards, like `rehit dataset build`, whose flags are `options`. Any rank may call
-    it.
+    """Tokenise files into shards. `options` are the flags of `rehit dataset build`. Any rank may call it.
 
     `tokenizer` is a name, a path, or a tokenizer object. `progress` gets bytes done and bytes in all.
     """
