@@ -24,7 +24,7 @@ log = logging.getLogger("rehit")
 
 
 class FixedMatch:
-    """A match whose result is final: the upstream's answer teaches the matcher nothing."""
+    """A match whose result is final, so that the matcher has nothing to learn from the upstream."""
 
     def __init__(self, detail: str, answer: Answer | None = None, entry: Entry | None = None) -> None:
         self.detail, self.answer, self.entry = detail, answer, entry
