@@ -92,7 +92,7 @@ def test_a_malformed_key_is_named_and_not_repeated(opened, tmp_path, key):
 
 
 def test_rekeying_leaves_no_expired_entry_in_the_clear(opened, tmp_path, monkeypatch):
-    monkeypatch.setattr("rehit.stores.sqlite.store._UPKEEP_SECONDS", 600)
+    monkeypatch.setattr("rehit.stores.sqlite.store._MAINTENANCE_SECONDS", 600)
     with opened(tmp_path) as store:
         store.put(entry("expired", b"hush", ttl=60))
     clock = Clock()

@@ -262,7 +262,7 @@ def test_a_purge_is_complete_when_the_server_has_evicted_the_bookkeeping(opened,
 
 
 def test_a_reader_with_a_smaller_limit_evicts_nothing(opened, place, monkeypatch):
-    monkeypatch.setattr("rehit.stores.redis.store._UPKEEP_SECONDS", 0)
+    monkeypatch.setattr("rehit.stores.redis.store._MAINTENANCE_SECONDS", 0)
     location = place("redis")
     stored(opened(location), *map(sized, KEYS))
     reader = opened(location, max_bytes=5000)

@@ -67,7 +67,7 @@ def test_a_put_and_a_tag_queued_in_another_process_do_not_outlive_a_purge(pair):
 def test_a_process_that_was_paused_catches_up_before_it_serves(pair):
     here, there = pair
     in_both_tiers(pair, entry("k"))
-    with there._background.delivering:  # holds up its watcher, as a pause would
+    with there._threads.delivering:  # holds up its watcher, as a pause would
         wait_for(lambda: there.peek("k") is None)
         here.purge(Selector(key="k"))
         assert there.get("k") is None
@@ -166,7 +166,7 @@ def test_a_failing_listener_stops_no_other_and_one_can_leave(opened):
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
 def test_a_follower_that_the_feed_has_left_behind_is_told(opened, place, monkeypatch, kind):
-    for module in ("sqlite.upkeep", "redis.session"):
+    for module in ("sqlite.maintenance", "redis.session"):
         monkeypatch.setattr(f"rehit.stores.{module}.FEED_SECONDS", 0)
     store = opened(place(kind))
     cursor, _ = store.changes(None)

@@ -50,7 +50,7 @@ class Counters:
     def mark_saved(self, amounts: Mapping[str, float]) -> None:
         for name, amount in amounts.items():
             current, total = self.values[name], self._saved.get(name, 0) + amount
-            # Rounding must not leave a crumb that looks unsaved for ever.
+            # Rounding must not leave a tiny remainder that always looks unsaved.
             self._saved[name] = current if math.isclose(current, total, rel_tol=1e-14) else total
 
 

@@ -1,4 +1,4 @@
-"""What every layer stores, whom it belongs to, and how a purge or a scan picks it."""
+"""What every layer stores, whom it belongs to, and how a purge or a scan matches it."""
 
 from typing import Any, Final
 
@@ -30,18 +30,19 @@ class Layer:
 
 
 class Scope(msgspec.Struct, frozen=True):
-    """On whose behalf work is done. Whatever the work leaves in a store carries these."""
+    """Whom a request belongs to. Everything that the request stores carries these labels."""
 
     tenant: str = ANONYMOUS
     namespace: str = ""
     tags: tuple[str, ...] = ()
     may_store: bool = True  # False under `no-store` or a rule: leave nothing behind
-    ttl_seconds: float | None = None  # if the caller asked for a life, the longest that pages may have
+    ttl_seconds: float | None = None  # the caller's TTL, if any, which also limits KV pages
 
 
 class Entry(msgspec.Struct, kw_only=True, gc=False):
-    """Treat as immutable once put: tiers share the object. Times are Unix seconds.
+    """One cached value, with its owner, its times and what it cost to make.
 
+    Do not change an entry after putting it, because tiers share the object. Times are Unix seconds.
     Encryption covers `value`, `request` and `meta`. Nothing confidential goes in the other fields.
     """
 
@@ -50,12 +51,12 @@ class Entry(msgspec.Struct, kw_only=True, gc=False):
     value: bytes
     created_at: float
     fresh_until: float
-    keep_until: float  # between the two, it may be served as stale
+    keep_until: float  # after `fresh_until` and before this, it may be served as stale
     tenant: str = ANONYMOUS
     namespace: str = ""
     model: str = ""
     tags: tuple[str, ...] = ()
-    parent: str = ""  # the key of the entry that this one describes; it goes when that one is purged
+    parent: str = ""  # the key of the entry that this one describes; both are purged together
     cost: float = 0.0  # what making it again would cost: money where that is known, else 0
     seconds: float = 0.0  # how long it took to make
     pinned: bool = False  # never evicted and never expires
@@ -76,9 +77,9 @@ class Entry(msgspec.Struct, kw_only=True, gc=False):
 
 
 class Selector(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Picks the entries that match every field that is set. With none set, it picks all."""
+    """Matches the entries that agree with every field that is set. With none set, it matches all."""
 
-    key: str | None = None  # also picks the entries whose parent it is
+    key: str | None = None  # also matches the entries whose parent it is
     layer: str | None = None
     tenant: str | None = None
     namespace: str | None = None

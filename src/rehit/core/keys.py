@@ -14,7 +14,7 @@ def derive_key(layer: str, tenant: str, namespace: str, *parts: bytes | str) -> 
 
 
 def fingerprint(secret: bytes, purpose: str, *parts: bytes | str) -> str:
-    """A name for something confidential, which cannot be guessed back without the 32-byte secret."""
+    """A keyed hash of a confidential value, which cannot be guessed without the 32-byte secret."""
     return blake3(_framed(_DOMAIN, purpose, *parts), key=secret).hexdigest(16)
 
 

@@ -24,7 +24,7 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Price(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Money for a million tokens. A cache rate that is not given is the nearest one that is."""
+    """Money for a million tokens. A missing cache rate falls back to the closest given rate."""
 
     input: _Rate
     output: _Rate = 0.0
@@ -54,6 +54,6 @@ def find_price(prices: Mapping[str, Price], model: str) -> Price | None:
 
 
 def cost_of(prices: Mapping[str, Price], model: str, usage: Usage | None) -> float | None:
-    """None means unknown, which is not zero."""
+    """The cost of the tokens, or None if the price is unknown."""
     price = find_price(prices, model)
     return None if price is None or usage is None else price.of(usage)

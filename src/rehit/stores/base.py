@@ -1,4 +1,4 @@
-"""The protocol that every store keeps. tests/stores holds each of them to it."""
+"""The interface that every store implements. The contract suite in tests/stores checks each of them."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -35,7 +35,7 @@ class Purged(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """Changes were missed, or the store was emptied: whatever mirrors it must start again."""
+    """Changes were missed, or the store was emptied: every copy of it in memory must be reloaded."""
 
 
 Change = Written | Removed | Purged | Lost
@@ -54,35 +54,35 @@ class Store(ABC):
 
     @abstractmethod
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
-        """The entries that are still kept, fresh or not, in the keys' order. This counts as a use."""
+        """Each key's entry, fresh or stale, or None if it has none. This counts as a use for eviction."""
 
     @abstractmethod
     def put_many(self, entries: Sequence[Entry]) -> list[bool]:
-        """Store each entry, and say which were taken.
+        """Store each entry, and say which were accepted.
 
-        `created_at` is when the work for an entry began. An entry is refused if a purge that picks it
+        `created_at` is when the work for an entry began. An entry is refused if a purge that matches it
         (or its parent) came after that, or if it is too large for the store.
         """
 
     @abstractmethod
     def add_tags(self, keys: Sequence[str], tags: Sequence[str], at: float | None = None) -> None:
-        """`at` is when the tags were given, if not now: a purge since then that they bring in applies."""
+        """Tag entries as of `at` (by default, now). An entry that a later purge now matches is erased."""
 
     @abstractmethod
     def set_pinned(self, key: str, pinned: bool) -> bool:
-        """False if there is no such entry."""
+        """Pin or unpin an entry. False if there is no such entry."""
 
     @abstractmethod
     def delete(self, keys: Sequence[str]) -> None:
-        """Drop entries. Unlike a purge, this refuses no later put."""
+        """Drop entries. Unlike a purge, this leaves no tombstone, so later puts are accepted."""
 
     @abstractmethod
     def purge(self, selector: Selector) -> dict[str, int]:
-        """Erase what the selector picks, pinned or not, and the children of that. Counts by layer."""
+        """Erase the matching entries, pinned or not, and their children. Returns the counts by layer."""
 
     @abstractmethod
     def scan(self, selector: Selector) -> Iterator[Entry]:
-        """The kept entries that the selector picks, lazily, and newest first except on Redis. Not a use."""
+        """Yield the matching entries, newest first except on Redis. This does not count as a use."""
 
     @abstractmethod
     def lease(self, name: str, holder: str, seconds: float) -> bool:
@@ -114,7 +114,7 @@ class Store(ABC):
             self.release(name, holder)
 
     def touch(self, entries: Sequence[Entry]) -> None:  # noqa: B027
-        """Count a use of each entry, which a tier in front has served."""
+        """Record a use of each entry, when the memory tier served it without reading this store."""
 
     def maintain(self) -> None:  # noqa: B027
         """Do what is due: reclaim expired entries, save uses, reconnect. Called several times a second."""

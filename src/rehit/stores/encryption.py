@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
 
@@ -27,9 +28,10 @@ _KEY = re.compile(r"[A-Za-z0-9_+/-]{43}=?")
 
 
 class Keyring:
-    """Each process seals under a subkey of its own, so a busy fleet never exhausts a key's nonces.
+    """Encrypts records with the first key, and decrypts them with any of the keys.
 
-    A seal's header is the key's id, the subkey's salt and the nonce.
+    Each thread encrypts under its own subkey, so a busy fleet never exhausts a key's nonces.
+    A record's header holds the key's id, the subkey's salt and the nonce.
     """
 
     def __init__(self, text: str) -> None:
@@ -39,9 +41,9 @@ class Keyring:
         self._cipher_class, self._invalid = AESGCM, InvalidTag
         keys = [_parse_key(part.strip()) for part in text.split(",")]
         self._keys = {_id_of(key): key for key in keys}
-        self.ids = [key_id.hex() for key_id in self._keys]  # the first one seals
-        self.lacks_a_key = False  # a record under some other key has been met
-        self._ciphers: dict[bytes, AESGCM] = {}
+        self.ids = [key_id.hex() for key_id in self._keys]  # the first one encrypts
+        self.lacks_a_key = False  # whether a record under an unknown key has been read
+        self._ciphers: BoundedMap[bytes, AESGCM] = BoundedMap(_MAX_SUBKEYS)
         self._sealing = threading.local()
 
     def seal(self, plain: bytes, bound: bytes) -> tuple[bytes, bytes]:
@@ -74,8 +76,6 @@ class Keyring:
         return header[:_ID_BYTES].hex()
 
     def _derive(self, subkey: bytes) -> "AESGCM":
-        if len(self._ciphers) >= _MAX_SUBKEYS:
-            self._ciphers = {}
         key = blake3(subkey, key=self._keys[subkey[:_ID_BYTES]]).digest()
         cipher = self._ciphers[subkey] = self._cipher_class(key)
         return cipher

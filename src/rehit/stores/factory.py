@@ -32,7 +32,7 @@ def default_folder() -> Path:
 
 
 def open_store(location: str | Path | None = None, options: StoreOptions | None = None) -> TieredStore:
-    """None is the user's cache folder.
+    """Open the store at a location. None means the user's cache folder.
 
     A wrong setting, secret or key raises ConfigError. A store that merely fails opens degraded, and recovers.
     """
@@ -68,7 +68,7 @@ def _open_folder(folder: Path, options: StoreOptions, secret_text: str, codec: R
     if is_generated:
         try:
             secret_text = private_token(secret_file)
-        except OSError:  # opening fails the same way, and says so
+        except OSError:  # opening the store will hit the same error and report it
             secret_text = secrets.token_urlsafe(32)
 
     def keep_secret() -> None:

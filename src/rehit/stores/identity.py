@@ -29,12 +29,12 @@ def secret_from(text: str) -> bytes:
 
 
 def secret_fingerprint(secret: bytes) -> str:
-    """What a store or an export holds in place of the secret."""
+    """The fingerprint that a store or an export holds in place of the secret."""
     return fingerprint(secret, "secret")
 
 
 def private_token(path: Path, token: str | None = None) -> str:
-    """The text of a file that only its owner reads. The first of any racing processes writes it.
+    """Read a token from an owner-only file, creating it if needed. If processes race, the first wins.
 
     Raises OSError.
     """
@@ -59,7 +59,7 @@ def private_token(path: Path, token: str | None = None) -> str:
 def marks_to_add(
     marks: Mapping[str, str], secret: bytes, keyring: Keyring | None, name: str
 ) -> dict[str, str]:
-    """Check a store's marks against this process, and say which of its own the store still lacks."""
+    """Check a store's marks (format, secret and key ids), and return the ones that it still lacks."""
     if marks.get("format", FORMAT_VERSION) != FORMAT_VERSION:
         raise StoreError(f"{name} has format {marks['format']}, which this version of rehit does not read")
     own = {"format": FORMAT_VERSION, "secret": secret_fingerprint(secret)}

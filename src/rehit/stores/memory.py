@@ -43,6 +43,8 @@ class _Account:
 
 
 class MemoryStore(Store):
+    """Keeps entries in a dictionary, with the same limits, purges and feed as the other stores."""
+
     is_remote = False
     is_shared = False
 
@@ -86,7 +88,7 @@ class MemoryStore(Store):
         with self._lock:
             for entry in map(self._entries.get, keys):
                 if entry and (tagged := with_tags(entry, tags)) is not entry:
-                    if at is not None and self._tombstones.pick(tagged, at):
+                    if at is not None and self._tombstones.matches(tagged, at):
                         self._erase([entry.key])
                     else:
                         self._entries[entry.key] = tagged
@@ -175,12 +177,12 @@ class MemoryStore(Store):
 
     def _put(self, entry: Entry) -> bool:
         began = entry.created_at
-        if entry.size > self._options.largest_entry(entry.tenant) or self._tombstones.pick(entry, began):
+        if entry.size > self._options.largest_entry(entry.tenant) or self._tombstones.matches(entry, began):
             return False
         if entry.parent and entry.parent not in self._entries and self._tombstones.any_since(began):
             return False
         if entry.key not in self._entries:
-            self._make_room(entry, entry.size)  # first, so that a policy cannot turn every newcomer away
+            self._make_room(entry, entry.size)  # before adding, so the policy cannot evict the new entry
         self._insert(entry)
         self._make_room(entry, 0)
         return True

@@ -22,9 +22,9 @@ class PersistentStore(Store):
     def rewrite(
         self, keys: Sequence[str], change: Callable[[Entry], Entry | None], at: float | None = None
     ) -> int:
-        """Replace each entry by what `change` makes of it, unless that is None, and count those replaced.
+        """Replace each entry with the result of `change`, unless that is None. Returns how many changed.
 
-        No put or purge is lost in between. An entry that a purge after `at` now picks is erased instead.
+        This is atomic against puts and purges. A new entry that a purge after `at` matches is erased.
         """
 
     @abstractmethod

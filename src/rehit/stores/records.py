@@ -1,7 +1,7 @@
 """An entry as stored bytes: a head and a body.
 
 The head starts with the format version and the flags. In a plain record a checksum and the fields follow,
-and the body is the value itself, which is so read without a copy. In a compressed or encrypted record the
+and the body is the value itself, so it is read without a copy. In a compressed or encrypted record the
 body holds the fields and the value together.
 """
 
@@ -38,13 +38,15 @@ class Record(NamedTuple):
 
 
 class RecordCodec:
+    """Turns entries into records and back, with optional compression and encryption."""
+
     def __init__(self, keyring: Keyring | None = None, compress: bool = False) -> None:
         self.keyring = keyring
-        self.trusts_plain = keyring is None  # beside a key, a plain record could be anyone's forgery
+        self.trusts_plain = keyring is None  # in an encrypted store, a plain record could be forged
         self._compress = compress
 
     def encode(self, entry: Entry) -> Record | None:
-        """None if a field is nothing that a store can hold, such as text with a lone surrogate."""
+        """None if a field cannot be stored, such as text with a lone surrogate."""
         try:
             return self._encode(entry)
         except (TypeError, ValueError, OverflowError, RecursionError):

@@ -1,4 +1,4 @@
-"""How the layers divide a full store. Free space is anyone's; a layer within its share is never evicted."""
+"""How layers divide a full store. Any layer may use free space, and one within its share is not evicted."""
 
 import math
 from collections.abc import Callable, Mapping

@@ -31,6 +31,8 @@ class _Trial(Generic[Key]):
 
 
 class Auto(Learned[Key]):
+    """Simulates every policy on a sample of keys, and evicts by the one that saves the most."""
+
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self._trials: dict[str, _Trial[Key]] = {
@@ -71,7 +73,7 @@ class Auto(Learned[Key]):
         trials = self._trials
         best = max(trials, key=lambda name: trials[name].saved)
         leader = trials[self.leader]
-        # A lead that chance could explain moves nothing, except back to the policy that adapts by itself.
+        # A lead small enough to be chance switches nothing, except back to the learned policy.
         margin = 0 if best == "learned" else _MARGIN + 2 / math.sqrt(leader.hits + 1)
         if trials[best].saved > leader.saved * (1 + margin):
             self.leader, self._score = best, trials[best].score

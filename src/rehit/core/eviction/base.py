@@ -26,7 +26,7 @@ class Policy(ABC, Generic[Key]):
     `capacity` is in the unit of the sizes, bytes or pages, and the owner may change it.
     """
 
-    reads_kinds: ClassVar[bool] = False  # whether it is worth working them out for `add`
+    reads_kinds: ClassVar[bool] = False  # whether `add` uses `kind`, so callers should compute it
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -35,7 +35,7 @@ class Policy(ABC, Generic[Key]):
     def add(self, key: Key, size: int = 1, cost: float = 0.0, kind: int = 0) -> None:
         """The key has been stored. If it is held already, this is a use that also sets its size and cost.
 
-        A cost of 0 is unknown. `kind` groups keys that are likely to be reused alike; 0 says nothing.
+        A cost of 0 is unknown. `kind` groups keys that are reused in similar ways, and 0 is no group.
         """
 
     @abstractmethod
@@ -54,10 +54,10 @@ class Policy(ABC, Generic[Key]):
     def __len__(self) -> int: ...
 
     def observe(self, key: Key, size: int, cost: float, now: float) -> None:
-        """A store too large to mirror calls this for each write and hit, in place of `add` and `touch`."""
+        """Record a write or a hit. A store that evicts by sampling calls this, not `add` and `touch`."""
 
     def order(self, rows: Sequence[Row[Key]]) -> list[Row[Key]]:
-        """A sample of such a store, the first to go first. Times are in milliseconds.
+        """Sort a sample of rows into eviction order. Times are in milliseconds.
 
         By default, an empty policy of this class is shown the rows' history and then emptied.
         """
@@ -71,11 +71,11 @@ class Policy(ABC, Generic[Key]):
 
 
 class ScoredPolicy(Policy[Key]):
-    """A policy that can also be put as a score, which is how samples are ordered and `auto` applies it."""
+    """A policy that can also score a key. Scores order sampled rows, and let `auto` switch policies."""
 
     @abstractmethod
     def score(self, idle: float, hits: int, density: float, kind: int) -> float:
-        """The lowest goes first. It never rises with `idle`, which is positive. `density` is cost ÷ size."""
+        """The lowest is evicted first. A score never rises with `idle` (> 0). `density` is cost ÷ size."""
 
     def order(self, rows: Sequence[Row[Key]]) -> list[Row[Key]]:
         costs = [row[2] for row in rows if row[2] > 0]
@@ -84,7 +84,7 @@ class ScoredPolicy(Policy[Key]):
 
 
 class CostScale:
-    """Stands in for an unknown cost with the mean of the known ones, so that it is neither free nor dear."""
+    """Replaces an unknown cost with the mean of the known ones, so that it ranks as average."""
 
     def __init__(self) -> None:
         self.typical = 1.0

@@ -15,7 +15,7 @@ def scatter(key: Hashable) -> int:
 
 
 class Ghosts:
-    """One slot a key, shared by chance: a newer key pushes an older one out, which is how it forgets."""
+    """A hash table of counts for evicted keys. A newer key overwrites an older one in the same slot."""
 
     def __init__(self) -> None:
         self._slots = array("I", bytes(4 * _MIN_SLOTS))

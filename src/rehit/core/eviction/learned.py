@@ -2,7 +2,7 @@
 (Beckmann et al., NSDI 2018), weighted by cost.
 
 It watches a sample of keys, also after their eviction, so it learns what it would have gained by keeping
-them. Keys are grouped by their hits so far or, in a prefix chain, by kind. Untaught, it acts like GDSF.
+them. Keys are grouped by their hits so far or, in a prefix chain, by kind. With no data it acts like GDSF.
 """
 
 from collections import OrderedDict
@@ -19,6 +19,8 @@ _PRIORS = {level: LEVELS.index(level) + 1.0 for level in LEVELS}
 
 
 class Learned(ScoredPolicy[Key]):
+    """Evicts the key with the least expected saving per byte, as learned from past reuse."""
+
     reads_kinds = True
 
     def __init__(self, capacity: int) -> None:
@@ -29,7 +31,7 @@ class Learned(ScoredPolicy[Key]):
         self._now = 0.0
         self._model = ReuseModel()
         self._watched: OrderedDict[Key, tuple[int, int, float]] = OrderedDict()  # group, hits, last use
-        self._share = 1.0  # of all keys, that are watched
+        self._share = 1.0  # the fraction of all keys that is watched
         self._mean_size = 0.0
         self._num_sizes = 0
         self._since_refit = 0
@@ -77,7 +79,7 @@ class Learned(ScoredPolicy[Key]):
         return density * self._model.worth(LEVELS[min(hits, MAX_COUNT)], idle, hits + 1)
 
     def _note_size(self, size: int, now: float) -> None:
-        """The share follows how many keys will fit, so a large cache is sampled thinly from its first key."""
+        """Size the sample by how many keys will fit, so a large cache is sampled thinly from the start."""
         self._num_sizes = min(self._num_sizes + 1, 1000)
         self._mean_size += (size - self._mean_size) / self._num_sizes
         wanted = min(_SAMPLE_KEYS * max(self._mean_size, 1) / max(self.capacity, 1), 1.0)

@@ -51,7 +51,7 @@ class Lfu(ScoredPolicy[Key]):
         return len(self._hits)
 
     def score(self, idle: float, hits: int, density: float, kind: int) -> float:
-        # Hits all but decide; a long enough idle time stands in for the halving.
+        # Hits dominate the score. A long idle time lowers it, in place of the halving.
         return (min(hits, _MAX_HITS) + 1) ** 4 / idle
 
     def _halve(self) -> None:

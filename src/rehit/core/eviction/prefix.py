@@ -12,7 +12,7 @@ _LAST, _FIRST_SHARED, _FIRST_OWN = 1, 2, 20
 
 
 class PrefixPolicy(Generic[Key]):
-    """Evicts leaves only. A page that the policy gives up too early goes as soon as its last child has."""
+    """Evicts only leaf pages. If the policy chooses an inner page, it goes right after its last child."""
 
     def __init__(self, name: str, capacity: int, is_busy: Callable[[Key], bool] | None = None) -> None:
         self._policy: Policy[Key] = make_policy(name, capacity)
@@ -21,10 +21,10 @@ class PrefixPolicy(Generic[Key]):
         self._parents: dict[Key, Key | None] = {}
         self._num_children: dict[Key, int] = {}
         self._given_up: set[Key] = set()
-        self._due: dict[Key, None] = {}  # the leaves among the pages given up
+        self._due: dict[Key, None] = {}  # pages that the policy chose and that are now leaves
 
     def use(self, chain: Sequence[Key]) -> None:
-        """A request has let go of these pages, which are listed from the root. New ones are taken in."""
+        """Record that a request released these pages, listed from the root. Unknown pages are added."""
         parents, num_children = self._parents, self._num_children
         parent = None
         for key in chain:
@@ -69,7 +69,7 @@ class PrefixPolicy(Generic[Key]):
         return len(self._parents)
 
     def _kinds(self, chain: Sequence[Key]) -> list[int]:
-        """What a policy that learns may tell pages apart by. Which kinds return is for it to find out.
+        """The kind of a page, by which a learning policy groups pages that are reused in similar ways.
 
         A request's own pages are known by how many turns came before it and how much it added. Pages that
         are more widely shared are known by their uses. The last page stands apart: it is often cut short.

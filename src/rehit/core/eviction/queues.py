@@ -18,7 +18,7 @@ Held = tuple[float, int, float, int, int, OrderedDict[Key, None]]
 
 
 class Queues(Generic[Key]):
-    """Keys that are alike in hits, density and kind queue by last use, so only the heads are compared."""
+    """Keeps similar keys (by hits, density and kind) in one LRU queue, so only queue heads are scored."""
 
     def __init__(self) -> None:
         self.held: dict[Key, Held[Key]] = {}
@@ -62,7 +62,7 @@ class Queues(Generic[Key]):
             return key, held
 
     def _rescore(self, score: Score, now: float) -> None:
-        """Scores drift as time passes, and queues that were empty fill."""
+        """Score all queue heads again, because scores drift with time and empty queues refill."""
         self._heads.clear()
         for number, queue in enumerate(filter(None, self._queues.values())):
             used_at, hits, density, kind, _, _ = self.held[next(iter(queue))]

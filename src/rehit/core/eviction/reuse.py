@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from math import exp, log2
 
-_NUM_BUCKETS = 80  # two to a doubling of idle time
+_NUM_BUCKETS = 80  # two for each doubling of idle time
 _EDGES = [2 ** (bucket / 2) for bucket in range(_NUM_BUCKETS + 1)]
 _WIDTHS = [_EDGES[bucket + 1] - _EDGES[bucket] for bucket in range(_NUM_BUCKETS)]
 
@@ -17,7 +17,7 @@ _PRIOR_HITS = 8  # how much evidence it takes to set a group apart from the othe
 
 
 class _Tally:
-    """One group's idle spells. The time spent in a bucket is kept as whole crossings and part ones."""
+    """One group's idle periods. Time in a bucket is counted as full crossings plus partial ones."""
 
     def __init__(self) -> None:
         self.hits = [0.0] * _NUM_BUCKETS
@@ -27,6 +27,8 @@ class _Tally:
 
 
 class ReuseModel:
+    """Estimates how many hits a key will earn, from its group and how long it has been idle."""
+
     def __init__(self) -> None:
         self._tallies: defaultdict[int, _Tally] = defaultdict(_Tally)
         self._worths: dict[int, list[float]] = {}
@@ -34,13 +36,13 @@ class ReuseModel:
         self._last_bucket = 0
 
     def worth(self, group: int, idle: float, prior: float) -> float:
-        """Hits to expect per unit of time held. `prior` is the guess at this group against a new key."""
+        """Expected hits per unit of time held. `prior` is this group's assumed worth against a new key."""
         worths = self._worths.get(group)
         if worths is None:
             return prior * self.worth(-1, idle, 1) if self._worths else prior / idle
         bucket = int(2 * log2(idle))
         if bucket < len(worths):
-            return worths[bucket] * (1 + 1e-3 / idle)  # among equals, the longest idle goes
+            return worths[bucket] * (1 + 1e-3 / idle)  # ties evict the longest idle key
         return worths[-1] * _EDGES[len(worths)] / idle
 
     def end_spell(self, group: int, idle: float, reused: bool) -> None:
@@ -53,7 +55,7 @@ class ReuseModel:
             self._last_bucket = bucket
 
     def refit(self, open_spells: Iterable[tuple[int, float]], priors: dict[int, float], fade: float) -> None:
-        """Spells that have not ended count too, or only the quick reuses would be seen."""
+        """Refit the model. Keys that are still idle count too, or only quick reuses would be seen."""
         self._count_time(open_spells)
         buckets = range(self._last_bucket + 1)
         tallies = self._tallies
@@ -81,14 +83,14 @@ class ReuseModel:
             for bucket in reversed(range(self._last_bucket + 1)):
                 tally.time[bucket] += max(passed * _WIDTHS[bucket] + tally.beyond_edge[bucket], 0)
                 passed += tally.reached[bucket]
-            # The open spells are entered as a debt, since they will be counted again from their start.
+            # Unfinished idle periods are subtracted, because they will be counted again from their start.
             reached, beyond_edge = ended.get(group) or ([0] * _NUM_BUCKETS, [0.0] * _NUM_BUCKETS)
             tally.reached = [a - b for a, b in zip(reached, tally.reached, strict=True)]
             tally.beyond_edge = [a - b for a, b in zip(beyond_edge, tally.beyond_edge, strict=True)]
 
 
 def _rates(tally: _Tally, shared: list[float], prior: float) -> list[float]:
-    """The group's rate of reuse by bucket: the shared one, scaled as far as the evidence nearby goes."""
+    """The group's reuse rate by bucket: the shared rate, scaled by the group's own nearby evidence."""
     expected = [0.0, *(rate * time for rate, time in zip(shared, tally.time, strict=False)), 0.0]
     hits = [0.0, *tally.hits[: len(shared)], 0.0]
     overall = (sum(hits) + _PRIOR_HITS) / (sum(expected) + _PRIOR_HITS / prior)
@@ -101,7 +103,7 @@ def _rates(tally: _Tally, shared: list[float], prior: float) -> list[float]:
 
 
 def _worths(rates: list[float]) -> list[float]:
-    """Working back from the longest idle time, a bucket joins the later ones that would raise its yield."""
+    """Each bucket's worth. From the longest idle time back, later buckets merge in if they raise it."""
     worths = []
     plans: list[tuple[float, float, float]] = []  # hits, time held, and the chance of lasting to its end
     for bucket in reversed(range(len(rates))):

@@ -10,14 +10,14 @@ ROWS_PER_VICTIM = 10
 
 
 class SampledPolicy:
-    """Each row keeps its own hits and time of last use; this picks the victims from a sample of rows."""
+    """Chooses rows to evict from a sample. Each row keeps its own hits and time of last use."""
 
     def __init__(self, name: str, capacity: int) -> None:
         self._policy: Policy[str] = make_policy(name, capacity)
         self._ghosts = Ghosts()
 
     def added(self, key: str, size: int, cost: float, now: float) -> int:
-        """A row is being written. Returns the hits to start it with: it may have been here before."""
+        """A row is being written. Returns its initial hits, remembered if it was evicted before."""
         self._policy.observe(key, size, cost, now * 1000)
         return self._ghosts.get(key)
 

@@ -1,4 +1,4 @@
-"""The stored form of changes, through which processes keep their memory tiers and indexes true."""
+"""The stored form of the change feed, which keeps every process's memory tier and indexes current."""
 
 import os
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from blake3 import blake3
 from rehit.core.entry import Selector
 from rehit.stores.base import Change, Lost, Purged, Removed, Written
 
-FEED_SECONDS = 20.0  # how long changes are kept; a process that falls further behind starts again
-MAX_REMOVALS = 20_000  # of one purge; past this, followers start again instead
+FEED_SECONDS = 20.0  # how long changes are kept; a process that falls further behind reloads
+MAX_REMOVALS = 20_000  # listed for one purge; after a larger purge, followers reload instead
 
 _VERSION = 1
 _NONCE_BYTES = 16
@@ -24,7 +24,10 @@ def removals(removed: Sequence[Removed]) -> list[Change]:
 
 
 class FeedCodec:
-    """A purge's selector is masked with the store's secret, or an erasure would leave the erased name."""
+    """Encodes and decodes batches of changes.
+
+    A purge's selector is masked with the store's secret, so that the feed does not keep an erased name.
+    """
 
     def __init__(self, secret: bytes) -> None:
         self._key = blake3(secret, derive_key_context="rehit 1 purge selectors").digest()
@@ -41,7 +44,7 @@ class FeedCodec:
         return msgspec.msgpack.encode((_VERSION, rows))
 
     def decode(self, data: bytes) -> list[Change]:
-        """What cannot be read is Lost."""
+        """A batch that cannot be read is reported as Lost."""
         try:
             version, rows = _decode_batch(data)
             return [self._change(*row) for row in rows] if version == _VERSION else [Lost()]

@@ -1,4 +1,4 @@
-"""Recent purges, kept so that work which began before one cannot store what it would have erased."""
+"""Tombstones: a request that started before a purge cannot store an entry that the purge matches."""
 
 from bisect import bisect_right, insort
 from collections.abc import Iterable
@@ -15,6 +15,8 @@ _time_of = attrgetter("at")
 
 
 class Tombstones:
+    """The purges of the last day, in order of time."""
+
     def __init__(self, purges: Iterable[Purged] = ()) -> None:
         self._purges = sorted(purges, key=_time_of)
 
@@ -27,12 +29,12 @@ class Tombstones:
     def any_since(self, when: float) -> bool:
         return bool(self._purges) and self._purges[-1].at > when
 
-    def pick(self, entry: Entry, since: float) -> bool:
-        """Whether a purge after `since` picks the entry."""
+    def matches(self, entry: Entry, since: float) -> bool:
+        """Whether a purge after `since` matches the entry."""
         return self.any_since(since) and any(purge.selector.matches(entry) for purge in self._since(since))
 
-    def name_any(self, tags: Iterable[str], since: float) -> bool:
-        """Whether a purge after `since` goes by one of the tags."""
+    def match_any_tag(self, tags: Iterable[str], since: float) -> bool:
+        """Whether a purge after `since` names one of the tags."""
         return any(tag in purge.selector.tags for purge in self._since(since) for tag in tags)
 
     def _since(self, when: float) -> list[Purged]:
@@ -41,6 +43,6 @@ class Tombstones:
 
 
 def with_tags(entry: Entry, tags: Iterable[str]) -> Entry:
-    """The entry itself if it has all the tags already."""
+    """The entry with the tags added. It is the same object if it has them all already."""
     added = [tag for tag in dict.fromkeys(tags) if tag not in entry.tags]
     return msgspec.structs.replace(entry, tags=(*entry.tags, *added)) if added else entry

@@ -3,16 +3,15 @@
 import os
 import re
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote
 
 from rehit.core.errors import ConfigError
+from rehit.core.extras import needs_extra
 from rehit.core.units import parse_duration
 
-_URL = re.compile(
-    r"(?P<scheme>[^:]+)://(?:(?P<login>[^?]*)@)?(?P<hosts>[^/?]*)(?:/(?P<db>[^?]*))?(?:\?(?P<query>.*))?",
-    re.DOTALL,
-)
-_HOST = re.compile(r"(?:\[(?P<ip6>[0-9A-Fa-f:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?", re.ASCII)
+with needs_extra("redis", "A Redis store"):
+    from redis.connection import parse_url
+
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _OPTIONS = ("prefix", "timeout", *_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname")
 
@@ -28,33 +27,38 @@ class Address(NamedTuple):
     connection: dict[str, Any]  # arguments of redis-py's connections
 
     def __repr__(self) -> str:
-        """Without the password."""
+        """Leaves out the password."""
         return "Redis at " + ",".join(f"{host}:{port}" for host, port in self.seeds)
 
 
 def parse_address(url: str) -> Address:
-    """No error repeats the URL, which may hold a password."""
-    parts = _URL.fullmatch(url.strip())
-    hosts = [_HOST.fullmatch(host) for host in parts["hosts"].split(",")] if parts else []
-    seeds = [(host["ip6"] or host["name"], int(host["port"] or 6379)) for host in hosts if host]
-    if not parts or len(seeds) != len(hosts) or not all(0 < port < 65536 for _, port in seeds):
+    """redis-py parses each host's URL; the host list and the options are rehit's own.
+
+    No error repeats the URL, which may hold a password.
+    """
+    scheme, _, rest = url.strip().partition("://")
+    location, _, query = rest.partition("?")
+    login, _, location = location.rpartition("@")
+    hosts, _, database = location.partition("/")
+    login = quote(login if ":" in login else f":{login}", safe=":%")  # a lone word is the password
+    try:
+        servers = [parse_url(f"redis://{login}@{host}") for host in hosts.split(",")]
+        seeds = [(server["host"], server.get("port", 6379)) for server in servers]
+    except (KeyError, ValueError):
+        seeds = []
+    if not (seeds and all(port for _, port in seeds) and re.fullmatch(r"[\w.:,\[\]-]+", hosts, re.ASCII)):
         raise ConfigError(
             "a Redis URL looks like redis://:password@host:6379/0, with the password percent-encoded"
         )
-    scheme = parts["scheme"].lower()
-    is_cluster, uses_tls = scheme.endswith("+cluster"), scheme.startswith("rediss")
+    is_cluster, uses_tls = scheme.lower().endswith("+cluster"), scheme.lower().startswith("rediss")
     if len(seeds) > 1 and not is_cluster:
         raise ConfigError("several Redis hosts need redis+cluster://")
-    database = (parts["db"] or "0").rstrip("/")
+    database = database.rstrip("/") or "0"
     if not (database.isascii() and database.isdigit()) or (is_cluster and int(database)):
         raise ConfigError("the path of a Redis URL is a database number, and a cluster has only 0")
-    connection: dict[str, Any] = {"db": int(database)}
-    if parts["login"]:
-        user, colon, password = parts["login"].partition(":")
-        user, password = (user, password) if colon else ("", user)
-        connection |= {"username": unquote(user) or None, "password": unquote(password)}
+    connection = {"db": int(database), **{name: servers[0].get(name) for name in ("username", "password")}}
 
-    options = dict(parse_qsl(parts["query"] or "", keep_blank_values=True))
+    options = dict(parse_qsl(query, keep_blank_values=True))
     for name in options.keys() - _OPTIONS:
         raise ConfigError(f"{name!r} is not an option of a Redis URL; they are {', '.join(_OPTIONS)}")
     prefix = options.pop("prefix", "rehit")

@@ -11,7 +11,7 @@ bookkeeping in one step, on a cluster too. After `PREFIX:{TAG}:` a shard has:
     lru:OWNER:LAYER      keys by last use; OWNER is a tenant's label, or empty for everyone
     usage:OWNER          entries and bytes by layer
 
-The first shard also has `marks`, `feed` and `counts`. Purges go by the entries' own labels, so they are
+The first shard also has `marks`, `feed` and `counts`. Purges match on the entries' own labels, so they are
 complete even if the server has evicted the bookkeeping.
 """
 
@@ -38,7 +38,10 @@ def shard_of(key: str) -> int:
 
 
 class Layout:
-    """Labels are keyed hashes, so Redis holds no tenant, namespace, model or tag outside a record."""
+    """Names the Redis keys of entries, and packs and unpacks their values.
+
+    Labels are keyed hashes, so Redis holds no tenant, namespace, model or tag outside a record.
+    """
 
     def __init__(self, prefix: str, secret: bytes) -> None:
         self.bases = [f"{prefix}:{{{tag}}}:" for tag in TAGS]
@@ -58,7 +61,7 @@ class Layout:
         return "" if tenant is None else self._label("tenant", tenant)
 
     def lru_name(self, tenant: str | None, layer: str) -> str:
-        """Within a shard. A tenant of None is everyone."""
+        """The name of an LRU list within a shard. A tenant of None means all tenants."""
         return f"lru:{self.owner(tenant)}:{layer_name(layer)}"
 
     def labels_of(self, entry: Entry) -> str:
@@ -69,7 +72,7 @@ class Layout:
         return f"{shared}{self._label('key', entry.key)} {parent}"
 
     def terms_of(self, selector: Selector) -> str:
-        """The labels that an entry must all have to be picked, the rarest first."""
+        """The labels that an entry must all have to match the selector, the rarest first."""
         fields = [("key", selector.key), *(("tag", tag) for tag in selector.tags)]
         fields += [("namespace", selector.namespace), ("tenant", selector.tenant), ("model", selector.model)]
         terms = [self._label(field, value) for field, value in fields if value is not None]
@@ -108,5 +111,5 @@ def unpack(value: bytes) -> tuple[float, bytes, bytes, bytes]:
 
 
 def stamp_of(value: bytes) -> bytes:
-    """What tells one writing of an entry from the next."""
+    """The bytes that differ between two writes of the same entry."""
     return value[:_LABELS_START]

@@ -21,7 +21,7 @@ _MAX_UNSAVED_USES = 200_000
 
 
 class Usage(NamedTuple):
-    """Each by layer."""
+    """What a tenant or the whole store holds, by layer."""
 
     entries: Counter[str]
     bytes: Counter[str]
@@ -29,13 +29,15 @@ class Usage(NamedTuple):
 
 
 class Limits:
+    """Measures what the store holds, and evicts the least recently used entries when it is too much."""
+
     def __init__(self, shards: Shards, options: StoreOptions) -> None:
         self._shards, self._options = shards, options
         self._uses: deque[tuple[str, str, str, float]] = deque(maxlen=_MAX_UNSAVED_USES)
         self._latest = 0.0
         self._has_put = False
         self._evicting = threading.Lock()
-        self._added_bytes = 0  # by this process, ever
+        self._added_bytes = 0  # all that this process has put
         self._full_at = 0  # the `_added_bytes` at which the store is full, by the last measurement
         lifecycle.on_fork(child=self._reset_in_child)
 
@@ -66,7 +68,7 @@ class Limits:
             (shard, ("ZADD", layout.bases[shard] + layout.lru_name(whose, layer), "XX", "GT", *pairs))
             for (shard, whose, layer), pairs in lists.items()
         ]
-        self._shards.nodes.attempt(commands, is_patient=True)
+        self._shards.nodes.attempt(commands, long_timeout=True)
 
     def measure(self, tenant: str | None, now: float, removed: list[Removed]) -> Usage:
         """What a tenant, or everyone, holds. Expired entries go first, and are added to `removed`."""
@@ -93,7 +95,7 @@ class Limits:
             self._fit(None, self._options.max_bytes, now, removed)
 
     def keep_up(self, now: float, removed: list[Removed]) -> None:
-        """Only a process that puts evicts: one that reads stats may have been given a smaller limit."""
+        """Only writers evict, because a process that just reads stats may have a smaller limit set."""
         self.save_uses()
         if self._has_put:
             self._has_put = False

@@ -1,7 +1,7 @@
 """Sends commands to the node that owns each shard, and never waits twice for a node that has failed.
 
 redis-py's cluster client would rediscover the cluster inside a failing call, a timeout for each node. Here a
-call fails at once, and `revive` does the waiting in the background.
+call fails at once, and `restore_failed` does the waiting in the background.
 """
 
 import os
@@ -20,23 +20,25 @@ with needs_extra("redis", "A Redis store"):
 
 Command = Sequence[str | bytes | float]
 
-_PATIENT_FACTOR = 12  # writes and purges may take this many times a read's timeout
+_LONG_TIMEOUT_FACTOR = 12  # writes and purges may take this many times a read's timeout
 _NODE_FAULTS = (exceptions.ClusterDownError, exceptions.ReadOnlyError, exceptions.MovedError)
 
 
 class Node:
+    """One Redis server and its idle connections. After a failure, calls fail at once."""
+
     def __init__(self, endpoint: Endpoint, address: Address) -> None:
         self.endpoint = endpoint
         self.fault: str | None = None
         self._address = address
-        self._idle: dict[tuple[int, bool], list[Connection]] = {}  # by process, and by patience
+        self._idle: dict[tuple[int, bool], list[Connection]] = {}  # by process id and `long_timeout`
 
-    def call(self, commands: Sequence[Command], is_patient: bool = False) -> list[Any]:
+    def call(self, commands: Sequence[Command], long_timeout: bool = False) -> list[Any]:
         """One round trip. A command that failed gives a StoreError in its place."""
         if self.fault:
             return [StoreError(self.fault)] * len(commands)
         try:
-            replies = self.exchange(commands, is_patient)
+            replies = self.exchange(commands, long_timeout)
         except (exceptions.RedisError, OSError) as error:
             self.fail(error)
             return [StoreError(self.describe(error))] * len(commands)
@@ -47,9 +49,9 @@ class Node:
                     self.fail(reply)
         return replies
 
-    def exchange(self, commands: Sequence[Command], is_patient: bool = False) -> list[Any]:
-        idle = self._idle.setdefault((os.getpid(), is_patient), [])
-        connection = self._take(idle) or self._connect(is_patient)
+    def exchange(self, commands: Sequence[Command], long_timeout: bool = False) -> list[Any]:
+        idle = self._idle.setdefault((os.getpid(), long_timeout), [])
+        connection = self._take(idle) or self._connect(long_timeout)
         replies = []
         try:
             connection.send_packed_command(connection.pack_commands(commands), check_health=False)
@@ -90,8 +92,8 @@ class Node:
                     return connection
             connection.disconnect()
 
-    def _connect(self, is_patient: bool) -> Connection:
-        timeout = self._address.timeout_seconds * (_PATIENT_FACTOR if is_patient else 1)
+    def _connect(self, long_timeout: bool) -> Connection:
+        timeout = self._address.timeout_seconds * (_LONG_TIMEOUT_FACTOR if long_timeout else 1)
         connection: Connection = (SSLConnection if self._address.uses_tls else Connection)(
             host=self.endpoint[0],
             port=self.endpoint[1],
@@ -105,7 +107,7 @@ class Node:
 
 
 class Nodes:
-    """`keys` holds a key of each shard. All of a shard's keys share its hash slot."""
+    """Routes commands to the node that owns each shard. `keys` has one key per shard, for its hash slot."""
 
     def __init__(self, address: Address, keys: Sequence[str]) -> None:
         self._address, self._keys = address, keys
@@ -119,10 +121,10 @@ class Nodes:
         return next((node.fault for node in self.owners if node.fault), None)
 
     def one_shard_each(self) -> list[int]:
-        """A shard of every node, by which to reach it."""
+        """One shard for each node, for commands that must reach every node."""
         return list({node: shard for shard, node in enumerate(self.owners)}.values())
 
-    def attempt(self, commands: Sequence[tuple[int, Command]], is_patient: bool = False) -> list[Any]:
+    def attempt(self, commands: Sequence[tuple[int, Command]], long_timeout: bool = False) -> list[Any]:
         """Replies in the order of the (shard, command) pairs, with a StoreError for each that failed."""
         owners = self.owners
         by_node: dict[Node, list[int]] = {}
@@ -131,20 +133,20 @@ class Nodes:
         replies: list[Any] = [None] * len(commands)
         for node, indexes in by_node.items():
             for index, reply in zip(
-                indexes, node.call([commands[i][1] for i in indexes], is_patient), strict=True
+                indexes, node.call([commands[i][1] for i in indexes], long_timeout), strict=True
             ):
                 replies[index] = reply
         return replies
 
-    def run(self, commands: Sequence[tuple[int, Command]], is_patient: bool = True) -> list[Any]:
+    def run(self, commands: Sequence[tuple[int, Command]], long_timeout: bool = True) -> list[Any]:
         """As `attempt`, but any failure is raised."""
-        replies = self.attempt(commands, is_patient)
+        replies = self.attempt(commands, long_timeout)
         for reply in replies:
             if isinstance(reply, StoreError):
                 raise StoreError(str(reply))
         return replies
 
-    def revive(self) -> None:
+    def restore_failed(self) -> None:
         """If a node has failed, find who owns each shard now, and whether it answers."""
         if not self.fault:
             return

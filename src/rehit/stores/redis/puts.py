@@ -1,4 +1,4 @@
-"""Writes records to their shards, unless a purge picks them, and lists children under their parents."""
+"""Writes records to their shards, unless a purge matches them, and lists children under their parents."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,22 +22,24 @@ OVERTAKEN: Final = -1
 class Put(NamedTuple):
     entry: Entry
     record: Record
-    since: float  # a purge after this refuses it
-    stamp: bytes = b""  # if set, it replaces only that writing of the entry
+    since: float  # it is refused if a matching purge came after this time
+    stamp: bytes = b""  # if set, it replaces only that version of the entry
 
 
-class Putter:
+class RecordWriter:
+    """Writes a batch of records, and keeps the links between parents and children."""
+
     def __init__(self, shards: Shards, session: Session, limits: Limits, clock: Callable[[], float]) -> None:
         self._shards, self._nodes, self._layout = shards, shards.nodes, shards.layout
         self._session, self._limits, self._clock = session, limits, clock
 
     def write_families(self, puts: dict[int, Put]) -> set[int]:
-        """The numbers of the puts that were written. Parents go first, so that their children find them."""
+        """The indexes of the puts that were written. Parents go first, so that their children find them."""
         parents = {index: put for index, put in puts.items() if not put.entry.parent}
         replies = dict(zip(parents, self.write(list(parents.values())), strict=True))
-        children = self._adopt({index: put for index, put in puts.items() if put.entry.parent})
+        children = self._link_children({index: put for index, put in puts.items() if put.entry.parent})
         replies |= zip(children, self.write(list(children.values())), strict=True)
-        self._disown([put.entry for index, put in children.items() if replies[index] == PURGED])
+        self._unlink_children([put.entry for index, put in children.items() if replies[index] == PURGED])
         return {index for index, reply in replies.items() if reply == WRITTEN}
 
     def write(self, puts: Sequence[Put]) -> list[int | None]:
@@ -46,26 +48,26 @@ class Putter:
         groups: dict[int, list[int]] = {}
         arguments: dict[int, list[str | bytes | float]] = {}
         for index, put in enumerate(puts):
-            if self._session.purges.pick(self._layout.labels_of(put.entry), put.since):
+            if self._session.tombstones.matches(self._layout.labels_of(put.entry), put.since):
                 outcomes[index] = PURGED
             else:
                 shard = shard_of(put.entry.key)
                 groups.setdefault(shard, []).append(index)
                 arguments.setdefault(shard, []).extend(self._arguments(put))
         commands = [self._shards.script(scripts.PUT, shard, *arguments[shard]) for shard in groups]
-        replies = _unless_all_failed(self._nodes.attempt(commands, is_patient=True))
+        replies = _unless_all_failed(self._nodes.attempt(commands, long_timeout=True))
         for indexes, reply in zip(groups.values(), replies, strict=True):
             if not isinstance(reply, StoreError):
                 for index, outcome in zip(indexes, reply, strict=True):
                     outcomes[index] = outcome
         return outcomes
 
-    def _adopt(self, children: dict[int, Put]) -> dict[int, Put]:
+    def _link_children(self, children: dict[int, Put]) -> dict[int, Put]:
         """List children under their parents. After a purge, a missing parent is taken to have been purged."""
         doubted = {
             index: put.entry.parent
             for index, put in children.items()
-            if put.since < self._session.purges.latest
+            if put.since < self._session.tombstones.latest
         }
         found = self._exist(list(doubted.values()))
         orphans = {index for index, exists in zip(doubted, found, strict=True) if exists != 1}
@@ -73,15 +75,15 @@ class Putter:
         links = [
             self._shards.on_children("SADD", put.entry.parent, put.entry.key) for put in children.values()
         ]
-        replies = _unless_all_failed(self._nodes.attempt(links, is_patient=True))
+        replies = _unless_all_failed(self._nodes.attempt(links, long_timeout=True))
         return {
             i: put
             for (i, put), reply in zip(children.items(), replies, strict=True)
             if isinstance(reply, int)
         }
 
-    def _disown(self, refused: Sequence[Entry]) -> None:
-        """Undo `_adopt`, except for a child whose key an earlier put holds."""
+    def _unlink_children(self, refused: Sequence[Entry]) -> None:
+        """Undo `_link_children`, except for a child whose key an earlier put holds."""
         found = self._exist([child.key for child in refused])
         absent = [child for child, exists in zip(refused, found, strict=True) if exists == 0]
         self._nodes.attempt([self._shards.on_children("SREM", child.parent, child.key) for child in absent])

@@ -55,7 +55,7 @@ local function remove(key, labels)
 end
 """
 
-# Ten arguments an entry. Replies 1 if written, 0 if a purge picks it, -1 if `stamp` is no longer its own.
+# Takes ten arguments per entry. Replies 1 if written, 0 if purged, and -1 if `stamp` is outdated.
 PUT = (
     _COMMON
     + """
@@ -133,12 +133,12 @@ return rows
 """
 
 # Forgets purges before ARGV[1], and adds pairs of a time and a purge.
-BURY = """
+ADD_TOMBSTONES = """
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', ARGV[1])
 for i = 2, #ARGV, 2 do redis.call('ZADD', KEYS[1], 'GT', ARGV[i], ARGV[i + 1]) end
 """
 
-# Old batches go, but for the newest of them: it is the cursor of every process that has kept up.
+# Drops old batches except the newest, which is the cursor of every process that has kept up.
 PUBLISH = """
 redis.call('XTRIM', KEYS[1], 'MAXLEN', '~', 20000)
 local id = redis.call('XADD', KEYS[1], '*', 'batch', ARGV[1])

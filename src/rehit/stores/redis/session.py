@@ -11,19 +11,22 @@ from rehit.stores.encryption import Keyring
 from rehit.stores.identity import marks_to_add
 from rehit.stores.redis import scripts
 from rehit.stores.redis.layout import HOME, SHARDS
-from rehit.stores.redis.purges import KnownPurges
 from rehit.stores.redis.shards import Shards
+from rehit.stores.redis.tombstones import LabelTombstones
 
 _FEED_PAGE = 200
 
 
 class Session:
-    """Times in Redis are the server's, so that hosts whose clocks differ agree on what a purge preceded."""
+    """Connects a process to a Redis store, and exchanges tombstones and changes with it.
+
+    Stored times use the server's clock, so hosts whose clocks differ agree on what came before a purge.
+    """
 
     def __init__(
         self, shards: Shards, name: str, secret: bytes, keyring: Keyring | None, clock: Callable[[], float]
     ) -> None:
-        self.purges = KnownPurges()
+        self.tombstones = LabelTombstones()
         self.skew = 0.0  # the server's time less this host's
         self.is_joined = False
         self._shards, self._nodes, self._home = shards, shards.nodes, shards.layout.bases[HOME]
@@ -34,9 +37,9 @@ class Session:
         return self._clock() + self.skew
 
     def join(self) -> None:
-        """At the start, and whenever the server may have been emptied, replaced or rolled back."""
+        """Sync with the server. Runs at the start, and if it may have been emptied or rolled back."""
         self.is_joined = False
-        self._nodes.revive()
+        self._nodes.restore_failed()
         for _ in range(2):  # the second round sees who won, if two new processes raced
             missing = marks_to_add(self.read_marks(), self._secret, self._keyring, self._name)
             if not missing:
@@ -47,7 +50,7 @@ class Session:
         self.is_joined = True
 
     def read_marks(self) -> dict[str, str]:
-        (fields,) = self._nodes.run([(HOME, ("HGETALL", self._home + "marks"))], is_patient=False)
+        (fields,) = self._nodes.run([(HOME, ("HGETALL", self._home + "marks"))], long_timeout=False)
         texts = [field.decode("utf-8", "replace") for field in fields]
         return dict(zip(texts[::2], texts[1::2], strict=True))
 
@@ -56,19 +59,19 @@ class Session:
 
     def set_clock(self) -> None:
         before = time.time()
-        ((seconds, microseconds),) = self._nodes.run([(HOME, ("TIME",))], is_patient=False)
+        ((seconds, microseconds),) = self._nodes.run([(HOME, ("TIME",))], long_timeout=False)
         server = int(seconds) + int(microseconds) / 1e6
         # The true skew lies in this interval. An estimate inside it is not disturbed by a slow round trip.
         self.skew = min(max(self.skew, server - time.time()), server - before + 1e-6)
 
-    def bury(self, purges: Sequence[tuple[str, float]]) -> None:
+    def add_tombstones(self, purges: Sequence[tuple[str, float]]) -> None:
         """Tell every shard of purges, each given by its terms and its time."""
         for terms, at in purges:
-            self.purges.add(terms, at)
+            self.tombstones.add(terms, at)
         pairs = [part for terms, at in purges for part in (at, f"={terms}")]
         horizon = self.now() - REMEMBER_SECONDS
         self._nodes.run(
-            [self._shards.script(scripts.BURY, s, horizon, *pairs, name="purges") for s in SHARDS]
+            [self._shards.script(scripts.ADD_TOMBSTONES, s, horizon, *pairs, name="purges") for s in SHARDS]
         )
 
     def publish(self, changes: Sequence[Change]) -> str:
@@ -78,11 +81,11 @@ class Session:
 
     def changes(self, cursor: str | None) -> tuple[str, list[Change]]:
         if self._nodes.owners[HOME].fault:
-            self._nodes.revive()
+            self._nodes.restore_failed()
         changes: list[Change] = []
         while cursor is not None:
             command = ("XRANGE", self._home + "feed", cursor, "+", "COUNT", _FEED_PAGE)
-            (rows,) = self._nodes.run([(HOME, command)], is_patient=False)
+            (rows,) = self._nodes.run([(HOME, command)], long_timeout=False)
             # The cursor's own row is gone if the feed was trimmed past it, flushed or rolled back.
             if not rows or rows[0][0].decode() != cursor:
                 break
@@ -102,7 +105,7 @@ class Session:
     def _learn(self, change: Change) -> Change:
         if not isinstance(change, Purged):
             return change
-        self.purges.add(self._shards.layout.terms_of(change.selector), change.at)
+        self.tombstones.add(self._shards.layout.terms_of(change.selector), change.at)
         return Purged(change.selector, change.at - self.skew)
 
     def _exchange_purges(self) -> None:
@@ -119,9 +122,9 @@ class Session:
         ]
         for purges in lists:
             for terms, at in purges.items():
-                self.purges.add(terms, at)
-        self.purges.forget_old(self.now())
-        known = list(self.purges.times.items())
+                self.tombstones.add(terms, at)
+        self.tombstones.forget_old(self.now())
+        known = list(self.tombstones.times.items())
         lost = [(terms, at) for terms, at in known if any(purges.get(terms, 0) < at for purges in lists)]
         if lost and not self._nodes.fault:
-            self.bury(lost)
+            self.add_tombstones(lost)

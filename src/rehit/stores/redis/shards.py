@@ -23,6 +23,8 @@ def by_shard(keys: Iterable[str], at_most: int = _KEYS_PER_SCRIPT) -> list[tuple
 
 
 class Shards:
+    """Runs scripts, removals and scans over all shards."""
+
     def __init__(self, nodes: Nodes, layout: Layout) -> None:
         self.nodes, self.layout = nodes, layout
 
@@ -36,7 +38,7 @@ class Shards:
         return shard, (verb, f"{self.layout.bases[shard]}c:{parent}", *arguments)
 
     def remove(self, keys: Iterable[str], terms: str = "") -> list[tuple[Removed, bool]]:
-        """Remove those of the keys that have the terms. True beside each that had not expired already."""
+        """Remove the keys that have all the terms. Each comes back with whether it was still live."""
         commands = [self.script(scripts.REMOVE, shard, terms, *some) for shard, some in by_shard(keys)]
         return self.unlink([row for rows in self.nodes.run(commands) for row in rows])
 
@@ -61,7 +63,7 @@ class Shards:
         return [child.decode() for children in replies for child in children]
 
     def candidates(self, selector: Selector, is_exhaustive: bool) -> Iterator[list[str]]:
-        """Keys among which are all that the selector picks. Some may come twice."""
+        """Candidate keys, which include all that the selector matches. Some may come twice."""
         if selector.key is not None:
             yield [selector.key, *self.children_of([selector.key])]
         elif selector.layer is not None and not is_exhaustive:

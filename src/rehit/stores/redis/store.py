@@ -19,17 +19,19 @@ from rehit.stores.redis.address import parse_address
 from rehit.stores.redis.layout import HOME, Layout, shard_of, stamp_of, unpack
 from rehit.stores.redis.limits import Limits
 from rehit.stores.redis.nodes import Nodes
-from rehit.stores.redis.puts import OVERTAKEN, PURGED, WRITTEN, Put, Putter
+from rehit.stores.redis.puts import OVERTAKEN, PURGED, WRITTEN, Put, RecordWriter
 from rehit.stores.redis.session import Session
 from rehit.stores.redis.shards import Shards, by_shard
 
-_UPKEEP_SECONDS = 1.0
+_MAINTENANCE_SECONDS = 1.0
 _READ_KEYS = 1000
 _SCAN_KEYS = 64
 _REWRITE_ATTEMPTS = 8
 
 
 class RedisStore(PersistentStore):
+    """Keeps entries in Redis or Valkey, single or clustered, for processes on many hosts."""
+
     def __init__(self, url: str, options: StoreOptions, secret: bytes, codec: RecordCodec) -> None:
         address = parse_address(url)
         self.codec, self._options, self._clock = codec, options, options.clock
@@ -39,16 +41,16 @@ class RedisStore(PersistentStore):
         self._shards = Shards(self._nodes, self._layout)
         self._session = Session(self._shards, f"the store in {address}", secret, codec.keyring, options.clock)
         self._limits = Limits(self._shards, options)
-        self._putter = Putter(self._shards, self._session, self._limits, options.clock)
-        self._risen: set[str] = set()  # purged entries that a read found again
-        self._upkept_at = time.monotonic()
+        self._record_writer = RecordWriter(self._shards, self._session, self._limits, options.clock)
+        self._resurfaced: set[str] = set()  # purged entries that a read found again
+        self._maintained_at = time.monotonic()
 
     def open(self) -> None:
         self._session.join()
 
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
         """On a cluster, the keys of a node that is down are misses."""
-        values = self._read(keys, is_patient=False)
+        values = self._read(keys, long_timeout=False)
         found = [self._entry(key, values.get(key)) for key in keys]
         self.touch([entry for entry in found if entry])
         return found
@@ -65,13 +67,13 @@ class RedisStore(PersistentStore):
             record = self.codec.encode(entry)
             if record and record.size <= self._options.largest_entry(entry.tenant):
                 puts[index] = Put(entry, record, entry.created_at + self._session.skew)
-        taken = self._putter.write_families(puts)
+        taken = self._record_writer.write_families(puts)
         written = [put for index, put in puts.items() if index in taken]
         self._announce([Written(put.entry.key, put.entry.layer) for put in written])
         evicted: list[Removed] = []
         tenants = {put.entry.tenant for put in written}
         num_bytes = sum(put.record.size for put in written)
-        with suppress(StoreError):  # a node is down; the next upkeep makes room
+        with suppress(StoreError):  # a node is down; the next maintenance makes room
             self._limits.after_put(tenants, num_bytes, self._session.now(), evicted)
         self._announce(evicted)
         return [index in taken for index in range(len(entries))]
@@ -84,11 +86,11 @@ class RedisStore(PersistentStore):
         count = 0
         for _ in range(_REWRITE_ATTEMPTS):
             puts = []
-            for key, value in self._read(keys, is_patient=True).items():
+            for key, value in self._read(keys, long_timeout=True).items():
                 old = self._entry(key, value)
                 if value and old and (entry := change(old)) and (record := self.codec.encode(entry)):
                     puts.append(Put(entry, record, since, stamp_of(value)))
-            outcomes = list(zip((put.entry for put in puts), self._putter.write(puts), strict=True))
+            outcomes = list(zip((put.entry for put in puts), self._record_writer.write(puts), strict=True))
             written = [Written(entry.key, entry.layer) for entry, reply in outcomes if reply == WRITTEN]
             purged = self._shards.erase(entry.key for entry, reply in outcomes if reply == PURGED)
             self._announce([*written, *(gone for gone, _ in purged)])
@@ -101,13 +103,13 @@ class RedisStore(PersistentStore):
         self._announce([gone for gone, _ in self._shards.remove(keys)])
 
     def purge(self, selector: Selector) -> dict[str, int]:
-        self._nodes.revive()
+        self._nodes.restore_failed()
         self._require_joined()
         if fault := self._nodes.fault:
             raise StoreError(f"Nothing was purged: {fault}")
         terms, now = self._layout.terms_of(selector), self._session.now()
-        # From here on no shard takes a late put, and no process serves what the sweep has yet to reach.
-        self._session.bury([(terms, now)])
+        # The tombstone makes shards refuse late puts, and hides entries that are not yet removed.
+        self._session.add_tombstones([(terms, now)])
         self._session.publish([Purged(selector, now)])
         removed = []
         for keys in self._shards.candidates(selector, is_exhaustive=True):
@@ -121,14 +123,14 @@ class RedisStore(PersistentStore):
             keys = [key for key in dict.fromkeys(page) if key not in seen]
             seen.update(keys)
             for start in range(0, len(keys), _SCAN_KEYS):
-                for key, value in self._read(keys[start : start + _SCAN_KEYS], is_patient=True).items():
+                for key, value in self._read(keys[start : start + _SCAN_KEYS], long_timeout=True).items():
                     if (entry := self._entry(key, value)) and selector.matches(entry):
                         yield entry
 
     def lease(self, name: str, holder: str, seconds: float) -> bool:
         life = max(1, math.ceil(seconds * 1000))
         command = self._shards.script(scripts.LEASE, shard_of(name), holder, life, name=f"lease:{name}")
-        return bool(self._nodes.run([command], is_patient=False)[0])
+        return bool(self._nodes.run([command], long_timeout=False)[0])
 
     def release(self, name: str, holder: str) -> None:
         self.release_many([(name, holder)])
@@ -149,7 +151,7 @@ class RedisStore(PersistentStore):
 
     def counts(self) -> dict[str, float]:
         (fields,) = self._nodes.run(
-            [(HOME, ("HGETALL", self._layout.bases[HOME] + "counts"))], is_patient=False
+            [(HOME, ("HGETALL", self._layout.bases[HOME] + "counts"))], long_timeout=False
         )
         return {name.decode(): float(value) for name, value in zip(fields[::2], fields[1::2], strict=True)}
 
@@ -161,18 +163,20 @@ class RedisStore(PersistentStore):
 
     def maintain(self) -> None:
         if self._nodes.fault:
-            self._nodes.revive()
+            self._nodes.restore_failed()
             if fault := self._nodes.fault:
                 raise StoreError(fault)
             self._session.join()
-        if time.monotonic() - self._upkept_at < _UPKEEP_SECONDS or not self._session.is_joined:
+        if time.monotonic() - self._maintained_at < _MAINTENANCE_SECONDS or not self._session.is_joined:
             return
-        self._upkept_at = time.monotonic()
+        self._maintained_at = time.monotonic()
         self._session.set_clock()
-        self._session.purges.forget_old(self._session.now())
-        risen, self._risen = self._risen, set()
+        self._session.tombstones.forget_old(self._session.now())
+        resurfaced, self._resurfaced = self._resurfaced, set()
         still_purged = [
-            key for key, value in self._read(list(risen), is_patient=True).items() if self._is_purged(value)
+            key
+            for key, value in self._read(list(resurfaced), long_timeout=True).items()
+            if self._is_purged(value)
         ]
         removed = [gone for gone, _ in self._shards.erase(still_purged)]
         self._limits.keep_up(self._session.now(), removed)
@@ -194,13 +198,13 @@ class RedisStore(PersistentStore):
         if changes:
             self._session.publish(changes)
 
-    def _read(self, keys: Sequence[str], is_patient: bool) -> dict[str, bytes | None]:
+    def _read(self, keys: Sequence[str], long_timeout: bool) -> dict[str, bytes | None]:
         if self._is_cluster:
             groups = by_shard(keys, _READ_KEYS)
         else:
             groups = [(HOME, list(keys[i : i + _READ_KEYS])) for i in range(0, len(keys), _READ_KEYS)]
         commands = [(shard, ("MGET", *map(self._layout.name_of, some))) for shard, some in groups]
-        replies = self._nodes.run(commands) if is_patient else self._nodes.attempt(commands)
+        replies = self._nodes.run(commands) if long_timeout else self._nodes.attempt(commands)
         values: dict[str, bytes | None] = {}
         for (_, some), reply in zip(groups, replies, strict=True):
             if not isinstance(reply, StoreError):
@@ -214,9 +218,9 @@ class RedisStore(PersistentStore):
             written_at, labels, head, body = unpack(value or b"")
         except ValueError:
             return None
-        purges = self._session.purges
-        if written_at < purges.latest and purges.pick(labels.decode("latin-1"), written_at):
-            self._risen.add(key)
+        purges = self._session.tombstones
+        if written_at < purges.latest and purges.matches(labels.decode("latin-1"), written_at):
+            self._resurfaced.add(key)
             return None
         entry = self.codec.decode(key, head, body)
         return entry if entry and entry.is_kept(self._clock()) else None
@@ -226,4 +230,4 @@ class RedisStore(PersistentStore):
             written_at, labels, _, _ = unpack(value or b"")
         except ValueError:
             return False
-        return self._session.purges.pick(labels.decode("latin-1"), written_at)
+        return self._session.tombstones.matches(labels.decode("latin-1"), written_at)

@@ -1,4 +1,4 @@
-"""The changes of one write transaction, with the bookkeeping that must commit with them."""
+"""Write transactions on the SQLite store."""
 
 import sqlite3
 import time
@@ -22,6 +22,8 @@ Placed = tuple[int, Entry, Record, float, int, float]  # slot, entry, record, co
 
 
 class Batch:
+    """Collects the changes of one transaction, with the usage totals and feed rows that commit with them."""
+
     def __init__(self, connection: sqlite3.Connection, feed: FeedCodec) -> None:
         self.connection = connection
         self.changes: list[Change] = []
@@ -30,7 +32,7 @@ class Batch:
         self._left_scopes: set[int] = set()
 
     def rows(self, columns: str, source: str, parameters: Sequence[object] = ()) -> list[Any]:
-        """The rows of a query, fetched as one, so that the GIL is given up once and not for each."""
+        """The rows of a query, fetched as one, so that the GIL is released once and not per row."""
         sql = f"SELECT json_group_array(json_array({columns})) FROM {source}"
         rows: list[Any] = orjson.loads(self.connection.execute(sql, parameters).fetchone()[0])
         return rows
@@ -72,7 +74,7 @@ class Batch:
         insert_rows(self.connection, "INSERT OR REPLACE INTO slots VALUES {}", slot_rows)
 
     def remove(self, condition: str, parameters: Sequence[object] = (), limit: int = -1) -> list[Removed]:
-        """Delete the rows of `entries` that the condition picks. The caller announces them."""
+        """Delete the rows of `entries` that the condition matches. The caller announces them."""
         rows = self.rows(
             "e.id, e.slot, e.key, e.scope, tenant, scopes.layer, slots.layer IS NULL, coalesce(size, 0)",
             f"(SELECT id, slot, key, scope FROM entries WHERE {condition} LIMIT {limit}) AS e "

@@ -40,8 +40,9 @@ class _Lane:
 
 
 class Database:
-    """`prepare` makes or checks the tables, before the file is first used and after it is replaced.
+    """Opens a SQLite file and hands out its connections.
 
+    `prepare` makes or checks the tables, before the file is first used and after it is replaced.
     The file is not memory-mapped: a mapped file that is truncated, or whose disk fails, kills the process.
     """
 
@@ -102,7 +103,7 @@ class Database:
             connection.commit()
 
     def has_vanished(self) -> bool:
-        """Whether it was deleted. Use makes it anew; upkeep must not, or no folder would stay deleted."""
+        """Whether the file was deleted. Maintenance must not recreate it, or it could never be removed."""
         self._has_vanished = self._file is not None and _identity(self.path) is None
         return self._has_vanished
 
@@ -226,7 +227,7 @@ def insert_rows(connection: sqlite3.Connection, template: str, rows: Sequence[Se
     """
     start = 0
     while start < len(rows):
-        count = min(_MAX_ROWS, 1 << (len(rows) - start).bit_length() - 1)  # few sizes, so few to compile
+        count = min(_MAX_ROWS, 1 << (len(rows) - start).bit_length() - 1)  # few sizes keep statements cached
         chunk = rows[start : start + count]
         connection.execute(_with_values(template, len(chunk[0]), count), tuple(chain.from_iterable(chunk)))
         start += count
@@ -247,7 +248,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 @contextmanager
 def _folder_lock(folder: Path) -> Iterator[None]:
-    """Lets one process at a time create or replace a file. After a wait, it goes on without."""
+    """Lets one process at a time create or replace a file. After a timeout, it goes on unlocked."""
     if os.name == "nt":
         yield
         return

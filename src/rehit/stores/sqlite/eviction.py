@@ -22,7 +22,10 @@ _FIELDS = "slots.slot AS slot, size, cost, hits, used_at"
 
 
 class Evictor:
-    """`note_uses` is for any thread. The rest runs inside a write transaction, so in one at a time."""
+    """Chooses and removes entries when the store or a tenant is over its limit.
+
+    Any thread may call `note_uses`. The rest runs inside a write transaction, so in one thread at a time.
+    """
 
     def __init__(self, options: StoreOptions) -> None:
         self._options = options
@@ -88,7 +91,7 @@ class Evictor:
                 return  # pinned entries fill it
             layer = max(excess, key=excess.__getitem__)
             rows = self._sample(batch, tenant, layer, counts[layer], excess[layer] / max(held[layer], 1))
-            # A newcomer has had no chance of a hit, so it goes only when nothing older is left.
+            # A new entry has had no chance of a hit, so it is evicted only when nothing older is left.
             rows = [row for row in rows if row[0] not in spared] or rows
             history = [
                 (slot, size, cost or 0.0, hits, used_at / 1e6) for slot, size, cost, hits, used_at in rows

@@ -14,6 +14,8 @@ ON CONFLICT DO UPDATE SET holder = ?2, until = ?3 + ?4 WHERE holder = ?2 OR unti
 
 
 class Leases:
+    """Grants named leases that expire, so that one process at a time computes an entry."""
+
     def __init__(self, path: Path, clock: Callable[[], float]) -> None:
         self.database = Database(path, _prepare, _PRAGMAS, wait_seconds=0.1)
         self._clock = clock

@@ -77,7 +77,7 @@ def create_tables(connection: sqlite3.Connection) -> None:
 
 
 def condition_for(selector: Selector) -> tuple[str, list[object]]:
-    """What picks the selector's rows of `entries`, and its parameters."""
+    """The SQL condition for the selector's rows of `entries`, and its parameters."""
     conditions: list[str] = []
     parameters: list[object] = []
     for column in ("tenant", "layer", "namespace", "model"):

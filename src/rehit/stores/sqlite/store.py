@@ -17,7 +17,7 @@ from rehit.stores.identity import marks_to_add, retired_marks
 from rehit.stores.options import StoreOptions
 from rehit.stores.persistent import PersistentStore
 from rehit.stores.records import RecordCodec
-from rehit.stores.sqlite import schema, upkeep
+from rehit.stores.sqlite import maintenance, schema
 from rehit.stores.sqlite.batch import IN_LIST, Batch, Placed
 from rehit.stores.sqlite.database import Database, insert_rows
 from rehit.stores.sqlite.eviction import Evictor
@@ -31,11 +31,13 @@ _GET_MANY = f"SELECT slots.slot, {_BYTES} {_RECORDS} {IN_LIST}"
 _NO_FILE = "0:"  # a cursor
 _SCAN_ROWS = 200
 _PURGE_ROWS = 25_000
-_UPKEEP_SECONDS = 1.0
+_MAINTENANCE_SECONDS = 1.0
 _SAVE_USES_SECONDS = 5.0
 
 
 class SqliteStore(PersistentStore):
+    """Keeps entries in SQLite files in one folder, which the processes of one host share."""
+
     is_remote = False
 
     def __init__(
@@ -53,7 +55,7 @@ class SqliteStore(PersistentStore):
         self._database = Database(folder / "cache.sqlite", self._prepare, schema.PRAGMAS, wait_seconds=1.0)
         self._leases = Leases(folder / "leases.sqlite", options.clock)
         self._evictor = Evictor(options)
-        self._upkept_at = self._uses_saved_at = time.monotonic()
+        self._maintained_at = self._uses_saved_at = time.monotonic()
 
     def open(self) -> None:
         self._database.ensure_open()
@@ -95,7 +97,7 @@ class SqliteStore(PersistentStore):
             for entry, record in zip(entries, records, strict=True):
                 is_taken = record is not None and record.size <= self._options.largest_entry(entry.tenant)
                 if is_taken and tombstones.any_since(entry.created_at):
-                    is_taken = not tombstones.pick(entry, entry.created_at) and _has_parent(
+                    is_taken = not tombstones.matches(entry, entry.created_at) and _has_parent(
                         batch, entry, placed
                     )
                 if is_taken and record:
@@ -119,7 +121,7 @@ class SqliteStore(PersistentStore):
             for slot, row_id, head, body, cost, hits, used_at in rows:
                 old = self.codec.decode(keys_by_slot[slot], head, body)
                 entry = change(old) if old and old.is_kept(self._clock()) else None
-                if entry and tombstones and at is not None and tombstones.pick(entry, at):
+                if entry and tombstones and at is not None and tombstones.matches(entry, at):
                     purged.append(row_id)
                 elif entry and (record := self.codec.encode(entry)):
                     placed.append((slot, entry, record, cost, hits, used_at))
@@ -144,14 +146,14 @@ class SqliteStore(PersistentStore):
             while some := batch.erase(condition, parameters, _PURGE_ROWS):
                 removed += some
             batch.changes += removals(removed + expired)
-        upkeep.scrub(self._database, selector, bool(removed or expired))
+        maintenance.scrub(self._database, selector, bool(removed or expired))
         return dict(Counter(gone.layer for gone in removed))
 
     def scan(self, selector: Selector) -> Iterator[Entry]:
         condition, parameters = schema.condition_for(selector)
         query = f"SELECT json_group_array(id) FROM (SELECT id FROM entries WHERE {condition} AND id < ? {{}})"
         before = 2**63 - 1
-        # A first page at once, for whoever browses; only then the list of all the rest.
+        # The first page comes at once, for someone who is browsing. The rest is listed after it.
         for limit in (f"ORDER BY id DESC LIMIT {_SCAN_ROWS}", ""):
             ids = sorted(orjson.loads(self._database.read(query.format(limit), [*parameters, before])[0][0]))
             yield from self._entries_at(ids[::-1], selector)
@@ -193,7 +195,7 @@ class SqliteStore(PersistentStore):
         return dict(self._database.read("SELECT name, coalesce(value, 0) FROM counts"))
 
     def holdings(self) -> dict[str, Holding]:
-        deadline = time.monotonic() + _UPKEEP_SECONDS
+        deadline = time.monotonic() + _MAINTENANCE_SECONDS
         with suppress(StoreError):
             while self._expire() and time.monotonic() < deadline:
                 pass
@@ -207,11 +209,11 @@ class SqliteStore(PersistentStore):
         if now - self._uses_saved_at > _SAVE_USES_SECONDS:
             self._uses_saved_at = now
             self._save_uses()
-        if now - self._upkept_at > _UPKEEP_SECONDS:
-            self._upkept_at = now
+        if now - self._maintained_at > _MAINTENANCE_SECONDS:
+            self._maintained_at = now
             if self._expire():
-                self._upkept_at = 0  # there may be more
-            upkeep.tidy(self._database)
+                self._maintained_at = 0  # there may be more
+            maintenance.tidy(self._database)
             with suppress(StoreError):
                 self._leases.drop_lapsed()
 
@@ -220,10 +222,10 @@ class SqliteStore(PersistentStore):
             if self.codec.keyring:
                 retired = retired_marks(schema.read_marks(connection) or {}, self.codec.keyring)
                 connection.execute(f"DELETE FROM marks WHERE name {IN_LIST}", (as_json(retired),))
-        while self._expire():  # a scan passes over these, so they are as they were written
+        while self._expire():  # a scan skips expired entries, so they still have the old key
             pass
-        upkeep.warn_of_damaged_files(self._database, "Encryption")
-        upkeep.rebuild(self._database)
+        maintenance.warn_of_damaged_files(self._database, "Encryption")
+        maintenance.rebuild(self._database)
 
     def close(self) -> None:
         with suppress(StoreError):
@@ -240,7 +242,7 @@ class SqliteStore(PersistentStore):
         seen = schema.read_marks(connection)  # a read first, so that a locked store still opens
         if added := missing(seen):
             connection.execute("BEGIN IMMEDIATE")
-            if (marks := schema.read_marks(connection)) != seen:  # another process came between
+            if (marks := schema.read_marks(connection)) != seen:  # another process wrote them
                 added = missing(marks)
             if marks is None:
                 self._on_create()

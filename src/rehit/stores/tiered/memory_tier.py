@@ -7,7 +7,10 @@ from rehit.core.entry import Entry, Layer
 
 
 class MemoryTier:
-    """The owner locks around changes. Reading `entries` and moving a key to its end need no lock."""
+    """An LRU cache of entries, limited in bytes.
+
+    The caller holds a lock around changes. Reading `entries` and moving a key to its end need no lock.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.entries: OrderedDict[str, Entry] = OrderedDict()

@@ -1,4 +1,4 @@
-"""What one process holds of a store: its memory tier, its unwritten puts, and its place in the feed."""
+"""One process's copy of a store. docs/architecture.md explains how it stays consistent."""
 
 import threading
 import time
@@ -12,31 +12,34 @@ from rehit.stores.options import StoreOptions
 from rehit.stores.tiered.health import Health
 from rehit.stores.tiered.memory_tier import MemoryTier
 
-TRUST_SECONDS = 0.8  # after the feed was last read; so nothing purged elsewhere is served a second later
+# The memory tier is used only this long after the feed was read, so a purge takes effect within a second.
+TRUST_SECONDS = 0.8
 
 _MAX_UNDELIVERED = 500_000
 
 
 class Mirror:
+    """Holds the memory tier and the unwritten puts, and applies the change feed to both."""
+
     def __init__(self, backing: Store, options: StoreOptions, health: Health) -> None:
         self.lock = threading.Lock()  # guards the tier, `pending` and `version`; never held during I/O
         self.tier = MemoryTier(min(options.memory_bytes, options.max_bytes))
         self.pending: dict[str, Entry] = {}  # in the order of their puts
         self.pending_bytes = 0
-        self.version = 0  # changes whenever something read earlier may have become untrue
+        self.version = 0  # rises whenever an entry that was read earlier may have become outdated
         self.trusted_until = 0.0
-        # A purge may have been missed before this, so older work is not served until the store has taken it.
+        # When the feed last had a gap, which may hide a purge. Older puts are served only once stored.
         self.lost_at = 0.0
         self.tombstones = Tombstones()
         self.undelivered: deque[Change] = deque()
-        self.echoes: set[str] = set()  # own writes that have yet to come back through the feed
+        self.echoes: set[str] = set()  # this process's writes that the feed has not reported yet
         self._backing, self._health, self._clock = backing, health, options.clock
         self._following = threading.Lock()
         self._cursor: str | None = None
         self._has_failed = False
 
     def add(self, entry: Entry) -> None:
-        """Under the lock."""
+        """Queue a put. The caller holds the lock."""
         self.unqueue(entry.key)
         self.pending[entry.key] = entry
         self.pending_bytes += entry.size
@@ -47,7 +50,7 @@ class Mirror:
         self.version += 1
 
     def unqueue(self, key: str) -> None:
-        """Under the lock."""
+        """Cancel a queued put. The caller holds the lock."""
         if old := self.pending.pop(key, None):
             self.pending_bytes -= old.size
 
@@ -65,7 +68,7 @@ class Mirror:
                         self.tier.add(entry)
 
     def follow(self, wait_seconds: float = -1) -> bool:
-        """Read the feed and apply it. False if that failed, or another thread is at it for too long."""
+        """Read the feed and apply it. False if that failed, or another thread kept it busy too long."""
         if not self._following.acquire(timeout=wait_seconds):
             return False
         try:
@@ -108,7 +111,7 @@ class Mirror:
             self.undelivered.append(Lost())
         self.undelivered.extend(changes)
 
-    def restart_in_child(self) -> None:
+    def reset_in_child(self) -> None:
         """Another thread may have been halfway through a change at the fork. The parent writes the queue."""
         self.lock, self._following = threading.Lock(), threading.Lock()
         self.tier.clear()

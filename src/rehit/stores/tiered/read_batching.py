@@ -9,17 +9,17 @@ from rehit.core.entry import Entry
 Read = Callable[[Sequence[str]], list[Entry | None]]
 _Waiter = tuple[Sequence[str], "asyncio.Future[list[Entry | None]]"]
 
-_MAX_KEYS = 8  # a larger read goes by itself, so that it holds up no other
+_MAX_KEYS = 8  # a larger read is sent alone, so that it does not delay small ones
 
 
-class Gatherer:
-    """While one read is out, those that come wait and then go together."""
+class ReadBatcher:
+    """Batches reads: those that arrive while one is in flight wait, and are then sent together."""
 
     def __init__(self) -> None:
         self._rounds: dict[asyncio.AbstractEventLoop, tuple[list[_Waiter], asyncio.Task[None]]] = {}
 
     async def read(self, read: Read, keys: Sequence[str]) -> list[Entry | None]:
-        """`read` blocks, and never raises."""
+        """Read the keys with `read`, a blocking function that never raises."""
         loop = asyncio.get_running_loop()
         if len(keys) > _MAX_KEYS:
             return await loop.run_in_executor(None, read, keys)

@@ -1,4 +1,4 @@
-"""The store that every layer uses: a memory tier in front of another store, and writes batched behind."""
+"""The store that every layer uses."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,19 +17,20 @@ from rehit.stores.options import StoreOptions
 from rehit.stores.records import RecordCodec
 from rehit.stores.tiered.health import Health
 from rehit.stores.tiered.mirror import Mirror
-from rehit.stores.tiered.read_batching import Gatherer
-from rehit.stores.tiered.threads import Background
-from rehit.stores.tiered.writer import PATIENCE_SECONDS, Writer, patiently
+from rehit.stores.tiered.read_batching import ReadBatcher
+from rehit.stores.tiered.threads import StoreThreads
+from rehit.stores.tiered.writer import BUSY_RETRY_SECONDS, Writer, retry_busy
 
-_PURGE_PATIENCE_SECONDS = 20.0
-_MAX_BACKLOG_BYTES = 128_000_000  # past this, whoever puts waits for the store
-_MAX_STRANDED_BYTES = 32_000_000  # past this, puts are dropped while the store fails
+_PURGE_RETRY_SECONDS = 20.0
+_MAX_BACKLOG_BYTES = 128_000_000  # with more than this queued, a put waits for the store
+_MAX_OUTAGE_BYTES = 32_000_000  # with more than this queued for a failing store, puts are dropped
 
 
 class TieredStore(Store):
-    """Gets, puts, tags and leases never raise: a failure is a miss, and shows in `problem`.
+    """Puts a memory tier in front of another store, and writes to that store in background batches.
 
-    A put is visible in this process at once. Purges, pins, deletes and scans go to the store, and may raise.
+    A put is visible in this process at once. Gets, puts, tags and leases never raise: a failure is a miss,
+    and shows in `problem`. Purges, pins, deletes and scans go straight to the store, and may raise.
     """
 
     def __init__(
@@ -49,10 +50,10 @@ class TieredStore(Store):
         self._mirror = Mirror(backing, options, self._health)
         self._writer = Writer(backing, self._mirror, self.counters, self._health)
         self._hot, self._note_use = self._mirror.tier.entries, self._writer.used.append
-        # A batch is a small part of the store, or it would evict entries that were used while it gathered.
+        # A batch must be small beside the store, or writing it would evict recently used entries.
         self._backlog_bytes = min(_MAX_BACKLOG_BYTES, options.max_bytes // 8)
-        self._gatherer = Gatherer()
-        self._background = Background(backing, self._mirror, self._writer, self._health)
+        self._read_batcher = ReadBatcher()
+        self._threads = StoreThreads(backing, self._mirror, self._writer, self._health)
         self._writes_through = lifecycle.may_exit_abruptly()
         lifecycle.on_fork(child=self._reset_in_child)
         lifecycle.follow_exit(self)
@@ -64,11 +65,11 @@ class TieredStore(Store):
         return next(iter(self._health.problems.copy().values()), None)
 
     def subscribe(self, listener: Callable[[Change], None]) -> Callable[[], None]:
-        """Tell the listener of every change, in order, from any thread. Returns what ends that.
+        """Call the listener with every change, in order, from any thread. Returns the unsubscribe function.
 
-        It must be quick, and must not wait for a lock that is held around `purge` or `flush`.
+        The listener must be quick, and must not wait for a lock that is held around `purge` or `flush`.
         """
-        return self._background.subscribe(listener)
+        return self._threads.subscribe(listener)
 
     def peek(self, key: str) -> Entry | None:
         """The entry if the memory tier has it. This counts as a use."""
@@ -120,21 +121,21 @@ class TieredStore(Store):
                 return found
         elif "feed" in self._health.problems:
             return [None] * len(keys)
-        return await self._gatherer.read(self.get_many, keys)
+        return await self._read_batcher.read(self.get_many, keys)
 
     def put_many(self, entries: Sequence[Entry]) -> list[bool]:
         if self._mirror.pending_bytes > self._backlog_bytes and not self._cannot_write():
             self._writer.try_write()
             self._mirror.follow(0)
         mirror, largest_entry = self._mirror, self.options.largest_entry
-        is_stranded = bool(self._health.problems) and self._cannot_write()
+        is_failing = bool(self._health.problems) and self._cannot_write()
         taken = []
         with mirror.lock:
             for entry in entries:
                 is_taken = not (
                     entry.size > largest_entry(entry.tenant)
-                    or (is_stranded and mirror.pending_bytes + entry.size > _MAX_STRANDED_BYTES)
-                    or mirror.tombstones.pick(entry, entry.created_at)
+                    or (is_failing and mirror.pending_bytes + entry.size > _MAX_OUTAGE_BYTES)
+                    or mirror.tombstones.matches(entry, entry.created_at)
                 )
                 if is_taken:
                     mirror.add(entry)
@@ -148,13 +149,13 @@ class TieredStore(Store):
         return self.put_many(entries)
 
     def restore(self, entries: Sequence[Entry]) -> list[bool]:
-        """Write entries now, as an import does: also those that an earlier purge picked. May raise."""
-        patiently(self._writer.write)
-        taken = patiently(lambda: self.backing.put_many(entries))
+        """Write imported entries now, even those that an earlier purge matches. May raise."""
+        retry_busy(self._writer.write)
+        taken = retry_busy(lambda: self.backing.put_many(entries))
         now = self.clock()
         refused = [entry for entry, is_taken in zip(entries, taken, strict=True) if not is_taken]
         renewed = [msgspec.structs.replace(entry, created_at=now) for entry in refused]
-        second = iter(patiently(lambda: self.backing.put_many(renewed)))
+        second = iter(retry_busy(lambda: self.backing.put_many(renewed)))
         self._sync()
         return [is_taken or next(second) for is_taken in taken]
 
@@ -177,8 +178,8 @@ class TieredStore(Store):
             self._queued()
 
     def set_pinned(self, key: str, pinned: bool) -> bool:
-        patiently(self._writer.write)
-        found = patiently(lambda: self.backing.set_pinned(key, pinned))
+        retry_busy(self._writer.write)
+        found = retry_busy(lambda: self.backing.set_pinned(key, pinned))
         self._mirror.forget([key])
         self._sync()
         return found
@@ -189,29 +190,29 @@ class TieredStore(Store):
                 for key in keys:
                     self._mirror.unqueue(key)
             try:
-                patiently(lambda: self.backing.delete(keys))
+                retry_busy(lambda: self.backing.delete(keys))
             finally:
                 self._mirror.forget(keys)
 
     def purge(self, selector: Selector) -> dict[str, int]:
-        """When this returns, this process's listeners have heard of it."""
+        """This process's listeners have been told of the purge by the time this returns."""
         try:
             msgspec.msgpack.encode(selector)
         except UnicodeEncodeError:
             raise InputError("a purge filter must be valid Unicode text") from None
         began = self.clock()
-        # So that queued entries are counted. A full store may refuse them, and still purge.
-        is_written = self._writer.try_write(PATIENCE_SECONDS)
-        is_heard = False
+        # Queued entries are written first, to be counted. A full store may refuse them and still purge.
+        is_written = self._writer.try_write(BUSY_RETRY_SECONDS)
+        is_followed = False
         try:
-            counts = patiently(lambda: self.backing.purge(selector), _PURGE_PATIENCE_SECONDS)
-            is_heard = self._mirror.follow()
+            counts = retry_busy(lambda: self.backing.purge(selector), _PURGE_RETRY_SECONDS)
+            is_followed = self._mirror.follow()
             if not is_written:
-                self._writer.try_write()  # the purge may pick tags that are still queued
+                self._writer.try_write()  # the purge may match tags that are still queued
         finally:
-            if not is_heard:
+            if not is_followed:
                 self._mirror.apply([Purged(selector, began)])
-            self._background.deliver()
+            self._threads.deliver()
         return counts
 
     def scan(self, selector: Selector) -> Iterator[Entry]:
@@ -242,7 +243,7 @@ class TieredStore(Store):
         self._write_if_able()
 
     async def arelease(self, name: str, holder: str) -> None:
-        """As `release`, but it does not wait for that."""
+        """Queue the release without waiting for it."""
         self._writer.releases.append((name, holder))
         self._queued()
 
@@ -254,7 +255,7 @@ class TieredStore(Store):
         self.backing.add_counts(amounts)
 
     def counts(self) -> dict[str, float]:
-        """While the store fails, only this process's."""
+        """The counts of all processes or, while the store fails, of this process only."""
         with self._writer.counting:
             try:
                 totals = self.backing.counts()
@@ -270,17 +271,17 @@ class TieredStore(Store):
         return self.backing.holdings()
 
     def flush(self) -> None:
-        """Write what is queued, and hear of others' changes. Never raises."""
-        self._writer.try_write(PATIENCE_SECONDS)
+        """Write what is queued, and read other processes' changes. Never raises."""
+        self._writer.try_write(BUSY_RETRY_SECONDS)
         self._writer.save_counts()
         self._sync()
 
     def close(self) -> None:
-        self._background.stop()
+        self._threads.stop()
         self._writes_through = True
-        self._writer.try_write(PATIENCE_SECONDS)
+        self._writer.try_write(BUSY_RETRY_SECONDS)
         self._writer.save_counts()
-        self._background.join()
+        self._threads.join()
         self.backing.close()
 
     def __enter__(self) -> "TieredStore":
@@ -291,18 +292,18 @@ class TieredStore(Store):
 
     def __del__(self) -> None:
         # The collector may run in a thread that holds one of this store's locks, so another one closes.
-        if hasattr(self, "_background") and not self._background.is_stopped:
-            self._background.stop()
+        if hasattr(self, "_threads") and not self._threads.is_stopped:
+            self._threads.stop()
             lifecycle.finish_in_thread(self.close)
 
     def before_exit(self) -> None:
-        if not self._background.is_stopped:
+        if not self._threads.is_stopped:
             self.close()
 
     def _reset_in_child(self) -> None:
-        self._mirror.restart_in_child()
-        self._writer.restart_in_child()
-        self._background.reset()
+        self._mirror.reset_in_child()
+        self._writer.reset_in_child()
+        self._threads.reset()
         self._writes_through = True  # a child usually ends with os._exit, which runs no handlers
 
     def _held(self, key: str) -> Entry | None:
@@ -323,14 +324,14 @@ class TieredStore(Store):
 
     def _queued(self) -> None:
         if self._writes_through and not self._cannot_write():
-            self._writer.try_write(PATIENCE_SECONDS)
-        self._background.wake()
+            self._writer.try_write(BUSY_RETRY_SECONDS)
+        self._threads.wake()
 
     def _catch_up(self) -> bool:
-        """Read the feed now, since the watcher has not: this process was paused, or has just forked."""
-        self._background.start()
+        """Read the feed now, because the watcher is behind, as after a pause or a fork."""
+        self._threads.start()
         return "feed" not in self._health.problems and self._mirror.follow(0.25)
 
     def _sync(self) -> None:
         self._mirror.follow()
-        self._background.deliver()
+        self._threads.deliver()

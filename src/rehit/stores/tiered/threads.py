@@ -1,4 +1,4 @@
-"""A tiered store's two threads: one writes what is queued, and one follows the feed and tells listeners."""
+"""The background threads of a tiered store."""
 
 import logging
 import threading
@@ -19,7 +19,9 @@ _FOLLOW_SECONDS = 0.04
 _TICK_SECONDS = 0.25
 
 
-class Background:
+class StoreThreads:
+    """Runs a writer thread for queued writes, and a watcher that reads the feed and calls listeners."""
+
     def __init__(self, backing: Store, mirror: Mirror, writer: Writer, health: Health) -> None:
         self._backing, self._mirror, self._writer, self._health = backing, mirror, writer, health
         self._listeners: list[Callable[[Change], None]] = []
@@ -27,7 +29,7 @@ class Background:
         self.reset()
 
     def reset(self) -> None:
-        """At the start, and in a forked child, where no thread has come along."""
+        """Start with no threads, as a forked child must also do."""
         self.delivering = threading.RLock()
         self._wake, self._stop = threading.Event(), threading.Event()
         self._threads: list[threading.Thread] = []
@@ -62,7 +64,7 @@ class Background:
 
     def start(self) -> None:
         # The threads hold this weakly, so a store that its owner forgets is still collected.
-        steps = {"writer": (Background._write, self._wake), "watcher": (Background._watch, None)}
+        steps = {"writer": (StoreThreads._write, self._wake), "watcher": (StoreThreads._watch, None)}
         with self._mirror.lock:
             if self._threads:
                 return
@@ -86,7 +88,7 @@ class Background:
                 thread.join(1)
 
     def _write(self) -> float:
-        """A lone put is written at once; under load, the pause that this returns gathers a batch."""
+        """A lone put is written at once; under load, the pause that this returns lets a batch build up."""
         is_written = self._writer.try_write()
         if time.monotonic() - self._ticked_at >= _TICK_SECONDS:
             self._ticked_at = time.monotonic()
@@ -94,9 +96,9 @@ class Background:
             try:
                 self._backing.maintain()
             except Exception as error:
-                self._health.failed("upkeep", error)
+                self._health.failed("maintenance", error)
             else:
-                for operation in ("upkeep", "read", "lease"):
+                for operation in ("maintenance", "read", "lease"):
                     self._health.worked(operation)
         return _BATCH_SECONDS if is_written else _TICK_SECONDS
 
@@ -107,8 +109,8 @@ class Background:
 
 
 def _repeat(
-    owner: "weakref.ref[Background]",
-    step: Callable[[Background], float],
+    owner: "weakref.ref[StoreThreads]",
+    step: Callable[[StoreThreads], float],
     wake: threading.Event | None,
     stop: threading.Event,
 ) -> None:
@@ -117,8 +119,8 @@ def _repeat(
         if wake:
             wake.wait(_TICK_SECONDS)
             wake.clear()
-        background = owner()
-        if background is None or stop.is_set():
+        threads = owner()
+        if threads is None or stop.is_set():
             return
-        pause = step(background)
-        del background
+        pause = step(threads)
+        del threads

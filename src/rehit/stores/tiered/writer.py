@@ -1,4 +1,4 @@
-"""Carries a process's queued puts, tags, uses, releases and counts to the store, in batches."""
+"""The write-behind queue of a tiered store."""
 
 import threading
 import time
@@ -16,15 +16,17 @@ from rehit.stores.tiered.mirror import Mirror
 
 Result = TypeVar("Result")
 
-PATIENCE_SECONDS = 5.0  # with a store that another process has locked
+BUSY_RETRY_SECONDS = 5.0  # how long to retry while another process has the store locked
 
 _BATCH_ENTRIES = 2048
 _BATCH_BYTES = 8_000_000  # other processes wait while a batch is written
 _MAX_QUEUED = 100_000
-_MAX_USES_PER_ENTRY = 8  # in one round; more would tell a policy nothing new
+_MAX_USES_PER_ENTRY = 8  # in one batch; more would tell an eviction policy nothing new
 
 
 class Writer:
+    """Writes a process's queued puts, tags, uses, lease releases and counts to the store in batches."""
+
     def __init__(self, backing: Store, mirror: Mirror, counters: Counters, health: Health) -> None:
         self.lock = threading.RLock()  # one batch at a time, so that writes reach the store in order
         self.counting = threading.Lock()
@@ -51,14 +53,14 @@ class Writer:
                         self._write_purged_tags()
                 raise
             finally:
-                # After the puts, so that whoever takes a lease next finds what was made under it.
+                # Leases are released after the puts, so that the next holder finds this holder's entry.
                 self._release(num_releases)
             self._health.worked("write")
 
-    def try_write(self, patience_seconds: float = 0) -> bool:
-        """`patience_seconds` is how long to keep trying while other processes hold the store's lock."""
+    def try_write(self, retry_seconds: float = 0) -> bool:
+        """Write without raising, and retry for `retry_seconds` while the store is locked."""
         try:
-            patiently(self.write, patience_seconds)
+            retry_busy(self.write, retry_seconds)
         except Exception:
             return False
         return True
@@ -73,14 +75,14 @@ class Writer:
             except Exception as error:
                 self._health.failed("count", error)
 
-    def restart_in_child(self) -> None:
+    def reset_in_child(self) -> None:
         self.lock, self.counting = threading.RLock(), threading.Lock()
         for queue in (self.used, self.retags, self.releases):
             queue.clear()
         self._counters.mark_saved(self._counters.unsaved())
 
     def _pass_on_uses(self) -> list[Entry]:
-        """Returns the uses of entries that the store does not have yet."""
+        """Report uses to the store. Returns the uses of entries that are not written yet."""
         pending, used = self._mirror.pending, self.used
         seen: dict[str, int] = {}
         written: list[Entry] = []
@@ -111,7 +113,7 @@ class Writer:
         except StoreError:
             mirror.echoes.difference_update(keys)
             raise
-        except Exception as error:  # not an outage: trying again would hold up every later put for ever
+        except Exception as error:  # this is no outage, and retrying would block every later put
             self._health.failed("write", error)
             taken = [False] * len(entries)
         with mirror.lock:
@@ -126,7 +128,7 @@ class Writer:
         groups: dict[tuple[tuple[str, ...], float], list[str]] = {}
         earliest: dict[tuple[str, ...], float] = {}
         for keys, tags, at in (self.retags[index] for index in range(count)):
-            # Tags given on either side of a purge must not be written as one.
+            # Tags added before a purge and after it must keep their own times.
             first = earliest.setdefault(tuple(tags), at)
             if self._mirror.tombstones.any_since(first):
                 first = at
@@ -142,11 +144,11 @@ class Writer:
             self.retags.popleft()
 
     def _write_purged_tags(self) -> None:
-        """A full store takes no tags, but it can erase what a purge by one of them has picked since."""
+        """A full store refuses new tags, but must still erase the entries that were purged by those tags."""
         tombstones = self._mirror.tombstones
         for retag in self.retags.copy():
             keys, tags, at = retag
-            if tombstones.name_any(tags, at):
+            if tombstones.match_any_tag(tags, at):
                 self._backing.add_tags(keys, tags, at)
                 self._mirror.forget(keys)
                 with suppress(ValueError):  # the queue may have overflowed meanwhile
@@ -156,11 +158,11 @@ class Writer:
         if leases := [self.releases.popleft() for _ in range(count)]:
             try:
                 self._backing.release_many(leases)
-            except Exception as error:  # they lapse by themselves
+            except Exception as error:  # the leases expire anyway
                 self._health.failed("lease", error)
 
 
-def patiently(action: Callable[[], Result], seconds: float = PATIENCE_SECONDS) -> Result:
+def retry_busy(action: Callable[[], Result], seconds: float = BUSY_RETRY_SECONDS) -> Result:
     deadline = time.monotonic() + seconds
     while True:
         try:

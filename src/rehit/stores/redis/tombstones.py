@@ -7,7 +7,9 @@ checked against this list, and the list is written back to a server that has los
 from rehit.stores.changes.tombstones import REMEMBER_SECONDS
 
 
-class KnownPurges:
+class LabelTombstones:
+    """Tells whether a recent purge matches an entry, given only the hashed labels."""
+
     def __init__(self) -> None:
         self.times: dict[str, float] = {}  # by a purge's terms
         self.latest = float("-inf")
@@ -20,7 +22,7 @@ class KnownPurges:
         self.times[terms] = max(at, self.times.get(terms, at))
         self.latest = max(self.latest, at)
 
-    def pick(self, labels: str, since: float) -> bool:
+    def matches(self, labels: str, since: float) -> bool:
         if since >= self.latest:
             return False
         own = set(labels.split())

@@ -69,6 +69,6 @@ def _empty_log(database: Database, attempts: int) -> None:
 
 
 def _is_erasure(selector: Selector) -> bool:
-    """Of everything, or of all that a tenant, a credential or a namespace has."""
+    """Whether a purge covers everything, or all that a tenant, a credential or a namespace has."""
     is_narrowed = any(field is not None for field in (selector.key, selector.layer, selector.model))
     return not is_narrowed and all(tag.startswith(INTERNAL_TAG) for tag in selector.tags)
