@@ -47,6 +47,8 @@ class _Feedback(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Admin:
+    """Serves health, metrics, the dashboard and the admin API, and checks the admin token."""
+
     def __init__(
         self,
         store: TieredStore,
@@ -93,7 +95,7 @@ class Admin:
         return scheme.lower() == "bearer" and hmac.compare_digest(brought, self._token.encode())
 
     async def _health(self, _: Request) -> Response:
-        """Open to all, so it says which part fails and not why."""
+        """Needs no token, so it names the failing part but not the cause."""
         problems = {"store": self._store.problem, "semantic": self._matcher.problem}
         failing = [part for part, problem in problems.items() if problem]
         return JSONResponse(

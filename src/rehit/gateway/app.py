@@ -20,10 +20,10 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 Handler = Callable[[Request], Awaitable[Reply]]
 
-CONTINUATION = "rehit.continuation"  # in the state of a request that was read and begun ahead of ASGI
+CONTINUATION = "rehit.continuation"  # the scope's key for a request that the fast path has begun
 
 _HELD_UPLOAD_BYTES = 1 << 20  # on a route that is not cached, a longer body is passed on as it comes
-_SLICE_BYTES = 1 << 18  # a long reply waits for a slow client here, not in a copy in its socket's buffer
+_SLICE_BYTES = 1 << 18  # long replies go out in slices, so a slow client's socket buffers no copy
 _TICK_SECONDS = 0.04
 _BODILESS = (204, 304)
 
@@ -33,6 +33,8 @@ class _ClientLeft(Exception):
 
 
 class Gateway:
+    """The ASGI app. Sends /rehit/ to the admin routes, and every other request to the handler."""
+
     def __init__(self, handler: Handler, admin: App, max_body_bytes: int) -> None:
         self._handler = handler
         self._admin = admin
@@ -59,7 +61,7 @@ class Gateway:
         except _ClientLeft:
             pass
         except asyncio.CancelledError:
-            if not self._watch.saw_leave(receive):
+            if not self._watch.has_disconnected(receive):
                 raise
         finally:
             self._watch.discard(receive)
@@ -69,7 +71,7 @@ class Gateway:
                 _log_request(request, reply, perf_counter() - started)
 
     async def _read_body(self, request: Request, receive: Receive) -> Reply | None:
-        """Returns the refusal if it is too long."""
+        """Reads the body into the request. Returns a 413 reply if it is too long."""
         api = find_api(request.method, request.path)
         limit = self._max_body_bytes if api else _HELD_UPLOAD_BYTES
         declared = header_value(request.headers, b"content-length")
@@ -108,7 +110,7 @@ class _DisconnectWatch:
         if watcher := self._watchers.pop(receive, None):
             watcher.cancel()
 
-    def saw_leave(self, receive: Receive) -> bool:
+    def has_disconnected(self, receive: Receive) -> bool:
         return receive in self._watchers and self._watchers[receive].done()
 
     def _tick(self) -> None:

@@ -13,8 +13,8 @@ from rehit.gateway.access import is_loopback, refusing_foreign_pages, requiring_
 from rehit.gateway.admin import Admin
 from rehit.gateway.admin_token import admin_token
 from rehit.gateway.app import App, Gateway, Handler
-from rehit.gateway.fast_path import Begin
 from rehit.gateway.services import Services, own_key, replica_urls
+from rehit.gateway.uvicorn_adapter import Begin
 from rehit.pipeline.exchange import Continuation, Reply, Request
 from rehit.pipeline.pipeline import Pipeline
 from rehit.semantic.factory import open_matcher
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 class Running(NamedTuple):
     app: App
-    begin: Begin | None  # a way past the app, unless a check or a log must see every request
+    begin: Begin | None  # the fast path; None if a check or a log must see every request
 
 
 def check(settings: Settings) -> None:
@@ -63,7 +63,7 @@ def check(settings: Settings) -> None:
 
 @asynccontextmanager
 async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
-    """The app, with its models loaded. Leaving finishes what is under way and saves it."""
+    """Builds the app and loads its models. On exit, finishes pending work and saves the store."""
     check(settings)
     semantic = settings.semantic_options()
     async with AsyncExitStack() as stack:

@@ -1,4 +1,4 @@
-"""The store's sums in Prometheus's text format."""
+"""The store's counters in Prometheus's text format."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping

@@ -8,32 +8,25 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.synchronize import Semaphore
 
-import uvicorn
-
 from rehit.core.errors import ConfigError, RehitError
 from rehit.gateway.assembly import check, running_gateway
-from rehit.gateway.fast_path import protocol_for
+from rehit.gateway.uvicorn_adapter import STOP_SIGNALS, Server
 from rehit.settings.gateway import Settings
 
 log = logging.getLogger("rehit")
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_BACKLOG = 4096
-_GRACE_SECONDS = 600  # as long as the SDKs wait for an answer
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep a connection, so they close first
 _EXIT_REFUSED = 2
 
 
 def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests under way have finished."""
     check(settings)
-    with _bound(settings.host, settings.port) as listener:
+    with _bind(settings.host, settings.port) as listener:
         host, port = settings.host, listener.getsockname()[1]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         if settings.workers == 1:
@@ -42,8 +35,8 @@ def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
             _supervise(settings, listener, lambda: on_ready(url))
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """Bound at once, so that a taken port is reported before a model loads. It listens when all is ready."""
+def _bind(host: str, port: int) -> socket.socket:
+    """Binds early, so that a taken port is reported before a model loads. Listening starts later."""
     try:
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         listener = socket.socket(family, kind, protocol)
@@ -55,49 +48,13 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-class _Server(uvicorn.Server):
-    on_ready: Callable[[], None]
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        self.on_ready()
-
-    async def on_tick(self, counter: int) -> bool:
-        parent = multiprocessing.parent_process()
-        return await super().on_tick(counter) or (parent is not None and not parent.is_alive())
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        # uvicorn would raise the signal again on its way out, before the store has been saved.
-        for number in _STOP_SIGNALS:
-            signal.signal(number, self.handle_exit)
-        yield
-
-
 def _work(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     _configure_logging(settings.verbose)
     _allow_many_connections()
 
     async def run() -> None:
         async with running_gateway(settings) as (app, begin):
-            server = _Server(
-                uvicorn.Config(
-                    app,
-                    interface="asgi3",
-                    http=protocol_for(begin, settings.max_body) if begin else "httptools",
-                    ws="none",
-                    lifespan="off",
-                    log_config=None,
-                    access_log=False,
-                    proxy_headers=False,
-                    server_header=False,
-                    date_header=False,
-                    backlog=_BACKLOG,
-                    timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                    timeout_graceful_shutdown=_GRACE_SECONDS,
-                )
-            )
-            server.on_ready = on_ready
+            server = Server(app, begin, settings.max_body, on_ready)
             # Requests free their objects by reference count; frequent collections would find nothing.
             gc.freeze()
             gc.set_threshold(20_000, 20, 20)
@@ -132,7 +89,7 @@ def _supervise(settings: Settings, listener: socket.socket, on_ready: Callable[[
         for worker in workers:
             worker.terminate()
 
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, stop)
     for _ in range(settings.workers):
         start_worker()
@@ -166,8 +123,6 @@ def _configure_logging(verbose: bool) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.INFO)
     logging.getLogger("rehit.requests").setLevel(logging.INFO if verbose else logging.WARNING)
-    # The app leaves a reply unfinished on purpose when its stream is cut, and says so itself.
-    logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
 
 
 def _allow_many_connections() -> None:

@@ -20,7 +20,10 @@ _TRACE_HEADERS = (b"traceparent", b"tracestate")
 
 
 class Traced:
-    """Wraps an ASGI app. Spans go to the provider that the process has set up, or else to OTLP over HTTP."""
+    """ASGI middleware that records a span for each request.
+
+    Spans go to the tracer provider that the process has set up, or else to OTLP over HTTP.
+    """
 
     def __init__(self, app: App, provider: trace.TracerProvider | None = None) -> None:
         self._app = app
@@ -63,14 +66,14 @@ class Traced:
             set_status_on_exception=False,
         ) as span:
             try:
-                await self._app({**scope, "headers": _continuing(headers)}, receive, send_and_note)
+                await self._app({**scope, "headers": _propagated(headers)}, receive, send_and_note)
             finally:
                 if not is_complete:
                     span.set_status(trace.StatusCode.ERROR, "The reply did not reach its end.")
         return None
 
 
-def _continuing(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+def _propagated(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
     """The upstream's spans become children of this one, if the client is tracing."""
     if not header_value(headers, b"traceparent"):
         return headers

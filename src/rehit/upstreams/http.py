@@ -10,6 +10,7 @@ from yarl import URL
 from rehit.pipeline.exchange import Call, Headers, Reply, Request, UnreachableError, UpstreamError
 from rehit.pipeline.reply import replies
 from rehit.pipeline.request.credentials import names_credential, split_query
+from rehit.upstreams.aiohttp_adapter import take_unread
 from rehit.upstreams.services import service_root
 
 _HOP_BY_HOP = frozenset(
@@ -23,7 +24,10 @@ _CONNECT_SECONDS = 10
 
 
 class HttpUpstream:
-    """With `key`, the gateway's own credential goes upstream in place of the client's."""
+    """Forwards requests to a service over HTTP.
+
+    With `key`, the gateway's own credential goes upstream in place of the client's.
+    """
 
     def __init__(
         self,
@@ -48,7 +52,7 @@ class HttpUpstream:
 
     async def send(self, call: Call) -> Reply:
         request = call.request
-        if not request.path.startswith("/"):  # HTTP parsers let `*@host/` through, which would name the host
+        if not request.path.startswith("/"):  # a path such as `*@host/` would change the URL's host
             return replies.refusal(call.api, 400, "The request's path must start with a slash.")
         try:
             response = await (self._session or self._open_session()).request(
@@ -58,6 +62,7 @@ class HttpUpstream:
                 data=request.rest or request.body or None,
                 allow_redirects=False,
                 proxy=self._proxy,
+                middlewares=() if request.method == "POST" else (self._send_once,),
             )
         except (aiohttp.ClientError, OSError) as error:
             raise _failure(error, f"The upstream {self.root}") from None
@@ -76,6 +81,15 @@ class HttpUpstream:
             await self._session.close()
             self._session = None
 
+    async def _send_once(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """aiohttp resends a PUT or DELETE whose connection dropped, unless the error is not its own."""
+        try:
+            return await send(request)
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+            raise _failure(error, f"The upstream {self.root}") from None
+
     def _open_session(self) -> aiohttp.ClientSession:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -86,8 +100,6 @@ class HttpUpstream:
             max_line_size=65536,
             max_field_size=65536,
         )
-        # aiohttp would resend a PUT or DELETE whose connection dropped, and has no public switch for it.
-        self._session._retry_connection = False
         return self._session
 
     def _url(self, request: Request) -> URL:
@@ -122,10 +134,7 @@ class _ResponseChunks:
         try:
             chunk = await content.readany()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            # aiohttp reports a broken connection ahead of the bytes that came before the break.
-            chunk = b"".join(content._buffer)
-            content._buffer.clear()
-            if not chunk:
+            if not (chunk := take_unread(content)):
                 raise _failure(error, "The upstream") from None
         if not chunk:
             raise StopAsyncIteration
@@ -155,7 +164,7 @@ def _end_to_end(headers: Headers, dropped: frozenset[bytes]) -> Headers:
 
 
 def _failure(error: Exception, who: str) -> UpstreamError:
-    """Our own words, since aiohttp's can quote a URL whose query holds a credential."""
+    """Rewords the error, since aiohttp's message can quote a URL whose query holds a credential."""
     if isinstance(error, aiohttp.ClientConnectorError):
         return UnreachableError(f"{who} cannot be reached: {error.strerror or type(error).__name__}.")
     if isinstance(error, aiohttp.ConnectionTimeoutError):

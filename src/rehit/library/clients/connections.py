@@ -5,21 +5,24 @@ socket and store them; on a new event loop, the old loop's sockets raise.
 """
 
 import asyncio
-import copy
 import os
 from typing import Any
 
 import httpx2
 
+from rehit.library.clients.httpx_adapter import for_forked_child, transport_of, with_empty_pool
+
 
 class Connections:
+    """Chooses the transport for a request, with a pool that belongs to the current process and loop."""
+
     def __init__(self, http_client: Any) -> None:
         self.http_client = http_client  # holding it also keeps its connections open
         self._pid = os.getpid()
         self._copies: dict[tuple[int, asyncio.AbstractEventLoop | None, int], Any] = {}
 
     def transport_for(self, url: httpx2.URL) -> Any:
-        transport, pid = self.http_client._transport_for_url(url), os.getpid()
+        transport, pid = transport_of(self.http_client, url), os.getpid()
         loop = asyncio.get_running_loop() if isinstance(self.http_client, httpx2.AsyncClient) else None
         if loop is None and pid == self._pid:
             return transport
@@ -28,7 +31,11 @@ class Connections:
             for other in list(self._copies):
                 if other[1] is not None and other[1].is_closed():
                     self._copies.pop(other, None)
-            own = self._copies.setdefault(owner, _with_empty_pool(transport))
+            # Within one process, an unknown transport is as safe as it is without rehit.
+            own = (
+                (with_empty_pool(transport) or transport) if pid == self._pid else for_forked_child(transport)
+            )
+            own = self._copies.setdefault(owner, own)
         return own
 
     def close(self) -> None:
@@ -43,15 +50,3 @@ class Connections:
 
     def _take(self, loop: asyncio.AbstractEventLoop | None) -> list[Any]:
         return [self._copies.pop(owner) for owner in list(self._copies) if owner[:2] == (os.getpid(), loop)]
-
-
-def _with_empty_pool(transport: Any) -> Any:
-    """The same settings and no connections. A transport of another make is left to look after itself."""
-    pool = getattr(transport, "_pool", None)
-    if not all(hasattr(pool, name) for name in ("_connections", "_requests", "_optional_thread_lock")):
-        return transport
-    own = copy.copy(transport)
-    own._pool = copy.copy(pool)
-    own._pool._connections, own._pool._requests = [], []
-    own._pool._optional_thread_lock = type(own._pool._optional_thread_lock)()
-    return own

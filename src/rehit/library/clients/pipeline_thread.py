@@ -79,7 +79,10 @@ class _Running:
 
 
 class PipelineThread:
-    """Starts on first use, and again after a fork or a `close`."""
+    """Runs the pipeline in a background thread for wrapped clients.
+
+    The thread starts on first use, and again after a fork or a `close`.
+    """
 
     def __init__(self, store: TieredStore, options: PipelineOptions, semantic: SemanticOptions) -> None:
         self.store = store
@@ -99,7 +102,7 @@ class PipelineThread:
             return self._running
 
     def handle(self, request: Request, upstream: Upstream) -> "tuple[Future[Reply], Submit]":
-        """The reply to come, and the way to run more on the loop that it belongs to."""
+        """Returns the future reply, and a function that runs coroutines on that reply's loop."""
         running = self._running or self.start()
 
         def submit(work: Coroutine[Any, Any, T]) -> "Future[T]":

@@ -25,6 +25,8 @@ from rehit.upstreams.services import service_root
 
 
 class Wrapping(NamedTuple):
+    """The settings of one wrapped client, which turn its HTTP requests into the pipeline's."""
+
     pipeline: PipelineThread
     connections: Connections
     base_url: httpx2.URL
@@ -66,14 +68,14 @@ def _is_cached_route(request: httpx2.Request) -> bool:
     return False
 
 
-def _patience(request: httpx2.Request) -> float | None:
-    """How long to wait on another caller's call: as long as one's own might have taken."""
+def _wait_seconds(request: httpx2.Request) -> float | None:
+    """How long to wait for an identical call in flight: as long as this request's own timeouts."""
     timeouts = request.extensions.get("timeout", {})
     return None if timeouts.get("read") is None else timeouts["read"] + (timeouts.get("connect") or 0)
 
 
 def _leader_failed(reply: Reply, upstream: ClientUpstream) -> bool:
-    """Whether the reply only says that another caller's client failed. One's own failure is raised."""
+    """Whether the reply reports that another caller's transport failed. Raises if this caller's did."""
     failed = (
         reply.status in (502, 504) and isinstance(reply.body, bytes) and CLIENT_FAILED.encode() in reply.body
     )
@@ -92,7 +94,7 @@ def _as_transport_errors(upstream: ClientUpstream) -> Iterator[None]:
         raise httpx2.ReadError("The cache was closed during the call.") from None
 
 
-async def _outcome(future: "concurrent.futures.Future[Any]") -> Any:
+async def _result(future: "concurrent.futures.Future[Any]") -> Any:
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
@@ -113,7 +115,7 @@ class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     async def _next(self) -> bytes | None:
         chunk, upstream = await anext(self._iterator, None), self._upstream
-        # An SDK stops reading at the final event, and its script may end there.
+        # Save before the final event: an SDK stops reading there, and the program may exit.
         if chunk and upstream.is_drained and upstream.api is not None and upstream.api.is_ending(chunk):
             await asyncio.to_thread(write_through, self._store)
         return chunk
@@ -125,7 +127,7 @@ class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         with _as_transport_errors(self._upstream):
-            while (chunk := await _outcome(self._submit(self._next()))) is not None:
+            while (chunk := await _result(self._submit(self._next()))) is not None:
                 yield chunk
 
     def close(self) -> None:
@@ -145,6 +147,8 @@ def _response(reply: Reply, submit: Submit, upstream: ClientUpstream, store: Tie
 
 
 class CachingTransport(httpx2.BaseTransport):
+    """Sends a sync client's cacheable requests through the pipeline."""
+
     def __init__(self, wrapping: Wrapping) -> None:
         self.wrapping = wrapping
 
@@ -155,7 +159,8 @@ class CachingTransport(httpx2.BaseTransport):
         request.read()
         if not would_stall_a_pump():
             return self._answer(request)
-        # An identical call under way might be one of those, so take what is stored or else join nothing.
+        # This call blocks its event loop, so joining an identical async call on that loop would deadlock.
+        # Look only in the store, and on a miss make a separate call.
         stored = self._answer(request, (b"cache-control", b"only-if-cached"))
         return stored if stored.is_success else self._answer(request, (b"cache-control", b"no-cache"))
 
@@ -168,7 +173,7 @@ class CachingTransport(httpx2.BaseTransport):
             try:
                 with _as_transport_errors(upstream):
                     try:
-                        reply = future.result(_patience(request))
+                        reply = future.result(_wait_seconds(request))
                     except TimeoutError:
                         if not upstream.was_used:
                             raise httpx2.ReadTimeout("An identical call has not answered in time.") from None
@@ -186,6 +191,8 @@ class CachingTransport(httpx2.BaseTransport):
 
 
 class AsyncCachingTransport(httpx2.AsyncBaseTransport):
+    """Sends an async client's cacheable requests through the pipeline."""
+
     def __init__(self, wrapping: Wrapping) -> None:
         self.wrapping = wrapping
 
@@ -199,7 +206,7 @@ class AsyncCachingTransport(httpx2.AsyncBaseTransport):
             future, submit = wrapping.pipeline.handle(asked, upstream)
             waiting = asyncio.wrap_future(future)
             try:
-                await asyncio.wait([waiting], timeout=_patience(request))
+                await asyncio.wait([waiting], timeout=_wait_seconds(request))
                 if not waiting.done() and not upstream.was_used:
                     raise httpx2.ReadTimeout("An identical call has not answered in time.")
                 await asyncio.wait([waiting])

@@ -31,7 +31,7 @@ def would_stall_a_pump() -> bool:
         return False
 
 
-class _Line:
+class _Channel:
     """Carries a response, its chunks and then None or an error, from a pump to the pipeline."""
 
     def __init__(self, upstream: "ClientUpstream") -> None:
@@ -68,7 +68,7 @@ class _Line:
 
 
 class ClientUpstream:
-    """Serves one request of the caller's, and whatever the pipeline asks on that request's behalf."""
+    """Sends the pipeline's upstream calls for one request through the caller's own transport."""
 
     def __init__(self, transport: Any, original: httpx2.Request, service: str, prefix: str) -> None:
         self.service = service
@@ -83,7 +83,7 @@ class ClientUpstream:
 
     async def send(self, call: Call) -> Reply:
         self.was_used, self.api = True, call.api
-        asked, line = call.request, _Line(self)
+        asked, channel = call.request, _Channel(self)
         target = self._prefix + asked.path + (f"?{asked.query_string}" if asked.query_string else "")
         request = httpx2.Request(
             asked.method,
@@ -97,46 +97,48 @@ class ClientUpstream:
             extensions=self._original.extensions,
         )
         try:
-            self._start_pump(request, line)
+            self._start_pump(request, channel)
         except RuntimeError as error:  # no thread can start, or the caller's loop has closed
-            line.emit(error)
+            channel.emit(error)
         try:
-            response = await line.next()
+            response = await channel.next()
         except BaseException:
-            await line.aclose()
+            await channel.aclose()
             raise
         headers = [
             (name.lower(), value) for name, value in response.headers.raw if name.lower() not in _DROPPED
         ]
-        return Reply(response.status_code, headers, line)
+        return Reply(response.status_code, headers, channel)
 
     async def aclose(self) -> None:
         """The transport belongs to the client."""
 
-    def _start_pump(self, request: httpx2.Request, line: _Line) -> None:
+    def _start_pump(self, request: httpx2.Request, channel: _Channel) -> None:
         raise NotImplementedError
 
 
 class SyncUpstream(ClientUpstream):
-    def _start_pump(self, request: httpx2.Request, line: _Line) -> None:
+    def _start_pump(self, request: httpx2.Request, channel: _Channel) -> None:
         run = self._context.copy().run
-        threading.Thread(target=run, args=(self._pump, request, line), name="rehit-call", daemon=True).start()
+        threading.Thread(
+            target=run, args=(self._pump, request, channel), name="rehit-call", daemon=True
+        ).start()
 
-    def _pump(self, request: httpx2.Request, line: _Line) -> None:
+    def _pump(self, request: httpx2.Request, channel: _Channel) -> None:
         try:
             response = self._transport.handle_request(request)
             try:
-                line.emit(response)
-                for chunk in () if line.is_abandoned else response.iter_bytes():
-                    if line.is_abandoned:
+                channel.emit(response)
+                for chunk in () if channel.is_abandoned else response.iter_bytes():
+                    if channel.is_abandoned:
                         break
-                    line.emit(chunk)
+                    channel.emit(chunk)
             finally:
                 response.close()
         except BaseException as error:
-            line.emit(error)
+            channel.emit(error)
         else:
-            line.emit(None)
+            channel.emit(None)
 
 
 class AsyncUpstream(ClientUpstream):
@@ -144,26 +146,26 @@ class AsyncUpstream(ClientUpstream):
         super().__init__(transport, original, service, prefix)
         self._callers_loop = asyncio.get_running_loop()
 
-    def _start_pump(self, request: httpx2.Request, line: _Line) -> None:
-        pump = self._pump(request, line)
+    def _start_pump(self, request: httpx2.Request, channel: _Channel) -> None:
+        pump = self._pump(request, channel)
         try:
             future = self._context.copy().run(asyncio.run_coroutine_threadsafe, pump, self._callers_loop)
         except RuntimeError:
             pump.close()
             raise
-        line.on_abandon = future.cancel
+        channel.on_abandon = future.cancel
         pumps = _pumps.setdefault(self._callers_loop, set())
         pumps.add(future)
         future.add_done_callback(pumps.discard)
         future.add_done_callback(
-            lambda _: line.emit(asyncio.CancelledError() if future.cancelled() else future.exception())
+            lambda _: channel.emit(asyncio.CancelledError() if future.cancelled() else future.exception())
         )
 
-    async def _pump(self, request: httpx2.Request, line: _Line) -> None:
+    async def _pump(self, request: httpx2.Request, channel: _Channel) -> None:
         response = await self._transport.handle_async_request(request)
         try:
-            line.emit(response)
+            channel.emit(response)
             async for chunk in response.aiter_bytes():
-                line.emit(chunk)
+                channel.emit(chunk)
         finally:
             await response.aclose()

@@ -16,18 +16,10 @@ from blake3 import blake3
 from rehit.core.errors import ConfigError
 from rehit.library.fingerprint import FunctionFingerprint, UnstableValueError, ValueHasher, value_digest
 from rehit.library.fingerprint.origins import qualified_name
-from rehit.library.fingerprint.values import Describe, without_addresses
+from rehit.library.fingerprint.sdk_adapter import describe_client
+from rehit.library.fingerprint.values import Describe
 from rehit.library.notices import warn
 
-_CLIENT_SETTINGS = (
-    *("api_key", "auth_token", "organization", "project", "_custom_headers", "_custom_query"),
-    *("_azure_ad_token", "aws_access_key", "aws_profile", "project_id", "access_token"),
-)
-# Other ways to name an account. They count only where they are set, and by value: a function has no repr.
-_RARE_CLIENT_SETTINGS = (
-    *("admin_api_key", "_api_key_provider", "workload_identity"),
-    *("_token_cache", "_credential_headers"),
-)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 # The identities of the memoised functions that were given a version.
@@ -35,20 +27,12 @@ versioned: "weakref.WeakKeyDictionary[Callable[..., Any], str]" = weakref.WeakKe
 
 
 def describe_captured(value: Any) -> Any:
-    """An SDK client stands for its service and account, and a function with a version for that version."""
-    if inspect.isfunction(value):
-        return versioned.get(value)
-    modules = {base.__module__ for base in type(value).__mro__}
-    if modules & {"openai._base_client", "anthropic._base_client"} and hasattr(value, "base_url"):
-        # Anthropic's `organization` is a group of routes, which prints with its address.
-        printed = [without_addresses(repr(getattr(value, name, None))) for name in _CLIENT_SETTINGS]
-        rare = [(name, setting) for name in _RARE_CLIENT_SETTINGS if (setting := getattr(value, name, None))]
-        return str(value.base_url), [*printed, *rare]
-    return None
+    """Keys an SDK client by its service and account, and a versioned function by its version."""
+    return versioned.get(value) if inspect.isfunction(value) else describe_client(value)
 
 
 def describe_argument(value: Any) -> Any:
-    """A file counts by what it holds now."""
+    """Keys a file by its current content."""
     if isinstance(value, pathlib.Path):
         try:
             if not value.is_file():
@@ -91,7 +75,7 @@ def _digest_if_stable(value: Any) -> str | None:
 
 
 class FunctionIdentity:
-    """A function's name with its version or, failing that, with its code and what it captures."""
+    """Identifies a function in keys: by name and version, or else by name, code and captured values."""
 
     def __init__(self, function: Any, version: object, *, also: Any = None, option: str = "version") -> None:
         self.name = qualified_name(function)
@@ -106,14 +90,14 @@ class FunctionIdentity:
                 raise ConfigError(f"version must be plain data, such as text, but it holds {error}") from None
             return
         parts = [function] if also is None else [function, also]
-        self._prints = [FunctionFingerprint(part, describe_captured) for part in parts]
+        self._fingerprints = [FunctionFingerprint(part, describe_captured) for part in parts]
         self._report()
 
     def digest(self) -> str:
         if not self._digest:
             with self._lock:
                 if not self._digest:
-                    digests = [fingerprint.finish() for fingerprint in self._prints]
+                    digests = [fingerprint.finish() for fingerprint in self._fingerprints]
                     # What could not be hashed may differ in the next process, or the next closure.
                     salt = os.urandom(16) if self._unstable() else b""
                     self._digest = value_digest((self.name, digests, salt))
@@ -121,7 +105,7 @@ class FunctionIdentity:
         return self._digest
 
     def _unstable(self) -> list[str]:
-        return [complaint for fingerprint in self._prints for complaint in fingerprint.unstable]
+        return [complaint for fingerprint in self._fingerprints for complaint in fingerprint.unstable]
 
     def _report(self) -> None:
         unstable = self._unstable()
@@ -187,7 +171,7 @@ class Arguments:
         return {f"**{name}": keywords[name] for name in sorted(keywords.keys() - self._ignore)}
 
     def _bound_quickly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-        """`Signature.bind` would take a third of a hit's time. None leaves the call to it."""
+        """`Signature.bind` would take a third of a hit's time. Returns None if the call needs it."""
         names = self._simple_names
         if names is None or len(args) > len(names):
             return None
@@ -200,7 +184,7 @@ class Arguments:
         return named if num_used == len(kwargs) else None
 
     def has_a_file_changed(self, named: dict[str, Any], digest: str) -> bool:
-        """Whether arguments that name a file have stopped giving this digest."""
+        """Whether a file among the arguments has changed since they were hashed to `digest`."""
         names_a_file = False
 
         def describe(value: Any) -> Any:

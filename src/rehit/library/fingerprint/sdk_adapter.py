@@ -1,0 +1,83 @@
+"""All that rehit reads of the private attributes of OpenAI's and Anthropic's clients.
+
+The SDKs have no public way to tell which account a client uses. So every attribute counts in a key unless it
+is known to be harmless, and a credential that a later SDK adds or renames is never left out.
+"""
+
+import os
+import weakref
+from functools import cached_property
+from typing import Any
+
+from rehit.library.fingerprint import UnstableValueError, value_digest
+from rehit.library.fingerprint.values import without_addresses
+from rehit.library.notices import warn
+
+# Stored keys depend on the order of these two lists.
+_COUNTED_AS_TEXT = (
+    *("api_key", "auth_token", "organization", "project", "_custom_headers", "_custom_query"),
+    *("_azure_ad_token", "aws_access_key", "aws_profile", "project_id", "access_token"),
+)
+_COUNTED_BY_VALUE = (  # these may be functions, whose text says nothing
+    *("admin_api_key", "_api_key_provider", "workload_identity"),
+    *("_token_cache", "_credential_headers"),
+)
+# These say how to send a request, or follow from the base URL or from a credential above.
+_HARMLESS = """
+    max_retries timeout _timeout _version _platform _idempotency_header _on_retry _on_call_finished
+    _open_telemetry _lazy_tracer _otel webhook_secret webhook_key websocket_base_url
+    _base_url _configured_base_url _unchosen_base_url _data_residency region aws_region
+    _api_version _azure_deployment _azure_endpoint _workload_identity_auth aws_secret_key aws_session_token
+""".split()
+_KNOWN = frozenset({*_COUNTED_AS_TEXT, *_COUNTED_BY_VALUE, *_HARMLESS, "_client"})
+_STOCK_HEADERS = ("accept", "accept-encoding", "connection", "user-agent")
+
+_stand_ins: "weakref.WeakKeyDictionary[Any, dict[str, tuple[Any, bytes]]]" = weakref.WeakKeyDictionary()
+
+
+def http_client_of(client: Any) -> Any:
+    return getattr(client, "_client", None)
+
+
+def describe_client(value: Any) -> Any:
+    """An SDK client's service and account, or None for any other value."""
+    modules = {base.__module__ for base in type(value).__mro__}
+    if not (modules & {"openai._base_client", "anthropic._base_client"} and hasattr(value, "base_url")):
+        return None
+    # Anthropic's `organization` is a group of routes, which prints with its address.
+    texts = [without_addresses(repr(getattr(value, name, None))) for name in _COUNTED_AS_TEXT]
+    values = [(name, setting) for name in _COUNTED_BY_VALUE if (setting := getattr(value, name, None))]
+    others = [(name, _digest(value, name, setting)) for name, setting in _other_settings(value)]
+    return str(value.base_url), [*texts, *values, *others]
+
+
+def _other_settings(client: Any) -> list[tuple[str, Any]]:
+    """Whatever else could name an account, including the credentials of the client's `http_client`."""
+    settings = {
+        name: setting
+        for name, setting in vars(client).items()
+        if name not in _KNOWN
+        and not isinstance(setting, bool | type)
+        and not isinstance(getattr(type(client), name, None), cached_property)
+        and http_client_of(setting) is not client  # a group of routes
+    }
+    if (http := http_client_of(client)) is not None:
+        headers = [header for header in http.headers.multi_items() if header[0] not in _STOCK_HEADERS]
+        settings |= {"http_client.auth": http.auth, "http_client.headers": headers}
+        settings["http_client.params"] = str(http.params)
+    return [(name, setting) for name, setting in sorted(settings.items()) if setting]
+
+
+def _digest(client: Any, name: str, setting: Any) -> str | bytes:
+    """A setting with no stable hash gets a random one, so only this client object reuses the results."""
+    try:
+        return value_digest(setting)
+    except UnstableValueError:
+        stand_ins = _stand_ins.setdefault(client, {})
+    if name not in stand_ins or stand_ins[name][0] is not setting:
+        stand_ins[name] = setting, os.urandom(16)
+        warn(
+            f"{type(client).__name__}.{name} may hold a credential and has no stable hash, so results are "
+            "reused only with this client object."
+        )
+    return stand_ins[name][1]
