@@ -5,6 +5,7 @@ from typing import Any
 
 from rehit.core.errors import ConfigError
 from rehit.library.fingerprint import UnstableValueError, value_digest
+from rehit.library.fingerprint.sdk_adapter import base_url_behind
 
 # Settings that say how to reach a model, not which vectors it gives.
 _PLUMBING = re.compile(
@@ -30,5 +31,4 @@ def settings_digest(embeddings: Any) -> str:
 
 def _service(embeddings: Any) -> str:
     """The client's base URL, which no field shows if it came from the caller or the environment."""
-    client = getattr(embeddings, "client", None)
-    return str(getattr(getattr(client, "_client", client), "base_url", ""))
+    return base_url_behind(getattr(embeddings, "client", None))

@@ -18,9 +18,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from rehit.engine.kernels.numba_adapter import cgutils
 from rehit.engine.kernels.target import HAS_HALF, STREAMS_WELL
 from rehit.engine.kernels.vector import (
     FLOATS,

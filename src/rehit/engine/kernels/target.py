@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from numba import config, njit
-from numba.core.codegen import get_host_cpu_features
+
+from rehit.engine.kernels.numba_adapter import NO_REFERENCE_COUNTS, get_host_cpu_features
 
 _FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
 
@@ -20,7 +21,7 @@ STREAMS_WELL = "+sse4a" in _FEATURES
 BLOCK_ROWS = (12, 8, 3, 2, 1) if HAS_AVX512 else (3, 2, 1)
 
 # Kernels allocate nothing, so threads need not count references to the arrays that they share.
-OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+OPTIONS = {**NO_REFERENCE_COUNTS, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 Kernel = Callable[..., Any]
 

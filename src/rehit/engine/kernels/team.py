@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from rehit.engine.kernels.memory import pointers
+from rehit.engine.kernels.numba_adapter import RefType, cgutils, iternext_impl
 from rehit.engine.kernels.target import IS_X86, kernel
 
 _CACHE_LINE = 8  # in counters; each gets a line of its own

@@ -39,6 +39,14 @@ def http_client_of(client: Any) -> Any:
     return getattr(client, "_client", None)
 
 
+def base_url_behind(routes: Any) -> str:
+    """The service that a client's routes, such as `client.embeddings`, call. Empty for other objects."""
+    url = getattr(getattr(routes, "_client", routes), "base_url", "")
+    if not url and type(routes).__module__.startswith(("openai.", "anthropic.")):
+        raise UnstableValueError("an SDK client whose base URL cannot be read")
+    return str(url)
+
+
 def describe_client(value: Any) -> Any:
     """An SDK client's service and account, or None for any other value."""
     modules = {base.__module__ for base in type(value).__mro__}
