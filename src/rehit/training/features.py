@@ -14,6 +14,7 @@ from rehit.training import outputs
 from rehit.training.batches import ExampleBatch
 from rehit.training.randomness import RandomState, devices_of, is_close
 from rehit.training.storage import Storage
+from rehit.training.torch_adapter import is_compile_wrapper
 from rehit.training.weights import Members, ModuleFingerprint
 
 
@@ -123,7 +124,7 @@ class FeatureCache:
 
 def _members(children: dict[str, Any]) -> Members:
     """The wrapped module's submodules, without torch.compile's wrappers, which hold compiler state."""
-    return [pair for pair in children["module"].named_modules() if "_orig_mod" not in pair[1]._modules]
+    return [pair for pair in children["module"].named_modules() if not is_compile_wrapper(pair[1])]
 
 
 def _check_apart(batch: outputs.Flattened, last_alone: outputs.Flattened) -> None:

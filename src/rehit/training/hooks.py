@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rehit.library.fingerprint import origins
+from rehit.training.torch_adapter import forward_hooks
 
 _SETTINGS = (str, int, float, type(None), Tensor)
 
@@ -23,7 +24,7 @@ def hook_parts(module: nn.Module) -> Iterator[Any]:
 
     Containers and names that a hook assigns to are left out, because hooks record their results there.
     """
-    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+    for _, hook in forward_hooks(module):
         bound: list[Any] = []
         while isinstance(hook, partial):
             bound += (*hook.args, *hook.keywords, *hook.keywords.values())

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from rehit.training.torch_adapter import BatchNorm, Dropout
+
 
 class RandomState:
     """torch's default generators, on the CPU and on the given devices, as they are now."""
@@ -29,16 +31,14 @@ def devices_of(tensors: Iterable[Tensor]) -> set[torch.device]:
 
 
 def uses_batch_statistics(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) and (
-        module.training or module.running_mean is None
-    )
+    return isinstance(module, BatchNorm) and (module.training or module.running_mean is None)
 
 
 def has_dropout_on(module: nn.Module) -> bool:
     """Layers such as attention and LSTM keep their rate as a plain attribute."""
     if not module.training:
         return False
-    if isinstance(module, nn.modules.dropout._DropoutNd):
+    if isinstance(module, Dropout):
         return bool(module.p > 0)
     return any(
         name.endswith("dropout") and type(rate) is float and rate > 0 for name, rate in vars(module).items()

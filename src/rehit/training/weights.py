@@ -14,6 +14,7 @@ from rehit.library.fingerprint import FunctionFingerprint, UnstableValueError, o
 from rehit.library.notices import warn
 from rehit.training.hooks import hook_parts, is_installed
 from rehit.training.randomness import has_dropout_on, uses_batch_statistics
+from rehit.training.torch_adapter import forward_hooks, has_children, num_writes, own_tensors
 
 Members = list[tuple[str, nn.Module]]  # each module is hashed without its children
 
@@ -62,7 +63,7 @@ class ModuleFingerprint:
 
     def tensors(self) -> Iterator[Tensor]:
         for _, module in self._members():
-            yield from _tensors(module).values()
+            yield from own_tensors(module).values()
 
     def may_be_time_major(self) -> bool:
         return any(vars(module).get("batch_first") is False for _, module in self._members())
@@ -86,18 +87,18 @@ class ModuleFingerprint:
         pieces: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         configs = {}
         for _, module in self._members():
-            signature += (id(module), *module._forward_hooks, *module._forward_pre_hooks)
+            signature += (id(module), *(number for number, _ in forward_hooks(module)))
             signature += map(_outline, hook_parts(module))
             for name, value in vars(module).items():
                 if name == "config":
                     configs[id(value)] = getattr(value, "__dict__", value)
                 elif name not in _MACHINERY:
                     signature.append(value if type(value) in _PLAIN else _outline(value))
-            for tensor in _tensors(module).values():
+            for tensor in own_tensors(module).values():
                 signature += (
                     id(tensor),
                     tensor.requires_grad,
-                    0 if tensor.is_inference() else tensor._version,
+                    num_writes(tensor),
                 )
                 if tensor.layout == torch.strided and tensor.is_contiguous():
                     sample = tensor.view(-1)[:: tensor.numel() // _SAMPLES | 1]
@@ -117,7 +118,7 @@ class ModuleFingerprint:
             settings = {
                 key: value for key, value in vars(module).items() if key not in _MACHINERY | _INCIDENTAL
             }
-            for key, value in sorted((settings | _tensors(module)).items()):
+            for key, value in sorted((settings | own_tensors(module)).items()):
                 try:
                     parts += (key, value_digest(value, _describe))
                 except UnstableValueError as error:
@@ -131,16 +132,11 @@ class ModuleFingerprint:
         return value_digest(parts)
 
 
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    named = (*module._parameters.items(), *module._buffers.items())
-    return {name: each for name, each in named if each is not None}
-
-
 def _outline(value: Any, depth: int = 2) -> Any:
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Tensor):
-        return id(value), 0 if value.is_inference() else value._version
+        return id(value), num_writes(value)
     if isinstance(value, np.ndarray):
         return id(value), value.flat[:: value.size // _ARRAY_SAMPLES | 1].tobytes()
     is_record = not isinstance(value, dict | types.ModuleType) and not callable(value)  # such as a dataclass
@@ -164,7 +160,7 @@ def _describe(value: Any) -> Any:
     if isinstance(value, nn.Parameter):
         return value.detach()
     if isinstance(value, nn.Module) and is_installed(type(value)) and vars(value).keys() <= _BARE:
-        is_bare = not (value._modules or _tensors(value))  # as transformers wraps a plain function
+        is_bare = not (has_children(value) or own_tensors(value))  # as transformers wraps a plain function
         return (origins.qualified_name(value), origins.release_of(value.__module__)) if is_bare else None
     if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
         return "method", value.__func__

@@ -2,7 +2,6 @@
 
 import operator
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -15,6 +14,7 @@ from rehit.training.dataset.corpus import Corpus, whole_document_rows
 from rehit.training.dataset.loader import BatchLoader, Rows, split
 from rehit.training.dataset.order import shuffled
 from rehit.training.dataset.transport import Arrays, as_tensors, sent_by_value
+from rehit.training.torch_adapter import is_accelerate_running
 
 _IGNORED = -100  # the label that PyTorch's losses leave out
 _PACKINGS = ("concat", "whole", "none")
@@ -120,8 +120,7 @@ class TokenDataset(torch.utils.data.Dataset):
             return self._given_share or (0, 1)
         if self._parents_share and torch.utils.data.get_worker_info():
             return self._parents_share
-        accelerate = sys.modules.get("accelerate.state")
-        if accelerate and accelerate.PartialState._shared_state:
+        if is_accelerate_running():
             return 0, 1  # the Trainer and Accelerate split what they get; a second split would lose rows
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()

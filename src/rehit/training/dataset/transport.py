@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data._utils.collate import default_collate_fn_map
+
+from rehit.training.torch_adapter import PLAIN_TORCH_FUNCTION, register_collate
 
 Arrays = NDArray[Any] | dict[str, NDArray[Any]]
 
@@ -40,7 +41,7 @@ def sent_by_value(row: Any) -> Any:
 class _Ids(torch.Tensor):
     """A tensor of token ids that is pickled by value, and arrives as a plain tensor."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = PLAIN_TORCH_FUNCTION
 
     def __deepcopy__(self, _: Any) -> torch.Tensor:
         return self.clone()
@@ -58,4 +59,4 @@ def _collate(rows: list[torch.Tensor], **_: Any) -> torch.Tensor:
     return batch.as_subclass(_Ids) if batch.dtype == torch.int64 else batch
 
 
-default_collate_fn_map[_Ids] = _collate  # how PyTorch documents extending default_collate
+register_collate(_Ids, _collate)
