@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 from rehit.cli import main
 from rehit.gateway.admin import Admin
@@ -17,6 +18,14 @@ MODULES = (
     "rehit.training",
     "rehit.integrations.langchain",
     "rehit.integrations.llamaindex",
+)
+# The docs import these from modules that are otherwise private.
+SINGLE_NAMES = (
+    "rehit.stores.base.Store",
+    "rehit.core.eviction.base.Policy",
+    "rehit.semantic.federated.server.serve",
+    "rehit.semantic.federated.client.join",
+    "rehit.semantic.pairs.read_pairs",
 )
 
 
@@ -32,6 +41,8 @@ def public_names():
         yield name, sorted(module.__all__)
         for exported in sorted(module.__all__):
             yield from _python_names(f"{name}.{exported}", getattr(module, exported))
+    for name in SINGLE_NAMES:
+        yield from _python_names(name, resolve_name(name))
     for name, (module_name, _) in main._COMMANDS.items():
         parser = argparse.ArgumentParser(add_help=False)
         main._load(parser, module_name)
@@ -56,7 +67,8 @@ def _python_names(name, value):
             [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
         )
         yield name, sorted([*members, *fields])
-        yield f"{name}()", _parameters(value.__init__)
+        if value.__init__ is not object.__init__:
+            yield f"{name}()", _parameters(value.__init__)
         for attribute, member in sorted(members.items()):
             yield from _python_names(f"{name}.{attribute}", member)
 
