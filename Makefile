@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # Bytecode is written on first import, for the few modules that are used, and not for all at installation.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install test lint bench
+.PHONY: run install test test-installs lint bench
 
 run: .venv/.base
 	@exec $(BIN)/python scripts/run.py $(ARGS)
@@ -15,6 +15,10 @@ install: .venv/.everything
 test: lint
 	@scripts/system-packages redis-server chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(if $(ARGS),,$(BIN)/python scripts/check_installs.py)
+
+test-installs: install
+	$(BIN)/python scripts/check_installs.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
