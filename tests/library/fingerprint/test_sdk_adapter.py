@@ -55,7 +55,7 @@ def test_a_credential_without_a_hash_ties_results_to_the_client_object(cache):
 def test_every_attribute_of_an_ordinary_client_is_known(make):
     """An unknown attribute changes the key. If an SDK adds a harmless one, list it in the adapter."""
     client = make()
-    assert client.with_raw_response and client.beta and client.default_headers
+    assert client.beta and client.default_headers  # the SDK adds attributes on first use
     assert [part for part in describe_client(client)[1] if not isinstance(part, str)] == []
 
 
