@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(msgspec.to_builtins(explanation))
     else:
-        print("\n".join(_lines(explanation)).encode(errors="replace").decode())
+        print("\n".join(_lines(explanation)))
 
 
 def _is_key(name: str) -> bool:

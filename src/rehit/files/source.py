@@ -50,7 +50,7 @@ def open_source(path: StrPath, name: str | None = None, progress: Progress | Non
             open(named.fileno(), "rb", closefd=False) as stored,
             xopen(stored, "rb", threads=0) as plain,
         ):
-            stream: io.BufferedReader[Any] = io.BufferedReader(plain, _BUFFER_BYTES)  # type: ignore[type-var]
+            stream: io.BufferedReader[Any] = io.BufferedReader(plain, _BUFFER_BYTES)
             is_seekable = plain is stored and stored.seekable()
             yield Source(name, stream, stream.peek()[:4096], is_seekable, report_progress)
     except RehitError:
