@@ -11,6 +11,7 @@ from rehit.pipeline.options import Exclusion
 from rehit.pipeline.request.rules import Rules
 from rehit.protocols.base import Answer
 from rehit.protocols.screening import all_text
+from rehit.protocols.sse import SSE
 from rehit.upstreams.http import HttpUpstream
 from tests.support.provider import Scripted, chat_reply, event
 
@@ -69,7 +70,7 @@ async def test_tool_arguments_count_as_the_answer(rig):
     ],
 )
 def test_rules_see_a_bare_number_and_json_that_only_lenient_clients_read(content_type, body):
-    assert re.search(r"\d{16}", all_text(Answer(body=body, content_type=content_type, form="json")))
+    assert re.search(r"\d{16}", all_text(Answer(body=body, content_type=content_type, form="json"), SSE))
 
 
 async def test_a_function_sees_the_request_and_then_the_answer(rig, tmp_path):

@@ -63,3 +63,12 @@ def test_replies(response_format, content_type, body, reason):
         assert outcome.reason == reason
     else:
         assert isinstance(outcome, Answer) and API.render(query, outcome) == (content_type, body)
+
+
+def test_a_form_that_servers_read_differently_is_passed_on():
+    body, headers = form()
+    boundary = body.partition(b"\r\n")[0]
+    assert API.parse(b"text\r\n" + body, headers).bypass
+    assert API.parse(body + b"text", headers).bypass
+    assert API.parse(body + body, headers).bypass
+    assert API.parse(body.replace(b"RIFF", b"RIFF\r\n" + boundary + b"x"), headers).bypass

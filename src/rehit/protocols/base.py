@@ -63,8 +63,8 @@ class Answer(msgspec.Struct, kw_only=True):
 class Unfit(msgspec.Struct):
     """A reply that must not be stored.
 
-    The reason is `error`, `empty`, `unfinished`, `malformed`, `hosted-tool` or `cut`. Only `cut` needs the
-    client to be told: the stream broke off with neither an ending nor an error of its own.
+    The reason is `error`, `empty`, `unfinished`, `malformed`, `hosted-tool` or `cut`. A `cut` stream broke
+    off with neither a final event nor an error event, so rehit must tell the client that it failed.
     """
 
     reason: str

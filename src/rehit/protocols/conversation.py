@@ -28,8 +28,10 @@ class Segment(NamedTuple):
 
 
 class Conversation(msgspec.Struct, kw_only=True):
+    """A text request in the same terms for every API: its system prompt, history and question."""
+
     system: str
-    turns: list[Turn]  # those before the question, less the system's
+    turns: list[Turn]  # the turns before the question, without system turns
     question: str  # empty unless the last turn is the user's and holds only text
     is_agent_turn: bool  # the history holds a tool call or its result
     has_tools: bool
@@ -109,7 +111,7 @@ def _role(turn: dict[str, Any]) -> str:
 
 
 def _speaker(turn: dict[str, Any]) -> dict[str, Any]:
-    """What a turn says beside its content, such as a `name`. A model's own reasoning is no part of that."""
+    """A turn's fields other than its content, such as `name`. Of an assistant's, only the name counts."""
     if turn.get("role") != "user":
         return {"name": turn["name"]} if "name" in turn else {}
     return {name: value for name, value in turn.items() if name not in _TURN_FIELDS}

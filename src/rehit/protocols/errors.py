@@ -21,6 +21,3 @@ def default_error(status: int, message: str) -> bytes:
     return dumps(
         {"error": {"message": message, "type": kind, "param": None, "code": ERROR_KINDS.get(status)}}
     )
-
-
-openai_error = default_error

@@ -78,7 +78,3 @@ def embeddings_beside(api: TextApi, path: str) -> tuple[PerInputApi, str]:
     embeddings = api_named(api.embeddings_api)
     assert isinstance(embeddings, PerInputApi)
     return embeddings, path.rstrip("/").removesuffix(api.route) + embeddings.route
-
-
-def model_in(path: str) -> str:
-    return next(filter(None, (api.model_in(path) for api in APIS)), "")

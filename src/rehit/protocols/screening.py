@@ -7,7 +7,6 @@ from contextlib import suppress
 from rehit.protocols.base import Answer
 from rehit.protocols.framing import Framing
 from rehit.protocols.json_text import loads
-from rehit.protocols.sse import SSE
 
 _BOOKKEEPING = frozenset(
     (
@@ -20,7 +19,7 @@ _POSITIONS = ("index", "output_index", "content_index", "summary_index")
 _Fields = defaultdict[tuple[object, ...], list[str]]
 
 
-def all_text(answer: Answer, framing: Framing | None = SSE) -> str:
+def all_text(answer: Answer, framing: Framing | None) -> str:
     """A stream's pieces are joined field by field, so a secret that spans two chunks is still seen."""
     documents = [answer.body]
     if framing and framing.is_stream(answer.content_type) and framing.could_be_stream(answer.body):

@@ -23,7 +23,6 @@ from rehit.protocols.conversation import Content, Conversation, Segment, describ
 from rehit.protocols.framing import Events, Framing
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields, without_text
 from rehit.protocols.json_text import dumps, load_request, loads
-from rehit.protocols.openai.provider import HARMLESS_FIELDS
 from rehit.protocols.prompt_cache import PromptCache
 
 # Replies are read without checking their shape first, so a malformed one raises one of these.
@@ -38,7 +37,6 @@ _SCHEMA_FIELDS = (
     "grammar",
 )
 _NO_USAGE = Usage()
-OPENAI_HARMLESS = HARMLESS_FIELDS
 
 
 class Sampling(NamedTuple):

@@ -13,15 +13,3 @@ def token_count(counts: Any, name: str) -> int:
     """0 where the count is missing, or is not a plausible number."""
     value = counts.get(name) if type(counts) is dict else None
     return int(value) if type(value) in (int, float) and 0 < value < 1e15 else 0  # type: ignore[arg-type,operator]
-
-
-def openai_usage(counts: Any) -> Usage | None:
-    from rehit.protocols.openai.chat import ChatApi
-
-    return ChatApi().usage(counts)
-
-
-def anthropic_usage(counts: Any) -> Usage | None:
-    from rehit.protocols.anthropic.messages import MessagesApi
-
-    return MessagesApi().usage(counts)

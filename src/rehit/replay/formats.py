@@ -16,12 +16,11 @@ from rehit.files.rows import BadRow, OnBad, Row, excerpt, fields_found, stop
 from rehit.files.source import Progress, StrPath, open_source, suffix_of
 from rehit.files.text import MAX_LINE_BYTES, lines_of
 from rehit.protocols.json_text import dumps
-from rehit.protocols.usage import anthropic_usage, openai_usage
+from rehit.protocols.registry import batch_api, guess_api
 from rehit.replay.dialogues import Messages, messages_in, question_in
 from rehit.replay.fields import amount_of, holds_object, timestamp_of, token_count, unpacked
 from rehit.replay.log import LOG_VERSION, LogRecord
 
-CHAT_PATH = "/v1/chat/completions"
 UNNAMED_MODEL = "unnamed"
 
 _QUESTIONS = (
@@ -167,20 +166,6 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
     raise row.error(f"no request is here: a row needs one of {wanted}. {fields_found(list(fields))}")
 
 
-def guess_path(body: dict[str, Any]) -> str:
-    model = str(body.get("model", "")).lower()
-    if "messages" in body:
-        is_anthropic = "system" in body or (model.startswith("claude") and "max_tokens" in body)
-        return "/v1/messages" if is_anthropic else CHAT_PATH
-    if "input" not in body:
-        return "/v1/completions"
-    given = body["input"]
-    is_batch = isinstance(given, list) and bool(given) and not isinstance(given[0], dict)
-    if is_batch or "embed" in model or "encoding_format" in body or "dimensions" in body:
-        return "/v1/embeddings"
-    return "/v1/responses"
-
-
 def _blocks(row: Row) -> Blocks:
     ids = unpacked(row, "hash_ids", list)
     if not all(type(block) in (int, str) or (type(block) is float and block % 1 == 0) for block in ids):
@@ -248,8 +233,8 @@ def _dialogue(row: Row, model: str, turns: list[Any]) -> list[Logged]:
 
 def _with_route(row: Row, logged: Logged) -> Logged:
     fields = row.fields
-    if "params" in fields and "custom_id" in fields:
-        logged.path = "/v1/messages"
+    if api := batch_api(fields):
+        logged.path = api.usual_path
     for name in ("url", "path"):
         if isinstance(address := fields.get(name), str) and address.startswith(("/", "http")):
             try:
@@ -263,9 +248,9 @@ def _with_route(row: Row, logged: Logged) -> Logged:
 
 
 def _with_metadata(row: Row, body: dict[str, Any]) -> Logged:
-    fields = row.fields
+    fields, api = row.fields, guess_api(body)
     try:
-        logged = Logged(guess_path(body), dumps(body), row=row)
+        logged = Logged(api.usual_path, dumps(body), row=row)
     except (TypeError, ValueError) as error:  # Parquet has types that JSON lacks
         raise row.error(f"the request cannot be written as JSON: {error}") from None
     if _METADATA.keys().isdisjoint(fields):
@@ -282,7 +267,7 @@ def _with_metadata(row: Row, body: dict[str, Any]) -> Logged:
     logged.answer = answer if isinstance(answer, str) and answer.strip() else None
     usage = fields.get("usage", answer.get("usage") if isinstance(answer, dict) else None)
     if isinstance(usage, dict):
-        logged.usage = (anthropic_usage if logged.path.endswith("/messages") else openai_usage)(usage)
+        logged.usage = api.usage(usage)
     elif row.has("input_length") or row.has("output_length"):
         logged.usage = Usage(token_count(row, "input_length"), token_count(row, "output_length"))
     return logged

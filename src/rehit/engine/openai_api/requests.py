@@ -6,7 +6,7 @@ from rehit.core.errors import InputError
 from rehit.engine.prompts import RECOMPUTE
 from rehit.engine.sampling import MAX_CHOICES, Sampling, check_number
 from rehit.engine.vocabulary import Message
-from rehit.protocols.text import OPENAI_HARMLESS
+from rehit.protocols.openai.provider import HARMLESS_FIELDS
 
 _AS_GIVEN = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos"),
@@ -14,7 +14,7 @@ _AS_GIVEN = (
 )
 _COMMON = {
     *_AS_GIVEN,
-    *OPENAI_HARMLESS,
+    *HARMLESS_FIELDS,
     "model",
     "stream_options",
     "max_tokens",

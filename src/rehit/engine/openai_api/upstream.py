@@ -13,10 +13,12 @@ from rehit.core.extras import needs_extra
 from rehit.engine.options import EngineOptions
 from rehit.pipeline.exchange import Call, PagedUpstream, Reply, UpstreamError
 from rehit.protocols.base import BadRequest
-from rehit.protocols.errors import openai_error
+from rehit.protocols.errors import default_error
 from rehit.protocols.json_text import dumps
+from rehit.protocols.openai.chat import ChatApi
+from rehit.protocols.openai.completions import CompletionsApi
 from rehit.protocols.registry import find_api
-from rehit.protocols.sse import DONE, event
+from rehit.protocols.sse import DONE, SSE, event
 from rehit.stores.tiered.store import TieredStore
 
 with needs_extra("engine", "--model"):
@@ -27,7 +29,6 @@ with needs_extra("engine", "--model"):
     from rehit.engine.sequence import Delta, Generation, Prompt
 
 _JSON = (b"content-type", b"application/json")
-_NEEDS = {"chat": "a list of messages", "completions": "a prompt"}
 
 
 class EngineUpstream(PagedUpstream):
@@ -51,17 +52,19 @@ class EngineUpstream(PagedUpstream):
         request = call.request
         api = call.api or find_api(request.method, request.path)
         try:
-            if api is None or api.name not in _NEEDS:
+            if not isinstance(api, ChatApi | CompletionsApi):
                 return self._describe(request.method, unquote(request.path).rstrip("/"))
+            is_chat = isinstance(api, ChatApi)
             query = call.query or api.parse(request.body, {})
             if query is None or not query.body:
-                raise InputError(f"the body must be a JSON object with {_NEEDS[api.name]}")
+                needed = "a list of messages" if is_chat else "a prompt"
+                raise InputError(f"the body must be a JSON object with {needed}")
             self._check_name(query.body.get("model"))
-            return await self._generate(call, read_request(query.body, is_chat=api.name == "chat"))
+            return await self._generate(call, read_request(query.body, is_chat=is_chat))
         except RehitError as error:
             status = _status_of(error)
             headers = [_JSON, (b"retry-after", b"1")] if status == 429 else [_JSON]
-            return Reply(status, headers, (api.error_body if api else openai_error)(status, str(error)))
+            return Reply(status, headers, (api.error_body if api else default_error)(status, str(error)))
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self._runtime.close)
@@ -116,7 +119,7 @@ class EngineUpstream(PagedUpstream):
                 )
             runtime.start(run.generations)
             if completion.stream:
-                return Reply(200, [(b"content-type", b"text/event-stream; charset=utf-8")], run)
+                return Reply(200, [(b"content-type", SSE.content_type.encode())], run)
             return Reply(200, [_JSON], await run.whole())
         except BaseException:
             await run.aclose()

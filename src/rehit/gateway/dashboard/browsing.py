@@ -75,7 +75,7 @@ def _texts(entry: Entry) -> tuple[list[Segment], str]:
     content = api.content(answer)
     said = "\n".join((content.text, *content.calls)).strip() if content else ""
     try:
-        query = api.parse(entry.request, {}) if entry.request else None
+        query = api.parse(entry.request, {}, path=str(entry.meta.get("path", ""))) if entry.request else None
     except BadRequest:
         query = None
     return api.prefix(query) if query else [], said

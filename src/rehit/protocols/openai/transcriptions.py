@@ -1,9 +1,8 @@
 """POST …/audio/transcriptions: a multipart form, keyed on the audio's bytes and the other fields."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from email.message import Message
-from email.parser import HeaderParser
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -15,11 +14,10 @@ from rehit.protocols.base import PLAIN, STREAM, Answer, Api, Query, Unfit
 from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import loads
+from rehit.protocols.multipart import form_parts
 from rehit.protocols.openai.provider import OpenAiApi
 from rehit.protocols.text import MISSHAPEN, is_blank
 
-_MAX_PARTS = 1000
-_MAX_PART_HEADER_BYTES = 8192
 _TEXT_FORMATS = ("text", "srt", "vtt")
 _REMOTE_FIELDS = ("url", "file_url", "file_id")
 _DONE = b'"transcript.text.done"'
@@ -46,7 +44,8 @@ class TranscriptionsApi(OpenAiApi):
                 return None
             if is_encoded(headers):
                 return bypassed("encoded")
-            for name, value in _fields(body, boundary.encode("latin-1")):
+            for part_headers, data in form_parts(body, boundary.encode("latin-1")):
+                name, value = _field(part_headers, data)
                 values.setdefault(name, []).append(value)
         except MISSHAPEN:  # the email package raises TypeError too, on a header's odd parameters
             return bypassed("unusual")
@@ -92,26 +91,8 @@ class TranscriptionsApi(OpenAiApi):
         return any(_DONE in data or data == b"[DONE]" for _, data in sse.last_events(tail, 2))
 
 
-def _fields(body: bytes, boundary: bytes) -> Iterator[tuple[str, Any]]:
-    """Each part's name, and its text or a description of its file. Raises ValueError."""
-    delimiter = b"\r\n--" + boundary
-    if not body.startswith(delimiter[2:]):
-        raise ValueError("no first boundary")
-    position = len(delimiter) - 2
-    for _ in range(_MAX_PARTS):
-        if body[position : position + 2] == b"--" and not body[position + 2 :].strip():
-            return
-        if body[position : position + 2] != b"\r\n":
-            raise ValueError("text after a boundary")
-        start = body.index(b"\r\n\r\n", position, position + _MAX_PART_HEADER_BYTES) + 4
-        end = body.index(delimiter, start)
-        headers = HeaderParser().parsestr(body[position + 2 : start].decode("latin-1"))
-        yield _field(headers, memoryview(body)[start:end])
-        position = end + len(delimiter)
-    raise ValueError("too many parts")
-
-
-def _field(headers: Message, data: memoryview) -> tuple[str, Any]:
+def _field(headers: Message, data: bytearray) -> tuple[str, Any]:
+    """A part's name, and its text or a description of its file. Raises ValueError."""
     name, file_name = headers.get_param("name", header="content-disposition"), headers.get_filename()
     names = [header.lower() for header in headers]
     if not isinstance(name, str) or len(set(names)) != len(names) or "content-transfer-encoding" in names:
@@ -120,7 +101,7 @@ def _field(headers: Message, data: memoryview) -> tuple[str, Any]:
         if headers.get_content_charset() not in (None, "utf-8", "us-ascii"):
             raise ValueError("text in another encoding")
         return name, str(data, "utf-8")
-    # Servers choose a decoder by the extension or the type. The rest of the name is the caller's business.
+    # Servers choose a decoder by the extension or the type. The rest of the name cannot matter.
     return name, {
         "digest": blake3(data).hexdigest(),
         "extension": PurePosixPath(file_name or "").suffix.lower(),

@@ -98,7 +98,8 @@ def _scope(keyed: Keyed) -> dict[str, Any]:
 
 
 def _identity(keyed: Keyed, rules: Sequence[IgnoreRule]) -> bytes:
-    query = keyed.api.parse(dumps(keyed.query.body), keyed.context.headers, rules)
+    path = keyed.context.address.partition("?")[0].partition("\n")[0]
+    query = keyed.api.parse(dumps(keyed.query.body), keyed.context.headers, rules, path)
     return (query or keyed.query).identity
 
 

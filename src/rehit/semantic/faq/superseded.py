@@ -31,7 +31,7 @@ def _is_answered(entry: Entry, questions: Collection[str], pin_scope: PinScope) 
     if api is None or entry.request is None:
         return False
     try:
-        query = api.parse(entry.request, {})
+        query = api.parse(entry.request, {}, path=str(entry.meta.get("path", "")))
     except BadRequest:
         return False
     call = Call(Request("POST", "", "", [], entry.request), Scope(entry.tenant), api, query)
