@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import orjson
+import msgspec
 
 from rehit.core.entry import Entry
 from rehit.stores.base import Change, Purged, Removed, Written
@@ -34,7 +34,7 @@ class Batch:
     def rows(self, columns: str, source: str, parameters: Sequence[object] = ()) -> list[Any]:
         """The rows of a query, fetched as one, so that the GIL is released once and not per row."""
         sql = f"SELECT json_group_array(json_array({columns})) FROM {source}"
-        rows: list[Any] = orjson.loads(self.connection.execute(sql, parameters).fetchone()[0])
+        rows: list[Any] = msgspec.json.decode(self.connection.execute(sql, parameters).fetchone()[0])
         return rows
 
     def tombstones_since(self, when: float) -> Tombstones:

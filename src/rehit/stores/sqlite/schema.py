@@ -6,7 +6,7 @@ with equal labels share a row of `scopes`, so a tag on a million entries is stor
 
 import sqlite3
 
-import orjson
+import msgspec
 from xxhash import xxh3_64_intdigest
 
 from rehit.core.entry import Selector
@@ -61,7 +61,7 @@ def slot_of(key: str) -> int:
 
 
 def as_json(values: object) -> str:
-    return orjson.dumps(values).decode()
+    return msgspec.json.encode(values).decode()
 
 
 def read_marks(connection: sqlite3.Connection) -> dict[str, str] | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import orjson
+import msgspec
 
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import StoreError
@@ -155,7 +155,9 @@ class SqliteStore(PersistentStore):
         before = 2**63 - 1
         # The first page comes at once, for someone who is browsing. The rest is listed after it.
         for limit in (f"ORDER BY id DESC LIMIT {_SCAN_ROWS}", ""):
-            ids = sorted(orjson.loads(self._database.read(query.format(limit), [*parameters, before])[0][0]))
+            ids = sorted(
+                msgspec.json.decode(self._database.read(query.format(limit), [*parameters, before])[0][0])
+            )
             yield from self._entries_at(ids[::-1], selector)
             if len(ids) < _SCAN_ROWS:
                 return
