@@ -11,6 +11,7 @@ from rehit.core.entry import Entry, Layer
 from rehit.core.reasons import Reason
 from rehit.pipeline.background import Background
 from rehit.pipeline.decide import Bypass, Forward, Refuse, Serve, ServeAndRefresh, miss
+from rehit.pipeline.embeddings.batch import Batch
 from rehit.pipeline.embeddings.per_input import PerInputCache
 from rehit.pipeline.exchange import (
     Call,
@@ -28,7 +29,7 @@ from rehit.pipeline.forward.miss_recorder import MissRecorder
 from rehit.pipeline.lookup.credential_check import CredentialCheck
 from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.lookup.fast_path import FastPath
-from rehit.pipeline.lookup.lookup import Found, Lookup, Resolution
+from rehit.pipeline.lookup.lookup import Found, Lookup
 from rehit.pipeline.lookup.refresh import Refresher
 from rehit.pipeline.lookup.versions import Versions
 from rehit.pipeline.matcher import Matcher
@@ -40,6 +41,7 @@ from rehit.pipeline.request.context import Context
 from rehit.pipeline.request.reader import RequestReader
 from rehit.pipeline.request.state import RequestState
 from rehit.pipeline.shadow import Shadow
+from rehit.pipeline.single_flight import SingleFlight
 from rehit.protocols.base import Api, BadRequest
 from rehit.protocols.per_input import PerInputApi
 from rehit.protocols.registry import find_api
@@ -70,8 +72,11 @@ class Pipeline:
         writer = self._writer = EntryWriter(store, options, self._reader.rules, versions, background)
         self._lookup = Lookup(store, checks, matcher)
         recorder = MissRecorder(store, self._lookup, writer, ledger, credentials, options.max_answer_bytes)
-        self._forwarder = Forwarder(store, recorder, ledger, background, options.leases)
-        self._per_input = PerInputCache(store, options, checks, writer, ledger, credentials, background)
+        self._forwarder = Forwarder(
+            store.counters, SingleFlight(store), recorder, ledger, background, options.leases
+        )
+        batch = partial(Batch, store, checks, writer, ledger, credentials)
+        self._per_input = PerInputCache(store, options, SingleFlight(store), background, batch)
         self._refresher = Refresher(options.refresh)
         self._fast_path = FastPath(store, checks, self._refresher, ledger)
         self._shadow = Shadow(store.counters, ledger, background, matcher) if options.shadow else None
@@ -126,7 +131,7 @@ class Pipeline:
             decision, found = await self._lookup.find(state)
         except Exception:
             log.exception("A look-up failed; the request goes upstream.")
-            decision, found = Resolution(miss(replace(request, key=""), Reason.STORE_ERROR))
+            decision, found = miss(replace(request, key=""), Reason.STORE_ERROR), None
         if digest:
             selected = state.upstream if was_selected else None
             self._fast_path.remember(digest, request, selected, isinstance(decision, Serve))

@@ -1,6 +1,7 @@
 """Shadow mode: every request is forwarded, and what would have hit is compared with the real answer."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from rehit.core.counters import Counters
 from rehit.pipeline.background import Background
@@ -14,16 +15,14 @@ from rehit.protocols.screening import all_text
 from rehit.protocols.text import TextApi
 
 
+@dataclass(eq=False)
 class Shadow:
     """Counts what the cache would have saved, and how often its answer differs from the real one."""
 
-    def __init__(
-        self, counters: Counters, ledger: Ledger, background: Background, judge: Matcher | None
-    ) -> None:
-        self._counters = counters
-        self._ledger = ledger
-        self._background = background
-        self._judge = judge
+    _counters: Counters
+    _ledger: Ledger
+    _background: Background
+    _judge: Matcher | None
 
     def comparison(self, state: RequestState, found: Found, kind: str) -> Callable[[Miss], None]:
         """Counts the would-be hit, and returns what to call when the real answer is there."""

@@ -34,6 +34,7 @@ class SingleFlight(Generic[Work]):
     def __init__(self, store: TieredStore, lease_seconds: float = LEASE_SECONDS) -> None:
         self.store = store
         self.lease_seconds = lease_seconds
+        self._is_renewing = False
         self._reset()
         on_fork(child=self._reset)
         on_purge(store, self._forget_all)
@@ -69,7 +70,7 @@ class SingleFlight(Generic[Work]):
         self._work: dict[Hashable, Work] = {}
         self.leases: set[Lease] = set()
         self._lock = threading.Lock()
-        self._is_renewing: bool = False
+        self._is_renewing = False
 
     def _forget_all(self, _: object) -> None:
         self._work = {}

@@ -1,6 +1,7 @@
 """One request to a per-input API: which inputs are stored, the call for the others, and the reply's body."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from time import perf_counter
 
 from msgspec import Struct
@@ -31,22 +32,21 @@ class CallResult(Struct):
     rows: dict[str, Entry] = {}
 
 
+@dataclass(eq=False)
 class Batch:
     """Collects a row for each distinct input of a request, from the store or from the upstream."""
 
-    def __init__(
-        self,
-        state: RequestState,
-        store: TieredStore,
-        checks: EntryChecks,
-        writer: EntryWriter,
-        ledger: Ledger,
-        credentials: CredentialCheck,
-    ) -> None:
+    _store: TieredStore
+    _checks: EntryChecks
+    _writer: EntryWriter
+    _ledger: Ledger
+    _credentials: CredentialCheck
+    state: RequestState
+
+    def __post_init__(self) -> None:
+        state = self.state
         assert isinstance(state.request.api, PerInputApi)
-        self.state, self.api = state, state.request.api
-        self._store, self._checks, self._writer = store, checks, writer
-        self._ledger, self._credentials = ledger, credentials
+        self.api = state.request.api
         identities = self.api.identities(state.query)
         self.keys = [state.key_in(state.call.scope.tenant, identity) for identity in identities]
         self._identities = dict(zip(self.keys, identities, strict=True))

@@ -1,6 +1,8 @@
 """Embeddings, cached input by input: only those not yet seen go upstream, once each."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
@@ -11,36 +13,23 @@ from rehit.pipeline.background import Background
 from rehit.pipeline.decide import Refuse
 from rehit.pipeline.embeddings.batch import Batch, CallResult, tokens_in
 from rehit.pipeline.exchange import Reply
-from rehit.pipeline.forward.entry_writer import EntryWriter
 from rehit.pipeline.forward.forwarder import SERVER_FAILURES
-from rehit.pipeline.lookup.credential_check import CredentialCheck
-from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply import replies, status
-from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.state import RequestState
 from rehit.pipeline.single_flight import SingleFlight
 from rehit.stores.tiered.store import TieredStore
 
 
+@dataclass(eq=False)
 class PerInputCache:
     """Answers a request whose inputs each have an entry of their own."""
 
-    def __init__(
-        self,
-        store: TieredStore,
-        options: PipelineOptions,
-        checks: EntryChecks,
-        writer: EntryWriter,
-        ledger: Ledger,
-        credentials: CredentialCheck,
-        background: Background,
-    ) -> None:
-        self._store = store
-        self._options = options
-        self._background = background
-        self._batch = lambda state: Batch(state, store, checks, writer, ledger, credentials)
-        self._in_flight: SingleFlight[asyncio.Task[CallResult]] = SingleFlight(store)
+    _store: TieredStore
+    _options: PipelineOptions
+    _in_flight: SingleFlight[asyncio.Task[CallResult]]
+    _background: Background
+    _batch: Callable[[RequestState], Batch]
 
     async def answer(self, state: RequestState) -> Reply:
         batch = self._batch(state)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from blake3 import blake3
@@ -20,22 +21,15 @@ from rehit.protocols.screening import all_text
 from rehit.stores.tiered.store import TieredStore
 
 
+@dataclass(eq=False)
 class EntryWriter:
     """Writes all that a request leaves in the store: entries, their copies in a group's pool, and tags."""
 
-    def __init__(
-        self,
-        store: TieredStore,
-        options: PipelineOptions,
-        rules: Rules,
-        versions: Versions,
-        background: Background,
-    ) -> None:
-        self._store = store
-        self._options = options
-        self._rules = rules
-        self._versions = versions
-        self._background = background
+    _store: TieredStore
+    _options: PipelineOptions
+    _rules: Rules
+    _versions: Versions
+    _background: Background
 
     def is_excluded(self, state: RequestState, answer: Answer) -> bool:
         """Whether a rule keeps the answer out of the store."""

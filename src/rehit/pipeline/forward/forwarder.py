@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from time import perf_counter
 
 from msgspec.structs import replace
 
+from rehit.core.counters import Counters
 from rehit.core.reasons import Reason
 from rehit.pipeline.background import Background
 from rehit.pipeline.decide import Forward
@@ -17,28 +19,20 @@ from rehit.pipeline.reply import replies, status
 from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.state import RequestState
 from rehit.pipeline.single_flight import SingleFlight
-from rehit.stores.tiered.store import TieredStore
 
 SERVER_FAILURES = frozenset({500, 502, 503, 504, 529})
 
 
+@dataclass(eq=False)
 class Forwarder:
     """Starts or joins the upstream call for a request, and labels and counts the reply."""
 
-    def __init__(
-        self,
-        store: TieredStore,
-        recorder: MissRecorder,
-        ledger: Ledger,
-        background: Background,
-        uses_leases: bool,
-    ) -> None:
-        self._counters = store.counters
-        self._recorder = recorder
-        self._ledger = ledger
-        self._background = background
-        self._uses_leases = uses_leases
-        self._in_flight: SingleFlight[Fetch] = SingleFlight(store)
+    _counters: Counters
+    _in_flight: SingleFlight[Fetch]
+    _recorder: MissRecorder
+    _ledger: Ledger
+    _background: Background
+    _uses_leases: bool
 
     async def miss(self, state: RequestState, forward: Forward) -> Reply:
         joined = self._joinable(state, forward)

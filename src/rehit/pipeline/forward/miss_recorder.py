@@ -1,6 +1,7 @@
 """What becomes of the upstream's answer to one miss."""
 
 import logging
+from dataclasses import dataclass
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -32,24 +33,16 @@ class Miss(Struct):
     unstored_because: str = ""
 
 
+@dataclass(eq=False)
 class MissRecorder:
     """Counts what each answer cost, stores it, and passes it on to the semantic cache."""
 
-    def __init__(
-        self,
-        store: TieredStore,
-        lookup: Lookup,
-        writer: EntryWriter,
-        ledger: Ledger,
-        credentials: CredentialCheck,
-        max_answer_bytes: int,
-    ) -> None:
-        self._store = store
-        self._lookup = lookup
-        self._writer = writer
-        self._ledger = ledger
-        self._credentials = credentials
-        self.max_answer_bytes = max_answer_bytes
+    _store: TieredStore
+    _lookup: Lookup
+    _writer: EntryWriter
+    _ledger: Ledger
+    _credentials: CredentialCheck
+    max_answer_bytes: int
 
     def note_status(self, state: RequestState, status: int) -> None:
         self._credentials.note(state.request.context, state.request.service, status, state.call.began_at)
