@@ -26,3 +26,8 @@ class MissingExtraError(RehitError, ImportError):
 
 class StoreError(RehitError):
     """A store failed."""
+
+
+def first_line(error: BaseException) -> str:
+    """The first line of another library's error, for quoting in a message."""
+    return str(error).strip().partition("\n")[0]

@@ -5,13 +5,12 @@ A page holds its tokens for every layer and head, so each head keeps its own tok
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
+from rehit.engine.pages.layout import Array
 
 with needs_extra("torch", "Pruning in the engine"):
     import torch
@@ -23,8 +22,6 @@ from rehit.kv.methods.registry import make_selection
 # Other methods need every query of the prompt, a second pass, or layers of different lengths.
 METHODS = ("snapkv", "streaming", "merge", "anchor", "stopwords")
 MIN_KEPT = 64  # Cutting a short prompt would ruin it to free a page or two.
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from rehit.engine.pages.prefixes import PrefixCache
 from rehit.engine.pages.table import PUBLIC, Origin, PageTable
 from rehit.engine.prompts import ContextError, Prompts
 from rehit.engine.sampling import Sampling
-from rehit.engine.scheduler import Pruner, Scheduler
+from rehit.engine.scheduler import Scheduler
 from rehit.engine.sequence import Delta, Generation, Prompt, Sequence
 from rehit.engine.vocabulary import Vocabulary
 from rehit.engine.worker import Worker
@@ -46,7 +46,13 @@ class Runtime:
             raise ConfigError(problem)
         checkpoint = Checkpoint(name)
         self.vocabulary = Vocabulary(checkpoint)
-        pruner = self._make_pruner(checkpoint)
+        pruner = None
+        if options.prune is not None:
+            if min(checkpoint.config.windows) < checkpoint.config.max_tokens:
+                raise ConfigError("prune does not support a model with a sliding window")
+            from rehit.engine.pruning import make_pruner
+
+            pruner = make_pruner(options.prune, options.keep, self.vocabulary.decode)
 
         self.backend = open_backend(checkpoint, options)
         # This compiles the kernels, or loads them.
@@ -138,15 +144,6 @@ class Runtime:
     def _on_pin_result(self, outcome: Delta | Exception) -> None:
         if isinstance(outcome, Exception):
             self.prompts.needs_pin = True
-
-    def _make_pruner(self, checkpoint: Checkpoint) -> Pruner | None:
-        if self._options.prune is None:
-            return None
-        if min(checkpoint.config.windows) < checkpoint.config.max_tokens:
-            raise ConfigError("prune does not support a model with a sliding window")
-        from rehit.engine.pruning import make_pruner
-
-        return make_pruner(self._options.prune, self._options.keep, self.vocabulary.decode)
 
 
 def _reason_not_to_blend(config: ModelConfig, options: EngineOptions) -> str:

@@ -6,7 +6,7 @@ stay cached while there is room, so the sequence can usually resume without a fu
 
 import time
 from collections import deque
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,15 +20,10 @@ from rehit.engine.pages.paging import Pager
 from rehit.engine.pages.table import PageTable, pages_for
 from rehit.engine.sequence import Sequence
 
+if TYPE_CHECKING:
+    from rehit.engine.pruning import Pruner
+
 PRUNING_WINDOW = 32  # a prompt's last tokens, whose queries a pruner sees
-
-
-class Pruner(Protocol):
-    def kept(self, num_prompt_tokens: int, /) -> int: ...
-
-    def prune(
-        self, token_ids: list[int], keys: Array, values: Array, queries: Array, /
-    ) -> tuple[Array, Array]: ...
 
 
 class Scheduler:
@@ -41,7 +36,7 @@ class Scheduler:
         options: EngineOptions,
         meter: Meter,
         blender: Blender,
-        pruner: Pruner | None = None,
+        pruner: "Pruner | None",
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []

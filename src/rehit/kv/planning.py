@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rehit.core.errors import ConfigError
+from rehit.core.errors import ConfigError, first_line
 from rehit.core.extras import needs_extra
 from rehit.core.units import format_size
 from rehit.kv.compression.names import (
@@ -21,7 +21,7 @@ from rehit.kv.compression.names import (
 VALUE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 _MAX_CONFIG_BYTES = 10_000_000
 _MAX_LAYERS = 10_000
-# Marks of caches that are not plain keys and values in every layer.
+# Configuration fields of models whose cache is not plain keys and values in every layer.
 _OTHER_DESIGNS = (
     "kv_lora_rank",
     "is_encoder_decoder",
@@ -152,7 +152,7 @@ def _shape_of(fields: dict[str, Any]) -> Shape:
 
 
 def _sliding_layers(fields: dict[str, Any], num_layers: int) -> list[bool]:
-    """Where the configuration does not say, only Mistral's layers are taken to slide, which errs high."""
+    """Which layers use a sliding window. Without `layer_types`, only Mistral's do, which overestimates."""
     kinds = fields.get("layer_types")
     if kinds is None:
         return [fields.get("model_type") in ("mistral", "mixtral")] * num_layers
@@ -173,7 +173,6 @@ def _find_config(model: str) -> Path:
     try:
         return Path(hf_hub_download(model, "config.json"))
     except Exception as error:  # The hub's client raises many kinds.
-        reason = str(error).strip().partition("\n")[0]
         raise ConfigError(
-            f"{model!r} is not a folder, and its config.json cannot be downloaded: {reason}"
+            f"{model!r} is not a folder, and its config.json cannot be downloaded: {first_line(error)}"
         ) from error

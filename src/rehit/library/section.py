@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,27 +27,21 @@ def write_through(store: TieredStore) -> None:
         store.flush()
 
 
+@dataclass(eq=False)
 class Section:
     """Reads and writes entries under one layer, namespace, model, TTL and set of tags."""
 
-    def __init__(
-        self,
-        store: TieredStore,
-        layer: str,
-        namespace: str,
-        model: str,
-        ttl_seconds: float,
-        tags: tuple[str, ...],
-    ) -> None:
-        self.store = store
-        self.layer = layer
-        self.namespace = namespace
-        self.model = model
-        self._ttl_seconds = ttl_seconds
-        self.tags = tags
-        self.clock = store.clock
-        self.meter = store.counters.meter(layer)
-        self._obeys_refresh = layer in (Layer.FUNCTION, Layer.ANSWER)
+    store: TieredStore
+    layer: str
+    namespace: str
+    model: str
+    ttl_seconds: float
+    tags: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        self.clock = self.store.clock
+        self.meter = self.store.counters.meter(self.layer)
+        self._obeys_refresh = self.layer in (Layer.FUNCTION, Layer.ANSWER)
 
     def key(self, *parts: bytes | str) -> str:
         return derive_key(self.layer, ANONYMOUS, self.namespace, *parts)
@@ -80,7 +75,7 @@ class Section:
             return None
 
     def entry(self, key: str, value: bytes, began_at: float, seconds: float, **fields: Any) -> Entry:
-        until = self.clock() + self._ttl_seconds
+        until = self.clock() + self.ttl_seconds
         return Entry(
             key=key,
             layer=fields.pop("layer", self.layer),
@@ -96,13 +91,13 @@ class Section:
         )
 
     def put(self, entries: Sequence[Entry], seconds: float) -> None:
-        if entries and self._ttl_seconds:
+        if entries and self.ttl_seconds:
             self.store.put_many(entries)
             if seconds > WORTH_A_WRITE_SECONDS:
                 write_through(self.store)
 
     async def aput(self, entries: Sequence[Entry], seconds: float) -> None:
-        if entries and self._ttl_seconds:
+        if entries and self.ttl_seconds:
             await self.store.aput_many(entries)
             if seconds > WORTH_A_WRITE_SECONDS:
                 await asyncio.to_thread(write_through, self.store)
@@ -119,7 +114,7 @@ class Section:
             return False
         # The entry may come from a run with a longer TTL than this one's.
         return entry.pinned or (
-            now < entry.fresh_until and now < entry.created_at + entry.seconds + self._ttl_seconds
+            now < entry.fresh_until and now < entry.created_at + entry.seconds + self.ttl_seconds
         )
 
     def _lacks_tags(self, entry: Entry) -> bool:

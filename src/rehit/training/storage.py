@@ -46,12 +46,8 @@ class Storage:
         self._options = (
             StoreOptions() if max_size is None else StoreOptions(max_bytes=parse_size(max_size, "max_size"))
         )
-        self._layer, self._model, self._ttl_seconds, self._tags = (
-            layer,
-            model,
-            ttl_seconds,
-            checked_tags(tags),
-        )
+        self._layer, self._model = layer, model
+        self._ttl_seconds, self._tags = ttl_seconds, checked_tags(tags)
         self.now()  # opens the store, so that a wrong setting is reported here
 
     @cached_property

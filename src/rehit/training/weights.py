@@ -95,11 +95,7 @@ class ModuleFingerprint:
                 elif name not in _MACHINERY:
                     signature.append(value if type(value) in _PLAIN else _outline(value))
             for tensor in own_tensors(module).values():
-                signature += (
-                    id(tensor),
-                    tensor.requires_grad,
-                    num_writes(tensor),
-                )
+                signature += (id(tensor), tensor.requires_grad, num_writes(tensor))
                 if tensor.layout == torch.strided and tensor.is_contiguous():
                     sample = tensor.view(-1)[:: tensor.numel() // _SAMPLES | 1]
                     pieces.setdefault((tensor.device, tensor.dtype), []).append(sample)

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from rehit.core.errors import ConfigError, RehitError
+from rehit.core.errors import ConfigError, RehitError, first_line
 from rehit.engine.backends.base import Segment
 from rehit.engine.backends.links import Links
 from rehit.engine.backends.sizing import count_threads, page_plan
@@ -103,8 +103,7 @@ def follow(name: str, options: EngineOptions, rank: int, path: str | None = None
                 signal.signal(number, signal.SIG_IGN)
         _run_commands(backend, links)
     except RuntimeError as error:
-        reason = str(error).partition("\n")[0]
-        raise RehitError(f"rank {rank} stops: {reason}") from error
+        raise RehitError(f"rank {rank} stops: {first_line(error)}") from error
 
 
 def _run_commands(backend: TorchBackend, links: Links) -> None:

@@ -36,11 +36,8 @@ class ModelShard:
         return _share(count, self.member, self.tensor_parallel)
 
     def of_layout(self, layout: PageLayout) -> PageLayout:
-        num_layers, num_heads = (
-            layout.num_layers // self.pipeline_parallel,
-            layout.num_heads // self.tensor_parallel,
-        )
-        return replace(layout, num_layers=num_layers, num_heads=num_heads)
+        num_layers = layout.num_layers // self.pipeline_parallel
+        return replace(layout, num_layers=num_layers, num_heads=layout.num_heads // self.tensor_parallel)
 
     def of_page(self, layout: PageLayout) -> tuple[slice, slice]:
         return self.of_layers(layout.num_layers), self.of_heads(layout.num_heads)

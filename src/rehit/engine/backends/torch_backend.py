@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from rehit.core.errors import ConfigError
+from rehit.core.errors import ConfigError, first_line
 from rehit.engine.backends.base import Batch, Segment
 from rehit.engine.backends.device_memory import DeviceMemory, DeviceTable
 from rehit.engine.backends.links import Links
@@ -63,8 +63,7 @@ class TorchBackend:
         try:
             self.memory = DeviceMemory(part.of_layout(layout), *slots, torch.device(device))
         except (RuntimeError, AssertionError, ImportError) as error:  # the device is missing
-            reason = str(error).partition("\n")[0]
-            raise ConfigError(f"cannot put the pool on the device {device!r}: {reason}") from error
+            raise ConfigError(f"cannot put the pool on the device {device!r}: {first_line(error)}") from error
         self.part, self._config, self._device = part, weights.config, device
         self._links: Links | None = None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from rehit.core.errors import ConfigError
+from rehit.core.errors import ConfigError, first_line
 from rehit.engine.models.config import read_config
 
 _INDEX = "model.safetensors.index.json"
@@ -86,5 +86,6 @@ def _find(name: str) -> Path:
     except ConfigError:
         raise
     except Exception as error:  # the hub's client raises many kinds
-        reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"the model {name!r} is not a folder and cannot be downloaded: {reason}") from error
+        raise ConfigError(
+            f"the model {name!r} is not a folder and cannot be downloaded: {first_line(error)}"
+        ) from error

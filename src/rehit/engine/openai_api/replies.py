@@ -75,12 +75,7 @@ class ReplyWriter:
         return {"content": content, "refusal": None}
 
     def _completion_logprobs(self, index: int, deltas: list[Delta]) -> Json:
-        columns: dict[str, list[Any]] = {
-            "tokens": [],
-            "token_logprobs": [],
-            "top_logprobs": [],
-            "text_offset": [],
-        }
+        rows = []
         for delta in deltas:
             assert delta.logprobs is not None
             text, offset = self._spell(delta.token_ids[0]), self._offsets.get(index, 0)
@@ -89,11 +84,9 @@ class ReplyWriter:
             # Tokens that are partial characters decode to the same text. Keep the likeliest.
             for token, logprob in delta.logprobs.top:
                 top.setdefault(self._spell(token), logprob)
-            for column, value in zip(
-                columns.values(), (text, delta.logprobs.chosen, top, offset), strict=True
-            ):
-                column.append(value)
-        return columns
+            rows.append((text, delta.logprobs.chosen, top, offset))
+        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
 
 def usage_of(generations: Sequence[Generation], completion_tokens: int) -> Json:

@@ -12,16 +12,8 @@ _AS_GIVEN = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos"),
     *("presence_penalty", "frequency_penalty"),
 )
-_COMMON = {
-    *_AS_GIVEN,
-    *HARMLESS_FIELDS,
-    "model",
-    "stream_options",
-    "max_tokens",
-    "stop",
-    "logit_bias",
-    "logprobs",
-}
+_PARSED = ("model", "stream_options", "max_tokens", "stop", "logit_bias", "logprobs")
+_COMMON = {*_AS_GIVEN, *_PARSED, *HARMLESS_FIELDS}
 _CHAT_FIELDS = _COMMON | {"messages", "max_completion_tokens", "top_logprobs", "blend"}
 _COMPLETION_FIELDS = _COMMON | {"prompt"}
 

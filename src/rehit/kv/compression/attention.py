@@ -50,19 +50,13 @@ def attend_and_tally(
 ) -> tuple[Tensor, Tensor]:
     """Like `attend`, and also sums each key's attention [B, G, S] from the `real` [B, Q] queries."""
     if queries.shape[2] > QUERY_BLOCK:
-        spans = (slice(start, start + QUERY_BLOCK) for start in range(0, queries.shape[2], QUERY_BLOCK))
         assert visible is not None
-        blocks = [
-            attend_and_tally(
-                queries[:, :, span],
-                keys,
-                values,
-                visible[:, :, span],
-                None if real is None else real[:, span],
-                scaling,
-            )
-            for span in spans
-        ]
+        blocks = []
+        for start in range(0, queries.shape[2], QUERY_BLOCK):
+            span = slice(start, start + QUERY_BLOCK)
+            own = None if real is None else real[:, span]
+            block, mask = queries[:, :, span], visible[:, :, span]
+            blocks.append(attend_and_tally(block, keys, values, mask, own, scaling))
         outputs, received = zip(*blocks, strict=True)
         return torch.cat(outputs, dim=2), torch.stack(received).sum(0)
     # This runs for each layer of each new token, where the number of calls is most of the cost.

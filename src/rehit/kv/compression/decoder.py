@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from rehit.core.errors import ConfigError
+from rehit.core.errors import ConfigError, first_line
 from rehit.kv.compression.attention import Attend
 from rehit.kv.compression.names import MODEL_TYPES
 
@@ -30,12 +30,11 @@ def load_model(name: str, dtype: str = "auto", device: str = "cpu") -> Any:
     try:
         place = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
-        raise ConfigError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
+        raise ConfigError(f"Cannot use the device {device!r}: {first_line(error)}") from error
     try:
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(place)
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"Cannot load the model {name!r}: {reason}") from error
+        raise ConfigError(f"Cannot load the model {name!r}: {first_line(error)}") from error
 
 
 class Decoder:

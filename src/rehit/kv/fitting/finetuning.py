@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rehit.core.errors import ConfigError, InputError
+from rehit.core.errors import ConfigError, InputError, first_line
 from rehit.kv.compression.compressor import Compressor, mean_kl
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History, SequenceState
@@ -90,5 +90,5 @@ def load_adapter(path: Path, decoder: Decoder) -> AnchorAdapter:
         adapter = AnchorAdapter(decoder, **settings)
         adapter.load_state_dict(tensors)
     except (TypeError, RuntimeError) as error:
-        raise InputError(f"{path} is damaged: {str(error).splitlines()[0]} Make it again") from error
+        raise InputError(f"{path} is damaged: {first_line(error)} Make it again") from error
     return adapter.requires_grad_(False).to(decoder.model.dtype)  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from rehit.core.errors import ConfigError
+from rehit.core.errors import ConfigError, first_line
 from rehit.core.extras import needs_extra
 from rehit.training.dataset.folder import Folder, file_digest, key_of, read_checked, write_checked
 
@@ -77,9 +77,9 @@ def _download(name: str) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=list(_FILES), ignore_patterns=_OTHER_FOLDERS))
     except Exception as error:
-        cause = str(error).strip().splitlines()[0]
         raise ConfigError(
-            f"The tokenizer {name!r} is no file or folder, and Hugging Face did not give it: {cause}"
+            f"The tokenizer {name!r} is no file or folder, and Hugging Face did not give it: "
+            f"{first_line(error)}"
         ) from error
 
 
