@@ -1,4 +1,4 @@
-"""Finds a function that the configuration names."""
+"""Finds a function or a plug-in that the configuration names."""
 
 import importlib
 import runpy
@@ -21,3 +21,19 @@ def load_function(reference: str, setting: str) -> Callable[..., Any]:
     if not callable(function):
         raise ConfigError(f"{setting}: {source} has no function {name}")
     return function
+
+
+def entry_point_names(group: str) -> list[str]:
+    from importlib.metadata import entry_points  # slow to import, and seldom needed
+
+    return sorted(entry_points(group=group).names)
+
+
+def load_entry_point(group: str, name: str, description: str) -> Any:
+    """What an installed package registers under the name, or None."""
+    from importlib.metadata import entry_points
+
+    try:
+        return next((point.load() for point in entry_points(group=group, name=name)), None)
+    except Exception as error:
+        raise ConfigError(f"{description} could not be loaded: {error}") from error

@@ -4,12 +4,12 @@ import logging
 import os
 import re
 import secrets
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from rehit.core.errors import ConfigError, StoreError
 from rehit.core.eviction.registry import policy_class
+from rehit.core.loading import entry_point_names, load_entry_point
 from rehit.stores.base import Store
 from rehit.stores.encryption import Keyring
 from rehit.stores.identity import WrongSecretError, private_token, secret_from
@@ -90,7 +90,11 @@ def _open_folder(folder: Path, options: StoreOptions, secret_text: str, codec: R
 def _open_url(
     url: str, scheme: str, options: StoreOptions, secret_text: str, codec: RecordCodec
 ) -> TieredStore:
-    factory = _open_redis if scheme in _REDIS_SCHEMES else _added_factory(scheme)
+    is_redis = scheme in _REDIS_SCHEMES
+    factory = _open_redis if is_redis else load_entry_point(ENTRY_POINTS, scheme, f"the store {scheme}://")
+    if factory is None:
+        known = ", ".join(f"{name}://" for name in (*_REDIS_SCHEMES, *entry_point_names(ENTRY_POINTS)))
+        raise ConfigError(f"{scheme}:// is not a kind of store. Use a folder, `memory`, or one of {known}")
     if not secret_text:
         raise ConfigError(
             f"A {scheme}:// store needs REHIT_SECRET, the same in every process that shares it. "
@@ -115,16 +119,3 @@ def _open_redis(url: str, options: StoreOptions, secret: bytes, codec: RecordCod
     with suppress(StoreError):
         backing.open()
     return backing
-
-
-def _added_factory(scheme: str) -> Callable[[str, StoreOptions, bytes, RecordCodec], Store]:
-    from importlib.metadata import entry_points
-
-    for point in entry_points(group=ENTRY_POINTS, name=scheme):
-        try:
-            return point.load()  # type: ignore[no-any-return]
-        except Exception as error:
-            raise ConfigError(f"the store {scheme}:// could not be loaded: {error}") from error
-    schemes = [*_REDIS_SCHEMES, *(point.name for point in entry_points(group=ENTRY_POINTS))]
-    known = ", ".join(f"{name}://" for name in schemes)
-    raise ConfigError(f"{scheme}:// is not a kind of store. Use a folder, `memory`, or one of {known}")

@@ -5,6 +5,7 @@ from typing import Any
 
 from rehit.core.errors import ConfigError
 from rehit.core.eviction.base import Policy
+from rehit.core.loading import entry_point_names, load_entry_point
 
 ENTRY_POINTS = "rehit.eviction"
 
@@ -20,10 +21,7 @@ _BUILT_IN = {
 
 def policy_names() -> list[str]:
     """Every name that `--eviction` takes."""
-    from importlib.metadata import entry_points  # slow to import, and seldom needed
-
-    added = {point.name for point in entry_points(group=ENTRY_POINTS)}
-    return [*_BUILT_IN, *sorted(added - _BUILT_IN.keys())]
+    return list(dict.fromkeys([*_BUILT_IN, *entry_point_names(ENTRY_POINTS)]))
 
 
 def policy_class(name: str) -> type[Policy[Any]]:
@@ -31,7 +29,9 @@ def policy_class(name: str) -> type[Policy[Any]]:
     if name in _BUILT_IN:
         found = getattr(import_module(f"rehit.core.eviction.{name}"), _BUILT_IN[name])
     else:
-        found = _added(name)
+        found = load_entry_point(ENTRY_POINTS, name, f"the eviction policy {name!r}")
+    if found is None:
+        raise ConfigError(f"eviction must be one of {', '.join(policy_names())}, not {name!r}")
     if not (isinstance(found, type) and issubclass(found, Policy)):
         raise ConfigError(
             f"the eviction policy {name!r} must be a subclass of rehit.core.eviction.base.Policy"
@@ -42,14 +42,3 @@ def policy_class(name: str) -> type[Policy[Any]]:
 def make_policy(name: str, capacity: int) -> Policy[Any]:
     """`capacity` is in the unit of the sizes that will be added: bytes, or pages."""
     return policy_class(name)(capacity)
-
-
-def _added(name: str) -> object:
-    from importlib.metadata import entry_points
-
-    for point in entry_points(group=ENTRY_POINTS, name=name):
-        try:
-            return point.load()
-        except Exception as error:
-            raise ConfigError(f"the eviction policy {name!r} could not be loaded: {error}") from error
-    raise ConfigError(f"eviction must be one of {', '.join(policy_names())}, not {name!r}")

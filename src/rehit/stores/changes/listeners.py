@@ -23,9 +23,20 @@ class FollowedStore(Protocol):
     def scan(self, selector: Selector) -> Iterator[Entry]: ...
 
 
-def on_change(store: FollowedStore, method: Callable[[Change], None]) -> Unsubscribe:
+def on_change(
+    store: FollowedStore,
+    method: Callable[..., None],
+    convert: Callable[[Change], Change | None] = lambda change: change,
+) -> Unsubscribe:
     """Call a bound method with every change, from any thread, without keeping its object alive."""
-    return _relay(store, method, lambda change: change)
+    reference = weakref.WeakMethod(method, lambda _: unsubscribe())
+
+    def relay(change: Change) -> None:
+        if (converted := convert(change)) is not None and (alive := reference()):
+            alive(converted)
+
+    unsubscribe = store.subscribe(relay)
+    return unsubscribe
 
 
 def on_purge(store: FollowedStore, method: Callable[[Purged], None]) -> Unsubscribe:
@@ -37,17 +48,4 @@ def on_purge(store: FollowedStore, method: Callable[[Purged], None]) -> Unsubscr
             return Purged(Selector(), clock())
         return change if isinstance(change, Purged) else None
 
-    return _relay(store, method, as_purge)
-
-
-def _relay(
-    store: FollowedStore, method: Callable[..., None], convert: Callable[[Change], Change | None]
-) -> Unsubscribe:
-    reference = weakref.WeakMethod(method, lambda _: unsubscribe())
-
-    def relay(change: Change) -> None:
-        if (converted := convert(change)) is not None and (alive := reference()):
-            alive(converted)
-
-    unsubscribe = store.subscribe(relay)
-    return unsubscribe
+    return on_change(store, method, as_purge)
