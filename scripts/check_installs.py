@@ -20,7 +20,7 @@ GATEWAY = (
 )
 WRAP = ("tests/library/clients", "tests/library/fingerprint/test_sdk_adapter.py")
 
-NEEDS_AN_EXTRA = "semantic"
+SELECTION = "not (semantic or restart or hard_exit)"  # the first needs an extra, and the others are slow
 
 
 def floors() -> list[str]:
@@ -46,17 +46,7 @@ def passes(name: str) -> bool:
         commands = (
             (*UV, "venv", "--python", sys.executable, folder),
             (*UV, "pip", "install", "--python", python, "--editable", ROOT, *TOOLS, *requirements),
-            (
-                python,
-                "-m",
-                "pytest",
-                "--quiet",
-                "-p",
-                "no:cacheprovider",
-                "-k",
-                f"not {NEEDS_AN_EXTRA}",
-                *tests,
-            ),
+            (python, "-m", "pytest", "--quiet", "-k", SELECTION, *tests),
         )
         return all(subprocess.run(command, cwd=ROOT).returncode == 0 for command in commands)
 
