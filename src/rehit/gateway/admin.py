@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from starlette.applications import Starlette
@@ -19,15 +19,12 @@ from rehit.admin.inspection import find_entry, inspect
 from rehit.admin.purging import purge, purge_report
 from rehit.core.errors import InputError, StoreError
 from rehit.gateway import metrics
-from rehit.gateway.dashboard.routes import api_routes, page_routes
+from rehit.gateway.dashboard.routes import api_routes, page_routes, read_json
 from rehit.pipeline import exchange
 from rehit.pipeline.matcher import Matcher
 from rehit.pipeline.pipeline import Pipeline
 from rehit.stores.tiered.store import TieredStore
 
-Body = TypeVar("Body")
-
-_MAX_BODY_BYTES = 65_536
 _FEEDBACK = "/rehit/api/feedback"
 
 
@@ -115,13 +112,13 @@ class Admin:
         return JSONResponse(described)
 
     async def _purge(self, request: Request) -> Response:
-        filters = msgspec.structs.asdict(await _body(request, _Purge))
+        filters = msgspec.structs.asdict(await read_json(request, _Purge))
         return JSONResponse(purge_report(await asyncio.to_thread(purge, self._store, **filters)))
 
     async def _feedback(self, request: Request) -> Response:
         from rehit.semantic.feedback import take_feedback
 
-        feedback = await _body(request, _Feedback)
+        feedback = await read_json(request, _Feedback)
         entry = await asyncio.to_thread(find_entry, self._store, feedback.key)
         if not self._is_admin(request):
             caller = exchange.Request("POST", _FEEDBACK, request.url.query, request.scope["headers"], b"")
@@ -136,18 +133,6 @@ class Admin:
             take_feedback, self._store, entry, feedback.correct, lambda: purge(self._store, key=entry.key)
         )
         return JSONResponse(purge_report(purged or {}))
-
-
-async def _body(request: Request, kind: type[Body]) -> Body:
-    body = b""
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _MAX_BODY_BYTES:
-            raise HTTPException(413, f"The body is over {_MAX_BODY_BYTES} bytes.")
-    try:
-        return msgspec.json.decode(body.strip() or b"{}", type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise HTTPException(400, f"The body is not valid: {error}") from None
 
 
 def _unauthorised() -> Response:

@@ -14,7 +14,7 @@ from rehit.protocols.text import TextApi
 from rehit.stores.tiered.store import TieredStore
 
 PAGE_SIZE = 50
-SEARCH_SECONDS = 1.0  # then a search returns what it has, and where to go on from
+SEARCH_SECONDS = 1.0  # after this, a search returns its results so far and the next offset
 
 _PREVIEW_CHARS = 200
 _MAX_SHOWN_CHARS = 100_000

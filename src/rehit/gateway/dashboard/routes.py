@@ -1,9 +1,9 @@
-"""The page's files hold no data, and are open. The routes under /rehit/api/ go behind the admin token."""
+"""The dashboard's routes. Its static files hold no data and are public; its API needs the admin token."""
 
 import asyncio
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -13,6 +13,8 @@ from starlette.routing import Route
 
 from rehit.gateway.dashboard.browsing import list_entries, show_entry
 from rehit.stores.tiered.store import TieredStore
+
+Body = TypeVar("Body")
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -66,14 +68,7 @@ def api_routes(store: TieredStore) -> list[Route]:
         return _json(shown)
 
     async def pin(request: Request) -> Response:
-        body = b""
-        async for chunk in request.stream():
-            if len(body := body + chunk) > _MAX_PIN_BYTES:
-                raise HTTPException(413, f"The body is over {_MAX_PIN_BYTES} bytes.")
-        try:
-            wanted = msgspec.json.decode(body, type=_Pin)
-        except (ValueError, RecursionError) as error:
-            raise HTTPException(400, f"The body is not valid: {error}") from None
+        wanted = await read_json(request, _Pin, _MAX_PIN_BYTES)
         if not await asyncio.to_thread(store.set_pinned, wanted.key, wanted.pinned):
             raise HTTPException(404, _GONE)
         return _json(wanted)
@@ -90,6 +85,17 @@ def api_routes(store: TieredStore) -> list[Route]:
         Route("/rehit/api/pin", pin, methods=["POST"]),
         Route("/rehit/api/semantic-hits", semantic_hits),
     ]
+
+
+async def read_json(request: Request, kind: type[Body], max_bytes: int = 65_536) -> Body:
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > max_bytes:
+            raise HTTPException(413, f"The body is over {max_bytes} bytes.")
+    try:
+        return msgspec.json.decode(body.strip() or b"{}", type=kind)
+    except (ValueError, RecursionError) as error:
+        raise HTTPException(400, f"The body is not valid: {error}") from None
 
 
 def _json(value: Any) -> Response:
