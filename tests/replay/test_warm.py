@@ -3,7 +3,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from rehit.core.errors import ConfigError
-from rehit.replay.warm.off_peak import Window
+from rehit.replay.warm.options import Window
 from tests.support.gateway import Gateway, chat_request, is_hit, text_of
 from tests.support.provider import Provider, Scripted, chat_reply
 

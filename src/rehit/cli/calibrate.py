@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
+from rich.console import Console
+from rich.table import Table
 
 from rehit.cli.common import add_setting_arguments, print_json, progress_bar, settings_from
 from rehit.core.errors import ConfigError
@@ -16,19 +18,14 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", type=Path, help="a table with the columns a, b and same")
+    add = parser.add_argument
+    add("file", metavar="FILE", type=Path, help="a table with the columns a, b and same")
     add_setting_arguments(parser, ("embedder", "max_error", "projection"))
-    parser.add_argument(
-        "--plot", metavar="FILE", type=Path, default=Path("calibration.png"), help="(calibration.png)"
-    )
-    parser.add_argument("--no-plot", dest="plot", action="store_const", const=None, help="print only")
-    parser.add_argument(
-        "--save", metavar="FILE", type=Path, help="train a projection, for `serve --projection`"
-    )
-    parser.add_argument(
-        "--dimensions", metavar="N", type=int, help="with --save: compress vectors to N by PCA"
-    )
-    parser.add_argument("--encoding", metavar="NAME", help="for a file that is not Unicode, such as cp1252")
+    add("--plot", metavar="FILE", type=Path, default=Path("calibration.png"), help="(calibration.png)")
+    add("--no-plot", dest="plot", action="store_const", const=None, help="print only")
+    add("--save", metavar="FILE", type=Path, help="train a projection, for `serve --projection`")
+    add("--dimensions", metavar="N", type=int, help="with --save: compress vectors to N by PCA")
+    add("--encoding", metavar="NAME", help="for a file that is not Unicode, such as cp1252")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -71,9 +68,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print(calibration: "Calibration", projection: Path | str) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
     table = Table(title=f"{calibration.pairs:,} pairs, guards on", box=None)
     for heading in ("Similarity", "Hit rate", "Paraphrases hit", "Wrong", "Error", "95% interval"):
         table.add_column(heading, justify="right")
@@ -81,15 +75,9 @@ def _print(calibration: "Calibration", projection: Path | str) -> None:
         is_chosen = point.similarity == calibration.similarity
         if point.error is not None and (step % 5 == 0 or is_chosen):
             low, high = point.error_interval
-            cells = (
-                f"{point.similarity:.2f}",
-                f"{point.hit_rate:.1%}",
-                f"{point.recall:.1%}",
-                f"{point.wrong} of {point.hits}",
-            )
-            table.add_row(
-                *cells, f"{point.error:.1%}", f"{low:.1%} to {high:.1%}", style="bold" if is_chosen else None
-            )
+            rates = f"{point.similarity:.2f}", f"{point.hit_rate:.1%}", f"{point.recall:.1%}"
+            errors = f"{point.wrong} of {point.hits}", f"{point.error:.1%}", f"{low:.1%} to {high:.1%}"
+            table.add_row(*rates, *errors, style="bold" if is_chosen else None)
     Console().print(table)
     if calibration.too_long:
         print(f"Left out {calibration.too_long:,} pairs that are too long for the embedder.")
@@ -97,9 +85,8 @@ def _print(calibration: "Calibration", projection: Path | str) -> None:
     if calibration.similarity is None:
         print(f"No threshold keeps the error within {budget} on these pairs.")
         return
-    flags = f"--semantic --similarity {calibration.similarity}" + (
-        f" --projection {projection}" if projection else ""
-    )
+    projected = f" --projection {projection}" if projection else ""
+    flags = f"--semantic --similarity {calibration.similarity}{projected}"
     print(f"The most hits within {budget}: rehit serve {flags}")
     if not calibration.is_certain:
         print("These pairs are too few to be sure of that: the interval reaches past the budget.")

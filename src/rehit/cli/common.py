@@ -6,8 +6,11 @@ import os
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from rehit.core.errors import ConfigError, StoreError
 from rehit.settings.cache import folder_of, read_config
@@ -30,17 +33,13 @@ def add_setting_arguments(parser: argparse.ArgumentParser, names: Collection[str
         if field.flag is None or (names is not None and field.name not in names):
             continue
         metavar, text = field.flag
-        destination = _PREFIX + field.name
+        add = partial(parser.add_argument, field.option, dest=_PREFIX + field.name, help=text)
         if not metavar:
-            parser.add_argument(
-                field.option, dest=destination, action=argparse.BooleanOptionalAction, help=text
-            )
+            add(action=argparse.BooleanOptionalAction)
         elif field.is_list:
-            parser.add_argument(
-                field.option, dest=destination, action="extend", nargs="+", metavar=metavar, help=text
-            )
+            add(action="extend", nargs="+", metavar=metavar)
         else:
-            parser.add_argument(field.option, dest=destination, metavar=metavar, help=text)
+            add(metavar=metavar)
 
 
 def add_store_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,11 +89,9 @@ def opened_store(
 def store_name(place: str) -> str:
     """Returns the store's location for display, without a URL's password."""
     scheme, is_url, address = place.partition("://")
-    return (
-        f"{scheme}://{address.rpartition('@')[2].partition('?')[0]}"
-        if is_url
-        else str(folder_of(place) or place)
-    )
+    if not is_url:
+        return str(folder_of(place) or place)
+    return f"{scheme}://{address.rpartition('@')[2].partition('?')[0]}"
 
 
 def progress_bar(*columns: Any) -> "Progress":
@@ -106,4 +103,12 @@ def progress_bar(*columns: Any) -> "Progress":
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(msgspec.to_builtins(value), indent=2))
+
+
+def print_result(args: argparse.Namespace, value: object, *lines: str) -> None:
+    """Prints `value` under `--json`, and `lines` otherwise."""
+    if args.json:
+        print_json(value)
+    else:
+        print(*lines, sep="\n")

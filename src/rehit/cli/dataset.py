@@ -4,12 +4,12 @@ import argparse
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import msgspec
 from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from rehit.cli.common import print_json, progress_bar
+from rehit.cli.common import print_result, progress_bar
 from rehit.core.extras import needs_extra
 from rehit.core.loading import load_function
 from rehit.core.units import format_size
@@ -78,30 +78,25 @@ def run(args: argparse.Namespace) -> None:
     if args.chat_template:
         options["chat_template"] = read_text(args.chat_template)
     columns = "Tokenising", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    with progress_bar(*columns) as bar:
+    with progress_bar(*columns) as bar, warnings.catch_warnings():
         task = bar.add_task("", total=None)
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
-            report = build_dataset(
-                args.files,
-                args.tokenizer,
-                args.out,
-                progress=lambda done, total: bar.update(task, completed=done, total=total),
-                **options,
-            )
-    if args.json:
-        print_json(msgspec.to_builtins(report))
-    else:
-        _print(report)
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+        report = build_dataset(
+            args.files,
+            args.tokenizer,
+            args.out,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+            **options,
+        )
+    print_result(args, report, *_lines(report))
 
 
-def _print(report: "BuildReport") -> None:
-    print(
-        f"{report.out}: {report.documents:,} documents, {report.tokens:,} tokens, {format_size(report.bytes)}"
-    )
+def _lines(report: "BuildReport") -> Iterator[str]:
+    size = format_size(report.bytes)
+    yield f"{report.out}: {report.documents:,} documents, {report.tokens:,} tokens, {size}"
     damaged = f" ({report.shards_damaged:,} found damaged)" if report.shards_damaged else ""
-    print(f"Shards: {report.shards_built:,} built{damaged}, {report.shards_reused:,} reused")
+    yield f"Shards: {report.shards_built:,} built{damaged}, {report.shards_reused:,} reused"
     if report.empty:
-        print(f"Empty rows left out: {report.empty:,}")
+        yield f"Empty rows left out: {report.empty:,}"
     if report.skipped:
-        print(f"Bad rows skipped: {report.skipped:,}", *report.first_skipped, sep="\n  ")
+        yield "\n  ".join([f"Bad rows skipped: {report.skipped:,}", *report.first_skipped])

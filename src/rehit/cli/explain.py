@@ -4,10 +4,8 @@ import argparse
 import os
 import re
 
-import msgspec
-
 from rehit.admin.inspection import find_entry
-from rehit.cli.common import add_store_arguments, opened_store, print_json, settings_from
+from rehit.cli.common import add_store_arguments, opened_store, print_result, settings_from
 from rehit.core.errors import InputError
 from rehit.replay.explain.comparison import Divergence, Explanation
 from rehit.replay.explain.sources import explain_miss, explain_pair, read_one, stored_request
@@ -29,10 +27,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         with opened_store(args, must_exist=True, must_last=True) as store:
             explanation = explain_miss(one, store, options, args.path, args.a if _is_key(args.a) else "")
-    if args.json:
-        print_json(msgspec.to_builtins(explanation))
-    else:
-        print("\n".join(_lines(explanation)))
+    print_result(args, explanation, *_lines(explanation))
 
 
 def _is_key(name: str) -> bool:

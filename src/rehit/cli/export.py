@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from rehit.admin.transfer import export_store
-from rehit.cli.common import add_store_arguments, opened_store, print_json
+from rehit.cli.common import add_store_arguments, opened_store, print_result
 from rehit.core.errors import InputError
 from rehit.stores.tiered.store import TieredStore
 
@@ -33,10 +33,8 @@ def run(args: argparse.Namespace) -> None:
             count = _write(store, path)
         except OSError as error:
             raise InputError(f"cannot write {args.file}: {error.strerror}") from None
-    if args.json:
-        print_json({"exported": count})
-    else:
-        print(f"Exported {count:,} entries to {args.file}. A purge does not reach this file.")
+    text = f"Exported {count:,} entries to {args.file}. A purge does not reach this file."
+    print_result(args, {"exported": count}, text)
 
 
 def _is_own_file(store: TieredStore, path: Path) -> bool:
@@ -52,12 +50,9 @@ def _write(store: TieredStore, path: Path) -> int:
             return export_store(store, device)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}-")
     try:
-        with open(descriptor, "wb") as file:
-            if path.suffix.lower() == ".gz":
-                with gzip.GzipFile("", "wb", 6, file) as packed:
-                    count = export_store(store, cast(BinaryIO, packed))
-            else:
-                count = export_store(store, file)
+        is_packed = path.suffix.lower() == ".gz"
+        with open(descriptor, "wb") as file, gzip.GzipFile("", "wb", 6, file) if is_packed else file as out:
+            count = export_store(store, cast(BinaryIO, out))
         os.replace(draft, path)
         return count
     finally:

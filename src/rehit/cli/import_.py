@@ -2,14 +2,24 @@
 
 import argparse
 import os
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rehit.admin.transfer import check_origin, import_store
-from rehit.cli import faq
-from rehit.cli.common import add_store_arguments, opened_store, print_json, settings_from
-from rehit.core.errors import ConfigError
+from rehit.cli.common import add_store_arguments, opened_store, print_result, progress_bar, settings_from
+from rehit.core.entry import INTERNAL_TAG
+from rehit.core.errors import ConfigError, MissingExtraError, RehitError
+from rehit.core.extras import needs_extra
+from rehit.semantic.faq.rows import ANY
+from rehit.semantic.options import upstream_model
 from rehit.settings.cache import folder_of
 from rehit.stores.identity import secret_from
+
+if TYPE_CHECKING:
+    from rehit.semantic.embedders.base import Embedder
+
+_EMBED_FROM = 200  # with fewer rows, the gateway embeds them quickly and the import loads no model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("file", metavar="FILE", nargs="?", type=Path, help="what `rehit export` wrote")
     source.add_argument("--faq", metavar="FILE", type=Path, help="a table of questions and answers to pin")
     add_store_arguments(parser)
-    faq.add_arguments(parser)
+    add = parser.add_argument_group("with --faq").add_argument
+    add("--model", action="append", metavar="NAME", help="whose requests the rows answer; '*' is any")
+    add("--tenant", action="append", metavar="NAME", help="a tenant or group that gets the rows (all)")
+    add("--system", metavar="TEXT", help="the one system prompt that the rows answer under (any)")
+    add("--tag", action="append", metavar="TAG", help="a label to purge the rows by")
+    add("--encoding", metavar="NAME", help="for a file that is not Unicode, such as cp1252")
+    add("--embedder", dest="setting_embedder", metavar="NAME", help="the gateway's (MiniLM)")
 
 
 def run(args: argparse.Namespace) -> None:
     if args.faq:
-        faq.run(args, args.faq)
+        _import_faq(args)
         return
     for name in ("model", "tenant", "system", "tag"):
         if getattr(args, name, None):
@@ -30,17 +46,13 @@ def run(args: argparse.Namespace) -> None:
     _check_before_creating(args)
     with opened_store(args, must_last=True) as store:
         counts = import_store(store, args.file)
-    if args.json:
-        print_json(counts)
-        return
     left_out = [
         f"{count:,} {name.replace('_', ' ')}"
         for name, count in counts.items()
         if count and name != "imported"
     ]
-    print(
-        f"Imported {counts['imported']:,} entries" + (f"; left out {', '.join(left_out)}" if left_out else "")
-    )
+    note = f"; left out {', '.join(left_out)}" if left_out else ""
+    print_result(args, counts, f"Imported {counts['imported']:,} entries{note}")
 
 
 def _check_before_creating(args: argparse.Namespace) -> None:
@@ -50,3 +62,41 @@ def _check_before_creating(args: argparse.Namespace) -> None:
         check_origin(args.file, secret_from(text))
     elif folder and not (folder / "secret").exists():
         check_origin(args.file, None)
+
+
+def _import_faq(args: argparse.Namespace) -> None:
+    from rehit.semantic.faq.importing import PinScope, pin_rows, read_faq
+    from rehit.semantic.faq.superseded import drop_superseded
+
+    if not args.model:
+        raise ConfigError("--faq needs --model: the model whose requests the rows answer, or '*' for any")
+    if any(not name.strip() for name in (*args.model, *(args.tenant or ()), *(args.tag or ()))):
+        raise ConfigError("--model, --tenant and --tag cannot be empty")
+    if any(tag.startswith(INTERNAL_TAG) for tag in args.tag or ()):
+        raise ConfigError(f"--tag may not start with {INTERNAL_TAG}")
+    tenants, models, tags = (
+        tuple(dict.fromkeys(names)) for names in (args.tenant or [ANY], args.model, args.tag or ())
+    )
+    pin_scope = PinScope(tenants, models, ANY if args.system is None else args.system, tags)
+    answers = read_faq(args.faq, args.encoding)
+    with opened_store(args, must_last=True) as store, progress_bar() as progress:
+        embedder = _embedder(settings_from(args).embedder) if len(answers) >= _EMBED_FROM else None
+        task = progress.add_task("Pinning", total=len(answers))
+        entries = pin_rows(store, answers, pin_scope, embedder, lambda count: progress.advance(task, count))
+        replaced = drop_superseded(store, answers, pin_scope)
+    audience = "every tenant" if ANY in tenants else ", ".join(tenants)
+    instead = f", in place of {replaced:,} cached answers" if replaced else ""
+    counts = {"imported": len(answers), "entries": entries, "replaced": replaced}
+    print_result(args, counts, f"Pinned {len(answers):,} rows for {audience}{instead}")
+
+
+def _embedder(name: str) -> "Embedder | None":
+    try:
+        with needs_extra("semantic", "Embedding"):
+            from rehit.semantic.embedders.factory import open_embedder
+        return open_embedder("" if upstream_model(name) else name)
+    except MissingExtraError:
+        return None  # the rows still answer their exact questions
+    except RehitError as error:
+        print(f"rehit: {error}. A gateway with --semantic will embed the rows itself.", file=sys.stderr)
+        return None

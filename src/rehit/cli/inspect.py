@@ -6,8 +6,8 @@ import re
 from urllib.parse import quote
 
 from rehit.admin.inspection import inspect
-from rehit.cli.common import opened_store, print_json
-from rehit.cli.remote import add_target_arguments, ask, target_url
+from rehit.cli.common import print_json
+from rehit.cli.remote import add_target_arguments, ask
 from rehit.core.errors import InputError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -20,11 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     key = args.key.strip().strip('"')
-    if url := target_url(args):
-        entry = ask(args, url, f"inspect?key={quote(key, errors='replace')}", "key")
-    else:
-        with opened_store(args, must_exist=True) as store:
-            entry = inspect(store, key)
+    route = f"inspect?key={quote(key, errors='replace')}"
+    entry = ask(args, route, "key", lambda store: inspect(store, key))
     if entry is None:
         raise InputError(f"there is no entry with the key {key!a}; it may have expired or been purged")
     if args.json:

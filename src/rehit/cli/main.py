@@ -38,7 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name, (module, summary) in _COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=f"{summary}.", allow_abbrev=False)
             if arguments[:1] == [name]:
-                _load(command, module)
+                loaded = import_module(f"rehit.cli.{module}")
+                loaded.add_arguments(command)
+                command.set_defaults(command_to_run=loaded.run, json=False)
+                _add_json_flag(command)
         args = parser.parse_args(arguments)
         if "command_to_run" not in args:
             parser.print_help()
@@ -53,13 +56,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
         sys.exit(141)
-
-
-def _load(command: argparse.ArgumentParser, module_name: str) -> None:
-    module = import_module(f"rehit.cli.{module_name}")
-    module.add_arguments(command)
-    command.set_defaults(command_to_run=module.run, json=False)
-    _add_json_flag(command)
 
 
 def _add_json_flag(parser: argparse.ArgumentParser) -> None:

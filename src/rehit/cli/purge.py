@@ -2,9 +2,10 @@
 
 import argparse
 import sys
+from typing import Any
 
 from rehit.admin.purging import FILTERS, purge, purge_report
-from rehit.cli.common import opened_store, print_json, settings_from, store_name
+from rehit.cli.common import print_result, settings_from, store_name
 from rehit.cli.remote import add_target_arguments, ask, target_url
 
 _HELP = {
@@ -20,13 +21,7 @@ _HELP = {
 class _Once(argparse.Action):
     """Refuses a repeated filter, which would replace the first value and leave that value's entries."""
 
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        args: argparse.Namespace,
-        value: object,
-        option: str | None = None,
-    ) -> None:
+    def __call__(self, parser: argparse.ArgumentParser, args: Any, value: Any, option: Any = None) -> None:
         if getattr(args, self.dest) is not None:
             parser.error(f"{option} can be given once; run a purge for each value")
         setattr(args, self.dest, value)
@@ -44,17 +39,8 @@ def run(args: argparse.Namespace) -> None:
     if args.credential == "-":
         args.credential = sys.stdin.readline().strip()
     filters = {name: getattr(args, name) for name in (*FILTERS, "all")}
-    if url := target_url(args):
-        report = ask(args, url, "purge", "purged", filters)
-    else:
-        with opened_store(args, must_exist=True) as store:
-            report = purge_report(purge(store, **filters))
-    if args.json:
-        print_json(report)
-        return
+    report = ask(args, "purge", "purged", lambda store: purge_report(purge(store, **filters)), filters)
     layers = ", ".join(f"{count:,} {layer}" for layer, count in report["layers"].items())
-    print(
-        f"Purged {report['purged']:,}"
-        + (f" ({layers})" if layers else "")
-        + f" from {url or store_name(settings_from(args).store)}"
-    )
+    purged = f"{report['purged']:,}" + (f" ({layers})" if layers else "")
+    place = target_url(args) or store_name(settings_from(args).store)
+    print_result(args, report, f"Purged {purged} from {place}")

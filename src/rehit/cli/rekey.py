@@ -2,7 +2,7 @@
 
 import argparse
 
-from rehit.cli.common import add_store_arguments, opened_store, print_json
+from rehit.cli.common import add_store_arguments, opened_store, print_result
 from rehit.core.errors import ConfigError
 from rehit.stores.persistent import PersistentStore
 
@@ -16,9 +16,5 @@ def run(args: argparse.Namespace) -> None:
         if not isinstance(store.backing, PersistentStore):
             raise ConfigError("this store keeps nothing at rest that rehit could encrypt")
         count = store.backing.rekey()
-    if args.json:
-        print_json({"encrypted": count})
-    else:
-        print(
-            f"Encrypted {count:,} {'entry' if count == 1 else 'entries'}. Only the first key is needed now."
-        )
+    text = f"Encrypted {count:,} {'entry' if count == 1 else 'entries'}. Only the first key is needed now."
+    print_result(args, {"encrypted": count}, text)

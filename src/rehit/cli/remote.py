@@ -5,13 +5,15 @@ import json
 import os
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from contextlib import suppress
 from http.client import HTTPException
 from typing import Any
 
-from rehit.cli.common import add_store_arguments, settings_from
+from rehit.cli.common import add_store_arguments, opened_store, settings_from
 from rehit.core.errors import ConfigError, RehitError
 from rehit.gateway.admin_token import VARIABLE, admin_token, token_file
+from rehit.stores.tiered.store import TieredStore
 from rehit.upstreams.services import service_root
 
 _TIMEOUT_SECONDS = 120
@@ -38,8 +40,20 @@ def target_url(args: argparse.Namespace) -> str | None:
     return gateway_url(args) if args.gateway or settings_from(args).store == "memory" else None
 
 
-def ask(args: argparse.Namespace, url: str, route: str, field: str, body: object = None) -> Any:
-    """Returns an admin route's reply. A reply that lacks `field` is taken not to come from rehit."""
+def ask(
+    args: argparse.Namespace,
+    route: str,
+    field: str,
+    locally: Callable[[TieredStore], Any],
+    body: object = None,
+) -> Any:
+    """Returns an admin route's reply or, with no gateway to ask, what `locally` makes of the store.
+
+    A reply that lacks `field` is taken not to come from rehit.
+    """
+    if not (url := target_url(args)):
+        with opened_store(args, must_exist=True) as opened:
+            return locally(opened)
     request = urllib.request.Request(
         f"{url}/rehit/api/{route}", None if body is None else json.dumps(body).encode()
     )

@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from rehit.cli.common import add_setting_arguments, print_json, settings_from
+from rehit.cli.common import add_setting_arguments, print_json, progress_bar, settings_from
 from rehit.core.errors import ConfigError
 from rehit.core.eviction.registry import policy_class
 from rehit.replay import analysis, tables
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
     with _progress() as progress:
         report = analysis.replay(args.files, options, progress)
     if args.json:
-        print_json(msgspec.to_builtins(report))
+        print_json(report)
     else:
         _print(report)
     if args.html:
@@ -100,12 +100,7 @@ def _check_output(path: Path, inputs: list[str]) -> None:
 @contextmanager
 def _progress() -> Iterator[analysis.Progress]:
     console = Console(stderr=True, markup=False, highlight=False)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-    )
+    label = TextColumn("{task.description}", markup=False)
     tasks: dict[str, TaskID] = {}
     next_line_at = console.get_time() + 2
 
@@ -118,7 +113,7 @@ def _progress() -> Iterator[analysis.Progress]:
             next_line_at = console.get_time() + _SECONDS_BETWEEN_LINES
             console.print(f"{stage}: {done / total:.0%}" if total else f"{stage}…", soft_wrap=True)
 
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+    with progress_bar(label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()) as bars:
         yield show
 
 
@@ -134,9 +129,8 @@ def _print(report: Report) -> None:
             title = f"\n{layer.name}: hit rate by size (ceiling {curves.ceiling:.2%}). {curves.note}"
             _print_table(console, title.rstrip(), tables.curve_table(curves))
             if tables.has_costs(curves):
-                _print_table(
-                    console, f"\n{layer.name}: share of cost saved", tables.curve_table(curves, True)
-                )
+                title = f"\n{layer.name}: share of cost saved"
+                _print_table(console, title, tables.curve_table(curves, of_cost=True))
     console.print("\nRecommended rehit.toml", style="bold")
     console.print(tables.config_text(report.recommended), soft_wrap=True)
 

@@ -32,10 +32,8 @@ def run(args: argparse.Namespace) -> None:
     settings = settings_from(args)
 
     def announce(url: str) -> None:
-        if args.json:
-            print(msgspec.json.encode({"url": url}).decode(), flush=True)
-        else:
-            print(_banner(settings, url, config_file(args)), flush=True)
+        as_json = msgspec.json.encode({"url": url}).decode()
+        print(as_json if args.json else _banner(settings, url, config_file(args)), flush=True)
 
     if settings.model:
         follow_if_launched(settings.model, settings.engine_options())
@@ -44,11 +42,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _banner(settings: Settings, url: str, config: str | None) -> str:
-    kept_in = (
-        f"${admin_token.VARIABLE}"
-        if os.environ.get(admin_token.VARIABLE)
-        else admin_token.token_file(settings.store)
-    )
+    variable = admin_token.VARIABLE
+    kept_in = f"${variable}" if os.environ.get(variable) else admin_token.token_file(settings.store)
     upstreams = [service_root(url) for service in settings.all_services() for url in replica_urls(service)]
     rows = {
         "upstream": ", ".join(upstreams),

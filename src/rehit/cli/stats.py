@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from rehit.admin.stats import read_stats
-from rehit.cli.common import opened_store, print_json
-from rehit.cli.remote import add_target_arguments, ask, target_url
+from rehit.cli.common import print_json
+from rehit.cli.remote import add_target_arguments, ask
 from rehit.core.units import format_size
 
 _COLUMNS_PER_TABLE = 4
@@ -20,11 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if url := target_url(args):
-        stats = ask(args, url, "stats", "layers")
-    else:
-        with opened_store(args, must_exist=True) as store:
-            stats = read_stats(store)
+    stats = ask(args, "stats", "layers", read_stats)
     if args.json:
         print_json(stats)
         return
@@ -82,11 +78,9 @@ def _notes(stats: Mapping[str, Any]) -> Iterator[str]:
     for title, counts in lists.items():
         if counts:
             yield f"{title}: {_listed(counts)}"
-    provider = stats["provider_cache"]
-    if provider["tokens_read"] or provider["tokens_written"]:
-        yield "Upstream's prompt cache: {tokens_read:,} tokens read, {tokens_written:,} written".format(
-            **provider
-        )
+    read, written = stats["provider_cache"]["tokens_read"], stats["provider_cache"]["tokens_written"]
+    if read or written:
+        yield f"Upstream's prompt cache: {read:,} tokens read, {written:,} written"
     semantic = stats["semantic"]
     if semantic["tenants"] or semantic["audits"]:
         yield _semantic(semantic)

@@ -8,15 +8,16 @@ import sys
 from collections.abc import Callable
 from datetime import datetime
 
-import msgspec
-
-from rehit.cli.common import add_setting_arguments, print_json, progress_bar, settings_from
+from rehit.cli.common import add_setting_arguments, print_result, progress_bar, settings_from
 from rehit.cli.remote import gateway_url
 from rehit.core.errors import ConfigError, RehitError
-from rehit.replay.warm.off_peak import Window
-from rehit.replay.warm.options import WarmOptions
+from rehit.replay.warm.options import WarmOptions, Window
 from rehit.replay.warm.plan import learn_follow_ups, plan_requests
 from rehit.replay.warm.warmer import Warmer, WarmReport
+
+_PASSED_AS_GIVEN = (
+    "key_header model tenant encoding num_follow_ups concurrency max_requests max_tokens max_money".split()
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,10 +55,8 @@ def run(args: argparse.Namespace) -> None:
                 options, follow_ups, lambda done, total: bars.update(task, completed=done, total=total)
             )
             result = asyncio.run(warmer.run(requests))
-    if args.json:
-        print_json(msgspec.to_builtins(result))
-    else:
-        print(f"{result.planned:,} distinct requests; none was sent." if args.dry_run else _summary(result))
+    text = f"{result.planned:,} distinct requests; none was sent." if args.dry_run else _summary(result)
+    print_result(args, result, text)
     if result.failed:
         raise RehitError(f"{result.failed:,} requests failed. The last: {result.last_error!a}")
 
@@ -77,15 +76,7 @@ def _options(args: argparse.Namespace) -> WarmOptions:
         api_key=api_key,
         window=Window.parse(args.between) if args.between else None,
         per_second=args.rate,
-        key_header=args.key_header,
-        model=args.model,
-        tenant=args.tenant,
-        encoding=args.encoding,
-        num_follow_ups=args.num_follow_ups,
-        concurrency=args.concurrency,
-        max_requests=args.max_requests,
-        max_tokens=args.max_tokens,
-        max_money=args.max_money,
+        **{name: getattr(args, name) for name in _PASSED_AS_GIVEN},
     )
 
 

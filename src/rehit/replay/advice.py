@@ -20,7 +20,7 @@ def advise(
         reason = f"Only {main.hit_rate:.1%} of requests repeat. `rehit explain` shows why two of them differ."
         advice.append(Advice("", "", reason))
     if semantic := layers.get("semantic"):
-        advice += _semantic(semantic)
+        advice.append(_semantic(semantic))
     prefix = layers.get("prefix")
     if prefix and prefix.hit_rate >= 0.2:
         reason = f"{prefix.hit_rate:.0%} of prompt blocks repeat an earlier prefix"
@@ -84,12 +84,11 @@ def _ttl(layer: LayerReport, span: float) -> Iterator[Advice]:
             return
 
 
-def _semantic(layer: LayerReport) -> Iterator[Advice]:
+def _semantic(layer: LayerReport) -> Advice:
     gain = f"It would answer {layer.hit_rate:.1%} of the exact misses"
     if layer.hit_rate < _WORTHWHILE:
-        yield Advice("semantic", False, f"{gain}.")
-    elif layer.wrong_hits is None:
-        yield Advice("", "", f"Semantic matching may help. {gain}; --shadow shows how many of them rightly.")
-    else:
-        wrong = layer.wrong_hits / layer.hits
-        yield Advice("semantic", wrong <= 0.05, f"{gain}, {wrong:.1%} of them wrongly.")
+        return Advice("semantic", False, f"{gain}.")
+    if layer.wrong_hits is None:
+        return Advice("", "", f"Semantic matching may help. {gain}; --shadow shows how many of them rightly.")
+    wrong = layer.wrong_hits / layer.hits
+    return Advice("semantic", wrong <= 0.05, f"{gain}, {wrong:.1%} of them wrongly.")

@@ -60,9 +60,7 @@ def replay(paths: Sequence[StrPath], options: ReplayOptions, progress: Progress 
     if not layers:
         raise InputError(f"none of the {traffic.num_requests:,} requests goes to a route that rehit caches")
     stored = [layer for layer in layers.values() if layer.name not in ("semantic", "prefix")]
-    main = (
-        max(stored, key=lambda layer: (layer.name == "exact", layer.lookups)) if stored else layers["prefix"]
-    )
+    main = max(stored or [layers["prefix"]], key=lambda layer: (layer.name == "exact", layer.lookups))
     if traffic.num_uncached_routes:
         notes.append(f"{traffic.num_uncached_routes:,} requests go to routes that rehit does not cache.")
     if traffic.time_problem:
@@ -168,5 +166,5 @@ def _prefix_layer(traffic: Traffic, plan: SimulationPlan) -> LayerReport:
         layer.note += f" of {first} exact misses, in blocks of about {BLOCK_TOKENS} tokens."
         max_blocks = _MAX_PROMPT_BLOCKS
     if stream.num_reused or (num_blocks and traffic.is_trace):
-        layer.curves = chain_curves("prefix", stream.chains, max_blocks, plan)
+        layer.curves = chain_curves(stream.chains, max_blocks, plan)
     return layer

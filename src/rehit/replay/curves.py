@@ -1,9 +1,11 @@
 """Hit rate against size, for every policy."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
+from itertools import starmap
 from multiprocessing import get_context
 from typing import NamedTuple
 
@@ -50,12 +52,12 @@ def key_curves(name: str, stream: Keys, num_requests: int, plan: SimulationPlan)
     return _curves("entries", ceiling.hits / num_requests, list(runs.values()), note)
 
 
-def chain_curves(name: str, chains: Chains, max_blocks: int, plan: SimulationPlan) -> Curves:
+def chain_curves(chains: Chains, max_blocks: int, plan: SimulationPlan) -> Curves:
     head = chains.head(max_blocks)
     note = f"From the first {len(head):,} prompts of {len(chains):,}." if len(head) < len(chains) else ""
     num_blocks, num_distinct = len(head.blocks), max(head.blocks) + 1
     capacities = plan.capacities or _default_capacities(num_distinct)
-    results = _run_all(name, [(head, capacity) for capacity in capacities], plan)
+    results = _run_all("prefix", [(head, capacity) for capacity in capacities], plan)
     runs = [
         Run(policy, capacity, savings.hits / num_blocks)
         for capacity, all_savings in zip(capacities, results, strict=True)
@@ -104,17 +106,14 @@ def _run_all(
     progress = partial(plan.progress, f"Simulating {name}")
     all_savings: list[Savings] = []
     progress(0, len(work))
-    if num_uses < _USES_WORTH_PROCESSES or num_workers < 2:
-        for job in work:
-            all_savings.append(simulate(*job))
+    with ExitStack() as stack:
+        results: Iterator[Savings] = starmap(simulate, work)
+        if num_uses >= _USES_WORTH_PROCESSES and num_workers > 1:
+            pool = ProcessPoolExecutor(num_workers, get_context("spawn"))
+            stack.callback(pool.shutdown, cancel_futures=True)
+            results = pool.map(simulate, *zip(*work, strict=True))
+        for savings in results:
+            all_savings.append(savings)
             progress(len(all_savings), len(work))
-    else:
-        pool = ProcessPoolExecutor(num_workers, get_context("spawn"))
-        try:
-            for savings in pool.map(simulate, *zip(*work, strict=True)):
-                all_savings.append(savings)
-                progress(len(all_savings), len(work))
-        finally:
-            pool.shutdown(cancel_futures=True)
     each = iter(all_savings)
     return [{policy: next(each) for policy in policies} for _ in jobs]

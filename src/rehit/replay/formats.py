@@ -17,24 +17,13 @@ from rehit.files.source import Progress, StrPath, open_source, suffix_of
 from rehit.files.text import MAX_LINE_BYTES, lines_of
 from rehit.protocols.json_text import dumps
 from rehit.protocols.registry import batch_api, guess_api
-from rehit.replay.dialogues import Messages, messages_in, question_in
-from rehit.replay.fields import amount_of, holds_object, timestamp_of, token_count, unpacked
+from rehit.replay import cells
+from rehit.replay.cells import Messages, unpacked
 from rehit.replay.log import LOG_VERSION, LogRecord
 
 UNNAMED_MODEL = "unnamed"
 
-_QUESTIONS = (
-    "question",
-    "prompt",
-    "text",
-    "query",
-    "input",
-    "instruction",
-    "message",
-    "content",
-    "q",
-    "body",
-)
+_QUESTIONS = "question prompt text query input instruction message content q body".split()
 _SAMPLING = ("temperature", "top_p", "max_tokens", "seed")
 _JSON_CELLS = {"tools": list, "response_format": dict}
 _DIALOGUES = ("turns", "history", "conversations", "conversation")
@@ -135,7 +124,7 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
     if "rehit_log" in fields:
         return [_recorded(row)]
     for name in ("request", "params", "body"):
-        if holds_object(fields.get(name)):
+        if cells.holds_object(fields.get(name)):
             return [_with_route(row, _with_metadata(row, unpacked(row, name, dict)))]
     # A row with JSON types is a request body. A workbook's numbers and dates do not make it one.
     is_typed = is_json or any(
@@ -145,15 +134,15 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
     if "messages" in fields or (is_typed and "model" in fields and ("prompt" in fields or "input" in fields)):
         if is_typed:
             body = {name: value for name, value in fields.items() if name not in _METADATA}
+            if "messages" in fields:
+                body["messages"] = unpacked(row, "messages", list)
         else:
             body = _chat(row, model, unpacked(row, "messages", list))
-        if is_typed and "messages" in fields:
-            body["messages"] = unpacked(row, "messages", list)
         body.setdefault("model", model or UNNAMED_MODEL)
         return [_with_route(row, _with_metadata(row, body))]
     for name in _QUESTIONS:
         if name in fields:
-            body = _chat(row, model, question_in(row, name))
+            body = _chat(row, model, cells.question_in(row, name))
             if "embed" in body["model"].lower():
                 body = {"model": body["model"], "input": row.text(name)}
             return [_with_metadata(row, body)]
@@ -170,7 +159,7 @@ def _blocks(row: Row) -> Blocks:
     ids = unpacked(row, "hash_ids", list)
     if not all(type(block) in (int, str) or (type(block) is float and block % 1 == 0) for block in ids):
         raise row.error("'hash_ids' must hold whole numbers or texts")
-    return Blocks(ids, token_count(row, "input_length"), row)
+    return Blocks(ids, cells.token_count(row, "input_length"), row)
 
 
 def _recorded(row: Row) -> Logged:
@@ -182,22 +171,11 @@ def _recorded(row: Row) -> Logged:
         body = b64decode(record.body_base64) if record.body is None else dumps(record.body)
     except ValueError as error:
         raise row.error(f"this is not a recorded request: {error}") from None
-    copied = (
-        "path",
-        "headers",
-        "tenant",
-        "time",
-        "bypass",
-        "failed",
-        "answer",
-        "answer_bytes",
-        "usage",
-        "seconds",
-    )
+    copied = set(LogRecord.__struct_fields__) & set(Logged.__struct_fields__) - {"body"}
     return Logged(body=body, row=row, **{name: getattr(record, name) for name in copied})
 
 
-def _settings(row: Row, model: str) -> dict[str, Any]:
+def _chat(row: Row, model: str, messages: Messages) -> dict[str, Any]:
     body: dict[str, Any] = {"model": row.text("model") if row.has("model") else model or UNNAMED_MODEL}
     for name in _SAMPLING:
         if name in row.fields and row.has(name):
@@ -206,17 +184,13 @@ def _settings(row: Row, model: str) -> dict[str, Any]:
         cell = row.fields.get(name)
         if isinstance(cell, kind) or (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
             body[name] = unpacked(row, name, kind)
-    return body
-
-
-def _chat(row: Row, model: str, messages: Messages) -> dict[str, Any]:
     system = [{"role": "system", "content": row.text("system")}] if row.has("system") else []
-    return _settings(row, model) | {"messages": [*system, *messages]}
+    return body | {"messages": [*system, *messages]}
 
 
 def _dialogue(row: Row, model: str, turns: list[Any]) -> list[Logged]:
     """A request for each of the user's turns."""
-    messages = messages_in(row, turns)
+    messages = cells.messages_in(row, turns)
     requests = []
     for at, message in enumerate(messages):
         if message["role"] == "user":
@@ -256,18 +230,18 @@ def _with_metadata(row: Row, body: dict[str, Any]) -> Logged:
     if _METADATA.keys().isdisjoint(fields):
         return logged
     try:
-        logged.time = timestamp_of(row) if row.has("time") else None
+        logged.time = cells.timestamp_of(row) if row.has("time") else None
     except BadRow as error:  # only the TTL analysis needs the time
         logged.time_problem = str(error)
     logged.tenant = row.text("tenant") if row.has("tenant") else ""
     logged.label = row.text("label") if row.has("label") else ""
-    logged.cost = amount_of(row, "cost")
-    logged.seconds = amount_of(row, "seconds") or amount_of(row, "latency_ms") / 1000
+    logged.cost = cells.amount_of(row, "cost")
+    logged.seconds = cells.amount_of(row, "seconds") or cells.amount_of(row, "latency_ms") / 1000
     answer = fields.get("answer")
     logged.answer = answer if isinstance(answer, str) and answer.strip() else None
     usage = fields.get("usage", answer.get("usage") if isinstance(answer, dict) else None)
     if isinstance(usage, dict):
         logged.usage = api.usage(usage)
     elif row.has("input_length") or row.has("output_length"):
-        logged.usage = Usage(token_count(row, "input_length"), token_count(row, "output_length"))
+        logged.usage = Usage(cells.token_count(row, "input_length"), cells.token_count(row, "output_length"))
     return logged

@@ -39,11 +39,9 @@ def render_page(report: Report, title: str) -> str:
         if curves := layer.curves:
             for of_cost in (False, True) if has_costs(curves) else (False,):
                 what = "share of cost saved" if of_cost else "hit rate"
-                parts.append(
-                    f"<h2>{escape(layer.name.capitalize())}: {what} by size</h2><p>{escape(curves.note)}</p>"
-                )
-                parts.append(
-                    f'<div class="pair">{_plot(curves, of_cost)}{_table(curve_table(curves, of_cost))}</div>'
+                parts += (
+                    f"<h2>{escape(layer.name.capitalize())}: {what} by size</h2><p>{escape(curves.note)}</p>",
+                    f'<div class="pair">{_plot(curves, of_cost)}{_table(curve_table(curves, of_cost))}</div>',
                 )
     parts.append(
         "<p>The ceiling is a cache with no limit. Belady's rule knows the future: no policy hits more.</p>"

@@ -29,9 +29,7 @@ class _ScriptedUpstream:
     """An upstream that answers every call with `text`."""
 
     service = "replay"
-
-    def __init__(self) -> None:
-        self.text = ""
+    text = ""
 
     async def send(self, call: Call) -> Reply:
         assert isinstance(call.api, TextApi) and call.query is not None
@@ -69,15 +67,10 @@ def semantic_layer(
         (logged.label if has_labels else logged.answer) or f"answer {at}"
         for at, logged in enumerate(questions)
     ]
-    rights = asyncio.run(
-        _match(
-            questions,
-            texts,
-            PipelineOptions(ignore=pipeline.ignore, vary_headers=pipeline.vary_headers, store_requests=False),
-            semantic,
-            progress,
-        )
+    options = PipelineOptions(
+        ignore=pipeline.ignore, vary_headers=pipeline.vary_headers, store_requests=False
     )
+    rights = asyncio.run(_match(questions, texts, options, semantic, progress))
 
     answers = traffic.layers[Layer.ANSWER]
     numbers = [chosen[at][1] for at in rights]
@@ -112,15 +105,10 @@ async def _match(
     """Maps the position of each question that got a semantic hit to whether the hit was right."""
     from rehit.semantic.factory import open_matcher
 
-    store = open_store("memory", StoreOptions(eviction="lru", encryption_key=""))
-    try:
+    with open_store("memory", StoreOptions(eviction="lru", encryption_key="")) as store:
         matcher = open_matcher(store, semantic, offline=True)
-        pipeline, script, keyer, rights = (
-            Pipeline(store, options, matcher),
-            _ScriptedUpstream(),
-            Keyer(options),
-            {},
-        )
+        pipeline, script, keyer = Pipeline(store, options, matcher), _ScriptedUpstream(), Keyer(options)
+        rights = {}
         try:
             await matcher.start()
             for at, (logged, text) in enumerate(zip(questions, texts, strict=True)):
@@ -138,8 +126,6 @@ async def _match(
         finally:
             await pipeline.aclose()
         return rights
-    finally:
-        store.close()
 
 
 async def _paraphrase_served(keyed: Keyed, api: TextApi, reply: Reply) -> str | None:

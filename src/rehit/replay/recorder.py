@@ -26,8 +26,7 @@ from rehit.protocols.json_text import dumps
 from rehit.protocols.registry import find_api
 from rehit.protocols.screening import all_text
 from rehit.protocols.text import TextApi
-from rehit.replay.log import LOG_VERSION, LogRecord
-from rehit.replay.masking import masked
+from rehit.replay.log import LOG_VERSION, LogRecord, masked
 
 log = logging.getLogger("rehit")
 
@@ -166,13 +165,10 @@ class Recorder:
             record.bypass = "credential"
             return record
         self._add_request(record, request, context)
-        if is_json:
-            if _reads_back(body):
-                record.body = body
-            else:
-                record.body_base64 = b64encode(dumps(body)).decode()
+        if is_json and _reads_back(body):
+            record.body = body
         else:
-            record.body_base64 = b64encode(request.body).decode()
+            record.body_base64 = b64encode(dumps(body) if is_json else request.body).decode()
         record.failed = answer is None
         if answer:
             record.usage, record.answer_bytes = answer.usage, len(answer.body)

@@ -27,11 +27,10 @@ def simulate(stream: Keys | Chains, policy: str, capacity: int) -> Savings:
         if policy == BELADY:
             return Savings(_belady(stream.uses, zip(stream.uses), capacity), 0.0)
         return _run_keys(stream, policy, capacity)
-    hits = (
-        _belady(stream.blocks, stream, capacity)
-        if policy == BELADY
-        else _run_chains(stream, policy, capacity)
-    )
+    if policy == BELADY:
+        hits = _belady(stream.blocks, stream, capacity)
+    else:
+        hits = _run_chains(stream, policy, capacity)
     return Savings(hits, hits)
 
 

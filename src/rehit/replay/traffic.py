@@ -109,7 +109,7 @@ class Traffic:
             self.questions.append((logged, self.layers[api.layer].num_keys))
             logged.row = None
         self.num_messages_api += api.needs_breakpoints
-        text = prompt_text(api, keyed)
+        text = shrink_media("".join([f"<{part.role}>{part.text}" for part in api.prefix(keyed.query)]))
         usage = logged.usage
         if usage is None:
             self.tokens_are_estimated = True
@@ -149,10 +149,6 @@ class Traffic:
             return False
         stream.bypassed[reason] += 1
         return True
-
-
-def prompt_text(api: TextApi, keyed: Keyed) -> str:
-    return shrink_media("".join([f"<{segment.role}>{segment.text}" for segment in api.prefix(keyed.query)]))
 
 
 def shrink_media(text: str) -> str:

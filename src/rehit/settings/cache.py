@@ -89,14 +89,17 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def pipeline_options(self) -> PipelineOptions:
-        shared = set(PipelineOptions.__struct_fields__) & set(self.__struct_fields__)
-        return PipelineOptions(**{name: getattr(self, name) for name in shared})
+        return PipelineOptions(**self._shared_with(PipelineOptions))
 
     def semantic_options(self) -> SemanticOptions:
         if self.similarity is not None and not self.semantic:
             raise ConfigError("--similarity goes with --semantic")
-        shared = set(SemanticOptions.__struct_fields__) & set(self.__struct_fields__)
-        return SemanticOptions(enabled=self.semantic, **{name: getattr(self, name) for name in shared})
+        return SemanticOptions(enabled=self.semantic, **self._shared_with(SemanticOptions))
+
+    def _shared_with(self, kind: type[msgspec.Struct]) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in kind.__struct_fields__ if name in self.__struct_fields__
+        }
 
 
 def folder_of(store: str) -> Path | None:

@@ -96,8 +96,7 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
     )
 
     def engine_options(self) -> EngineOptions:
-        shared = set(EngineOptions.__struct_fields__) & set(self.__struct_fields__)
-        return EngineOptions(**{name: getattr(self, name) for name in shared})
+        return EngineOptions(**self._shared_with(EngineOptions))
 
     def all_services(self) -> tuple[Service, ...]:
         """`--upstream` comes last, and takes what no table does."""

@@ -1,7 +1,6 @@
 """Fills a settings struct from flags, `REHIT_*` variables and a file's table, in that order of priority."""
 
 import difflib
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
@@ -101,13 +100,11 @@ def _converted(field: Field, value: Any, where: str) -> Any:
     try:
         return msgspec.convert(value, field.type, strict=False)
     except msgspec.ValidationError as error:
-        complaint = re.sub(r"`\$", "`" + field.name, str(error)).replace(
-            "Object contains unknown field", "unknown key"
-        )
-        choices = [choice for choice in get_args(field.type) if isinstance(choice, str)]
-        raise ConfigError(
-            f"{where}: {complaint}" + (f"; choose {', '.join(choices)}" if choices else "")
-        ) from None
+        complaint = str(error).replace("`$", f"`{field.name}")
+        complaint = complaint.replace("Object contains unknown field", "unknown key")
+        if choices := [choice for choice in get_args(field.type) if isinstance(choice, str)]:
+            complaint += f"; choose {', '.join(choices)}"
+        raise ConfigError(f"{where}: {complaint}") from None
 
 
 def _underscored(value: Any, name: str) -> Any:

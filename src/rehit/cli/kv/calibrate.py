@@ -4,19 +4,12 @@ import argparse
 from pathlib import Path
 
 from rehit.cli.common import print_json
-from rehit.cli.kv.shared import (
-    PATHS,
-    add_model_arguments,
-    at_least,
-    open_decoder_for_fitting,
-    require_torch,
-    track,
-)
+from rehit.cli.kv import shared
+from rehit.cli.kv.shared import PATHS, at_least, track
 from rehit.core.units import format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
     add = parser.add_argument
     add("--text", **PATHS, help="text like your prompts: files, or folders of *.txt")
     add("--tokens", type=at_least(1024), default=16384, metavar="N", help="how many to fit on (16384)")
@@ -24,12 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require_torch()
     from rehit.kv.compression.saved import check_writable
     from rehit.kv.fitting import calibration, corpus
 
     documents = corpus.read_documents(args.text, ".txt") if args.text else None
-    decoder = open_decoder_for_fitting(args)
+    decoder = shared.open_decoder_for_fitting(args)
     path = args.out or calibration.default_path(decoder)
     check_writable(path)
     samples = calibration.calibration_samples(decoder, args.tokens, documents)

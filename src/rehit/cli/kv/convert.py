@@ -5,39 +5,28 @@ import warnings
 from pathlib import Path
 
 from rehit.cli.common import print_json
-from rehit.cli.kv.shared import (
-    PATHS,
-    add_model_arguments,
-    add_training_arguments,
-    at_least,
-    fitting_length,
-    open_decoder,
-    print_table,
-    require_torch,
-    track,
-)
+from rehit.cli.kv import shared
+from rehit.cli.kv.shared import PATHS, at_least, track
 from rehit.kv.compression.names import MODEL_TYPES
 
 _TOKENS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
     add = parser.add_argument
     add("--kv-heads", type=at_least(1), required=True, metavar="N", help="how many to leave; 1 is MQA")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder for the model")
     add("--text", **PATHS, help="to train on: files, or folders of *.txt (Python's reference and library)")
-    add_training_arguments(parser, steps=100, tokens=_TOKENS, learning_rate=5e-4)
+    shared.add_training_arguments(parser, steps=100, tokens=_TOKENS, learning_rate=5e-4)
 
 
 def run(args: argparse.Namespace) -> None:
-    require_torch()
     from rehit.kv.compression.saved import check_new_folder
     from rehit.kv.fitting import conversion, corpus
 
     check_new_folder(args.out)
     documents = corpus.read_documents(args.text, ".txt") if args.text else None
-    decoder = open_decoder(args)
+    decoder = shared.open_decoder(args)
     model = conversion.pool_heads(decoder, args.kv_heads)
     if model.config.model_type not in MODEL_TYPES:
         warnings.warn(
@@ -45,14 +34,12 @@ def run(args: argparse.Namespace) -> None:
             "but rehit's engine and rehit.kv.compress do not.",
             stacklevel=1,
         )
-    length = fitting_length(args.tokens, decoder.max_positions, default=_TOKENS)
+    length = shared.fitting_length(args.tokens, decoder.max_positions, default=_TOKENS)
     training, held_out = conversion.split_samples(decoder, length, args.steps, documents)
     perplexity = {"before": conversion.perplexity(decoder.model, held_out)}
     perplexity["pooled"] = conversion.perplexity(model, held_out)
-    for _ in track(
-        conversion.uptrain(model, training, args.steps, args.learning_rate), "Training", args.steps
-    ):
-        pass
+    steps = conversion.uptrain(model, training, args.steps, args.learning_rate)
+    list(track(steps, "Training", args.steps))
     perplexity["after"] = conversion.perplexity(model, held_out)
     conversion.save_model(args.out, model, decoder.tokenizer)
 
@@ -66,5 +53,5 @@ def run(args: argparse.Namespace) -> None:
         (name, f"{sizes.get(key, sizes['after']):,}", f"{perplexity[key]:,.2f}")
         for key, name in stages.items()
     ]
-    print_table(("Model", "KV bytes a token", "Perplexity"), rows)
+    shared.print_table(("Model", "KV bytes a token", "Perplexity"), rows)
     print(f"Perplexity is on {len(held_out) * length:,} held-out tokens. The model is in {args.out}")

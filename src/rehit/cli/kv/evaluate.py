@@ -8,22 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from rehit.cli.common import print_json
-from rehit.cli.kv.shared import (
-    PATHS,
-    add_model_arguments,
-    at_least,
-    fitting_length,
-    open_decoder,
-    print_table,
-    require_torch,
-    track,
-)
+from rehit.cli.kv import shared
+from rehit.cli.kv.shared import PATHS, at_least, track
 from rehit.core.errors import ConfigError
 from rehit.core.units import format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
     add = parser.add_argument
     add("--methods", nargs="+", metavar="NAME", help="such as snapkv or kvzip+int4 (all of them)")
     add("--keep", nargs="+", type=float, default=[0.1, 0.3], metavar="SHARE", help="budgets (0.1 0.3)")
@@ -37,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require_torch()
     from rehit.kv.compression.names import METHODS
     from rehit.kv.compression.saved import check_writable
     from rehit.kv.evaluation import plot, runner, summary, tasks
@@ -45,20 +35,21 @@ def run(args: argparse.Namespace) -> None:
 
     names = [name for each in args.methods or (*METHODS, "kvzip+int4") for name in each.split(",")]
     budgets = runner.budgets_to_try(names, args.keep)
-    picture = args.plot
-    if picture.suffix.lower() not in plot.FORMATS:
-        raise ConfigError(f"--plot must end in one of {', '.join(plot.FORMATS)}, not {picture.name!r}")
-    check_writable(picture)
+    if args.plot.suffix.lower() not in plot.FORMATS:
+        raise ConfigError(f"--plot must end in one of {', '.join(plot.FORMATS)}, not {args.plot.name!r}")
+    check_writable(args.plot)
     text = corpus.read_documents(args.text, ".txt") if args.text else corpus.python_prose(held_out=True)
     source = corpus.read_documents(args.code, ".py") if args.code else corpus.python_code(held_out=True)
-    decoder = open_decoder(args)
+    decoder = shared.open_decoder(args)
     if decoder.is_emulated:
         warnings.warn(
             "This processor is slow in 16 bits. --dtype float32 is several times faster, "
             "with a cache twice as large.",
             stacklevel=1,
         )
-    length = fitting_length(args.tokens, decoder.max_positions - tasks.ROOM_AFTER_CONTEXT, default=1000)
+    length = shared.fitting_length(
+        args.tokens, decoder.max_positions - tasks.ROOM_AFTER_CONTEXT, default=1000
+    )
     prose = tasks.prose_passages(decoder, text, length, args.samples)
     code = tasks.code_passages(decoder, source, length, args.samples)
 
@@ -68,14 +59,14 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         results = [{name: _plain(value) for name, value in asdict(row).items()} for row in rows]
         sizes = {"tokens": length, "prose_samples": len(prose), "code_samples": len(code)}
-        print_json({"model": args.model, **sizes, "plot": str(picture), "results": results})
+        print_json({"model": args.model, **sizes, "plot": str(args.plot), "results": results})
     else:
         print(title)
-        print_table(summary.HEADER, (row.cells() for row in rows))
+        shared.print_table(summary.HEADER, (row.cells() for row in rows))
         for method, size in {row.method: row.shared_bytes for row in rows if row.shared_bytes}.items():
             print(f"{method} also holds {format_size(size)} of predictors, once for all sequences.")
-    plot.save_plot(rows, title, picture)
-    print(f"The plot is in {picture}", file=sys.stderr)
+    plot.save_plot(rows, title, args.plot)
+    print(f"The plot is in {args.plot}", file=sys.stderr)
 
 
 def _plain(value: Any) -> Any:

@@ -5,40 +5,30 @@ from pathlib import Path
 from statistics import fmean
 
 from rehit.cli.common import print_json
-from rehit.cli.kv.shared import (
-    PATHS,
-    add_model_arguments,
-    add_training_arguments,
-    at_least,
-    fitting_length,
-    open_decoder_for_fitting,
-    require_torch,
-    track,
-)
+from rehit.cli.kv import shared
+from rehit.cli.kv.shared import PATHS, at_least, track
 
 _TOKENS = 512
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="FILE", help="where to save the adapter")
     add("--code", **PATHS, help="files, or folders of *.py (Python's standard library)")
     add("--rank", type=at_least(1), default=32, metavar="N", help="of LoRA (32)")
     add("--window", type=at_least(0), default=64, metavar="N", help="latest tokens that stay (64)")
     add("--whole-layers", type=at_least(0), metavar="N", help="layers left uncompressed (one in seven)")
-    add_training_arguments(parser, steps=64, tokens=_TOKENS, learning_rate=1e-3)
+    shared.add_training_arguments(parser, steps=64, tokens=_TOKENS, learning_rate=1e-3)
 
 
 def run(args: argparse.Namespace) -> None:
-    require_torch()
     from rehit.kv.compression.saved import check_writable
     from rehit.kv.fitting import corpus, finetuning
 
     check_writable(args.out)
     source = corpus.read_documents(args.code, ".py") if args.code else None
-    decoder = open_decoder_for_fitting(args)
-    length = fitting_length(args.tokens, decoder.max_positions, default=_TOKENS)
+    decoder = shared.open_decoder_for_fitting(args)
+    length = shared.fitting_length(args.tokens, decoder.max_positions, default=_TOKENS)
     samples = finetuning.training_samples(decoder, length, args.steps, source)
     adapter = finetuning.new_adapter(decoder, samples, args.rank, args.window, args.whole_layers)
     steps = finetuning.train(decoder, adapter, samples, args.steps, args.learning_rate)

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,7 +11,6 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from rehit.core.errors import ConfigError
-from rehit.core.extras import needs_extra
 
 if TYPE_CHECKING:
     from rehit.kv.compression.decoder import Decoder
@@ -20,21 +18,6 @@ if TYPE_CHECKING:
 PATHS: dict[str, Any] = {"nargs": "+", "type": Path, "metavar": "PATH"}
 
 _Item = TypeVar("_Item")
-
-
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="cpu", help="a torch device (cpu)")
-    dtypes = ("auto", "float32", "bfloat16", "float16")
-    parser.add_argument("--dtype", choices=dtypes, default="auto", help="auto is the checkpoint's")
-
-
-def require_torch() -> None:
-    with needs_extra("torch", "KV compression"):
-        import torch  # noqa: F401
-        import transformers
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
 
 
 def open_decoder(args: argparse.Namespace) -> "Decoder":

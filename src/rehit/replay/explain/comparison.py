@@ -63,9 +63,7 @@ def compare(one: Keyed, other: Keyed, configured: Sequence[IgnoreRule] = ()) -> 
     explanation = Explanation(same_key=one.key() == other.key() and not bypass, summary="")
     fixes = [_SCOPE_FIXES[difference.field] for difference in scope if difference.field in _SCOPE_FIXES]
     rules: list[IgnoreRule] = []
-    explanation.differences += (
-        FieldDifference(difference.field, *difference.excerpts()) for difference in scope
-    )
+    explanation.differences += (FieldDifference(each.field, *each.excerpts()) for each in scope)
     for difference in found:
         note, fix, own_rules = _diagnose(difference, one)
         explanation.differences.append(FieldDifference(difference.field, *difference.excerpts(), note))
@@ -104,11 +102,10 @@ def _identity(keyed: Keyed, rules: Sequence[IgnoreRule]) -> bytes:
 
 
 def _summary(explanation: Explanation, one: Keyed, other: Keyed) -> str:
+    if one.bypass and other.bypass:
+        return f"Neither request is cached ({one.bypass})."
     if bypass := one.bypass or other.bypass:
-        which = (
-            "Neither request is" if one.bypass and other.bypass else f"{'A' if one.bypass else 'B'} is never"
-        )
-        return f"{which} cached ({bypass})."
+        return f"{'A' if one.bypass else 'B'} is never cached ({bypass})."
     if explanation.same_key:
         harmless = dict.fromkeys(
             str(found.path[0]) for found in differences(one.query.body, other.query.body) if found.path
@@ -136,8 +133,7 @@ def _diagnose(difference: Difference, keyed: Keyed) -> tuple[str, str, list[Igno
         if len(names) == len(path) and path[0] != "response_format" and names_volatile_field(names[-1]):
             fix = f"Every field that rehit does not know counts in the key, and so does {difference.field}."
             return "per request", fix, [IgnoreRule(field=difference.field)]
-        return "", "", []
-    if not (isinstance(one, str) and isinstance(other, str)):
+    if not (role and isinstance(one, str) and isinstance(other, str)):
         return "", "", []
     if one.split() == other.split():
         return "white space", f"Trim or normalise the white space in {difference.field}.", []
@@ -179,17 +175,15 @@ def _divergence(one: list[Segment], other: list[Segment]) -> tuple[Divergence, s
         f"{volatile[0].kind.capitalize()} in {place} costs {divergence.lost:.0%} of this prefix. "
         "Remove it, or move it to the end of the prompt: no ignore rule restores a prefix."
     )
-    return divergence, fix if divergence.lost >= 0.005 and (
-        at < len(one) - 1 or divergence.lost >= 0.5
-    ) else ""
+    is_worth_fixing = divergence.lost >= (0.005 if at < len(one) - 1 else 0.5)
+    return divergence, fix if is_worth_fixing else ""
 
 
 def _first_volatile(one: str, other: str) -> list[Volatile]:
     """Finds volatile text in the whole texts or, failing that, in the first line that differs."""
     start = one.rfind("\n", 0, common_length(one, other)) + 1
-    return find_volatile(one, other) or find_volatile(
-        *(text[start:].partition("\n")[0] for text in (one, other))
-    )
+    lines = (text[start:].partition("\n")[0] for text in (one, other))
+    return find_volatile(one, other) or find_volatile(*lines)
 
 
 def _shared(one: list[Segment], other: list[Segment]) -> tuple[int, int, int]:

@@ -1,5 +1,6 @@
 """The places where two JSON values differ."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -7,13 +8,7 @@ from typing import Any, NamedTuple
 from rehit.protocols.json_text import dumps
 
 _CONTEXT_CHARS, _SHOWN_CHARS = 30, 90
-
-
-class _Absent:
-    pass
-
-
-ABSENT = _Absent()
+_ABSENT = object()
 
 
 class Difference(NamedTuple):
@@ -31,7 +26,7 @@ class Difference(NamedTuple):
         values = self.one, self.other
         are_texts = all(isinstance(value, str) for value in values)
         one, other = (
-            None if value is ABSENT else value if are_texts else dumps(value).decode() for value in values
+            None if value is _ABSENT else value if are_texts else dumps(value).decode() for value in values
         )
         start = max(common_length(one, other) - _CONTEXT_CHARS, 0) if one and other else 0
         return _excerpt(one, start), _excerpt(other, start)
@@ -40,11 +35,9 @@ class Difference(NamedTuple):
 def differences(one: Any, other: Any, path: tuple[str | int, ...] = ()) -> Iterator[Difference]:
     if isinstance(one, dict) and isinstance(other, dict):
         for name in {**one, **other}:
-            yield from differences(one.get(name, ABSENT), other.get(name, ABSENT), (*path, name))
-        shared, other_shared = (
-            [name for name in one if name in other],
-            [name for name in other if name in one],
-        )
+            yield from differences(one.get(name, _ABSENT), other.get(name, _ABSENT), (*path, name))
+        shared = [name for name in one if name in other]
+        other_shared = [name for name in other if name in one]
         if shared != other_shared:
             yield Difference(path, shared, other_shared, is_order=True)
     elif isinstance(one, list) and isinstance(other, list):
@@ -52,18 +45,14 @@ def differences(one: Any, other: Any, path: tuple[str | int, ...] = ()) -> Itera
         if items != other_items and sorted(items) == sorted(other_items):
             yield Difference(path, one, other, is_order=True)
         elif items != other_items:
-            for at, pair in enumerate(zip_longest(one, other, fillvalue=ABSENT)):
+            for at, pair in enumerate(zip_longest(one, other, fillvalue=_ABSENT)):
                 yield from differences(*pair, (*path, at))
     elif type(one) is not type(other) or one != other:
         yield Difference(path, one, other)
 
 
 def common_length(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
-    return low
+    return bisect_left(range(len(one)), True, key=lambda at: not other.startswith(one[: at + 1]))
 
 
 def _excerpt(text: str | None, start: int) -> str | None:

@@ -129,19 +129,15 @@ def _stored(store: TieredStore, keyer: Keyer, one: Keyed, own_key: str) -> Itera
 def _words(keyed: Keyed) -> tuple[set[str], set[str]]:
     """Returns the words of the last turn, and the words of the whole request."""
     segments = keyed.api.prefix(keyed.query) if isinstance(keyed.api, TextApi) else []
-    texts = (
-        segments[-1].text if segments else "",
-        keyed.query.identity.decode(errors="replace").replace('"', " "),
-    )
+    identity = keyed.query.identity.decode(errors="replace").replace('"', " ")
+    texts = segments[-1].text if segments else "", identity
     last, whole = (set(f"{text[:_EDGE_CHARS]} {text[-_EDGE_CHARS:]}".casefold().split()) for text in texts)
     return last, whole
 
 
 def _nearness(one: Keyed, words: tuple[set[str], set[str]], entry: Entry, other: Keyed) -> tuple[float, ...]:
-    likeness = sum(
-        len(own & theirs) / max(len(own | theirs), 1)
-        for own, theirs in zip(words, _words(other), strict=True)
-    )
+    pairs = zip(words, _words(other), strict=True)
+    likeness = sum(len(own & theirs) / max(len(own | theirs), 1) for own, theirs in pairs)
     in_scope = (entry.tenant == one.tenant) + (entry.namespace == one.context.scope.namespace)
     return one.query.canonical == other.query.canonical, likeness, in_scope, entry.created_at
 

@@ -21,9 +21,8 @@ from rehit.protocols.text import TextApi
 from rehit.replay.formats import Logged
 from rehit.replay.keying import Keyed, Keyer
 from rehit.replay.traffic import CHARS_PER_TOKEN
-from rehit.replay.warm.follow_ups import FollowUps
 from rehit.replay.warm.options import WarmOptions
-from rehit.replay.warm.plan import likely_next_turns
+from rehit.replay.warm.plan import FollowUps, likely_next_turns
 
 _MAX_FAILURES_IN_A_ROW = 5
 _ATTEMPTS = 3
@@ -81,24 +80,19 @@ class Warmer:
                     return
                 logged = pending.pop()
                 self._num_in_flight += 1
-                keyed = self._keyed(logged)
+                keyed = self._keyer.read(logged)
+                assert keyed is not None
                 answer = await self._send(session, logged, keyed)
                 self._num_in_flight -= 1
                 self._progress(len(requests) - len(pending), len(requests))
                 if answer and follow_ups:
-                    next_turns.extend(
-                        likely_next_turns(logged, keyed, answer, follow_ups, self._options.num_follow_ups)
-                    )
+                    limit = self._options.num_follow_ups
+                    next_turns.extend(likely_next_turns(logged, keyed, answer, follow_ups, limit))
 
         await asyncio.gather(*(work() for _ in range(min(self._options.concurrency, len(pending)))))
         if pending:
             self._result.stopped_by = self._result.stopped_by or "--max-requests"
         return next_turns
-
-    def _keyed(self, logged: Logged) -> Keyed:
-        keyed = self._keyer.read(logged)
-        assert keyed is not None
-        return keyed
 
     def _must_stop(self) -> bool:
         options, result = self._options, self._result
@@ -108,9 +102,7 @@ class Warmer:
             "--between": bool(options.window and options.window.seconds_to_open(datetime.now())),
             "errors": self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW,
         }
-        result.stopped_by = result.stopped_by or next(
-            (name for name, reached in limits.items() if reached), ""
-        )
+        result.stopped_by = result.stopped_by or next(filter(limits.get, limits), "")
         return bool(result.stopped_by)
 
     async def _send(self, session: aiohttp.ClientSession, logged: Logged, keyed: Keyed) -> Answer | None:
@@ -135,9 +127,8 @@ class Warmer:
             if reply.status not in (429, 503, 529) or attempt == _ATTEMPTS - 1:
                 break
             delay = reply.headers.get("retry-after", "")
-            self._next_at = time.monotonic() + min(
-                float(delay) if delay.isdecimal() else 2**attempt, _MAX_RETRY_SECONDS
-            )
+            seconds = float(delay) if delay.isdecimal() else 2**attempt
+            self._next_at = time.monotonic() + min(seconds, _MAX_RETRY_SECONDS)
         return self._count(keyed, reply, body)
 
     async def _wait_for_rate_limit(self) -> None:
