@@ -6,8 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from rehit.core.entry import Entry, Scope
-from rehit.semantic.faq.mismatches import mismatch_entry
-from rehit.semantic.faq.rows import faq_row
+from rehit.semantic.faq.rows import faq_row, mismatch_entry
 from rehit.semantic.lookup.hits import asked_keys
 from rehit.semantic.records import Record, entry_of, record_key, value_of
 from rehit.stores.tiered.store import TieredStore

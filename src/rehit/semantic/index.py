@@ -78,12 +78,8 @@ class _Signs:
     """Shortlists rows by Hamming distance: first on a third of the sign bits, then on all of them."""
 
     def __init__(self, vectors: Vectors, capacity: int) -> None:
-        dimensions = vectors.shape[1]
-        self._planes = None
-        if dimensions != _SIGN_BITS:
-            self._planes = np.random.default_rng(0).standard_normal(
-                (dimensions, _SIGN_BITS), dtype=np.float32
-            )
+        rng, shape = np.random.default_rng(0), (vectors.shape[1], _SIGN_BITS)
+        self._planes = None if shape[0] == _SIGN_BITS else rng.standard_normal(shape, dtype=np.float32)
         self._centre = vectors.mean(axis=0)  # some models put every vector in one narrow cone
         self._scanned = np.empty((2, capacity), dtype=np.uint64)
         self._words = np.empty((capacity, _SIGN_BITS // 64), dtype=np.uint64)

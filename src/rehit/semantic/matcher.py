@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import msgspec
 
@@ -82,7 +83,7 @@ class SemanticMatcher(PinnedMatcher):
 
     def note_hit(self, question: UserQuestion, result: LookupResult) -> None:
         entry, scope, cache = result.entry, question.scope, self._runner.cache
-        assert entry is not None and cache is not None
+        assert entry is not None and cache is not None and result.asked is not None
         cache.served(question, result)
         hit = Hit(
             time=question.began_at,
@@ -98,32 +99,30 @@ class SemanticMatcher(PinnedMatcher):
         if scope.may_store:
             self._background.start(self._hits.note(hit, result.asked, scope, entry))
 
-    async def learn(self, match: "_SemanticMatch", answer: Answer, entry: Entry | None) -> None:
+    async def learn(self, match: "_SemanticMatch", reply: Answer, entry: Entry | None) -> None:
         question, result, api = match.question, match.result, match.call.api
         assert isinstance(api, TextApi)
         if result.is_audit:
-            self._upstream_calls.count("audit", question.model, answer.usage)
-        content = api.content(answer)
+            self._upstream_calls.count("audit", question.model, reply.usage)
+        content = api.content(reply)
         if content is None or result.detail == "pinned":
             return
-        upstream_answer = UpstreamAnswer(
+        answer = UpstreamAnswer(
             text="\n".join((content.text, *content.calls)),
             entry=entry,
             may_serve=not content.calls and not content.refused,
             audited=_text_of(api, result.entry) if result.is_audit else None,
         )
-        keys_to_judge = await self._runner.run(
-            lambda cache: cache.recorder.record_answer(question, result, upstream_answer),
-            match.call,
-            match.upstream,
+        groups = await self._runner.run(
+            lambda cache: cache.recorder.record_answer(question, result, answer), match.call, match.upstream
         )
-        if keys_to_judge and self._offline:
-            await self._judge_among(match, upstream_answer, keys_to_judge)
-        elif keys_to_judge:
-            self._background.start(self._judge_among(match, upstream_answer, keys_to_judge))
+        if groups and self._offline:
+            await self._judge_among(match, answer, groups)
+        elif groups:
+            self._background.start(self._judge_among(match, answer, groups))
 
     async def _judge_among(
-        self, match: "_SemanticMatch", upstream_answer: UpstreamAnswer, keys_to_judge: list[list[str]]
+        self, match: "_SemanticMatch", answer: UpstreamAnswer, groups: list[list[str]]
     ) -> None:
         call, upstream, question, cache = match.call, match.upstream, match.question, self._runner.cache
         assert cache is not None
@@ -131,7 +130,7 @@ class SemanticMatcher(PinnedMatcher):
         try:
             if self._num_judging > _MAX_JUDGING:
                 raise TimeoutError("it cannot keep up")
-            same_as = await self._first_agreeing(match, upstream_answer.text, keys_to_judge)
+            same_as = await self._first_agreeing(match, answer.text, groups)
         except Exception as error:
             cause = str(error) or type(error).__name__
             if self._judge_problem is None:
@@ -143,14 +142,12 @@ class SemanticMatcher(PinnedMatcher):
             self._num_judging -= 1
         self._judge_problem = None
         await self._runner.run(
-            lambda _: cache.recorder.record_verdict(question, match.result, upstream_answer.entry, same_as),
+            lambda _: cache.recorder.record_verdict(question, match.result, answer.entry, same_as),
             call,
             upstream,
         )
 
-    async def _first_agreeing(
-        self, match: "_SemanticMatch", text: str, keys_to_judge: list[list[str]]
-    ) -> str:
+    async def _first_agreeing(self, match: "_SemanticMatch", text: str, groups: list[list[str]]) -> str:
         """Returns the key of a stored answer that says the same as the text, or an empty string."""
         judge, api = self._judge, match.call.api
         assert judge is not None and isinstance(api, TextApi)
@@ -159,7 +156,7 @@ class SemanticMatcher(PinnedMatcher):
             self._store.counters.add("semantic_judge_calls")
             return await judge(match.call, match.upstream, match.question.text, stored, text)
 
-        for keys in keys_to_judge:
+        for keys in groups:
             entries = await self._store.aget_many(keys)
             texts = {entry.key: stored for entry in entries if entry and (stored := _text_of(api, entry))}
             if (place := await agrees(is_same, list(texts.values()))) is not None:
@@ -167,28 +164,26 @@ class SemanticMatcher(PinnedMatcher):
         return ""
 
 
+@dataclass
 class _SemanticMatch:
     """One look-up's result. The pipeline reports back through it when it serves or gets an answer."""
 
-    def __init__(
-        self,
-        matcher: SemanticMatcher,
-        call: Call,
-        upstream: Upstream,
-        question: UserQuestion,
-        result: LookupResult,
-    ) -> None:
-        self._matcher, self.call, self.upstream = matcher, call, upstream
-        self.question, self.result = question, result
+    _matcher: SemanticMatcher
+    call: Call
+    upstream: Upstream
+    question: UserQuestion
+    result: LookupResult
+
+    def __post_init__(self) -> None:
+        call, result = self.call, self.result
         self.detail, self.similarity = result.detail, result.similarity
         self.entry = result.entry if result.is_hit else None
         self.answer: Answer | None = None
-        if self.entry is not None:
-            self.answer = (
-                pinned_answer(call, self.entry) if self.detail == "pinned" else stored_answer(self.entry)
-            )
-        if self.entry is not None and result.matched is not None:
+        if self.entry is not None and result.matched is None:
+            self.answer = pinned_answer(call, self.entry)
+        elif self.entry is not None and result.matched is not None:
             assert isinstance(call.api, TextApi)
+            self.answer = stored_answer(self.entry)
             text = call.api.answer_text(self.answer) if self.answer else None
             # A refresh may have replaced the answer since its record was made.
             if text is None or digest_of(text) != result.matched.digest:

@@ -86,13 +86,11 @@ def is_text(text: str) -> bool:
 def _chain(conversation: Conversation, where: tuple[str, ...]) -> History | None:
     """Returns the earlier turns, if they are short and plain enough to match a reworded history."""
     turns = conversation.turns
-    exchanges, texts = len(turns) // 2, [turn.text for turn in turns]
+    exchanges, texts = len(turns) // 2, tuple(turn.text for turn in turns)
     if not 0 < exchanges <= _MAX_CHAIN or [turn.role for turn in turns] != ["user", "assistant"] * exchanges:
         return None
     if conversation.has_media or sum(map(len, texts)) > _MAX_CHAIN_CHARACTERS:
         return None
     if not all(text.strip() and is_text(text) for text in texts):
         return None
-    return History(
-        name_of(*where, conversation.settings, str(exchanges)), tuple(texts[::2]), tuple(texts[1::2])
-    )
+    return History(name_of(*where, conversation.settings, str(exchanges)), texts[::2], texts[1::2])

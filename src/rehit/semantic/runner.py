@@ -16,6 +16,7 @@ from rehit.semantic.embedders.factory import open_embedder, open_models
 from rehit.semantic.lookup.cache import SemanticCache
 from rehit.semantic.options import SemanticOptions, upstream_model
 from rehit.semantic.upstream_calls import UpstreamCalls
+from rehit.stores.changes.follower import Later
 from rehit.stores.tiered.store import TieredStore
 
 log = logging.getLogger("rehit")
@@ -34,12 +35,8 @@ class CacheRunner:
         self, store: TieredStore, options: SemanticOptions, upstream_calls: UpstreamCalls, offline: bool
     ) -> None:
         self.problem: str | None = None
-        self._store, self._options, self._upstream_calls, self._offline = (
-            store,
-            options,
-            upstream_calls,
-            offline,
-        )
+        self._store, self._options = store, options
+        self._upstream_calls, self._offline = upstream_calls, offline
         self._remote_model = upstream_model(options.embedder)
         self._threads = ThreadPoolExecutor(16 if self._remote_model else 4, "rehit-semantic")
         self._feed_thread = ThreadPoolExecutor(1, "rehit-semantic-feed")
@@ -95,20 +92,13 @@ class CacheRunner:
     def _open_cache(self) -> SemanticCache:
         with self._open_lock:
             if self.cache is None:
-                remote = (
-                    FunctionEmbedder(self._embed_upstream, self._options.embedder)
-                    if self._remote_model
-                    else None
-                )
-                if remote is not None and self._local_embedder is None:
-                    self._local_embedder = open_embedder()
+                remote = None
+                if self._remote_model:
+                    remote = FunctionEmbedder(self._embed_upstream, self._options.embedder)
+                    self._local_embedder = self._local_embedder or open_embedder()
                 models = open_models(self._options, remote, self._local_embedder)
-                soon, later = (
-                    (None, None)
-                    if self._offline
-                    else map(_background_submitter, (self._feed_thread, self._rebuild_thread))
-                )
-                self.cache = SemanticCache(self._store, self._options, models, soon, later)
+                threads = () if self._offline else (self._feed_thread, self._rebuild_thread)
+                self.cache = SemanticCache(self._store, self._options, models, *map(_submitter, threads))
             return self.cache
 
     def _embed_upstream(self, texts: list[str]) -> Any:
@@ -128,7 +118,7 @@ class CacheRunner:
             log.warning("%s", self.problem, exc_info=log.isEnabledFor(logging.DEBUG))
 
 
-def _background_submitter(threads: ThreadPoolExecutor) -> Callable[[Callable[[], object]], None]:
+def _submitter(threads: ThreadPoolExecutor) -> Later:
     def attempt(task: Callable[[], object]) -> None:
         try:
             task()

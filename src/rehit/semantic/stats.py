@@ -1,12 +1,11 @@
 """The semantic cache's evidence, for stats. Importing this loads no NumPy."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from rehit.core.counters import Counters, series
+from rehit.core.counters import series
 from rehit.core.entry import INTERNAL_TAG, Layer, Scope, Selector
 from rehit.core.errors import StoreError
 from rehit.semantic.interval import error_interval
@@ -43,12 +42,15 @@ def semantic_stats(store: Store, options: SemanticOptions | None = None) -> dict
     with suppress(StoreError):
         for entry in store.scan(Selector(layer=Layer.SEMANTIC, tags=(_STATUS_TAG,))):
             if status := value_of(entry, TenantStatus):
-                tenants[entry.tenant] = msgspec.structs.asdict(status) | _error(
-                    status.audits_wrong, status.audits
-                )
+                error = _error(status.audits_wrong, status.audits)
+                tenants[entry.tenant] = msgspec.structs.asdict(status) | error
 
     def count(name: str, **labels: str) -> int:
         return int(counts.get(series(f"semantic_{name}", **labels), 0))
+
+    def money(purpose: str) -> float | None:
+        """None if calls were made and none had a price."""
+        return counts.get(f"semantic_{purpose}_money", None if count(f"{purpose}_unpriced") else 0.0)
 
     wrong, prompted_wrong = (count("audits", kind=kind, verdict="wrong") for kind in ("audit", "retry"))
     audits = wrong + count("audits", kind="audit", verdict="right")
@@ -61,10 +63,10 @@ def semantic_stats(store: Store, options: SemanticOptions | None = None) -> dict
         "prompted_audits": prompted_wrong + count("audits", kind="retry", verdict="right"),
         "prompted_audits_wrong": prompted_wrong,
         "audit_tokens": count("audit_tokens"),
-        "audit_money": _money(counts, "audit"),
+        "audit_money": money("audit"),
         "judge_calls": count("judge_calls"),
         "helper_tokens": count("helper_tokens"),
-        "helper_money": _money(counts, "helper"),
+        "helper_money": money("helper"),
         "feedback_wrong": count("feedback", verdict="wrong"),
         "feedback_correct": count("feedback", verdict="right"),
         "embedder_failures": count("failures", part="embedder"),
@@ -73,23 +75,8 @@ def semantic_stats(store: Store, options: SemanticOptions | None = None) -> dict
     }
 
 
-def count_cost(counters: Counters, purpose: str, tokens: int, money: float | None) -> None:
-    """`purpose` is `audit`, or `helper` for a judge model or an embedder behind the upstream."""
-    counters.add(f"semantic_{purpose}_tokens", tokens)
-    counters.add(
-        f"semantic_{purpose}_{'unpriced' if money is None else 'money'}", 1 if money is None else money
-    )
-
-
 def _error(wrong: int, audits: int) -> dict[str, Any]:
     return {
         "audited_error": wrong / audits if audits else None,
         "audited_error_interval": [round(bound, 6) for bound in error_interval(wrong, audits)],
     }
-
-
-def _money(counts: Mapping[str, float], purpose: str) -> float | None:
-    """Returns the money spent for this purpose, or None if calls were made and none had a price."""
-    return counts.get(
-        f"semantic_{purpose}_money", None if counts.get(f"semantic_{purpose}_unpriced") else 0.0
-    )

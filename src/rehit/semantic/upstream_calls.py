@@ -14,7 +14,6 @@ from rehit.protocols.json_text import dumps
 from rehit.protocols.per_input import Rows
 from rehit.protocols.registry import embeddings_beside
 from rehit.protocols.text import TextApi
-from rehit.semantic.stats import count_cost
 
 _BODY_HEADERS = (
     b"content-encoding",
@@ -34,14 +33,19 @@ class UpstreamCalls:
         self._counters, self._prices = counters, prices
 
     def count(self, purpose: str, model: str, usage: Usage | None) -> None:
-        count_cost(self._counters, purpose, usage.total if usage else 0, cost_of(self._prices, model, usage))
+        """`purpose` is `audit`, or `helper` for a judge model or an embedder behind the upstream."""
+        self._counters.add(f"semantic_{purpose}_tokens", usage.total if usage else 0)
+        if (money := cost_of(self._prices, model, usage)) is None:
+            self._counters.add(f"semantic_{purpose}_unpriced")
+        else:
+            self._counters.add(f"semantic_{purpose}_money", money)
 
     async def ask(self, call: Call, upstream: Upstream, model: str, prompt: str) -> str:
         """The model's reply, on the API that the call itself uses."""
         api = call.api
         assert isinstance(api, TextApi)
         fields = api.question_body(model, prompt)
-        query, content_type, body = await self._send(
+        query, content_type, body = await _send(
             call, upstream, api, call.request.path, fields, _JUDGE_SECONDS
         )
         answer = api.read(query, content_type, body)
@@ -54,27 +58,25 @@ class UpstreamCalls:
     async def embed(self, call: Call, upstream: Upstream, model: str, texts: list[str]) -> list[Any]:
         assert isinstance(call.api, TextApi)
         api, path = embeddings_beside(call.api, call.request.path)
-        query, _, body = await self._send(
-            call, upstream, api, path, api.inputs_body(model, texts), _EMBED_SECONDS
-        )
+        query, _, body = await _send(call, upstream, api, path, api.inputs_body(model, texts), _EMBED_SECONDS)
         rows = api.read_rows(query, len(texts), body)
         self.count("helper", model, rows.usage)
         if not isinstance(rows, Rows):
             raise UpstreamError(f"{model} gave no vectors ({rows.reason})")
         return [api.numbers(vector) for vector in rows.vectors]
 
-    @staticmethod
-    async def _send(
-        call: Call, upstream: Upstream, api: Api, path: str, fields: dict[str, Any], timeout_seconds: float
-    ) -> tuple[Query, str, bytes]:
-        headers = [header for header in call.request.headers if header[0] not in _BODY_HEADERS]
-        request = Request("POST", path, call.request.query_string, headers, dumps(fields))
-        query = api.parse(request.body, {}, path=path)
-        assert query is not None
-        scope = msgspec.structs.replace(call.scope, may_store=False)
-        async with asyncio.timeout(timeout_seconds):
-            reply = await upstream.send(Call(request, scope, api, query, call.began_at))
-            body = await whole_body(reply)
-        if reply.status != 200:
-            raise UpstreamError(f"the upstream answered {reply.status} for {query.model}")
-        return query, header_value(reply.headers, b"content-type"), body
+
+async def _send(
+    call: Call, upstream: Upstream, api: Api, path: str, fields: dict[str, Any], timeout_seconds: float
+) -> tuple[Query, str, bytes]:
+    headers = [header for header in call.request.headers if header[0] not in _BODY_HEADERS]
+    request = Request("POST", path, call.request.query_string, headers, dumps(fields))
+    query = api.parse(request.body, {}, path=path)
+    assert query is not None
+    scope = msgspec.structs.replace(call.scope, may_store=False)
+    async with asyncio.timeout(timeout_seconds):
+        reply = await upstream.send(Call(request, scope, api, query, call.began_at))
+        body = await whole_body(reply)
+    if reply.status != 200:
+        raise UpstreamError(f"the upstream answered {reply.status} for {query.model}")
+    return query, header_value(reply.headers, b"content-type"), body

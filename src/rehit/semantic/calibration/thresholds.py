@@ -111,12 +111,8 @@ def plot(calibration: Calibration, path: Path) -> None:
         axes.plot([point.error for point in points], [point.hit_rate for point in points], ".-", label=name)
     for point in calibration.curve:
         if point.similarity == calibration.similarity:
-            axes.annotate(
-                f"similarity {point.similarity}",
-                (point.error or 0.0, point.hit_rate),
-                (8, -12),
-                textcoords="offset points",
-            )
+            place = (point.error or 0.0, point.hit_rate)
+            axes.annotate(f"similarity {point.similarity}", place, (8, -12), textcoords="offset points")
     axes.axvline(calibration.max_error, color="grey", linestyle="--", label="budget")
     axes.set(
         xlabel="Wrong hits, of hits", ylabel="Hits, of pairs", title=f"{calibration.pairs:,} labelled pairs"

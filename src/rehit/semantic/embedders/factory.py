@@ -20,9 +20,8 @@ def open_models(
     options: SemanticOptions, remote: Embedder | None = None, local_embedder: Embedder | None = None
 ) -> Models:
     """Opens both embedders. They are one model, unless questions use `remote` or a projection."""
-    local_embedder = local_embedder or open_embedder(
-        "" if upstream_model(options.embedder) else options.embedder
-    )
+    local_setting = "" if upstream_model(options.embedder) else options.embedder
+    local_embedder = local_embedder or open_embedder(local_setting)
     embedder = remote or local_embedder
     if options.projection:
         embedder = ProjectedEmbedder(embedder, Projection.load(options.projection))

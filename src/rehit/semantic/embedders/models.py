@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -83,12 +84,10 @@ class ModelEmbedder(Embedder):
 def _download(name: str) -> Path:
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise EmbedderError(f"There is no folder {name}")
-    try:
+    with suppress(OSError):
         kept = Path(snapshot_download(name, local_files_only=True, allow_patterns=["tokenizer.json"]))
         if _weights_in(kept) and (kept / "tokenizer.json").exists():
             return kept
-    except OSError:
-        pass
     files = list_repo_files(name)
     weights = [f"{path}*" for path in _WEIGHTS if path in files][:1]
     return Path(snapshot_download(name, allow_patterns=_SETTINGS + weights))

@@ -50,10 +50,8 @@ class Projection(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, matrix=self.matrix @ components)
 
     def save(self, path: str | Path) -> None:
-        inputs, outputs = self.matrix.shape
-        file = _File(
-            _FORMAT, self.space, float(self.threshold), inputs, outputs, self.matrix.astype("<f4").tobytes()
-        )
+        (inputs, outputs), data = self.matrix.shape, self.matrix.astype("<f4").tobytes()
+        file = _File(_FORMAT, self.space, float(self.threshold), inputs, outputs, data)
         draft = Path(f"{path}.{os.getpid()}.partial")
         try:
             draft.write_bytes(msgspec.msgpack.encode(file))

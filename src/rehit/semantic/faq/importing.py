@@ -1,11 +1,10 @@
 """Pins the rows of a table of questions and answers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from rehit.core.entry import Entry
 from rehit.core.errors import InputError, StoreError
 from rehit.files.reading import read_rows
 from rehit.semantic.faq.rows import FaqRow, faq_entry, tidied
@@ -55,12 +54,11 @@ def pin_rows(
     """Returns the number of entries stored. Without `embedder`, each gateway embeds the rows at start."""
     questions, count = list(answers), 0
     for start in range(0, len(questions), _BATCH):
-        batch = questions[start : start + _BATCH]
-        entries = [
-            entry
-            for question in batch
-            for entry in _entries(question, answers[question], pin_scope, embedder, store.clock())
-        ]
+        batch, entries = questions[start : start + _BATCH], []
+        for question in batch:
+            row, now = _row(question, pin_scope.system, embedder), store.clock()
+            for tenant, model in product(pin_scope.tenants, pin_scope.models):
+                entries.append(faq_entry(row, answers[question], tenant, model, pin_scope.tags, now))
         taken = store.restore(entries)
         count += sum(taken)
         if not all(taken):
@@ -70,14 +68,10 @@ def pin_rows(
     return count
 
 
-def _entries(
-    question: str, answer: str, pin_scope: PinScope, embedder: "Embedder | None", now: float
-) -> Iterator[Entry]:
+def _row(question: str, system: str, embedder: "Embedder | None") -> FaqRow:
     space, vector = None, b""
     if embedder is not None and embedder.reads_whole(question):
         from rehit.semantic.vectors import packed
 
         space, vector = embedder.space, packed(embedder.embed([question])[0])
-    row = FaqRow(faq=FORMAT, question=question, system=tidied(pin_scope.system), space=space, vector=vector)
-    for tenant, model in product(pin_scope.tenants, pin_scope.models):
-        yield faq_entry(row, answer, tenant, model, pin_scope.tags, now)
+    return FaqRow(faq=FORMAT, question=question, system=tidied(system), space=space, vector=vector)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import product
 
 from rehit.core.entry import Entry
 from rehit.core.errors import StoreError
@@ -13,7 +14,7 @@ from rehit.pipeline.matcher import Match
 from rehit.protocols.base import Answer
 from rehit.protocols.conversation import Conversation
 from rehit.protocols.text import TextApi
-from rehit.semantic.faq.rows import FAQ_PREFIX, FAQ_ROWS, Audience, audiences, faq_key, faq_row
+from rehit.semantic.faq.rows import ANY, FAQ_PREFIX, FAQ_ROWS, Audience, faq_key, faq_row, tidied
 from rehit.semantic.judging.judges import open_judge
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.upstream_calls import UpstreamCalls
@@ -72,11 +73,9 @@ class PinnedMatcher:
             return True
         if self._judge is None:
             return None
-        conversation = conversation_of(call)
+        question = conversation.question if (conversation := conversation_of(call)) else ""
         try:
-            return await self._judge(
-                call, upstream, conversation.question if conversation else "", one, other
-            )
+            return await self._judge(call, upstream, question, one, other)
         except Exception as error:
             log.warning("The judge failed: %s", error)
             self._store.counters.add("semantic_failures", part="judge")
@@ -111,10 +110,11 @@ def conversation_of(call: Call) -> Conversation | None:
 
 
 def audiences_of(call: Call, conversation: Conversation) -> list[Audience]:
-    """Returns the audiences whose pinned rows may answer the call, or none if no fixed text can."""
+    """Returns the audiences whose pinned rows may answer, narrowest first, or none if no fixed text can."""
     if conversation.turns or conversation.has_tools or conversation.has_schema or conversation.has_media:
         return []
-    return audiences(call.scope.tenant, call.query.model if call.query else "", conversation.system)
+    model = call.query.model if call.query else ""
+    return list(product((call.scope.tenant, ANY), (model, ANY), (tidied(conversation.system), ANY)))
 
 
 def pinned_answer(call: Call, row: Entry) -> Answer:

@@ -1,18 +1,19 @@
-"""Pinned question and answer rows. Importing this loads no NumPy: an exact question needs no embedder."""
+"""Pinned rows and their mismatches. Importing this loads no NumPy: an exact question needs no embedder."""
 
 import unicodedata
-from itertools import product
 from typing import Final
 
 import msgspec
 
-from rehit.core.entry import FAQ_TAG, FOREVER, Entry, Layer, Selector
+from rehit.core.entry import FAQ_TAG, FOREVER, INTERNAL_TAG, Entry, Layer, Scope, Selector
 from rehit.core.keys import derive_key
-from rehit.semantic.records import FORMAT, Space, name_of
+from rehit.semantic.records import FORMAT, Space, entry_of, name_of
 
 ANY: Final = "*"  # in place of a tenant, a model or a system prompt
 FAQ_PREFIX: Final = "faq-"
 FAQ_ROWS: Final = Selector(layer=Layer.ANSWER, tags=(FAQ_TAG,))
+MISMATCH_PREFIX: Final = "mismatch-"
+MISMATCHES: Final = Selector(layer=Layer.SEMANTIC, tags=(f"{INTERNAL_TAG}mismatch",))
 
 Audience = tuple[str, str, str]  # tenant, model and system prompt
 
@@ -27,13 +28,19 @@ class FaqRow(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     vector: bytes = b""
 
 
+class Mismatch(msgspec.Struct, frozen=True):
+    """A question that was wrongly given a pinned answer.
+
+    Feedback purges the row, but the next import restores it, and other rows may hold the same answer. So a
+    mismatch names the answer's text and not the row, and lasts until it is purged or evicted.
+    """
+
+    question: str
+    answer: str  # a digest
+
+
 def tidied(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def audiences(tenant: str, model: str, system: str) -> list[Audience]:
-    """Returns the audiences that a request belongs to, the narrowest first."""
-    return list(product((tenant, ANY), (model, ANY), (tidied(system), ANY)))
 
 
 def faq_key(audience: Audience, question: str) -> str:
@@ -57,8 +64,12 @@ def faq_entry(row: FaqRow, answer: str, tenant: str, model: str, tags: tuple[str
     )
 
 
-def answer_digest(row: Entry) -> str:
-    return name_of(row.value)
+def mismatch_entry(question: str, row: Entry, asked: Entry, now: float) -> Entry:
+    """Builds a mismatch with the asking request's scope, so that erasing the asker's data removes it."""
+    mismatch = Mismatch(tidied(question), name_of(row.value))
+    key = MISMATCH_PREFIX + name_of(asked.tenant, asked.namespace, mismatch.question, mismatch.answer)
+    scope = Scope(asked.tenant, asked.namespace, asked.tags + MISMATCHES.tags)
+    return entry_of(key, mismatch, scope, model=asked.model, parent="", since=now, until=FOREVER)
 
 
 def faq_row(entry: Entry | None) -> FaqRow | None:

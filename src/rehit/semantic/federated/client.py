@@ -9,15 +9,21 @@ import msgspec
 import numpy as np
 
 from rehit.core.errors import ConfigError, InputError, RehitError
+from rehit.core.extras import needs_extra
 from rehit.files.rows import excerpt
 from rehit.semantic.calibration.training import best_threshold, held_out, scores_at, train
 from rehit.semantic.embedders.factory import open_embedder
 from rehit.semantic.embedders.projection import Projection
-from rehit.semantic.federated.flower import NumPyClient, RpcError, start_client
 from rehit.semantic.pairs import Pair, embed_pairs
 from rehit.semantic.vectors import Vectors
 
+with needs_extra("federated", "Federated training"):
+    from flwr.client import NumPyClient, start_client
+    from grpc import RpcError
+
 _CONNECT_SECONDS = 120
+
+Values = dict[str, Any]
 
 
 class Client(NumPyClient):
@@ -33,18 +39,14 @@ class Client(NumPyClient):
         self._training, self._tuning = embedded.select(~is_held), embedded.select(is_held)
         self.projection: Projection | None = None  # the latest shared weights, with this client's threshold
 
-    def get_parameters(self, config: dict[str, Any]) -> list[Vectors]:
+    def get_parameters(self, config: Values) -> list[Vectors]:
         return [np.eye(self._training.a.shape[1], dtype=np.float32)]
 
-    def fit(
-        self, parameters: list[Vectors], config: dict[str, Any]
-    ) -> tuple[list[Vectors], int, dict[str, Any]]:
+    def fit(self, parameters: list[Vectors], config: Values) -> tuple[list[Vectors], int, Values]:
         matrix = train(parameters[0], self._training, int(config["epochs"]), self._rng)
         return [matrix], len(self._training.same), {"space": msgspec.msgpack.encode(self._space)}
 
-    def evaluate(
-        self, parameters: list[Vectors], config: dict[str, Any]
-    ) -> tuple[float, int, dict[str, Any]]:
+    def evaluate(self, parameters: list[Vectors], config: Values) -> tuple[float, int, Values]:
         cosines, same = self._tuning.cosines(Projection(self._space, parameters[0], 0.0)), self._tuning.same
         threshold = best_threshold(cosines, same)
         self.projection = Projection(self._space, parameters[0], threshold)
@@ -73,13 +75,12 @@ def join(
 
 def take_part(client: Client, address: str, root_certificates: bytes | None = None) -> Projection:
     _wait_for_server(address)
-    is_plain = root_certificates is None
     try:
         start_client(
             server_address=address,
             client=client.to_client(),
             root_certificates=root_certificates,
-            insecure=is_plain,
+            insecure=root_certificates is None,
         )
     except RpcError as error:
         raise RehitError(f"The connection to the server at {address} failed: {error.details()}") from error

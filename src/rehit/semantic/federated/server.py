@@ -6,10 +6,15 @@ from typing import Any
 import msgspec
 
 from rehit.core.errors import ConfigError, RehitError
+from rehit.core.extras import needs_extra
 from rehit.semantic.embedders.projection import Projection
-from rehit.semantic.federated.flower import FedAvg, ServerConfig, parameters_to_ndarrays, start_server
 from rehit.semantic.records import Space
 from rehit.semantic.vectors import Vectors
+
+with needs_extra("federated", "Federated training"):
+    from flwr.common import parameters_to_ndarrays
+    from flwr.server import ServerConfig, start_server
+    from flwr.server.strategy import FedAvg
 
 _ROUND_SECONDS = 600
 

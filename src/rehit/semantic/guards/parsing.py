@@ -32,7 +32,7 @@ _BRACKETED_FORMULA = re.compile(r"\([^()]*?(?:\d|\b[a-z]) *[-+*/×÷^−] *(?:\d
 _CASED_UNIT = re.compile(r"[KMGT]b(?:ps)?|m[A-Z]\w*")  # Mb is not MB, nor mW MW
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _QUOTES = str.maketrans("‘’“”«»", '\'\'""""')
-_BASE_FORM = {form: forms[0] for forms in lexicon.IRREGULAR for form in forms}
+_BASE_FORM = {form: forms[0] for forms in lexicon.sets("irregular") for form in forms}
 _ENDINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -61,14 +61,14 @@ def stems(words: list[str]) -> frozenset[str]:
     return frozenset(map(stem, words))
 
 
-_FILLERS = frozenset(lexicon.FILLERS)
-_NEGATIONS = frozenset(lexicon.NEGATIONS)
-_OPERATORS = {word: words[0] for words in lexicon.OPERATORS for word in words}
-_UNITS = {stem(word): stem(words[0]) for words in lexicon.UNITS for word in words if word != "seconds"}
+_FILLERS = frozenset(lexicon.words("fillers"))
+_SOMETIMES_NUMBERS = lexicon.words("sometimes numbers")
+_OPERATORS = {word: words[0] for words in lexicon.sets("operators") for word in words}
+_UNITS = {stem(word): stem(unit[0]) for unit in lexicon.sets("units") for word in unit if word != "seconds"}
 UNITS = frozenset(_UNITS.values())
-KIND_WORDS = {kind: stems(words) for kind, words in lexicon.KINDS.items()}
-FUNCTION_WORDS = stems(lexicon.FUNCTION_WORDS + lexicon.NEGATIONS)
-_FRAME = FUNCTION_WORDS.union(stems(lexicon.LIGHT_WORDS), *KIND_WORDS.values())
+KIND_WORDS = {kind: stems(words) for kind, *words in lexicon.sets("kinds")}
+FUNCTION_WORDS = stems([*lexicon.words("function words"), *lexicon.NEGATIONS])
+_FRAME = FUNCTION_WORDS.union(stems(lexicon.words("light words")), *KIND_WORDS.values())
 
 
 class ParsedText(msgspec.Struct, gc=False):
@@ -131,9 +131,10 @@ def parse(text: str) -> ParsedText:
         elif lower not in _FILLERS or (token.isupper() and len(token) > 2 and capitals_tell):
             word = "sec" if lower in ("second", "seconds") else stem(lower)
             word = _UNITS.get(word, word)
-            found.negations += lower in _NEGATIONS
+            is_negation = lower in lexicon.NEGATIONS
+            found.negations += is_negation
             is_capitalised = token != lower and token != "I" and capitals_tell
-            if is_capitalised and (not opens_sentence or not token[1:].islower()) and lower not in _NEGATIONS:
+            if is_capitalised and not (opens_sentence and token[1:].islower()) and not is_negation:
                 found.names.add(word)
             _add_word(found, word)
         opens_sentence, after_number = False, kind == "number" or lower in lexicon.NUMBER_WORDS
@@ -153,14 +154,12 @@ def _add_word(found: ParsedText, word: str) -> None:
 
 
 def _add_number(found: ParsedText, token: str, after_number: bool) -> None:
-    value = lexicon.NUMBER_WORDS.get(token) or (
-        token.replace(",", "") if _THOUSANDS.fullmatch(token) else token
-    )
-    value = value.removesuffix(".00")
+    digits = token.replace(",", "") if _THOUSANDS.fullmatch(token) else token
+    value = lexicon.NUMBER_WORDS.get(token, digits).removesuffix(".00")
     if after_number and token.isalpha() and value.isdigit() and found.words[-1:] == found.numbers[-1:] != []:
         before = found.numbers[-1]
         if before.isdigit() and len(before) < 10 and (int(value) >= 100 or int(value) < 10 <= int(before)):
             value = str(int(before) * int(value) if int(value) >= 100 else int(before) + int(value))
             del found.numbers[-1], found.words[-1]
-    (found.loose_numbers if token in lexicon.SOMETIMES_NUMBERS else found.numbers).append(value)
+    (found.loose_numbers if token in _SOMETIMES_NUMBERS else found.numbers).append(value)
     found.words.append(value)

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from rehit.semantic.guards import lexicon
@@ -19,30 +20,27 @@ class Veto(NamedTuple):
     is_firm: bool = False  # evidence from other questions cannot overrule a firm veto
 
 
-def _places(sets: Iterable[list[str]]) -> dict[str, list[tuple[int, int]]]:
+def _places(section: str) -> dict[str, list[tuple[int, int]]]:
     """For each word, the sets that hold it and its position in each."""
     places = defaultdict(list)
-    for number, members in enumerate(sets):
+    for number, members in enumerate(lexicon.sets(section)):
         for position, member in enumerate(members):
             for word in member.split("/"):
                 places[stem(word)].append((number, position))
     return dict(places)
 
 
-_OPPOSITES = _places(lexicon.OPPOSITES)
-_LONE_CONTRASTS = _places(lexicon.LONE_CONTRASTS)
-_SYNONYMS = {word: {number for number, _ in places} for word, places in _places(lexicon.SYNONYMS).items()}
-_DATES = stems(lexicon.DATES)
-_LANGUAGES_AND_FORMS = stems(lexicon.LANGUAGES_AND_FORMS)
+_OPPOSITES = _places("opposites")
+_LONE_CONTRASTS = _places("lone contrasts")
+_SYNONYMS = {word: {number for number, _ in places} for word, places in _places("synonyms").items()}
+_DATES = stems(lexicon.words("dates"))
+_LANGUAGES_AND_FORMS = stems(lexicon.words("languages and forms"))
 _KINDS = {
-    word: {kind for kind in KIND_WORDS if word in KIND_WORDS[kind]}
-    for words in KIND_WORDS.values()
-    for word in words
+    word: {kind for kind in KIND_WORDS if word in KIND_WORDS[kind]} for word in chain(*KIND_WORDS.values())
 }
-_INTERCHANGEABLE = {stem(word): "do" for word in ("does", "can", "could", "should", "would")} | {
-    "which": "what"
-}
-_NEGATING_PREFIXES = frozenset(lexicon.NEGATING_PREFIXES)
+_INTERCHANGEABLE = dict.fromkeys(stems(["does", "can", "could", "should", "would"]), "do") | {"which": "what"}
+_NEGATING_PREFIXES = frozenset(lexicon.words("negating prefixes"))
+_OPPOSED_PREFIXES = lexicon.sets("opposed prefixes")
 _DERIVING = re.compile(r"(?<=....)(at|it|ic|ut)?(ion|ment|anc|enc|al|ly|ity|iv|nes|ur|er|or|ery|y|at|ic)$")
 _DOUBLED = re.compile(r"(.)\1")
 
@@ -63,11 +61,8 @@ def vetoes(asked: str, stored: str, earlier: str = "") -> Iterator[Veto]:
     if is_reordered(one, other):
         yield Veto("order", is_firm=look_alike)
     if _numbers_differ(one, other):
-        yield Veto(
-            "number",
-            ours.intersection(one.numbers + one.loose_numbers),
-            look_alike and bool(one.numbers and other.numbers),
-        )
+        is_firm = look_alike and bool(one.numbers and other.numbers)
+        yield Veto("number", ours.intersection(one.numbers + one.loose_numbers), is_firm)
     if _lacks_literals(one, other) or _lacks_literals(other, one):
         yield Veto("identifier", {text.lower() for text in one.literals - other.literals})
     if one.negations != other.negations:
@@ -144,7 +139,7 @@ def _differ_by_prefix(word: str, other: str) -> bool:
         return True
     return any(
         word.startswith(first) and other == second + word[len(first) :]
-        for prefixes in lexicon.OPPOSED_PREFIXES
+        for prefixes in _OPPOSED_PREFIXES
         for first in prefixes
         for second in prefixes
     )
@@ -214,9 +209,8 @@ def _lone_contrast(one: ParsedText, other: ParsedText) -> Veto | None:
     if one.words[0] in _KINDS.keys() | {"what"} and {word, other_word} <= _INTERCHANGEABLE.keys():
         return None
     are_measures = word.startswith("how-") and other_word.startswith("how-")
-    return (
-        Veto("word", {word}) if are_measures or _contrasted({word}, {other_word}, _LONE_CONTRASTS) else None
-    )
+    is_contrast = are_measures or _contrasted({word}, {other_word}, _LONE_CONTRASTS)
+    return Veto("word", {word}) if is_contrast else None
 
 
 def _loosely(parsed: ParsedText) -> list[str]:
@@ -242,7 +236,7 @@ def _common_start(short: list[str], long: list[str]) -> int:
 
 def _joined(one: ParsedText, other: ParsedText) -> set[str]:
     """Words written apart in one text and as one in the other."""
-    pairs = zip(one.words, one.words[1:], strict=False)
+    pairs = pairwise(one.words)
     return {word for pair in pairs if "".join(pair) in other.vocabulary for word in (*pair, "".join(pair))}
 
 

@@ -101,9 +101,8 @@ class LocalJudge:
             return True
         if max(len(one), len(other)) > _SHORT_CHARACTERS or veto(one, other) or not self.same(one, other):
             return False
-        return float(self._meaning((one,)) @ self._meaning((other,))) >= self._embedder.scaled(
-            _NEAR_COPY_COSINE
-        )
+        cosine = float(self._meaning((one,)) @ self._meaning((other,)))
+        return cosine >= self._embedder.scaled(_NEAR_COPY_COSINE)
 
     def _embed(self, windows: tuple[str, ...]) -> Vectors:
         return normalised(self._embedder.embed(windows).sum(axis=0))

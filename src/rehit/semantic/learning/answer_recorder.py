@@ -1,5 +1,7 @@
 """Turns the upstream's answers into records and verdicts."""
 
+from dataclasses import dataclass
+
 import msgspec
 
 from rehit.core.counters import Counters
@@ -17,27 +19,24 @@ _JUDGED_GROUPS = 2
 _JUDGED_MEMBERS = 4
 
 
+@dataclass
 class AnswerRecorder:
     """Stores each upstream answer as a record for the tenant's learner, and notes each audit's verdict."""
 
-    def __init__(
-        self, tenants: Tenants, judge: LocalJudge, options: SemanticOptions, counters: Counters
-    ) -> None:
-        self._tenants, self._judge, self._options, self._counters = tenants, judge, options, counters
+    _tenants: Tenants
+    _judge: LocalJudge
+    _options: SemanticOptions
+    _counters: Counters
 
     def record_answer(
-        self, question: UserQuestion, result: LookupResult, upstream_answer: UpstreamAnswer
+        self, question: UserQuestion, result: LookupResult, answer: UpstreamAnswer
     ) -> list[list[str]]:
         """Records an answer. Returns, by group, the keys of the answers to show to an external judge."""
-        entry, is_local = upstream_answer.entry, self._options.judge == LOCAL_JUDGE
+        entry, is_local = answer.entry, self._options.judge == LOCAL_JUDGE
         if result.asked is None or (entry is None and not result.is_audit):
             return []
-        signature = (
-            self._judge.read(upstream_answer.text)
-            if is_local
-            else AnswerSignature(digest_of(upstream_answer.text))
-        )
-        fresh_until = entry.fresh_until if entry and upstream_answer.may_serve else 0.0
+        signature = self._judge.read(answer.text) if is_local else AnswerSignature(digest_of(answer.text))
+        fresh_until = entry.fresh_until if entry and answer.may_serve else 0.0
         record = msgspec.structs.replace(result.asked, fresh_until=fresh_until, **signature._asdict())
         result.asked = record
         tenant = self._tenants.get(record.tenant)
@@ -47,9 +46,8 @@ class AnswerRecorder:
             if entry is not None:
                 record.group = tenant.add(record)
             if result.is_audit and result.matched is not None and not keys_to_judge:
-                self._note_verdict(
-                    tenant, record, not self._agree(tenant.learner, record, result.matched, upstream_answer)
-                )
+                is_wrong = not self._agree(tenant.learner, record, result.matched, answer)
+                self._note_verdict(tenant, record, is_wrong)
             if entry is not None:
                 self._save(tenant, question, record, entry)
         return keys_to_judge
@@ -70,9 +68,8 @@ class AnswerRecorder:
             if is_kept:
                 record.group = tenant.add(record)
             if result.is_audit and result.matched is not None:
-                self._note_verdict(
-                    tenant, record, group is None or learner.group_of(result.matched) is not group
-                )
+                is_wrong = group is None or learner.group_of(result.matched) is not group
+                self._note_verdict(tenant, record, is_wrong)
             if is_kept and entry is not None:
                 self._save(tenant, question, record, entry)
 
@@ -90,19 +87,13 @@ class AnswerRecorder:
                     return digest_of(one) == digest_of(other)
         return self._judge.same(one, other)
 
-    def _agree(
-        self, learner: Learner, record: Record, matched: Record, upstream_answer: UpstreamAnswer
-    ) -> bool:
+    def _agree(self, learner: Learner, record: Record, matched: Record, answer: UpstreamAnswer) -> bool:
         if record.digest == matched.digest:
             return True
         ours, theirs = learner.group_of(record), learner.group_of(matched)
         has_groups = ours is not None and theirs is not None
-        if (
-            record.gist
-            and upstream_answer.audited is not None
-            and (learner.wording is None or not has_groups)
-        ):
-            return self._judge.same(upstream_answer.audited, upstream_answer.text)
+        if record.gist and answer.audited is not None and (learner.wording is None or not has_groups):
+            return self._judge.same(answer.audited, answer.text)
         return has_groups and ours is theirs
 
     def _keys_to_judge(self, tenant: Tenant, record: Record, result: LookupResult) -> list[list[str]]:
@@ -114,18 +105,13 @@ class AnswerRecorder:
             return []
         near, candidate = learner.assess(record, unpacked([record.vector])[0])
         audited = learner.group_of(result.matched) if result.matched else None
-        groups = dict.fromkeys(filter(None, [audited, *(candidate.evidence.groups if candidate else ())]))
+        groups = dict.fromkeys(filter(None, [audited, *(candidate.groups if candidate else ())]))
         keys_to_judge = []
         for group in list(groups)[:_JUDGED_GROUPS]:
-            members = [
-                member
-                for member in (*(near.records if near else ()), *group.latest())
-                if member in group.members
-            ]
-            keys = dict.fromkeys(
-                member.key for member in members if member.digest and member.key != record.key
-            )
-            keys_to_judge.append(list(keys)[:_JUDGED_MEMBERS])
+            nearest = [member for member in (near.records if near else ()) if member in group.members]
+            members = dict.fromkeys(nearest + group.latest())
+            keys = [member.key for member in members if member.digest and member.key != record.key]
+            keys_to_judge.append(keys[:_JUDGED_MEMBERS])
         return [keys for keys in keys_to_judge if keys]
 
     def _note_verdict(self, tenant: Tenant, record: Record, is_wrong: bool) -> None:
@@ -135,14 +121,9 @@ class AnswerRecorder:
         self._counters.add("semantic_audits", kind=record.role, verdict="wrong" if is_wrong else "right")
 
     def _save(self, tenant: Tenant, question: UserQuestion, record: Record, answer: Entry) -> None:
+        key, since, until = record_key(record.key), question.began_at, answer.keep_until
         entry = entry_of(
-            record_key(record.key),
-            record,
-            question.scope,
-            model=answer.model,
-            parent=answer.key,
-            since=question.began_at,
-            until=answer.keep_until,
+            key, record, question.scope, model=answer.model, parent=answer.key, since=since, until=until
         )
         self._tenants.note_owner(record)
         if not self._tenants.follower.put(entry):  # a purge arrived while the answer was in flight

@@ -28,18 +28,22 @@ class Neighbours(NamedTuple):
     vectors: Vectors
 
 
-class Evidence(NamedTuple):
+class Candidate(NamedTuple):
+    """The answer that a question would most likely get, with the evidence for it."""
+
     groups: list[Group]  # the likeliest first
     cosine: float  # with the nearest question in the likeliest group
     features: list[float]
-
-
-class Screening(NamedTuple):
     row: int | None  # the index of the neighbour whose answer may be served
-    veto_kind: str = ""  # the guards' veto, whether it was upheld or overruled
+    veto_kind: str  # the guards' veto, whether it was upheld or overruled
+
+    @property
+    def is_servable(self) -> bool:
+        """An answer that only one question got may belong to that question alone."""
+        return self.row is not None and len(self.groups[0]) > 1
 
 
-def weigh(question: str, vector: Vectors, near: Neighbours, whiten: Whitening | None) -> Evidence:
+def weigh(asked: Record, vector: Vectors, near: Neighbours, whiten: Whitening | None) -> Candidate:
     """Ranks the groups, and builds risk features from kernel ridge, group centres and naive Bayes."""
     rows: dict[Group, list[int]] = {}
     for row, group in enumerate(near.groups):
@@ -62,7 +66,7 @@ def weigh(question: str, vector: Vectors, near: Neighbours, whiten: Whitening | 
     scored.sort(key=lambda score: -score[0] - score[1])
     (vote, centrality, best), rivals = scored[0], scored[1:_CONTENDERS]
     rival_rows = [row for row, group in enumerate(near.groups) if group is not best]
-    terms = terms_of(question)
+    terms = terms_of(asked.question)
     fit = _word_fit(terms, best)
     rival_fit = max((_word_fit(terms, group) for *_, group in rivals), default=fit)
     cosine = near.cosines[rows[best][0]]
@@ -80,27 +84,27 @@ def weigh(question: str, vector: Vectors, near: Neighbours, whiten: Whitening | 
         float(not rivals),
         math.log(len(terms) + 1),
     ]
-    return Evidence([group for *_, group in scored], cosine, features)
+    return Candidate([group for *_, group in scored], cosine, features, *_screen(asked, near, best))
 
 
-def screen(asked: Record, near: Neighbours, group: Group) -> Screening:
+def _screen(asked: Record, near: Neighbours, group: Group) -> tuple[int | None, str]:
     """Runs the guards against the group's nearest questions.
 
     A veto that is not firm can be overruled in two ways. Either the upstream's answers have shown such vetoes
     to be needless for this group, or the group's other questions use the disputed words and one passes.
     """
     if near.records[0].role == "complaint":
-        return Screening(None)
+        return None, ""
     pairs = enumerate(zip(near.groups, near.records, strict=True))
     rows = [row for row, (other, record) in pairs if other is group and record.fresh_until > asked.time]
     for row in rows[:_MEMBERS_TRIED]:
         all_vetoes = list(vetoes(asked.question, near.records[row].question, asked.earlier))
         upheld = [veto for veto in all_vetoes if veto.is_firm or not group.overrules(veto.kind)]
         if not upheld:
-            return Screening(row, all_vetoes[0].kind if all_vetoes else "")
+            return row, all_vetoes[0].kind if all_vetoes else ""
         if any(veto.is_firm or not veto.words <= group.terms().keys() for veto in upheld):
-            return Screening(None, upheld[0].kind)
-    return Screening(None, upheld[0].kind if rows else "")
+            return None, upheld[0].kind
+    return None, upheld[0].kind if rows else ""
 
 
 def _word_fit(terms: frozenset[str], group: Group) -> float:

@@ -82,10 +82,9 @@ class Group:
 
     def mean_answer(self, whiten: Whitening) -> Vectors | None:
         """Returns the mean whitened gist. Caching it is safe, since a new whitening makes new groups."""
-        if self._answers is None and (
-            gists := [member.gist for member in self._counted()[-64:] if member.gist]
-        ):
-            self._answers = whiten(unpacked(gists)).mean(axis=0)
+        if self._answers is None:
+            gists = [member.gist for member in self._counted()[-64:] if member.gist]
+            self._answers = whiten(unpacked(gists)).mean(axis=0) if gists else None
         return self._answers
 
     def _counted(self) -> list[Record]:

@@ -51,11 +51,6 @@ def is_same_chain(
     if any(veto(*pair) for pair in reworded):
         return False
     # With one earlier question, the history's vector is that question's, and was already compared.
-    if len(ours.asked) > 1 and any(
-        float(one @ other) < min_cosine for one, other in map(embedder.embed, reworded)
-    ):
+    if len(ours.asked) > 1 and any(float(a @ b) < min_cosine for a, b in map(embedder.embed, reworded)):
         return False
-    return all(
-        one == other or same_answer(one, other)
-        for one, other in zip(ours.replied, theirs.replied, strict=True)
-    )
+    return all(same_answer(*pair) for pair in zip(ours.replied, theirs.replied, strict=True))

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
 from rehit.semantic.judging.local import facts_conflict
 from rehit.semantic.learning.clustering import ESTABLISHED
-from rehit.semantic.learning.evidence import NEIGHBOURS, Evidence, Neighbours, Screening, screen, weigh
+from rehit.semantic.learning.evidence import NEIGHBOURS, Candidate, Neighbours, weigh
 from rehit.semantic.learning.groups import ContextPool, Group
 from rehit.semantic.learning.histories import HistoryIndex
 from rehit.semantic.learning.risk import Label, RiskModel
@@ -24,20 +23,7 @@ _METRIC_GROWTH = 0.3
 _METRIC_DIMENSIONS = 128
 _JUDGE_ALLOWANCE = 0.8  # the budget's share to use if answers vary, since the judge then misses some errors
 
-
-class Candidate(NamedTuple):
-    evidence: Evidence
-    screening: Screening
-
-    @property
-    def is_servable(self) -> bool:
-        """An answer that only one question got may belong to that question alone."""
-        return self.screening.row is not None and len(self.evidence.groups[0]) > 1
-
-
-class Assessment(NamedTuple):
-    near: Neighbours | None = None
-    candidate: Candidate | None = None
+Assessment = tuple[Neighbours | None, Candidate | None]
 
 
 class Learner:
@@ -76,11 +62,10 @@ class Learner:
         if near is not None and near.cosines[0] >= self._related:
             if self._until_metric <= 0:
                 self._fit_metric()
-            evidence = weigh(asked.question, vector, near, self._metric)
-            if evidence.cosine >= self._related:
-                candidate = Candidate(evidence, screen(asked, near, evidence.groups[0]))
-        self._assessed = asked.key, Assessment(near, candidate)
-        return self._assessed[1]
+            weighed = weigh(asked, vector, near, self._metric)
+            candidate = weighed if weighed.cosine >= self._related else None
+        self._assessed = asked.key, (near, candidate)
+        return near, candidate
 
     def knows(self, context: str) -> bool:
         return context in self._pools
@@ -97,15 +82,15 @@ class Learner:
         """Adds the record and takes a label from it. Returns `group`, or else the group that it joins."""
         self.remove(record.key, is_purge=False)
         (vector,) = unpacked([record.vector])
-        key, assessment = self._assessed or ("", Assessment())
+        key, assessment = self._assessed or ("", (None, None))
         near, candidate = assessment if key == record.key else self.assess(record, vector)
         group = group or self._find_group(record, near)
         if candidate and record.is_judged:
-            best, features = candidate.evidence.groups[0], candidate.evidence.features
+            best, features = candidate.groups[0], candidate.features
             is_wrong = best.name != group
-            if candidate.screening.veto_kind:
-                best.note_veto(candidate.screening.veto_kind, was_right=is_wrong)
-            if candidate.screening.row is not None:
+            if candidate.veto_kind:
+                best.note_veto(candidate.veto_kind, was_right=is_wrong)
+            if candidate.row is not None:
                 label = Label(features, is_wrong, candidate.is_servable)
                 self.risk.add(record.key, label, is_surprise=is_wrong and record.role != "miss")
             if is_replay and candidate.is_servable:

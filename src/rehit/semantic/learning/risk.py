@@ -5,6 +5,7 @@ Audits label the look-ups that would otherwise always be served.
 """
 
 import math
+import operator
 from collections import deque
 from typing import NamedTuple
 
@@ -58,9 +59,7 @@ class RiskModel:
     def risk(self, features: list[float]) -> float:
         if not self._weights:
             return 1.0
-        score = self._bias + sum(
-            [weight * value for weight, value in zip(self._weights, features, strict=True)]
-        )
+        score = self._bias + sum(map(operator.mul, self._weights, features))
         return 1 / (1 + math.exp(min(-score, 50)))
 
     def cut_off(self, budget: float) -> float:

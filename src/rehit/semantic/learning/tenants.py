@@ -127,17 +127,14 @@ class Tenants:
     def note_owner(self, record: Record) -> None:
         self._owners[record_key(record.key)] = record.tenant
 
-    def is_learning(self, tenant: Tenant) -> bool:
-        budget = self._options.budget_of(tenant.name)
-        return self._options.similarity is None and tenant.learner.cut_off(budget) == 0
-
     def publish(self, tenant: Tenant, is_forced: bool = False) -> None:
         """Stores the tenant's status for stats to read. The caller must hold the tenant's lock."""
         if not tenant.records:
             return
+        budget = self._options.budget_of(tenant.name) if self._options.similarity is None else None
         status = TenantStatus(
-            learning=self.is_learning(tenant),
-            max_error=None if self._options.similarity is not None else self._options.budget_of(tenant.name),
+            learning=budget is not None and tenant.learner.cut_off(budget) == 0,
+            max_error=budget,
             questions=len(tenant.records),
             labels=len(tenant.learner.risk.labels),
             audits=tenant.verdicts.total(),
@@ -145,11 +142,8 @@ class Tenants:
         )
         last = tenant.published
         has_changed = last is None or (last.learning, last.audits) != (status.learning, status.audits)
-        if (
-            is_forced
-            or has_changed
-            or (last and abs(status.questions - last.questions) >= min(_PUBLISH_EVERY, last.questions / 10))
-        ):
+        is_stale = last and abs(status.questions - last.questions) >= min(_PUBLISH_EVERY, last.questions / 10)
+        if is_forced or has_changed or is_stale:
             tenant.published = status
             publish_status(self._store, status, record_key(next(reversed(tenant.records))))
 

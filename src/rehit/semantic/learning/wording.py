@@ -89,9 +89,7 @@ def _twins(records: Sequence[Record], nearest: Numbers, cosines: Numbers, min_co
     rows = [row for row in np.argsort(-cosines).tolist() if cosines[row] >= min_cosine]
     pairs = dict.fromkeys((min(row, int(nearest[row])), max(row, int(nearest[row]))) for row in rows)
     closest = list(pairs)[:_MAX_TWINS]
-    return np.array(
-        [pair for pair in closest if not veto(records[pair[0]].question, records[pair[1]].question)]
-    )
+    return np.array([(a, b) for a, b in closest if not veto(records[a].question, records[b].question)])
 
 
 def _cluster(
@@ -117,9 +115,8 @@ def _cluster(
     clusters = split_unmixed(whitened, merge_mixed(whitened, clusters, neighbours), neighbours)
     is_anchor = anchors(clusters, neighbours)
     loose = _loose_score(whitened, clusters, is_anchor, tight)
-    return WordingModel(whiten, max(tight, loose), loose), _absorb_strays(
-        whitened, clusters, is_anchor, contexts, loose
-    )
+    clusters = _absorb_strays(whitened, clusters, is_anchor, contexts, loose)
+    return WordingModel(whiten, max(tight, loose), loose), clusters
 
 
 def _whitening(gists: Vectors, centre: Vectors, twins: Numbers) -> Whitening:
@@ -176,17 +173,12 @@ def _split_by_facts(
     for one, other in twins[clusters[twins[:, 0]] == clusters[twins[:, 1]]]:
         conflicts[clusters[one]].append(facts_conflict(records[one].facts, records[other].facts))
     everywhere = [conflict for own in conflicts.values() for conflict in own]
+    overall_share = sum(everywhere) / max(len(everywhere), 1)
     for cluster, clustered in members.items():
         # A cluster may have few twins, so the tenant's overall rate counts as one more pair.
-        share = (sum(conflicts[cluster]) + sum(everywhere) / max(len(everywhere), 1)) / (
-            len(conflicts[cluster]) + 1
-        )
-        if (
-            conflicts[cluster]
-            and is_one_topic[cluster]
-            and share >= _INCIDENTAL_SHARE
-            and sum(everywhere) > 5
-        ):
+        own = conflicts[cluster]
+        share = (sum(own) + overall_share) / (len(own) + 1)
+        if own and is_one_topic[cluster] and share >= _INCIDENTAL_SHARE and sum(everywhere) > 5:
             yield Cluster(clustered, ignores_facts=True)
             continue
         parts: dict[tuple[str, ...], list[Record]] = {}

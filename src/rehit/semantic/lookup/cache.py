@@ -4,8 +4,7 @@ import msgspec
 
 from rehit.core.entry import Entry
 from rehit.semantic.embedders.factory import Models
-from rehit.semantic.faq.index import FaqIndex
-from rehit.semantic.faq.mismatch_index import MismatchIndex
+from rehit.semantic.faq.index import FaqIndex, MismatchIndex
 from rehit.semantic.judging.local import LocalJudge
 from rehit.semantic.learning.answer_recorder import AnswerRecorder
 from rehit.semantic.learning.histories import is_same_chain
@@ -68,11 +67,9 @@ class SemanticCache:
         )
         if pinned := self._pinned(question, asked, vector):
             return pinned
-        last_hit = self._auditor.take_last_hit(context)
+        last_hit, has_budget = self._auditor.take_last_hit(context), self._options.similarity is None
         if tenant is None:
-            return LookupResult(
-                detail="learning" if self._options.similarity is None else "dissimilar", asked=asked
-            )
+            return LookupResult(detail="learning" if has_budget else "dissimilar", asked=asked)
         found = self._stored(tenant, asked, vector, question.max_error)
         if isinstance(found, str):
             return LookupResult(detail=found, asked=asked)
@@ -80,7 +77,7 @@ class SemanticCache:
         if question.may_audit and question.scope.may_store and matched.key != asked.key:
             self._auditor.draw(asked, matched, last_hit)
         return LookupResult(
-            detail="audit" if asked.role != "miss" and self._options.similarity is None else "semantic",
+            detail="audit" if asked.role != "miss" and has_budget else "semantic",
             asked=asked,
             entry=entry,
             matched=matched,

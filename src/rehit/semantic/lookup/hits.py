@@ -2,10 +2,11 @@
 
 import itertools
 import os
+from functools import partial
 
 import msgspec
 
-from rehit.core.entry import Entry, Scope
+from rehit.core.entry import FOREVER, Entry, Scope
 from rehit.semantic.records import Record, entry_of, name_of, value_of
 from rehit.stores.base import Store
 
@@ -33,19 +34,12 @@ class HitLog:
         self._store = store
         self._slots = itertools.count(os.getpid())  # workers start at different slots
 
-    async def note(self, hit: Hit, asked: Record | None, scope: Scope, served: Entry) -> None:
-        values: dict[str, msgspec.Struct] = {f"hit-{next(self._slots) % _RECENT}": hit}
-        if asked is not None:
-            values[f"asked-{int(name_of(asked.key), 16) % _PER_ANSWER}-{hit.key}"] = asked
-        until = (
-            hit.time + _KEEP_SECONDS if served.pinned else min(hit.time + _KEEP_SECONDS, served.keep_until)
-        )
-        await self._store.aput_many(
-            [
-                entry_of(key, value, scope, model=hit.model, parent=hit.key, since=hit.time, until=until)
-                for key, value in values.items()
-            ]
-        )
+    async def note(self, hit: Hit, asked: Record, scope: Scope, served: Entry) -> None:
+        until = min(hit.time + _KEEP_SECONDS, FOREVER if served.pinned else served.keep_until)
+        entry = partial(entry_of, scope=scope, model=hit.model, parent=hit.key, since=hit.time, until=until)
+        hit_key = f"hit-{next(self._slots) % _RECENT}"
+        asked_key = asked_keys(hit.key)[int(name_of(asked.key), 16) % _PER_ANSWER]
+        await self._store.aput_many([entry(hit_key, hit), entry(asked_key, asked)])
 
 
 def recent_hits(store: Store, limit: int = 50) -> list[Hit]:

@@ -23,22 +23,18 @@ def within_budget(learner: Learner, asked: Record, vector: Vectors, budget: floa
     """Returns a question whose risk fits the budget, or the reason for a miss. Hold the tenant's lock."""
     near, candidate = learner.assess(asked, vector)
     if candidate is not None and candidate.is_servable:
-        learner.risk.note_look_up(candidate.evidence.features)
+        learner.risk.note_look_up(candidate.features)
     cut_off = learner.cut_off(budget)
     if cut_off == 0 and budget > 0:
         return "learning"
     if near is None or candidate is None:
         return "dissimilar"
-    row, evidence, risk = candidate.screening.row, candidate.evidence, learner.risk
-    if row is None:
+    if candidate.row is None:
         return "guarded"
-    if (
-        not candidate.is_servable
-        or evidence.cosine < risk.min_cosine
-        or risk.risk(evidence.features) > cut_off
-    ):
+    is_familiar = candidate.is_servable and candidate.cosine >= learner.risk.min_cosine
+    if not is_familiar or learner.risk.risk(candidate.features) > cut_off:
         return "risky"
-    return Choice(near.records[row], near.cosines[row])
+    return Choice(near.records[candidate.row], near.cosines[candidate.row])
 
 
 def above_threshold(embedder: Embedder, asked: Record, near: Neighbours, threshold: float) -> Choice | str:
@@ -67,11 +63,8 @@ def _in_context(embedder: Embedder, asked: Record, stored: Record, cosine: float
     """
     texts = (asked.earlier, asked.question, stored.question)
     min_cosine = embedder.scaled(_FOLLOW_UP_COSINE + max(0.0, threshold - 0.8) * 2)
-    if (
-        not asked.earlier
-        or cosine < min_cosine
-        or any(len(text.split()) > _SHORT_TURN_WORDS for text in texts)
-    ):
+    are_short = all(len(text.split()) <= _SHORT_TURN_WORDS for text in texts)
+    if not asked.earlier or cosine < min_cosine or not are_short:
         return cosine
     one, other = embedder.embed([f"{asked.earlier} {question}" for question in texts[1:]])
     together = float(one @ other)
