@@ -15,11 +15,8 @@ def find_entry(store: TieredStore, key: str) -> Entry | None:
 
 
 def inspect(store: TieredStore, key: str) -> dict[str, Any] | None:
-    entry = find_entry(store, key)
-    return None if entry is None else _described(entry, store.clock())
-
-
-def _described(entry: Entry, now: float) -> dict[str, Any]:
+    if (entry := find_entry(store, key)) is None:
+        return None
     return {
         "key": entry.key,
         "layer": entry.layer,
@@ -29,7 +26,7 @@ def _described(entry: Entry, now: float) -> dict[str, Any]:
         "tags": [tag for tag in entry.tags if not tag.startswith(INTERNAL_TAG)],
         "created_at": _iso_time(entry.created_at),
         "fresh_until": None if entry.pinned else _iso_time(entry.fresh_until),
-        "fresh": entry.is_fresh(now),
+        "fresh": entry.is_fresh(store.clock()),
         "pinned": entry.pinned,
         "bytes": entry.size,
         "cost": entry.cost or None,

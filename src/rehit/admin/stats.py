@@ -34,6 +34,9 @@ class Sums:
                 sums[labels[label]] += value
         return dict(sorted(sums.items()))
 
+    def counts(self, name: str, label: str, **wanted: str) -> dict[str, int]:
+        return {value: int(total) for value, total in self.by(name, label, **wanted).items()}
+
 
 def read_numbers(store: TieredStore) -> tuple[dict[str, float], dict[str, Holding]]:
     """The store's counters and its size by layer. If the store fails, only this process's counters."""
@@ -47,22 +50,20 @@ def read_stats(store: TieredStore, semantic: SemanticOptions | None = None) -> d
     """Totals for every process that uses the store. An amount of money is None if no price is known."""
     counts, holdings = read_numbers(store)
     sums = Sums(counts)
-    by_layer = _counts_by_layer(counts)
-    layers = sorted({*by_layer, *holdings})
-    # A prefix hit belongs to a request that has been counted already.
-    requests = {
-        text: value for layer in by_layer.keys() - {Layer.KV} for text, value in by_layer[layer].items()
-    }
+    layer_of = {text: layer for text in counts if (layer := split_series(text)[1].get("layer"))}
+    layers = sorted({*layer_of.values(), *holdings})
+
+    def outcomes(*chosen: str) -> dict[str, Any]:
+        return _outcomes(Sums({text: counts[text] for text, layer in layer_of.items() if layer in chosen}))
+
     stats = {
-        **_outcomes(Sums(requests)),
+        # A prefix hit belongs to a request that has been counted already.
+        **outcomes(*(layer for layer in layers if layer != Layer.KV)),
         "entries": total_of({layer: held.entries for layer, held in holdings.items()}),
         "bytes": sum(held.bytes for held in holdings.values()),
-        "layers": {
-            layer: _outcomes(Sums(by_layer.get(layer, {}))) | holdings.get(layer, Holding(0, 0))._asdict()
-            for layer in layers
-        },
-        "embedding_inputs": _whole(sums.by("embedding_inputs", "outcome")),
-        "background_calls": _whole(sums.by("background_calls", "purpose")),
+        "layers": {layer: outcomes(layer) | holdings.get(layer, Holding(0, 0))._asdict() for layer in layers},
+        "embedding_inputs": sums.counts("embedding_inputs", "outcome"),
+        "background_calls": sums.counts("background_calls", "purpose"),
         "retired": int(sums.total("retired")),
         "provider_cache": _provider_cache(sums),
         "semantic": semantic_stats(store, semantic),
@@ -71,14 +72,6 @@ def read_stats(store: TieredStore, semantic: SemanticOptions | None = None) -> d
     if sums.total("bypassed", reason="shadow-hit") + sums.total("bypassed", reason="shadow-miss"):
         stats["shadow"] = _shadow(sums)
     return stats
-
-
-def _counts_by_layer(counts: Mapping[str, float]) -> dict[str, dict[str, float]]:
-    layers: defaultdict[str, dict[str, float]] = defaultdict(dict)
-    for text, value in counts.items():
-        if layer := split_series(text)[1].get("layer"):
-            layers[layer][text] = value
-    return layers
 
 
 def _outcomes(sums: Sums) -> dict[str, Any]:
@@ -91,9 +84,9 @@ def _outcomes(sums: Sums) -> dict[str, Any]:
         "misses": misses,
         "bypassed": bypassed,
         "hit_rate": hits / (hits + misses) if hits + misses else None,
-        "hits_by_match": _whole(sums.by("hits", "match")),
-        "misses_by_reason": _whole(sums.by("misses", "reason")),
-        "bypassed_by_reason": _whole(sums.by("bypassed", "reason")),
+        "hits_by_match": sums.counts("hits", "match"),
+        "misses_by_reason": sums.counts("misses", "reason"),
+        "bypassed_by_reason": sums.counts("bypassed", "reason"),
         "tokens_saved": int(sums.total("tokens_saved")),
         "tokens_spent": int(sums.total("tokens_spent")),
         "money_saved": _money(sums, "money_saved", unpriced_saved),
@@ -113,9 +106,8 @@ def _money(sums: Sums, name: str, unpriced: float) -> float | None:
 
 
 def _latency(sums: Sums, outcome: str) -> dict[str, float] | None:
-    buckets = sorted(
-        (float(le), count) for le, count in sums.by("latency_bucket", "le", outcome=outcome).items()
-    )
+    by_bound = sums.by("latency_bucket", "le", outcome=outcome)
+    buckets = sorted((float(bound), count) for bound, count in by_bound.items())
     count = sum(count for _, count in buckets)
     if not count:
         return None
@@ -153,9 +145,5 @@ def _shadow(sums: Sums) -> dict[str, Any]:
         "would_miss": int(sums.total("bypassed", reason="shadow-miss")),
         "tokens_would_save": int(sums.total("shadow_tokens")),
         "money_would_save": round(sums.total("shadow_money"), 9) or None,
-        "answers": {match: _whole(sums.by("shadow_checks", "verdict", match=match)) for match in matches},
+        "answers": {match: sums.counts("shadow_checks", "verdict", match=match) for match in matches},
     }
-
-
-def _whole(sums: Mapping[str, float]) -> dict[str, int]:
-    return {name: int(value) for name, value in sums.items()}

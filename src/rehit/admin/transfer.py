@@ -70,12 +70,8 @@ def import_store(store: TieredStore, path: Path) -> dict[str, int]:
     entries, now = _entries(store, path), store.clock()
     while batch := list(islice(entries, _BATCH)):
         kept = [entry for entry in batch if entry.is_kept(now)]
-        present = store.get_many([entry.key for entry in kept])
-        new = [
-            entry
-            for entry, old in zip(kept, present, strict=True)
-            if not old or old.created_at < entry.created_at
-        ]
+        pairs = zip(kept, store.get_many([entry.key for entry in kept]), strict=True)
+        new = [entry for entry, old in pairs if not old or old.created_at < entry.created_at]
         taken = sum(store.restore(new))
         counts.update(
             imported=taken,

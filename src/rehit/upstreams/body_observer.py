@@ -10,10 +10,7 @@ class WatchedChunks:
     """Reports a body's first chunk, and once that it is over and whether it broke."""
 
     def __init__(
-        self,
-        body: Chunks,
-        on_first: Callable[[bytes], None],
-        on_end: Callable[[bool], None] | None = None,
+        self, body: Chunks, on_first: Callable[[bytes], None], on_end: Callable[[bool], None] | None
     ) -> None:
         self._body, self._chunks = body, aiter(body)
         self._on_first: Callable[[bytes], None] | None = on_first
@@ -53,13 +50,12 @@ class WatchedChunks:
 
 
 def watch(
-    reply: Reply, on_first: Callable[[bytes], None], on_end: Callable[[bool], None] | None = None
+    reply: Reply, on_first: Callable[[bytes], None], on_end: Callable[[bool], None] = lambda _: None
 ) -> Reply:
     if not isinstance(reply.body, bytes):
         return Reply(reply.status, reply.headers, WatchedChunks(reply.body, on_first, on_end))
     on_first(reply.body)
-    if on_end:
-        on_end(False)
+    on_end(False)
     return reply
 
 

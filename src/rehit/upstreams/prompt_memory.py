@@ -25,10 +25,8 @@ class Owner(NamedTuple):
 
     @classmethod
     def of(cls, call: Call) -> "Owner":
-        scope = call.scope
-        return cls(
-            scope.tenant, scope.namespace, call.query.model if call.query else "", frozenset(scope.tags)
-        )
+        scope, model = call.scope, call.query.model if call.query else ""
+        return cls(scope.tenant, scope.namespace, model, frozenset(scope.tags))
 
     @property
     def root(self) -> int:
@@ -55,9 +53,6 @@ class Memory(Generic[Value]):
 
     def __init__(self, capacity: int) -> None:
         self._values: BoundedMap[Hashable, tuple[Owner, Value]] = BoundedMap(capacity)
-
-    def __len__(self) -> int:
-        return len(self._values)
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._values

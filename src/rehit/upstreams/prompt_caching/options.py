@@ -30,7 +30,5 @@ class PromptCacheOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True
 
     def min_tokens_of(self, model: str) -> int:
         """The shortest prefix that the provider caches. The longest pattern that fits wins."""
-        own, built_in = (
-            [p for p in table if fnmatchcase(model, p)] for table in (self.min_tokens, _MIN_TOKENS)
-        )
-        return self.min_tokens[max(own, key=len)] if own else _MIN_TOKENS[max(built_in, key=len)]
+        table = self.min_tokens if any(fnmatchcase(model, p) for p in self.min_tokens) else _MIN_TOKENS
+        return table[max((pattern for pattern in table if fnmatchcase(model, pattern)), key=len)]

@@ -44,9 +44,8 @@ class BreakpointPlan(NamedTuple):
         for prefix in self.prefixes:
             prefix.writing_until = _NEVER
             if is_taken:
-                prefix.cached_until = now + (
-                    self.rules.long_ttl_seconds if prefix.is_long else self.rules.ttl_seconds
-                )
+                ttl_seconds = self.rules.long_ttl_seconds if prefix.is_long else self.rules.ttl_seconds
+                prefix.cached_until = now + ttl_seconds
 
 
 class Planner:
@@ -59,9 +58,8 @@ class Planner:
         self._min_chance = dict.fromkeys(PrefixKind, (options.write_price - 1) / saving)
         self._min_chance[PrefixKind.NEW] = max(self._min_chance[PrefixKind.NEW], _MIN_CHANCE_OF_NEW)
         # One read does not repay a long-TTL write, so this threshold assumes that more reads follow.
-        self._min_chance[PrefixKind.SLOW] = (options.long_write_price - 1) / (
-            options.long_write_price - 1 + saving
-        )
+        surcharge = options.long_write_price - 1
+        self._min_chance[PrefixKind.SLOW] = surcharge / (surcharge + saving)
 
     def statistics_of(self, owner: Owner) -> ReuseStatistics:
         statistics = self._statistics.get(owner.root) or ReuseStatistics()
@@ -121,13 +119,12 @@ def _candidates(prefixes: Sequence[Prefix]) -> dict[int, PrefixKind]:
     previous = next((prefix for prefix in reversed(prefixes[:-1]) if prefix.turn), None)
     last = prefixes[-1]
     last.turn = previous.turn + 1 if previous else 1
-    if previous and previous.num_returns:
-        candidates.setdefault(
-            len(prefixes) - 1, PrefixKind.SECOND_TURN if last.turn == 2 else PrefixKind.LATER_TURN
-        )
-    elif not previous:
+    if previous is None:
         candidates.setdefault(len(prefixes) - 1, PrefixKind.NEW)
-    if previous:
+    else:
+        if previous.num_returns:
+            turn = PrefixKind.SECOND_TURN if last.turn == 2 else PrefixKind.LATER_TURN
+            candidates.setdefault(len(prefixes) - 1, turn)
         previous.turn = 0  # a second continuation would make it a shared prefix, not a conversation
     return candidates
 

@@ -53,10 +53,8 @@ class ReuseStatistics:
 
     def confirm(self, prediction: Prediction, now: float) -> None:
         self._count(prediction)
-        self._successes[prediction.kind] = min(
-            self._successes[prediction.kind] + 1, self._trials[prediction.kind]
-        )
-        gap = now - prediction.made_at
+        kind, gap = prediction.kind, now - prediction.made_at
+        self._successes[kind] = min(self._successes[kind] + 1, self._trials[kind])
         self._usual_gap = gap if self._usual_gap is None else 0.9 * self._usual_gap + 0.1 * gap
 
     def close_overdue(self, now: float, ttl_seconds: float) -> None:

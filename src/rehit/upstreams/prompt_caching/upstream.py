@@ -34,24 +34,17 @@ class PromptCaching:
         self, upstream: Upstream, store: TieredStore, options: PromptCacheOptions = _DEFAULT_OPTIONS
     ) -> None:
         self._upstream, self._options, self._clock = upstream, options, store.clock
+        self.service = upstream.service
         self._planner = Planner(options)
         self._purges = Purges(store, self._planner.forget)
-
-    @property
-    def service(self) -> str:
-        return self._upstream.service
 
     async def send(self, call: Call) -> Reply:
         self._purges.apply()
         query, now = call.query, self._clock()
-        if query is None or (cache := self._prompt_cache(call, query.model)) is None:
-            return await self._upstream.send(call)
         # A breakpoint asks the provider to keep the prompt, which `no-store` forbids.
-        if (
-            query.bypass not in ("", "hosted-tool")
-            or not self._purges.may_remember(call)
-            or cache.has_breakpoints(query.body)
-        ):
+        if query is None or query.bypass not in ("", "hosted-tool") or not self._purges.may_remember(call):
+            return await self._upstream.send(call)
+        if (cache := self._prompt_cache(call, query.model)) is None or cache.has_breakpoints(query.body):
             return await self._upstream.send(call)
         owner, min_tokens = Owner.of(call), self._options.min_tokens_of(query.model)
         blocks = cache.markable_blocks(query.body, hash((owner.root, call.request.path)))
@@ -61,10 +54,8 @@ class PromptCaching:
         plan = self._planner.plan(owner, blocks, cache.rules, now)
         if not plan.marks:
             return await self._upstream.send(call)
-        request = msgspec.structs.replace(
-            call.request, body=dumps(cache.with_breakpoints(query.body, plan.marks))
-        )
-        status = 0
+        body, status = dumps(cache.with_breakpoints(query.body, plan.marks)), 0
+        request = msgspec.structs.replace(call.request, body=body)
         try:
             reply = await self._upstream.send(msgspec.structs.replace(call, request=request))
             status = reply.status

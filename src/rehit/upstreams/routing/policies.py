@@ -6,7 +6,7 @@ prefix that everyone shares spreads out in a small or idle deployment too.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from statistics import fmean
 
 from rehit.upstreams.routing.prompts import Prompt
 from rehit.upstreams.routing.replica import Replica
@@ -17,25 +17,6 @@ _SLACK_CALLS = 3
 _STARVED_UNDER = 0.5  # a replica with less than this share of the mean recent calls is preferred
 _POPULAR_FROM = 5  # a prefix that this many conversations share may be copied to another replica
 _NEGLIGIBLE_SHARE = 0.1  # a lead under this share of the uncached text is not worth a busier replica
-
-
-class _Mean(NamedTuple):
-    in_flight: float
-    recent_calls: float
-    recent_chars: float
-
-    @classmethod
-    def of(cls, replicas: Sequence[Replica]) -> "_Mean":
-        return cls(
-            *(sum(getattr(replica, name) for replica in replicas) / len(replicas) for name in cls._fields)
-        )
-
-    def load(self, replica: Replica) -> float:
-        return (
-            replica.in_flight / (self.in_flight + 1)
-            + replica.recent_calls / (self.recent_calls + 1)
-            + replica.recent_chars / (self.recent_chars + 1)
-        )
 
 
 def least_loaded(replicas: Sequence[Replica]) -> Replica:
@@ -68,21 +49,27 @@ def may_keep_conversation(replica: Replica, replicas: Sequence[Replica]) -> bool
 
 def best_prefix(replicas: Sequence[Replica], prompt: Prompt, held: dict[Replica, int]) -> Replica:
     """Of the replicas that are not overloaded, returns the least loaded that holds the longest prefix."""
-    mean = _Mean.of(replicas)
+    mean_in_flight = fmean([replica.in_flight for replica in replicas])
+    mean_calls = fmean([replica.recent_calls for replica in replicas])
+    mean_chars = fmean([replica.recent_chars for replica in replicas])
+
+    def load(replica: Replica) -> float:
+        calls = replica.in_flight / (mean_in_flight + 1) + replica.recent_calls / (mean_calls + 1)
+        return calls + replica.recent_chars / (mean_chars + 1)
 
     def best_of(candidates: list[Replica]) -> Replica:
         most = max(held[replica] for replica in candidates)
         enough = most - _NEGLIGIBLE_SHARE * (prompt.length - most)
-        return min((replica for replica in candidates if held[replica] >= enough), key=mean.load)
+        return min((replica for replica in candidates if held[replica] >= enough), key=load)
 
-    free = [r for r in replicas if r.in_flight <= _OVER_THE_MEAN * mean.in_flight + _SLACK_CALLS]
+    free = [r for r in replicas if r.in_flight <= _OVER_THE_MEAN * mean_in_flight + _SLACK_CALLS]
     best = best_of(free)
     link = prompt.hash_at(held[best])
     # A second copy of a prefix that few use costs cache and evens out little.
     if held[best] and sum(replica.prefixes.get(link) or 0 for replica in replicas) < _POPULAR_FROM:
         return best
-    starved = [r for r in free if r.recent_calls + 0.5 < _STARVED_UNDER * mean.recent_calls]
-    fair = [r for r in free if r.recent_calls <= _OVER_THE_MEAN * mean.recent_calls + _SLACK_CALLS]
+    starved = [r for r in free if r.recent_calls + 0.5 < _STARVED_UNDER * mean_calls]
+    fair = [r for r in free if r.recent_calls <= _OVER_THE_MEAN * mean_calls + _SLACK_CALLS]
     return best_of(starved or fair or free)
 
 

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from rehit.core.entry import Selector
@@ -48,7 +49,7 @@ class Router:
         self._responses: Memory[Replica] = Memory(_RESPONSES_REMEMBERED)
         self._purges = Purges(store, self._forget)
         self._checks: list[asyncio.Task[None]] = []
-        self._round_robin_index = -1
+        self._rotation = cycle(self._replicas)
 
     def start(self) -> None:
         """Starts the health checks on the running loop. The first call also starts them."""
@@ -132,10 +133,7 @@ class Router:
     ) -> Replica:
         """Applies the routing policy. `home` is the replica that took the conversation's previous turn."""
         if self._policy == "round-robin":
-            while True:
-                self._round_robin_index = (self._round_robin_index + 1) % len(self._replicas)
-                if self._replicas[self._round_robin_index] in replicas:
-                    return self._replicas[self._round_robin_index]
+            return next(replica for replica in self._rotation if replica in replicas)
         if not prompt.hashes:
             return policies.least_loaded(replicas)
         if home and policies.may_keep_conversation(home, replicas):
