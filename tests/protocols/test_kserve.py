@@ -48,7 +48,7 @@ def test_what_counts():
 
 def test_state_bypasses():
     assert parse(parameters={"sequence_id": 4}).bypass == "stateful"
-    assert parse(parameters={"sequence_id": 0, "sequence_start": False}).bypass == ""
+    assert parse(parameters={"sequence_id": 0, "sequence_start": False}).bypass is None
     assert parse(outputs=[{"parameters": {"shared_memory_region": "r"}}]).bypass == "stateful"
 
 

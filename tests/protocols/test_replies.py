@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rehit.core.prices import Usage
-from rehit.protocols.base import Answer, Unfit
+from rehit.protocols.base import Answer, Unstorable
 from rehit.protocols.registry import api_named
 from rehit.protocols.sse import parse_events
 from tests.protocols.support import (
@@ -143,7 +143,7 @@ def test_reading_and_rendering_never_raise(name, value, other):
     api = api_named(name)
     reply = dict.fromkeys(("choices", "content", "output", "data"), value) | {"usage": other}
     for body in (json.dumps(reply).encode(), stream(reply, "[DONE]")):
-        assert isinstance(api.read(parse(name, stream=True), "", body), Unfit)
+        assert isinstance(api.read(parse(name, stream=True), "", body), Unstorable)
         for form in ("json", "stream"):
             api.render(parse(name, stream=form == "json"), Answer(body=body, content_type="", form=form))
 

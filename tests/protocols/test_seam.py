@@ -9,6 +9,7 @@ import pytest
 
 import rehit
 from rehit.core.prices import Usage
+from rehit.core.reasons import Reason
 from rehit.pipeline.exchange import Reply, Request, header_value, whole_body
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.pipeline import Pipeline
@@ -67,15 +68,15 @@ class ToyApi(TextApi):
         return "lines" in fields
 
     def _bypass(self, fields, model):
-        return ""
+        return None
 
     def _assemble(self, events, request):
         pieces = [json.loads(data) for _, data in events]
         reply = {"said": "".join(piece["said"] for piece in pieces), "usage": pieces[-1].get("usage")}
-        return Assembly(reply, "" if reply["usage"] else "cut")
+        return Assembly(reply, None if reply["usage"] else Reason.CUT)
 
     def _fault(self, reply):
-        return "" if reply["said"] else "empty"
+        return None if reply["said"] else Reason.EMPTY
 
     def _stream(self, reply, form):
         return [json.dumps(reply).encode() + b"\n"]
@@ -135,7 +136,7 @@ async def test_the_pipeline_caches_a_new_protocol(toy, tmp_path):
 def test_an_api_reads_back_the_requests_that_it_writes(name):
     api = registry.api_named(name)
     query = api.parse(json.dumps(api.question_body("m", "Why?")).encode(), {})
-    assert (query.model, query.bypass, api.conversation(query).question) == ("m", "", "Why?")
+    assert (query.model, query.bypass, api.conversation(query).question) == ("m", None, "Why?")
     if api.is_chat:
         query = api.parse(json.dumps(api.follow_up_body(query, "Because.", "And?")).encode(), {})
         conversation = api.conversation(query)

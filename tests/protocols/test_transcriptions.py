@@ -24,7 +24,7 @@ def parse(**arguments):
 def test_the_boundary_and_the_file_name_do_not_count():
     assert form()[0] != form()[0]
     assert parse().identity == parse(file_name="é; b.WAV").identity
-    assert (parse().model, parse().bypass) == ("whisper", "")
+    assert (parse().model, parse().bypass) == ("whisper", None)
 
 
 def test_the_sound_and_every_field_count():

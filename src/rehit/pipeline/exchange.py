@@ -8,7 +8,7 @@ import msgspec
 
 from rehit.core.entry import Scope
 from rehit.core.errors import RehitError
-from rehit.protocols.base import Api, Query
+from rehit.protocols.base import Api, ParsedRequest
 
 Headers = list[tuple[bytes, bytes]]  # names in lower case
 
@@ -64,7 +64,7 @@ class Call(msgspec.Struct):
     request: Request
     scope: Scope
     api: Api | None = None
-    query: Query | None = None
+    query: ParsedRequest | None = None
     began_at: float = 0.0
 
 

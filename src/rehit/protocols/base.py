@@ -11,6 +11,7 @@ import msgspec
 
 from rehit.core.errors import InputError
 from rehit.core.prices import Usage
+from rehit.core.reasons import Reason
 from rehit.protocols.framing import Framing
 from rehit.protocols.ignore import IgnoreRule
 
@@ -37,7 +38,7 @@ class BadRequest(InputError):
         self.status = status
 
 
-class Query(msgspec.Struct, kw_only=True):
+class ParsedRequest(msgspec.Struct, kw_only=True):
     """A request as its API has read it: what counts in the key, and what form of reply it wants."""
 
     body: dict[str, Any]  # never changed after parsing
@@ -45,7 +46,7 @@ class Query(msgspec.Struct, kw_only=True):
     identity: bytes  # canonical form of all in the body and headers that changes the answer
     form: str  # the shape of reply that is wanted; requests that differ only here share a key
     stream: bool = False
-    bypass: str = ""  # why this request must not be cached, as one token
+    bypass: Reason | None = None  # why this request must not be cached
     canonical: dict[str, Any] = {}  # the fields behind `identity`, in its order
     headers: dict[str, str] = {}  # the headers behind `identity`
 
@@ -60,14 +61,13 @@ class Answer(msgspec.Struct, kw_only=True):
     version: str = ""  # the model that the reply says it came from
 
 
-class Unfit(msgspec.Struct):
+class Unstorable(msgspec.Struct):
     """A reply that must not be stored.
 
-    The reason is `error`, `empty`, `unfinished`, `malformed`, `hosted-tool` or `cut`. A `cut` stream broke
-    off with neither a final event nor an error event, so rehit must tell the client that it failed.
+    `Reason.CUT` means that a stream broke off without a final event or an error, so the client must be told.
     """
 
-    reason: str
+    reason: Reason
     usage: Usage | None = None
 
 
@@ -124,7 +124,7 @@ class Api(ABC):
 
     def parse(
         self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = (), path: str = ""
-    ) -> Query | None:
+    ) -> ParsedRequest | None:
         """None if the body has another API's shape. Raises BadRequest.
 
         Header names are lower case, and the values of a repeated header are joined by commas.
@@ -137,23 +137,23 @@ class Api(ABC):
     @abstractmethod
     def _parse(
         self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
-    ) -> Query | None: ...
+    ) -> ParsedRequest | None: ...
 
-    def end_user(self, query: Query) -> str:
+    def end_user(self, query: ParsedRequest) -> str:
         """The person on whose behalf the caller asks; empty if the request names nobody."""
         values = (field_at(query.body, name) for name in self.end_user_fields)
         return next((str(value) for value in values if value not in (None, "")), "")
 
     def is_json(self, body: bytes, headers: Mapping[str, str]) -> bool:
-        """Whether a request's body is one JSON object, so that `Query.body` can stand in for it."""
+        """Whether a request's body is one JSON object, so that `ParsedRequest.body` can stand in for it."""
         return body.lstrip()[:1] == b"{"
 
     @abstractmethod
-    def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
+    def read(self, query: ParsedRequest, content_type: str, body: bytes) -> Answer | Unstorable:
         """Judge the whole body of a 200 reply. Never raises."""
 
     @abstractmethod
-    def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+    def render(self, query: ParsedRequest, answer: Answer) -> tuple[str, bytes] | None:
         """The content type and body that answer the query; None if something would be lost. Never raises."""
 
     @abstractmethod
@@ -183,11 +183,11 @@ class Api(ABC):
         """The id of a kept reply, if the path is one that fetches, cancels or deletes it."""
         return ""
 
-    def continued_reply(self, query: Query) -> str:
+    def continued_reply(self, query: ParsedRequest) -> str:
         """The id of the kept reply that the request continues, if any."""
         return ""
 
-    def sequence_id(self, query: Query) -> object:
+    def sequence_id(self, query: ParsedRequest) -> object:
         """What names the server-side session that the request belongs to, if any."""
         return None
 

@@ -7,7 +7,8 @@ are sorted. Anything else, such as a schema or a tool's input, keeps its order: 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rehit.protocols.base import ANSWER_HEADERS, PLAIN, Query
+from rehit.core.reasons import Reason
+from rehit.protocols.base import ANSWER_HEADERS, PLAIN, ParsedRequest
 from rehit.protocols.json_text import dumps
 
 CACHE_MARKS = frozenset({"cache_control", "prompt_cache_breakpoint"})
@@ -46,9 +47,9 @@ def is_encoded(headers: Mapping[str, str]) -> bool:
     return headers.get("content-encoding", "").strip().lower() not in ("", "identity")
 
 
-def bypassed(reason: str, model: Any = "") -> Query:
+def bypassed(reason: Reason, model: Any = "") -> ParsedRequest:
     """A request that is passed on unread."""
-    return Query(body={}, model=model_name(model), identity=b"", form=PLAIN, bypass=reason)
+    return ParsedRequest(body={}, model=model_name(model), identity=b"", form=PLAIN, bypass=reason)
 
 
 def model_name(model: Any) -> str:

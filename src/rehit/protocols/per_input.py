@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from rehit.core.prices import Usage
-from rehit.protocols.base import JSON_TYPE, Answer, Api, Query, Unfit
+from rehit.protocols.base import JSON_TYPE, Answer, Api, ParsedRequest, Unstorable
 from rehit.protocols.canonical import identity_of
 from rehit.protocols.json_text import dumps
 
@@ -28,24 +28,24 @@ class PerInputApi(Api):
     in `canonical[prompt_field]`.
     """
 
-    def inputs(self, query: Query) -> list[Any]:
+    def inputs(self, query: ParsedRequest) -> list[Any]:
         """Each is a text or a list of token ids."""
         inputs: list[Any] = query.canonical.get(self.prompt_field, [])
         return inputs
 
-    def identities(self, query: Query) -> list[bytes]:
+    def identities(self, query: ParsedRequest) -> list[bytes]:
         """For each input, what stands in its key in place of `query.identity`."""
         settings = identity_of(query.headers, query.canonical | {self.prompt_field: None})
         return [settings + dumps(item) for item in self.inputs(query)]
 
-    def subset(self, query: Query, positions: Sequence[int]) -> bytes:
+    def subset(self, query: ParsedRequest, positions: Sequence[int]) -> bytes:
         """The body of a request for only these inputs."""
         inputs = self.inputs(query)
         if list(positions) == list(range(len(inputs))):
             return dumps(query.body)
         return dumps(query.body | {self.prompt_field: [inputs[position] for position in positions]})
 
-    def share_tokens(self, query: Query, positions: Sequence[int], total: int) -> list[int]:
+    def share_tokens(self, query: ParsedRequest, positions: Sequence[int], total: int) -> list[int]:
         """Divide a batch's token count among its inputs by their length. The shares add up to it."""
         inputs = self.inputs(query)
         lengths = [len(inputs[position]) for position in positions]
@@ -60,20 +60,20 @@ class PerInputApi(Api):
         """The body of a new request for these texts."""
         return {"model": model, self.prompt_field: texts}
 
-    def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
+    def read(self, query: ParsedRequest, content_type: str, body: bytes) -> Answer | Unstorable:
         rows = self.read_rows(query, len(self.inputs(query)), body)
-        if isinstance(rows, Unfit):
+        if isinstance(rows, Unstorable):
             return rows
         return Answer(
             body=body, content_type=JSON_TYPE, form=query.form, usage=rows.usage, version=rows.version
         )
 
-    def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+    def render(self, query: ParsedRequest, answer: Answer) -> tuple[str, bytes] | None:
         rows = self.read_rows(query, len(self.inputs(query)), answer.body)
-        return None if isinstance(rows, Unfit) else (JSON_TYPE, self.build(query, rows.vectors, rows))
+        return None if isinstance(rows, Unstorable) else (JSON_TYPE, self.build(query, rows.vectors, rows))
 
     @abstractmethod
-    def read_rows(self, query: Query, count: int, body: bytes) -> Rows | Unfit:
+    def read_rows(self, query: ParsedRequest, count: int, body: bytes) -> Rows | Unstorable:
         """The vectors in a 200 reply to a request for `count` inputs. Never raises."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class PerInputApi(Api):
     @abstractmethod
     def build(
         self,
-        query: Query,
+        query: ParsedRequest,
         vectors: Sequence[bytes],
         fresh: Rows | None = None,
         version: str = "",

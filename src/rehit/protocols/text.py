@@ -9,8 +9,9 @@ from blake3 import blake3
 
 from rehit.core.entry import Layer
 from rehit.core.prices import Usage
+from rehit.core.reasons import Reason
 from rehit.protocols import sse
-from rehit.protocols.base import JSON_TYPE, PLAIN, STREAM, Answer, Api, Query, Unfit, field_at
+from rehit.protocols.base import JSON_TYPE, PLAIN, STREAM, Answer, Api, ParsedRequest, Unstorable, field_at
 from rehit.protocols.canonical import (
     bypassed,
     canonical_fields,
@@ -52,7 +53,7 @@ class Assembly(msgspec.Struct):
     """A stream folded into the plain reply that it stands for."""
 
     reply: dict[str, Any]
-    fault: str = ""  # the Unfit reason, where the stream itself gives one
+    fault: Reason | None = None  # why it must not be stored, where the stream itself shows that
     is_whole: bool = True  # False if the stream held something that `reply` does not
 
 
@@ -71,9 +72,9 @@ class TextApi(Api):
 
     def _parse(
         self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
-    ) -> Query | None:
+    ) -> ParsedRequest | None:
         if "content-encoding" in headers and is_encoded(headers):
-            return bypassed("encoded")
+            return bypassed(Reason.ENCODED)
         fields, is_exact = load_request(body)
         if type(fields) is not dict or not self._has_shape(fields):
             return None
@@ -83,35 +84,35 @@ class TextApi(Api):
             canonical = self._ignoring(canonical, rules_for(ignore, model))
         keyed_headers = identity_headers(headers)
         is_usual = is_exact and (stream is None or type(stream) is bool)
-        return Query(
+        return ParsedRequest(
             body=fields,
             model=model,
             identity=identity_of(keyed_headers, canonical),
             form=self._form(fields, bool(stream)),
             stream=bool(stream),
-            bypass=self._bypass(fields, model) if is_usual else "unusual",
+            bypass=self._bypass(fields, model) if is_usual else Reason.UNUSUAL,
             canonical=canonical,
             headers=keyed_headers,
         )
 
-    def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
+    def read(self, query: ParsedRequest, content_type: str, body: bytes) -> Answer | Unstorable:
         says_stream = self.framing.is_stream(content_type)
         is_stream = (says_stream or query.stream) and self.framing.could_be_stream(body)
         try:
             if is_stream:
                 events = self.framing.events(body)
                 if not events and not says_stream:
-                    return Unfit("malformed")
+                    return Unstorable(Reason.MALFORMED)
                 assembly = self._assemble(events, query.body)
                 reply, fault = assembly.reply, assembly.fault
             else:
-                reply, fault = loads(body), ""
+                reply, fault = loads(body), None
             usage = self.usage(reply.get(self.usage_field))
-            fault = fault or ("error" if reply.get("error") else self._fault(reply))
+            fault = fault or (Reason.ERROR if reply.get("error") else self._fault(reply))
         except MISSHAPEN:
-            return Unfit("malformed")
+            return Unstorable(Reason.MALFORMED)
         if fault:
-            return Unfit(fault, usage)
+            return Unstorable(fault, usage)
         if is_stream != says_stream:
             content_type = self.framing.content_type if is_stream else JSON_TYPE
         return Answer(
@@ -122,7 +123,7 @@ class TextApi(Api):
             version=model_name(reply.get("model")),
         )
 
-    def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+    def render(self, query: ParsedRequest, answer: Answer) -> tuple[str, bytes] | None:
         if query.form == answer.form:
             return answer.content_type, answer.body
         try:
@@ -135,7 +136,7 @@ class TextApi(Api):
         """Whether the provider caches a prompt only where the request marks it."""
         return self.prompt_cache is not None and not self.prompt_cache.rules.marks_the_end
 
-    def sampling(self, query: Query) -> Sampling:
+    def sampling(self, query: ParsedRequest) -> Sampling:
         return Sampling(*(field_at(query.body, name) for name in self.sampling_fields))
 
     def question_body(self, model: str, question: str) -> dict[str, Any]:
@@ -145,21 +146,21 @@ class TextApi(Api):
         """
         return {"model": model, self.prompt_field: [self._turn("user", question)]}
 
-    def follow_up_body(self, query: Query, answer: str, question: str) -> dict[str, Any]:
+    def follow_up_body(self, query: ParsedRequest, answer: str, question: str) -> dict[str, Any]:
         """The request that a client would send next, after getting `answer`. Only for chat APIs."""
         turns = query.body[self.prompt_field]
         turns = turns if isinstance(turns, list) else [self._turn("user", turns)]
         turns = [*turns, self._turn("assistant", answer), self._turn("user", question)]
         return query.body | {self.prompt_field: turns}
 
-    def conversation(self, query: Query) -> Conversation:
+    def conversation(self, query: ParsedRequest) -> Conversation:
         """The request as a conversation, without what ignore rules leave out."""
         fields = query.canonical
         rest = {name: fields[name] for name in fields if name not in (self.prompt_field, self.system_field)}
         turns = [turn for _, turn in self._labelled_turns(fields)]
         return describe(query.headers, rest, turns, _has_schema(fields))
 
-    def prefix(self, query: Query) -> list[Segment]:
+    def prefix(self, query: ParsedRequest) -> list[Segment]:
         """The prompt that the upstream gets, in the order in which a model reads it."""
         fields = self._canonical(query.body)
         tools = fields.get("tools") or fields.get("functions")
@@ -180,7 +181,9 @@ class TextApi(Api):
             return None
         return content.text
 
-    def compose(self, query: Query, text: str, created: float = 0.0, usage: Usage = _NO_USAGE) -> Answer:
+    def compose(
+        self, query: ParsedRequest, text: str, created: float = 0.0, usage: Usage = _NO_USAGE
+    ) -> Answer:
         """A plain answer that says `text`. `render` gives it any form."""
         name = blake3(dumps((query.model, text, created))).hexdigest(12)
         reply = self._reply(query, name, text, int(created), usage)
@@ -224,7 +227,7 @@ class TextApi(Api):
             return self._assemble(self.framing.events(answer.body), {})
         return Assembly(loads(answer.body))
 
-    def _convert(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+    def _convert(self, query: ParsedRequest, answer: Answer) -> tuple[str, bytes] | None:
         assembly = self._assembled(answer)
         if not assembly.is_whole:
             return None
@@ -238,16 +241,16 @@ class TextApi(Api):
     def _has_shape(self, fields: dict[str, Any]) -> bool: ...
 
     @abstractmethod
-    def _bypass(self, fields: dict[str, Any], model: str) -> str:
-        """Why the request must not be cached; empty if it may be."""
+    def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
+        """Why the request must not be cached; None if it may be."""
 
     @abstractmethod
     def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
         """Folds a stream into the plain reply."""
 
     @abstractmethod
-    def _fault(self, reply: dict[str, Any]) -> str:
-        """Why a plain reply must not be stored; empty if it may be."""
+    def _fault(self, reply: dict[str, Any]) -> Reason | None:
+        """Why a plain reply must not be stored; None if it may be."""
 
     @abstractmethod
     def _stream(self, reply: dict[str, Any], form: str) -> list[bytes] | None:
@@ -257,7 +260,9 @@ class TextApi(Api):
     def _content(self, reply: dict[str, Any]) -> Content: ...
 
     @abstractmethod
-    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
+    def _reply(
+        self, query: ParsedRequest, name: str, text: str, created: int, usage: Usage
+    ) -> dict[str, Any]:
         """A plain reply that says `text`. Its id is made from `name`."""
 
 

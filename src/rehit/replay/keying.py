@@ -7,7 +7,7 @@ from rehit.pipeline.exchange import Request
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.request.context import Context
 from rehit.pipeline.request.reader import KeyedRequest, RequestReader
-from rehit.protocols.base import Api, BadRequest, Query
+from rehit.protocols.base import Api, BadRequest, ParsedRequest
 from rehit.protocols.registry import find_api
 from rehit.replay.formats import Logged
 
@@ -19,7 +19,7 @@ class Keyed(NamedTuple):
 
     request: KeyedRequest
     api: Api
-    query: Query
+    query: ParsedRequest
     context: Context
     tenant: str  # the one in the log, whose credentials are gone
     bypass: str  # why the cache would store nothing for it

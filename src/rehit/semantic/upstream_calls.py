@@ -9,7 +9,7 @@ import msgspec
 from rehit.core.counters import Counters
 from rehit.core.prices import Price, Usage, cost_of
 from rehit.pipeline.exchange import Call, Request, Upstream, UpstreamError, header_value, whole_body
-from rehit.protocols.base import Answer, Api, Query
+from rehit.protocols.base import Answer, Api, ParsedRequest
 from rehit.protocols.json_text import dumps
 from rehit.protocols.per_input import Rows
 from rehit.protocols.registry import embeddings_beside
@@ -68,7 +68,7 @@ class UpstreamCalls:
 
 async def _send(
     call: Call, upstream: Upstream, api: Api, path: str, fields: dict[str, Any], timeout_seconds: float
-) -> tuple[Query, str, bytes]:
+) -> tuple[ParsedRequest, str, bytes]:
     headers = [header for header in call.request.headers if header[0] not in _BODY_HEADERS]
     request = Request("POST", path, call.request.query_string, headers, dumps(fields))
     query = api.parse(request.body, {}, path=path)

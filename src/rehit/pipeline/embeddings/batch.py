@@ -19,7 +19,7 @@ from rehit.pipeline.reply import replies
 from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.state import RequestState
 from rehit.protocols import json_text
-from rehit.protocols.base import Unfit
+from rehit.protocols.base import Unstorable
 from rehit.protocols.per_input import PerInputApi, Rows
 from rehit.stores.tiered.store import TieredStore
 
@@ -128,7 +128,7 @@ class Batch:
         if reply.status != 200:
             return CallResult(reply, state.call.request.body)
         fresh = api.read_rows(state.query, len(keys), body)
-        if isinstance(fresh, Unfit):
+        if isinstance(fresh, Unstorable):
             # An unknown shape may be just what the caller expects, if it answers the whole request.
             if fresh.reason == Reason.MALFORMED and keys != self.keys:
                 return await self.fetch(self.keys)

@@ -14,7 +14,7 @@ from rehit.pipeline.forward.miss_recorder import Miss, MissRecorder
 from rehit.pipeline.forward.shared_reply import SharedReply
 from rehit.pipeline.reply.answers import answer_headers
 from rehit.pipeline.single_flight import Lease
-from rehit.protocols.base import Answer, Unfit
+from rehit.protocols.base import Answer, Unstorable
 
 log = logging.getLogger("rehit")
 
@@ -101,10 +101,10 @@ class Fetch(SharedReply):
         await self._settle(outcome, began)
         if last:
             await self.feed(last)
-        is_cut = isinstance(outcome, Unfit) and outcome.reason == Reason.CUT
+        is_cut = isinstance(outcome, Unstorable) and outcome.reason == Reason.CUT
         self.finish(UpstreamError("The upstream's stream stopped before its end.") if is_cut else None)
 
-    async def _feed_until_ending(self, content_type: str, body: Chunks) -> tuple[bytes, Answer | Unfit]:
+    async def _feed_until_ending(self, content_type: str, body: Chunks) -> tuple[bytes, Answer | Unstorable]:
         """Returns the chunks from the final event on, unsent: the entry must be there when they arrive."""
         tail, chunks = b"", aiter(body)
         async for chunk in chunks:
@@ -132,17 +132,17 @@ class Fetch(SharedReply):
                 held.clear()
         return None if self.status else b"".join(held)
 
-    def _read(self, content_type: str, body: bytes | None) -> Answer | Unfit:
+    def _read(self, content_type: str, body: bytes | None) -> Answer | Unstorable:
         """A body of None was too long to hold."""
         if body is None:
-            return Unfit(Reason.TOO_LARGE)
+            return Unstorable(Reason.TOO_LARGE)
         try:
             return self._api.read(self.miss.state.query, content_type, body)
         except Exception:
             log.exception("An answer could not be read.")
-            return Unfit(Reason.MALFORMED)
+            return Unstorable(Reason.MALFORMED)
 
-    async def _settle(self, outcome: Answer | Unfit, began: float) -> None:
+    async def _settle(self, outcome: Answer | Unstorable, began: float) -> None:
         await self._recorder.record(self.miss, outcome, perf_counter() - began)
         self._announce()
 

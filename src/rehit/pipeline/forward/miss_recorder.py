@@ -15,7 +15,7 @@ from rehit.pipeline.lookup.lookup import Found, Lookup
 from rehit.pipeline.reply.answers import answer_meta
 from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.state import RequestState
-from rehit.protocols.base import Answer, Unfit
+from rehit.protocols.base import Answer, Unstorable
 from rehit.stores.tiered.store import TieredStore
 
 log = logging.getLogger("rehit")
@@ -47,7 +47,7 @@ class MissRecorder:
     def note_status(self, state: RequestState, status: int) -> None:
         self._credentials.note(state.request.context, state.request.service, status, state.call.began_at)
 
-    async def record(self, miss: Miss, answer: Answer | Unfit, seconds: float) -> None:
+    async def record(self, miss: Miss, answer: Answer | Unstorable, seconds: float) -> None:
         """Never raises: the caller gets the answer even if it cannot be stored."""
         try:
             await self._record(miss, answer, seconds)
@@ -67,10 +67,10 @@ class MissRecorder:
         miss.answer, miss.collapsed = found.answer, True
         return found
 
-    async def _record(self, miss: Miss, answer: Answer | Unfit, seconds: float) -> None:
+    async def _record(self, miss: Miss, answer: Answer | Unstorable, seconds: float) -> None:
         state = miss.state
         layer, model = state.request.api.layer, state.query.model
-        if isinstance(answer, Unfit):
+        if isinstance(answer, Unstorable):
             miss.unstored_because = answer.reason
             if answer.usage is not None:
                 self._ledger.spent(layer, model, "", answer.usage)

@@ -7,7 +7,7 @@ from rehit.pipeline.exchange import Request
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.request.context import Context, Contexts
 from rehit.pipeline.request.rules import Rules
-from rehit.protocols.base import Api, Query
+from rehit.protocols.base import Api, ParsedRequest
 from rehit.protocols.json_text import dumps
 from rehit.protocols.per_input import PerInputApi
 
@@ -34,27 +34,29 @@ class RequestReader:
         self.rules = Rules(options.exclude)
         self._ignore = options.ignore
 
-    def parse(self, request: Request, api: Api, context: Context) -> Query | None:
+    def parse(self, request: Request, api: Api, context: Context) -> ParsedRequest | None:
         """None if the body has another API's shape. Raises BadRequest."""
         return api.parse(request.body, context.headers, self._ignore, request.path)
 
-    def key(self, request: Request, api: Api, context: Context, query: Query, service: str) -> KeyedRequest:
+    def key(
+        self, request: Request, api: Api, context: Context, query: ParsedRequest, service: str
+    ) -> KeyedRequest:
         key = context.key(context.scope.tenant, api, service, query.identity)
         return KeyedRequest(
             api, context, service, key, query.form, self._bypass(request, api, context, query)
         )
 
-    def _bypass(self, request: Request, api: Api, context: Context, query: Query) -> Reason | None:
+    def _bypass(self, request: Request, api: Api, context: Context, query: ParsedRequest) -> Reason | None:
         if self.rules and self.rules.exclude(query.body, query.model, request.path, context.scope.namespace):
             return Reason.RULE
         if query.bypass:
-            return Reason(query.bypass)
+            return query.bypass
         if isinstance(api, PerInputApi) and _is_too_large(api, query):
             return Reason.TOO_LARGE
         return None
 
 
-def _is_too_large(api: PerInputApi, query: Query) -> bool:
+def _is_too_large(api: PerInputApi, query: ParsedRequest) -> bool:
     """Each input's key and entry repeat the request's other fields, so their total size is limited too."""
     num_inputs = len(api.inputs(query))
     repeated = num_inputs * len(dumps({**query.body, api.prompt_field: None}))

@@ -6,14 +6,14 @@ from rehit.core.entry import Entry
 from rehit.pipeline.exchange import Call, Upstream
 from rehit.pipeline.matcher import Match
 from rehit.pipeline.request.reader import KeyedRequest
-from rehit.protocols.base import Query
+from rehit.protocols.base import ParsedRequest
 
 
 class RequestState(Struct):
     """Carries a request, and what its look-up found, from one step of the pipeline to the next."""
 
     request: KeyedRequest
-    query: Query
+    query: ParsedRequest
     call: Call
     upstream: Upstream
     started: float  # by the performance counter

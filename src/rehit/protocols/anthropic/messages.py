@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from rehit.core.prices import Usage
+from rehit.core.reasons import Reason
 from rehit.protocols import sse
 from rehit.protocols.anthropic.provider import AnthropicApi, AnthropicPromptCache
-from rehit.protocols.base import Query, Resemblance
+from rehit.protocols.base import ParsedRequest, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_parts, canonical_turns
 from rehit.protocols.conversation import Content
 from rehit.protocols.framing import Events
@@ -83,19 +84,19 @@ class MessagesApi(AnthropicApi, TextApi):
     def _has_shape(self, fields: dict[str, Any]) -> bool:
         return type(fields.get("messages")) is list
 
-    def _bypass(self, fields: dict[str, Any], model: str) -> str:
+    def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
         diagnostics = fields.get("diagnostics")
         if any(fields.get(name) is not None for name in _STATE_FIELDS) or (
             type(diagnostics) is dict and diagnostics.get("previous_message_id")
         ):
-            return "stateful"
+            return Reason.STATEFUL
         tools = fields.get("tools")
         if fields.get("mcp_servers") or (type(tools) is list and not all(map(_runs_on_client, tools))):
-            return "hosted-tool"
-        return "prewarm" if fields.get("max_tokens") == 0 else ""
+            return Reason.HOSTED_TOOL
+        return Reason.PREWARM if fields.get("max_tokens") == 0 else None
 
     def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
-        assembly = Assembly({}, "cut")
+        assembly = Assembly({}, Reason.CUT)
         open_blocks: dict[int, tuple[dict[str, Any], defaultdict[str, list[str]]]] = {}
         for name, data in events:
             if data == b"[DONE]":
@@ -112,7 +113,7 @@ class MessagesApi(AnthropicApi, TextApi):
                 assembly.is_whole &= _close_block(*open_blocks.pop(event["index"]))
             elif kind == "message_start":
                 if reply:
-                    return Assembly(reply, "malformed")
+                    return Assembly(reply, Reason.MALFORMED)
                 assembly.reply = event["message"] | {"content": event["message"].get("content") or []}
             elif kind == "message_delta":
                 counts = {
@@ -121,22 +122,22 @@ class MessagesApi(AnthropicApi, TextApi):
                 delta = event.pop("delta") | event | {"usage": (reply.get("usage") or {}) | counts}
                 reply |= {n: value for n, value in delta.items() if value is not None or n not in reply}
             elif kind == "message_stop":
-                assembly.fault = "unfinished" if open_blocks else ""
+                assembly.fault = Reason.UNFINISHED if open_blocks else None
             elif kind == "error" or event.get("error"):
-                return Assembly(reply, "error")
+                return Assembly(reply, Reason.ERROR)
             elif kind != "ping":
                 assembly.is_whole = False
         return assembly
 
-    def _fault(self, reply: dict[str, Any]) -> str:
+    def _fault(self, reply: dict[str, Any]) -> Reason | None:
         blocks, reason = reply["content"], reply.get("stop_reason")
         if reason not in _FINISHED:
-            return "unfinished"
+            return Reason.UNFINISHED
         has_substance = any(
             block["type"] not in _THOUGHTS and not (block["type"] == "text" and is_blank(block["text"]))
             for block in blocks
         )
-        return "" if has_substance or reason == "refusal" else "empty"
+        return None if has_substance or reason == "refusal" else Reason.EMPTY
 
     def _stream(self, reply: dict[str, Any], form: str) -> list[bytes] | None:
         usage = reply["usage"]
@@ -162,7 +163,9 @@ class MessagesApi(AnthropicApi, TextApi):
             refused=reply["stop_reason"] == "refusal",
         )
 
-    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
+    def _reply(
+        self, query: ParsedRequest, name: str, text: str, created: int, usage: Usage
+    ) -> dict[str, Any]:
         return {
             "id": f"msg_{name}",
             "type": "message",

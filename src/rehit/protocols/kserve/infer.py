@@ -13,7 +13,17 @@ import msgspec
 from blake3 import blake3
 
 from rehit.core.entry import Layer
-from rehit.protocols.base import JSON_TYPE, PATH_NAME, Answer, Api, BadRequest, Query, Unfit, field_at
+from rehit.core.reasons import Reason
+from rehit.protocols.base import (
+    JSON_TYPE,
+    PATH_NAME,
+    Answer,
+    Api,
+    BadRequest,
+    ParsedRequest,
+    Unstorable,
+    field_at,
+)
 from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import dumps, load_request, loads
@@ -51,14 +61,14 @@ class KServeApi(Api):
     def is_json(self, body: bytes, headers: Mapping[str, str]) -> bool:
         return _LENGTH_HEADER not in headers and super().is_json(body, headers)
 
-    def sequence_id(self, query: Query) -> object:
+    def sequence_id(self, query: ParsedRequest) -> object:
         return field_at(query.body, "parameters.sequence_id")
 
     def _parse(
         self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
-    ) -> Query | None:
+    ) -> ParsedRequest | None:
         if is_encoded(headers):
-            return bypassed("encoded")
+            return bypassed(Reason.ENCODED)
         length = _header_length(headers, len(body))
         # A length of 0 means that the body is one bare tensor.
         text, num_digests = _with_numbers_digested(body[:length] if length else b'{"inputs":[]}')
@@ -68,7 +78,7 @@ class KServeApi(Api):
         canonical = {name: fields[name] for name in sorted(fields) if name not in ("id", "parameters")}
         parameters = fields.get("parameters") or {}
         if type(parameters) is not dict or type(fields.get("id") or "") is not str or not is_exact:
-            return bypassed("unusual")
+            return bypassed(Reason.UNUSUAL)
         canonical["parameters"] = {
             n: parameters[n] for n in sorted(parameters) if n not in _HARMLESS_PARAMETERS
         }
@@ -83,33 +93,33 @@ class KServeApi(Api):
             keyed_headers["binary-data"] = (
                 f"{'bare ' * (not length)}{blake3(memoryview(body)[length:]).hexdigest()}"
             )
-        return Query(
+        return ParsedRequest(
             body=fields,
             model="",
             identity=identity_of(keyed_headers, canonical),
             form=_form(fields.get("id")),
-            bypass="stateful" if _is_stateful(fields, parameters) else "",
+            bypass=Reason.STATEFUL if _is_stateful(fields, parameters) else None,
             canonical=canonical,
             headers=keyed_headers,
         )
 
-    def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
+    def read(self, query: ParsedRequest, content_type: str, body: bytes) -> Answer | Unstorable:
         try:
             reply, length = _split(body)
             if reply.get("error"):
-                return Unfit("error")
+                return Unstorable(Reason.ERROR)
             if not reply["outputs"]:
-                return Unfit("empty")
+                return Unstorable(Reason.EMPTY)
             sizes = [(tensor.get("parameters") or {}).get("binary_data_size") for tensor in reply["outputs"]]
             if any(
                 size is None and "data" not in tensor
                 for size, tensor in zip(sizes, reply["outputs"], strict=True)
             ):
-                return Unfit("malformed")
+                return Unstorable(Reason.MALFORMED)
             if length + sum(size or 0 for size in sizes) != len(body):
-                return Unfit("unfinished")
+                return Unstorable(Reason.UNFINISHED)
         except MISSHAPEN:
-            return Unfit("malformed")
+            return Unstorable(Reason.MALFORMED)
         is_binary = any(size is not None for size in sizes)
         return Answer(
             body=body,
@@ -118,7 +128,7 @@ class KServeApi(Api):
             version=model_name(reply.get("model_version")),
         )
 
-    def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+    def render(self, query: ParsedRequest, answer: Answer) -> tuple[str, bytes] | None:
         if query.form == answer.form:
             return answer.content_type, answer.body
         try:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from rehit.core.prices import Usage
-from rehit.protocols.base import Query, Resemblance
+from rehit.core.reasons import Reason
+from rehit.protocols.base import ParsedRequest, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_turns
 from rehit.protocols.conversation import Content, text_of
 from rehit.protocols.openai.choices import ChoicesApi, is_searching_model
@@ -35,17 +36,17 @@ class ChatApi(ChoicesApi):
     def _has_shape(self, fields: dict[str, Any]) -> bool:
         return type(fields.get("messages")) is list
 
-    def _bypass(self, fields: dict[str, Any], model: str) -> str:
+    def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
         if is_searching_model(model):
-            return "hosted-tool"
+            return Reason.HOSTED_TOOL
         if not _SEARCH_FIELDS.isdisjoint(fields) and any(
             fields.get(name) not in (None, False, []) for name in _SEARCH_FIELDS
         ):
-            return "hosted-tool"
+            return Reason.HOSTED_TOOL
         tools = fields.get("tools")
         if type(tools) is list and not all(map(_runs_on_client, tools)):
-            return "hosted-tool"
-        return ""
+            return Reason.HOSTED_TOOL
+        return None
 
     def _is_empty(self, choice: dict[str, Any]) -> bool:
         message = choice.get("message") or {}
@@ -79,7 +80,9 @@ class ChatApi(ChoicesApi):
             num_choices=len(messages),
         )
 
-    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
+    def _reply(
+        self, query: ParsedRequest, name: str, text: str, created: int, usage: Usage
+    ) -> dict[str, Any]:
         message = {"role": "assistant", "content": text, "refusal": None}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
         return self._envelope(query, f"chatcmpl-{name}", created, usage) | {"choices": [choice]}

@@ -5,8 +5,9 @@ from abc import abstractmethod
 from typing import Any, ClassVar, Final
 
 from rehit.core.prices import Usage
+from rehit.core.reasons import Reason
 from rehit.protocols import sse
-from rehit.protocols.base import PLAIN, STREAM, Answer, Query
+from rehit.protocols.base import PLAIN, STREAM, Answer, ParsedRequest
 from rehit.protocols.canonical import canonical_fields
 from rehit.protocols.framing import Events
 from rehit.protocols.json_text import loads
@@ -51,8 +52,8 @@ class ChoicesApi(OpenAiApi, TextApi):
             return PLAIN
         return STREAM_WITH_USAGE if _wants_usage(fields) else STREAM
 
-    def _bypass(self, fields: dict[str, Any], model: str) -> str:
-        return "hosted-tool" if is_searching_model(model) else ""
+    def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
+        return Reason.HOSTED_TOOL if is_searching_model(model) else None
 
     def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
         return fold(events, self.reply_kind, self._num_choices(request), _wants_usage(request))
@@ -61,21 +62,21 @@ class ChoicesApi(OpenAiApi, TextApi):
         count = request.get("n")
         return count if type(count) is int and count > 0 else 1
 
-    def _fault(self, reply: dict[str, Any]) -> str:
+    def _fault(self, reply: dict[str, Any]) -> Reason | None:
         choices = reply["choices"]
         if not choices:
-            return "empty"
+            return Reason.EMPTY
         for choice in choices:
             reason = choice.get("finish_reason")
             if reason == "error" or choice.get("error"):
-                return "error"
+                return Reason.ERROR
             if reason not in _FINISHED:
-                return "unfinished"
+                return Reason.UNFINISHED
             if self._is_empty(choice):
-                return "empty"
-        return ""
+                return Reason.EMPTY
+        return None
 
-    def _convert(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+    def _convert(self, query: ParsedRequest, answer: Answer) -> tuple[str, bytes] | None:
         if query.form == STREAM_WITH_USAGE and answer.usage is None:
             return None
         if query.stream and answer.form != PLAIN:
@@ -97,7 +98,7 @@ class ChoicesApi(OpenAiApi, TextApi):
             chunks.append(envelope | {"choices": [], "usage": reply["usage"]})
         return [*map(sse.event, chunks), sse.DONE]
 
-    def _envelope(self, query: Query, name: str, created: int, usage: Usage) -> dict[str, Any]:
+    def _envelope(self, query: ParsedRequest, name: str, created: int, usage: Usage) -> dict[str, Any]:
         counts = {
             "prompt_tokens": input_tokens(usage),
             "completion_tokens": usage.output,

@@ -6,6 +6,7 @@ otherwise the result is marked as not whole, and the stream answers only streams
 
 from typing import Any
 
+from rehit.core.reasons import Reason
 from rehit.protocols.json_text import loads
 from rehit.protocols.text import Assembly, Events
 
@@ -130,25 +131,25 @@ class _Folder:
 
 
 def fold(events: Events, kind: str, num_choices: int, wants_usage: bool) -> Assembly:
-    folder, is_done, fault = _Folder(), False, ""
+    folder, is_done, fault = _Folder(), False, None
     for name, data in events:
         if data.rstrip() == b"[DONE]":
             is_done = True
         elif name == b"error":
-            fault = "error"
+            fault = Reason.ERROR
         elif is_done:
-            fault = fault or "malformed"  # an SDK has stopped reading
+            fault = fault or Reason.MALFORMED  # an SDK has stopped reading
         elif name != b"ping":
             chunk = loads(data)
             if chunk.get("error") or chunk.get("object") == "error":
-                fault = "error"
+                fault = Reason.ERROR
             folder.add(chunk)
     choices = [_finished(folder.choices[index]) for index in sorted(folder.choices)]
     reply = {"id": "", "object": kind, **folder.envelope, "choices": choices}
     if not fault and not is_done:
         # Some servers never send [DONE]. Their clients have the whole answer, so that is no cut.
         has_all = len(choices) >= num_choices and all(choice.get("finish_reason") for choice in choices)
-        fault = "unfinished" if has_all and (reply.get("usage") or not wants_usage) else "cut"
+        fault = Reason.UNFINISHED if has_all and (reply.get("usage") or not wants_usage) else Reason.CUT
     return Assembly(reply, fault, folder.is_whole)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rehit.core.prices import Usage
-from rehit.protocols.base import Query, Resemblance
+from rehit.protocols.base import ParsedRequest, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS
 from rehit.protocols.conversation import Content
 from rehit.protocols.openai.choices import ChoicesApi
@@ -54,6 +54,8 @@ class CompletionsApi(ChoicesApi):
             num_choices=len(reasons),
         )
 
-    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
+    def _reply(
+        self, query: ParsedRequest, name: str, text: str, created: int, usage: Usage
+    ) -> dict[str, Any]:
         choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": "stop"}
         return self._envelope(query, f"cmpl-{name}", created, usage) | {"choices": [choice]}

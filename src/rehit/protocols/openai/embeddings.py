@@ -11,7 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
 from rehit.core.entry import Layer
-from rehit.protocols.base import Query, Resemblance, Unfit
+from rehit.core.reasons import Reason
+from rehit.protocols.base import ParsedRequest, Resemblance, Unstorable
 from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import dumps, load_request, loads
@@ -46,9 +47,9 @@ class EmbeddingsApi(OpenAiApi, PerInputApi):
 
     def _parse(
         self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
-    ) -> Query | None:
+    ) -> ParsedRequest | None:
         if is_encoded(headers):
-            return bypassed("encoded")
+            return bypassed(Reason.ENCODED)
         fields, is_exact = load_request(body)
         if type(fields) is not dict or type(fields.get("input")) not in (str, list):
             return None
@@ -62,25 +63,25 @@ class EmbeddingsApi(OpenAiApi, PerInputApi):
         # With late chunking, each vector depends on the other inputs.
         is_usual = is_usual and not fields.get("late_chunking") and not fields.get("stream")
         canonical = settings | {"input": inputs}
-        return Query(
+        return ParsedRequest(
             body=fields,
             model=model,
             identity=identity_of(keyed_headers, canonical),
             form=str(encoding),
-            bypass="" if is_usual else "unusual",
+            bypass=None if is_usual else Reason.UNUSUAL,
             canonical=canonical,
             headers=keyed_headers,
         )
 
-    def read_rows(self, query: Query, count: int, body: bytes) -> Rows | Unfit:
+    def read_rows(self, query: ParsedRequest, count: int, body: bytes) -> Rows | Unstorable:
         try:
             reply = loads(body)
             usage = self.usage(reply.get("usage"))
             if reply.get("error"):
-                return Unfit("error", usage)
+                return Unstorable(Reason.ERROR, usage)
             rows = reply.pop("data")
             if not rows or not all(row["embedding"] for row in rows):
-                return Unfit("empty", usage)
+                return Unstorable(Reason.EMPTY, usage)
             # Gemini leaves out an index of 0, and some servers leave out all of them.
             indexes = [row.pop("index", None) for row in rows]
             is_numbered = any(index is not None for index in indexes)
@@ -88,11 +89,11 @@ class EmbeddingsApi(OpenAiApi, PerInputApi):
                 zip([i or 0 for i in indexes] if is_numbered else range(len(rows)), rows, strict=True)
             )
             if len(rows) != count or by_index.keys() != set(range(count)):
-                return Unfit("unfinished" if len(rows) < count else "malformed", usage)
+                return Unstorable(Reason.UNFINISHED if len(rows) < count else Reason.MALFORMED, usage)
             is_float32 = "encoding_format" not in query.canonical
             vectors = [_packed(by_index[index], is_float32) for index in range(count)]
         except (*MISSHAPEN, OverflowError):
-            return Unfit("malformed")
+            return Unstorable(Reason.MALFORMED)
         return Rows(vectors, usage, model_name(reply.get("model")), reply)
 
     def is_vector(self, value: bytes) -> bool:
@@ -109,7 +110,7 @@ class EmbeddingsApi(OpenAiApi, PerInputApi):
 
     def build(
         self,
-        query: Query,
+        query: ParsedRequest,
         vectors: Sequence[bytes],
         fresh: Rows | None = None,
         version: str = "",

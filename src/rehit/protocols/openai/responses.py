@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from rehit.core.prices import Usage
+from rehit.core.reasons import Reason
 from rehit.protocols import sse
-from rehit.protocols.base import PLAIN, STREAM, Answer, Query, Resemblance
+from rehit.protocols.base import PLAIN, STREAM, Answer, ParsedRequest, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_fields, canonical_turns
 from rehit.protocols.conversation import Content
 from rehit.protocols.framing import Events
@@ -22,7 +23,11 @@ _UNSTORED: Final = "+unstored"
 _STATE_FIELDS = ("previous_response_id", "conversation", "background", "prompt")
 _CLIENT_TOOLS = ("function", "custom", "local_shell", "apply_patch")
 _HOSTED_CALLS = ("clock_call", "web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
-_ENDINGS = {"response.completed": "", "response.incomplete": "unfinished", "response.failed": "error"}
+_ENDINGS = {
+    "response.completed": None,
+    "response.incomplete": Reason.UNFINISHED,
+    "response.failed": Reason.ERROR,
+}
 # By the type of a part or an item: the field that is streamed, and the name of its events.
 _STREAMED = {
     "output_text": ("text", "output_text"),
@@ -64,7 +69,7 @@ class ResponsesApi(OpenAiApi, TextApi):
         match = _RESPONSE_PATH.search(path)
         return match[1] if match else ""
 
-    def continued_reply(self, query: Query) -> str:
+    def continued_reply(self, query: ParsedRequest) -> str:
         previous = query.body.get("previous_response_id")
         return previous if isinstance(previous, str) else ""
 
@@ -96,48 +101,49 @@ class ResponsesApi(OpenAiApi, TextApi):
     def _form(self, fields: dict[str, Any], stream: bool) -> str:
         return (STREAM if stream else PLAIN) + (_UNSTORED if fields.get("store") is False else "")
 
-    def _bypass(self, fields: dict[str, Any], model: str) -> str:
+    def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
         items = _items(fields)
         if any(map(fields.get, _STATE_FIELDS)) or any(map(_is_reference, items)):
-            return "stateful"
+            return Reason.STATEFUL
         options = fields.get("prompt_cache_options")
         if type(options) is dict and options.get("prewarm"):
-            return "prewarm"
+            return Reason.PREWARM
         if (
             is_searching_model(model)
             or fields.get("plugins")
             or not all(map(_has_client_tools, (fields, *items)))
         ):
-            return "hosted-tool"
-        return ""
+            return Reason.HOSTED_TOOL
+        return None
 
     def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
         reply: dict[str, Any] = {}
-        fault, finished_items = "cut", {}
+        fault: Reason | None = Reason.CUT
+        finished_items = {}
         for name, data in events:
             if data == b"[DONE]":
-                fault = "unfinished" if fault == "cut" else fault
+                fault = Reason.UNFINISHED if fault == Reason.CUT else fault
                 continue
             event = loads(b'{"type":"error"}' if name == b"error" else data)
             kind = event.get("type")
             if kind in ("error", "response.error") or event.get("error"):
-                return Assembly(reply, "error")
+                return Assembly(reply, Reason.ERROR)
             if kind == "response.output_item.done":
                 finished_items[event["output_index"]] = event["item"]
-            elif kind in _ENDINGS and fault in ("cut", ""):
+            elif kind in _ENDINGS and fault in (Reason.CUT, None):
                 reply, fault = event["response"], _ENDINGS[kind]
         if not fault and not reply.get("output"):  # some servers do not repeat the items at the end
             reply["output"] = [finished_items[index] for index in sorted(finished_items)]
         return Assembly(reply, fault)
 
-    def _fault(self, reply: dict[str, Any]) -> str:
+    def _fault(self, reply: dict[str, Any]) -> Reason | None:
         if reply["status"] != "completed":
-            return "error" if reply["status"] == "failed" else "unfinished"
+            return Reason.ERROR if reply["status"] == "failed" else Reason.UNFINISHED
         if any(item["type"] in _HOSTED_CALLS for item in reply["output"]):
-            return "hosted-tool"  # a server can run some tools that the request does not list
-        return "" if any(map(_has_substance, reply["output"])) else "empty"
+            return Reason.HOSTED_TOOL  # a server can run some tools that the request does not list
+        return None if any(map(_has_substance, reply["output"])) else Reason.EMPTY
 
-    def _convert(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+    def _convert(self, query: ParsedRequest, answer: Answer) -> tuple[str, bytes] | None:
         if answer.form.endswith(_UNSTORED) and not query.form.endswith(_UNSTORED):
             return None
         if query.stream == answer.form.startswith(STREAM):
@@ -165,7 +171,9 @@ class ResponsesApi(OpenAiApi, TextApi):
             refused=any(part["type"] == "refusal" for part in parts),
         )
 
-    def _reply(self, query: Query, name: str, text: str, created: int, usage: Usage) -> dict[str, Any]:
+    def _reply(
+        self, query: ParsedRequest, name: str, text: str, created: int, usage: Usage
+    ) -> dict[str, Any]:
         message = {"id": f"msg_{name}", "type": "message", "status": "completed", "role": "assistant"}
         return {
             "id": f"resp_{name}",

@@ -9,8 +9,9 @@ from typing import Any
 from blake3 import blake3
 
 from rehit.core.entry import Layer
+from rehit.core.reasons import Reason
 from rehit.protocols import sse
-from rehit.protocols.base import PLAIN, STREAM, Answer, Api, Query, Unfit
+from rehit.protocols.base import PLAIN, STREAM, Answer, Api, ParsedRequest, Unstorable
 from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import loads
@@ -34,7 +35,7 @@ class TranscriptionsApi(OpenAiApi):
 
     def _parse(
         self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
-    ) -> Query | None:
+    ) -> ParsedRequest | None:
         form_type = Message()
         form_type["content-type"] = headers.get("content-type", "")
         values: dict[str, list[Any]] = {}
@@ -43,22 +44,22 @@ class TranscriptionsApi(OpenAiApi):
             if form_type.get_content_type() != "multipart/form-data" or not boundary:
                 return None
             if is_encoded(headers):
-                return bypassed("encoded")
+                return bypassed(Reason.ENCODED)
             for part_headers, data in form_parts(body, boundary.encode("latin-1")):
                 name, value = _field(part_headers, data)
                 values.setdefault(name, []).append(value)
         except MISSHAPEN:  # the email package raises TypeError too, on a header's odd parameters
-            return bypassed("unusual")
+            return bypassed(Reason.UNUSUAL)
         fields = {name: given[0] if len(given) == 1 else given for name, given in sorted(values.items())}
         if type(fields.get("file")) is not dict or any(name in fields for name in _REMOTE_FIELDS):
-            return bypassed("unusual", fields.get("model"))
+            return bypassed(Reason.UNUSUAL, fields.get("model"))
         model, stream = model_name(fields.get("model")), str(fields.get("stream")).lower() in ("true", "1")
         canonical = {name: value for name, value in fields.items() if name != "user"}
         if canonical.get("stream") == "false":
             del canonical["stream"]
         canonical = without_fields(canonical, rules_for(ignore, model))
         keyed_headers = identity_headers(headers)
-        return Query(
+        return ParsedRequest(
             body=fields,
             model=model,
             identity=identity_of(keyed_headers, canonical),
@@ -68,23 +69,25 @@ class TranscriptionsApi(OpenAiApi):
             headers=keyed_headers,
         )
 
-    def read(self, query: Query, content_type: str, body: bytes) -> Answer | Unfit:
+    def read(self, query: ParsedRequest, content_type: str, body: bytes) -> Answer | Unstorable:
         try:
             if self.is_stream(content_type):
                 reply, fault = _last_event(body)
             elif query.body.get("response_format") in _TEXT_FORMATS:
-                reply, fault = _text_reply(content_type, body), ""
+                reply, fault = _text_reply(content_type, body), None
             else:
-                reply, fault = loads(body), ""
+                reply, fault = loads(body), None
             usage = self.usage(reply.get("usage"))
-            fault = fault or ("error" if reply.get("error") else "empty" if is_blank(reply["text"]) else "")
+            fault = fault or (
+                Reason.ERROR if reply.get("error") else Reason.EMPTY if is_blank(reply["text"]) else None
+            )
         except MISSHAPEN:
-            return Unfit("malformed")
+            return Unstorable(Reason.MALFORMED)
         if fault:
-            return Unfit(fault, usage)
+            return Unstorable(fault, usage)
         return Answer(body=body, content_type=content_type, form=query.form, usage=usage)
 
-    def render(self, query: Query, answer: Answer) -> tuple[str, bytes] | None:
+    def render(self, query: ParsedRequest, answer: Answer) -> tuple[str, bytes] | None:
         return (answer.content_type, answer.body) if query.form == answer.form else None
 
     def is_ending(self, tail: bytes) -> bool:
@@ -119,23 +122,24 @@ def _text_reply(content_type: str, body: bytes) -> dict[str, Any]:
     return {"text": re.sub(r"^\s*WEBVTT", "", body.decode(errors="replace"))}
 
 
-def _last_event(body: bytes) -> tuple[dict[str, Any], str]:
+def _last_event(body: bytes) -> tuple[dict[str, Any], Reason | None]:
     """The stream's final event, and its fault. vLLM streams chat chunks here, and ends in [DONE]."""
     reply: dict[str, Any] = {"text": ""}
-    fault, has_stopped = "cut", False
+    fault: Reason | None = Reason.CUT
+    has_stopped = False
     for name, data in sse.parse_events(body):
         if data == b"[DONE]":
-            fault = fault and ("" if has_stopped else "unfinished")
+            fault = fault and (None if has_stopped else Reason.UNFINISHED)
             continue
         event = loads(b'{"type":"error"}' if name == b"error" else data)
         if event.get("error") or event.get("type") == "error":
-            return reply, "error"
+            return reply, Reason.ERROR
         if event.get("type") == "transcript.text.done":
-            reply, fault = event, ""
+            reply, fault = event, None
         elif "choices" in event:
             for choice in event["choices"]:
                 reply["text"] += choice["delta"].get("content") or ""
                 has_stopped |= choice.get("finish_reason") == "stop"
         elif "type" not in event:  # this dialect has no final event, so a cut stream would look complete
-            fault = "unfinished"
+            fault = Reason.UNFINISHED
     return reply, fault

@@ -15,7 +15,7 @@ from rehit.core.prices import Usage
 from rehit.pipeline.reply import status
 from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.credentials import names_credential, split_query
-from rehit.protocols.base import Answer, Unfit
+from rehit.protocols.base import Answer, Unstorable
 from rehit.protocols.screening import all_text
 from rehit.protocols.text import TextApi
 from rehit.replay.formats import Logged
@@ -184,7 +184,7 @@ class Warmer:
         self._result.last_error = " ".join((cause.replace(key, "…") if key else cause).split())
 
 
-def _estimated_usage(keyed: Keyed, answer: Answer | Unfit, body: bytes) -> Usage:
+def _estimated_usage(keyed: Keyed, answer: Answer | Unstorable, body: bytes) -> Usage:
     """Estimates usage from lengths, so that limits also hold for streams that report no usage."""
     output = len(all_text(answer, keyed.api.framing)) if isinstance(answer, Answer) else len(body)
     sizes = len(keyed.query.identity), output if isinstance(keyed.api, TextApi) else 0

@@ -7,6 +7,7 @@ from functools import partial
 
 import msgspec
 
+from rehit.core.reasons import Reason
 from rehit.pipeline.exchange import Call, Reply, Upstream
 from rehit.protocols.json_text import dumps
 from rehit.protocols.prompt_cache import PromptCache
@@ -42,7 +43,11 @@ class PromptCaching:
         self._purges.apply()
         query, now = call.query, self._clock()
         # A breakpoint asks the provider to keep the prompt, which `no-store` forbids.
-        if query is None or query.bypass not in ("", "hosted-tool") or not self._purges.may_remember(call):
+        if (
+            query is None
+            or query.bypass not in (None, Reason.HOSTED_TOOL)
+            or not self._purges.may_remember(call)
+        ):
             return await self._upstream.send(call)
         if (cache := self._prompt_cache(call, query.model)) is None or cache.has_breakpoints(query.body):
             return await self._upstream.send(call)

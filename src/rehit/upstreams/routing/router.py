@@ -9,6 +9,7 @@ from itertools import cycle
 from typing import Any
 
 from rehit.core.entry import Selector
+from rehit.core.reasons import Reason
 from rehit.pipeline.exchange import Call, Reply, UnreachableError, Upstream, UpstreamError
 from rehit.protocols.conversation import Segment
 from rehit.protocols.registry import stored_reply_in
@@ -145,7 +146,7 @@ class Router:
         holder = None
         if call.api is None or call.query is None:
             holder = self._responses.get((call.scope.tenant, stored_reply_in(call.request.path)))
-        elif call.query.bypass == "stateful":
+        elif call.query.bypass is Reason.STATEFUL:
             if sequence_id := call.api.sequence_id(call.query):
                 holder = self._replicas[zlib.crc32(ascii(sequence_id).encode()) % len(self._replicas)]
             else:
