@@ -7,8 +7,9 @@ otherwise the result is marked as not whole, and the stream answers only streams
 from typing import Any
 
 from rehit.core.reasons import Reason
+from rehit.protocols.framing import Events
 from rehit.protocols.json_text import loads
-from rehit.protocols.text import Assembly, Events
+from rehit.protocols.text import Assembly
 
 _TEXTS = frozenset({"content", "refusal", "reasoning", "reasoning_content"})
 _REPEATED = frozenset({"role", "channel"})
