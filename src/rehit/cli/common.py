@@ -29,10 +29,12 @@ _OTHER_VARIABLES = ("REHIT_CONFIG", "REHIT_SECRET", "REHIT_ADMIN_TOKEN", "REHIT_
 def add_setting_arguments(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
     """Adds `--config` and the flags of the named settings. Without `names`, adds every setting's flag."""
     parser.add_argument("--config", metavar="FILE", help=f"settings (./{DEFAULT_CONFIG}, if it is there)")
+    defaults = Settings()
     for field in fields_of(Settings):
         if field.flag is None or (names is not None and field.name not in names):
             continue
         metavar, text = field.flag
+        text = text.format(default=getattr(defaults, field.name))
         add = partial(parser.add_argument, field.option, dest=_PREFIX + field.name, help=text)
         if not metavar:
             add(action=argparse.BooleanOptionalAction)

@@ -74,9 +74,8 @@ def _import_faq(args: argparse.Namespace) -> None:
         raise ConfigError("--model, --tenant and --tag cannot be empty")
     if any(tag.startswith(INTERNAL_TAG) for tag in args.tag or ()):
         raise ConfigError(f"--tag may not start with {INTERNAL_TAG}")
-    tenants, models, tags = (
-        tuple(dict.fromkeys(names)) for names in (args.tenant or [ANY], args.model, args.tag or ())
-    )
+    given = args.tenant or [ANY], args.model, args.tag or ()
+    tenants, models, tags = (tuple(dict.fromkeys(names)) for names in given)
     pin_scope = PinScope(tenants, models, ANY if args.system is None else args.system, tags)
     answers = read_faq(args.faq, args.encoding)
     with opened_store(args, must_last=True) as store, progress_bar() as progress:

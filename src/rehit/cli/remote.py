@@ -63,30 +63,25 @@ def ask(
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # no proxy sees the token
     try:
         with opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
-            reply = _object_in(response.read())
+            reply = _json_in(response.read())
     except urllib.error.HTTPError as error:
         if error.code == 401:
             raise RehitError(f"{url} refused the admin token; set {VARIABLE}, or give its --store") from None
-        raise RehitError(f"{url} answered {error.code}: {_message(error.read())}") from None
+        message = "this is not a rehit gateway"
+        with suppress(KeyError, TypeError):
+            message = _json_in(error.read())["error"]["message"]
+        raise RehitError(f"{url} answered {error.code}: {message}") from None
     except TimeoutError:
         raise RehitError(f"{url} gave no answer in {_TIMEOUT_SECONDS} s, and may still be at work") from None
     except (OSError, ValueError, HTTPException) as error:
         raise RehitError(f"no gateway answers at {url}: {getattr(error, 'reason', error)}".strip()) from None
-    if field not in reply:
+    if not isinstance(reply, dict) or field not in reply:
         raise RehitError(f"{url} answers, but is not a rehit gateway")
     return reply
 
 
-def _object_in(body: bytes) -> dict[str, Any]:
+def _json_in(body: bytes) -> Any:
     try:
-        value = json.loads(body)
+        return json.loads(body)
     except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
-def _message(body: bytes) -> str:
-    try:
-        return str(_object_in(body)["error"]["message"])
-    except (KeyError, TypeError):
-        return "this is not a rehit gateway"
+        return None

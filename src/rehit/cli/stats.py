@@ -69,13 +69,12 @@ def _money(amount: float | None, unpriced: int) -> str:
 
 
 def _notes(stats: Mapping[str, Any]) -> Iterator[str]:
-    lists = {
-        "Hits": stats["hits_by_match"],
-        "Misses": stats["misses_by_reason"],
-        "Bypassed": stats["bypassed_by_reason"],
-        "Background calls": stats["background_calls"],
-    }
-    for title, counts in lists.items():
+    for title, counts in (
+        ("Hits", stats["hits_by_match"]),
+        ("Misses", stats["misses_by_reason"]),
+        ("Bypassed", stats["bypassed_by_reason"]),
+        ("Background calls", stats["background_calls"]),
+    ):
         if counts:
             yield f"{title}: {_listed(counts)}"
     read, written = stats["provider_cache"]["tokens_read"], stats["provider_cache"]["tokens_written"]

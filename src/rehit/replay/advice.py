@@ -1,6 +1,7 @@
 """Recommends settings from a replay's results."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from rehit.core.units import parse_duration
@@ -21,30 +22,25 @@ def advise(
         advice.append(Advice("", "", reason))
     if semantic := layers.get("semantic"):
         advice.append(_semantic(semantic))
-    prefix = layers.get("prefix")
-    if prefix and prefix.hit_rate >= 0.2:
-        reason = f"{prefix.hit_rate:.0%} of prompt blocks repeat an earlier prefix"
-        if uses_messages:
-            advice.append(Advice("prompt_caching", "auto", f"{reason}, which the provider can cache."))
-        else:
-            advice.append(
-                Advice("routing", "cache-aware", f"{reason}: keep them on the replica that has it.")
-            )
-        if prefix.curves and (run := _smallest_enough(prefix.curves)):
-            advice.append(
-                Advice("", "", f"A KV pool of {run.capacity:,} blocks would hit {run.hit_rate:.1%}.")
-            )
+    if (prefix := layers.get("prefix")) and prefix.hit_rate >= 0.2:
+        advice += _prefix(prefix, uses_messages)
     return advice
 
 
-def _gain(run: Run) -> float:
-    return run.hit_rate if run.cost_saved_rate is None else run.cost_saved_rate
+def _prefix(layer: LayerReport, uses_messages: bool) -> Iterator[Advice]:
+    reason = f"{layer.hit_rate:.0%} of prompt blocks repeat an earlier prefix"
+    if uses_messages:
+        yield Advice("prompt_caching", "auto", f"{reason}, which the provider can cache.")
+    else:
+        yield Advice("routing", "cache-aware", f"{reason}: keep them on the replica that has it.")
+    if layer.curves and (run := _smallest_enough(layer.curves)):
+        yield Advice("", "", f"A KV pool of {run.capacity:,} blocks would hit {run.hit_rate:.1%}.")
 
 
 def _eviction(curves: Curves | None) -> Iterator[Advice]:
-    totals: dict[str, float] = {}
+    totals: defaultdict[str, float] = defaultdict(float)
     for run in curves.runs if curves else ():
-        totals[run.policy] = totals.get(run.policy, 0) + _gain(run)
+        totals[run.policy] += run.hit_rate if run.cost_saved_rate is None else run.cost_saved_rate
     if len(totals) < 2 or not any(totals.values()):
         return
     best = max(totals, key=totals.__getitem__)

@@ -98,9 +98,8 @@ def _read(
 
     for path in paths:
         reading = partial(progress, f"Reading {path}")
-        for request in read_requests(
-            path, options.model, encoding=options.encoding, progress=reading, on_bad=on_bad
-        ):
+        rows = read_requests(path, options.model, encoding=options.encoding, progress=reading, on_bad=on_bad)
+        for request in rows:
             try:
                 traffic.add(request)
             except BadRow as error:

@@ -5,10 +5,10 @@ from typing import Any
 from rehit.files.json_rows import parse_json
 from rehit.files.rows import Row, excerpt
 
-_MAX_TOKENS = 10**9
-_UNKNOWN = ("n/a", "na", "nan", "null", "none", "-")
 Messages = list[dict[str, str]]
 
+_MAX_TOKENS = 10**9
+_UNKNOWN = ("n/a", "na", "nan", "null", "none", "-")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
 
 

@@ -33,7 +33,7 @@ def key_curves(name: str, stream: Keys, num_requests: int, plan: SimulationPlan)
     uses, costs = stream
     num_keys, total_cost = len(costs), sum(map(costs.__getitem__, uses))
     ceiling = Savings(len(uses) - num_keys, total_cost - sum(costs))
-    runs: dict[tuple[str, int], Run] = {}
+    runs = []
     capacities, note = plan.capacities or _default_capacities(num_keys), ""
     samples: dict[int, tuple[Keys, float, Savings]] = {}
     for capacity in capacities:
@@ -48,8 +48,8 @@ def key_curves(name: str, stream: Keys, num_requests: int, plan: SimulationPlan)
             hits = max(ceiling.hits - (best.hits - savings.hits) / share, 0)
             saved = max(ceiling.cost_saved - (best.cost_saved - savings.cost_saved) / share, 0)
             saved_rate = saved / total_cost if total_cost and policy != BELADY else None
-            runs[policy, capacity] = Run(policy, capacity, hits / num_requests, saved_rate)
-    return _curves("entries", ceiling.hits / num_requests, list(runs.values()), note)
+            runs.append(Run(policy, capacity, hits / num_requests, saved_rate))
+    return _curves("entries", ceiling.hits / num_requests, runs, note)
 
 
 def chain_curves(chains: Chains, max_blocks: int, plan: SimulationPlan) -> Curves:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import aclosing
 
 import msgspec
 
@@ -53,6 +54,7 @@ def semantic_layer(
     has_labels, has_answers = (len(known) > len(traffic.questions) / 2 for known in (labelled, answered))
     chosen = labelled if has_labels else answered if has_answers else traffic.questions
     questions = [logged for logged, _ in chosen]
+    is_blind = not has_labels and not has_answers
     changes: dict[str, object] = {"enabled": True}
     if str(semantic.embedder).startswith("upstream:"):
         raise RehitError("A replay calls no upstream, so it needs a local embedder.")
@@ -60,13 +62,11 @@ def semantic_layer(
         changes["judge"] = lambda question, one, other: one == other
     elif str(semantic.judge).startswith("upstream:"):
         changes["judge"] = "local"
-    if not has_labels and not has_answers:
+    if is_blind:
         changes |= {"similarity": semantic.similarity or _BLIND_SIMILARITY, "audit_rate": 0.0}
     semantic = msgspec.structs.replace(semantic, **changes)
-    texts = [
-        (logged.label if has_labels else logged.answer) or f"answer {at}"
-        for at, logged in enumerate(questions)
-    ]
+    known = (logged.label if has_labels else logged.answer for logged in questions)
+    texts = [text or f"answer {at}" for at, text in enumerate(known)]
     options = PipelineOptions(
         ignore=pipeline.ignore, vary_headers=pipeline.vary_headers, store_requests=False
     )
@@ -74,13 +74,10 @@ def semantic_layer(
 
     answers = traffic.layers[Layer.ANSWER]
     numbers = [chosen[at][1] for at in rights]
-    how = (
-        f"a similarity of {semantic.similarity}"
-        if semantic.similarity
-        else f"a budget of {semantic.max_error:.1%} wrong hits, from a cold start"
-    )
+    budget = f"a budget of {semantic.max_error:.1%} wrong hits, from a cold start"
+    how = f"a similarity of {semantic.similarity}" if semantic.similarity else budget
     note = f"Of {len(questions):,} of the {answers.num_keys:,} exact misses, with {how}."
-    if not has_labels and not has_answers:
+    if is_blind:
         note += " The file has no answers or labels, so wrong hits are not known."
     return LayerReport(
         name="semantic",
@@ -90,7 +87,7 @@ def semantic_layer(
         tokens_saved=round(sum(answers.tokens[number] for number in numbers)),
         money_saved=sum(answers.money[number] for number in numbers) or None,
         seconds_saved=sum(answers.seconds[number] for number in numbers) or None,
-        wrong_hits=sum(not is_right for is_right in rights.values()) if has_labels or has_answers else None,
+        wrong_hits=None if is_blind else sum(not is_right for is_right in rights.values()),
         note=note,
     )
 
@@ -109,7 +106,7 @@ async def _match(
         matcher = open_matcher(store, semantic, offline=True)
         pipeline, script, keyer = Pipeline(store, options, matcher), _ScriptedUpstream(), Keyer(options)
         rights = {}
-        try:
+        async with aclosing(pipeline):
             await matcher.start()
             for at, (logged, text) in enumerate(zip(questions, texts, strict=True)):
                 script.text = text
@@ -123,8 +120,6 @@ async def _match(
                     call = Call(request, keyed.context.scope, keyed.api, keyed.query)
                     rights[at] = served == text or bool(await matcher.same_answer(call, script, served, text))
                 progress(at + 1, len(questions))
-        finally:
-            await pipeline.aclose()
         return rights
 
 

@@ -2,8 +2,6 @@
 
 import msgspec
 
-REPORT_VERSION = 1
-
 
 class Run(msgspec.Struct):
     policy: str
@@ -49,7 +47,7 @@ class Advice(msgspec.Struct):
 class Report(msgspec.Struct, kw_only=True):
     """A whole replay's results. `ceiling`, `runs` and `belady` repeat the figures of the main layer."""
 
-    version: int = REPORT_VERSION
+    version: int = 1
     requests: int
     skipped_rows: int
     layer: str

@@ -78,22 +78,16 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
     device: Annotated[str, Flag("NAME", "a torch device (cpu)")] = _ENGINE.device
     threads: Annotated[int, Flag("N", "for the engine (one for each core)")] = _ENGINE.threads
     pool_size: Annotated[Size, Flag("SIZE", "memory for KV pages (1GB)")] = 10**9
-    max_batch: Annotated[int, Flag("N", f"sequences that run at once ({_ENGINE.max_batch})")] = (
-        _ENGINE.max_batch
-    )
-    max_queue: Annotated[int, Flag("N", f"requests that may wait ({_ENGINE.max_queue})")] = _ENGINE.max_queue
-    prefill_chunk: Annotated[int, Flag("N", f"prompt tokens in one step ({_ENGINE.prefill_chunk})")] = (
-        _ENGINE.prefill_chunk
-    )
+    max_batch: Annotated[int, Flag("N", "sequences that run at once ({default})")] = _ENGINE.max_batch
+    max_queue: Annotated[int, Flag("N", "requests that may wait ({default})")] = _ENGINE.max_queue
+    prefill_chunk: Annotated[int, Flag("N", "prompt tokens in one step ({default})")] = _ENGINE.prefill_chunk
     tensor_parallel: Annotated[int, Flag("N", "processes that divide each layer's heads (1)")] = 1
     pipeline_parallel: Annotated[int, Flag("N", "processes that divide the layers (1)")] = 1
     offload: Annotated[str, Flag("FORM", "of stored pages: kv, or hybrid for some as layer inputs (kv)")] = (
         _ENGINE.offload
     )
     prune: Annotated[str | None, Flag("METHOD", "drop part of each request's own KV pages; lossy")] = None
-    keep: Annotated[float, Flag("SHARE", f"how much of a prompt --prune keeps ({_ENGINE.keep})")] = (
-        _ENGINE.keep
-    )
+    keep: Annotated[float, Flag("SHARE", "how much of a prompt --prune keeps ({default})")] = _ENGINE.keep
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**self._shared_with(EngineOptions))

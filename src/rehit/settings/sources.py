@@ -21,7 +21,7 @@ class Flag(NamedTuple):
     """Marks a field as a flag and a variable too. A field without it is set in the file alone."""
 
     metavar: str  # empty for a switch
-    help: str
+    help: str  # `{default}` stands for the field's default
 
 
 class Field(NamedTuple):

@@ -47,9 +47,8 @@ def run(args: argparse.Namespace) -> None:
             "with a cache twice as large.",
             stacklevel=1,
         )
-    length = shared.fitting_length(
-        args.tokens, decoder.max_positions - tasks.ROOM_AFTER_CONTEXT, default=1000
-    )
+    room = decoder.max_positions - tasks.ROOM_AFTER_CONTEXT
+    length = shared.fitting_length(args.tokens, room, default=1000)
     prose = tasks.prose_passages(decoder, text, length, args.samples)
     code = tasks.code_passages(decoder, source, length, args.samples)
 

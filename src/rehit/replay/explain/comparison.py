@@ -107,11 +107,10 @@ def _summary(explanation: Explanation, one: Keyed, other: Keyed) -> str:
     if bypass := one.bypass or other.bypass:
         return f"{'A' if one.bypass else 'B'} is never cached ({bypass})."
     if explanation.same_key:
-        harmless = dict.fromkeys(
-            str(found.path[0]) for found in differences(one.query.body, other.query.body) if found.path
-        )
-        return "These requests share an entry." + (
-            f" What differs does not count: {', '.join(harmless)}." * bool(harmless)
+        paths = (found.path for found in differences(one.query.body, other.query.body))
+        harmless = ", ".join(dict.fromkeys(str(path[0]) for path in paths if path))
+        return "These requests share an entry." + f" What differs does not count: {harmless}." * bool(
+            harmless
         )
     if isinstance(one.api, PerInputApi) and isinstance(other.api, PerInputApi):
         keys = set(map(one.key, one.api.identities(one.query)))
@@ -163,7 +162,8 @@ def _divergence(one: list[Segment], other: list[Segment]) -> tuple[Divergence, s
     shared, at, character = _shared(one, other)
     total = max(sum(len(part.text) for part in parts) for parts in (one, other))
     is_within = at < min(len(one), len(other))
-    divergence = Divergence(one[at].label if is_within else "", character, _tokens(shared), _tokens(total))
+    tokens = round(shared / CHARS_PER_TOKEN), round(total / CHARS_PER_TOKEN)
+    divergence = Divergence(one[at].label if is_within else "", character, *tokens)
     volatile = _first_volatile(one[at].text, other[at].text) if is_within else []
     if not volatile:
         return divergence, ""
@@ -200,10 +200,6 @@ def _shared(one: list[Segment], other: list[Segment]) -> tuple[int, int, int]:
 def _without(segments: list[Segment], volatile: list[Volatile]) -> list[Segment]:
     pattern = re.compile("|".join(item.pattern for item in volatile), re.MULTILINE)
     return [segment._replace(text=pattern.sub("", segment.text)) for segment in segments]
-
-
-def _tokens(num_chars: int) -> int:
-    return round(num_chars / CHARS_PER_TOKEN)
 
 
 def _as_toml(rule: IgnoreRule) -> str:

@@ -1,6 +1,7 @@
 """The requests to explain: from files, and the nearest one in a store."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
 
@@ -119,11 +120,9 @@ def _stored(store: TieredStore, keyer: Keyer, one: Keyed, own_key: str) -> Itera
         logged = None if own_key and own_key in (entry.key, entry.parent) else stored_request(entry)
         if logged is not None:
             logged.headers = one.context.headers | logged.headers  # an entry does not keep its headers
-            try:
+            with suppress(InputError):
                 if keyed := keyer.read(logged):
                     yield entry, keyed
-            except InputError:
-                continue
 
 
 def _words(keyed: Keyed) -> tuple[set[str], set[str]]:

@@ -48,9 +48,7 @@ def find_volatile(one: str, other: str) -> list[Volatile]:
 
 
 def names_volatile_field(name: str) -> bool:
-    return bool(
-        _NAMES_AN_ID.search(name) or re.search("timestamp|trace|sent_at|created_at", name, re.IGNORECASE)
-    )
+    return bool(re.search(f"{_NAMES_AN_ID.pattern}|timestamp|trace|sent_at|created_at", name, re.IGNORECASE))
 
 
 def _in_line(line: str, other_line: str) -> list[Volatile]:
@@ -79,9 +77,8 @@ def _in_line(line: str, other_line: str) -> list[Volatile]:
         if found and label == between:
             found[-1] = Volatile(found[-1].kind, found[-1].pattern + _literal(label) + value)
         else:
-            found.append(
-                Volatile(kind, ("^" if token.start() == len(label) < 3 else "") + _literal(label) + value)
-            )
+            anchor = "^" if token.start() == len(label) < 3 else ""
+            found.append(Volatile(kind, anchor + _literal(label) + value))
         last_end = token.end()
     return found
 
