@@ -45,7 +45,7 @@ def public_names():
         yield from _python_names(name, resolve_name(name))
     for name, (module_name, _) in main._COMMANDS.items():
         parser = argparse.ArgumentParser(add_help=False)
-        main._load(parser, module_name)
+        main.load_command(parser, module_name)
         yield from _flags(f"rehit {name}", parser)
     with open_store("memory") as store:
         routes = Admin(store, "", None, None, dict).app().routes

@@ -38,10 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name, (module, summary) in _COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=f"{summary}.", allow_abbrev=False)
             if arguments[:1] == [name]:
-                loaded = import_module(f"rehit.cli.{module}")
-                loaded.add_arguments(command)
-                command.set_defaults(command_to_run=loaded.run, json=False)
-                _add_json_flag(command)
+                load_command(command, module)
         args = parser.parse_args(arguments)
         if "command_to_run" not in args:
             parser.print_help()
@@ -56,6 +53,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
         sys.exit(141)
+
+
+def load_command(parser: argparse.ArgumentParser, module: str) -> None:
+    loaded = import_module(f"rehit.cli.{module}")
+    loaded.add_arguments(parser)
+    parser.set_defaults(command_to_run=loaded.run, json=False)
+    _add_json_flag(parser)
 
 
 def _add_json_flag(parser: argparse.ArgumentParser) -> None:

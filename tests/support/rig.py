@@ -3,8 +3,6 @@
 import asyncio
 import json
 
-import pytest
-
 from rehit.pipeline.exchange import Request, whole_body
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.pipeline import Pipeline
@@ -68,10 +66,3 @@ class Rig:
             await pipeline.aclose()
             store.close()
         await self.upstream.aclose()
-
-
-@pytest.fixture
-async def rig(provider, tmp_path):
-    rig = Rig(provider, tmp_path / "store")
-    yield rig
-    await rig.aclose()
