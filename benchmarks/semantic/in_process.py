@@ -88,7 +88,7 @@ def simulate(
             question = UserQuestion(text=asked.question, key=key, context="", scope=Scope(), began_at=now)
             finding = cache.look_up(question)
             if finding.is_hit:
-                cache.served(question, finding)
+                cache.auditor.note_hit(finding.asked, finding.matched)
             outcomes.append(labels[finding.entry.key] == asked.label if finding.is_hit else None)
             if finding.asked is not None and (not finding.is_hit or finding.is_audit):
                 text, labels[key] = answer_to(asked, wording), asked.label

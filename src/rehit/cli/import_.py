@@ -65,8 +65,7 @@ def _check_before_creating(args: argparse.Namespace) -> None:
 
 
 def _import_faq(args: argparse.Namespace) -> None:
-    from rehit.semantic.faq.importing import PinScope, pin_rows, read_faq
-    from rehit.semantic.faq.superseded import drop_superseded
+    from rehit.semantic.faq.importing import PinScope, drop_superseded, pin_rows, read_faq
 
     if not args.model:
         raise ConfigError("--faq needs --model: the model whose requests the rows answer, or '*' for any")

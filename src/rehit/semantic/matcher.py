@@ -84,7 +84,6 @@ class SemanticMatcher(PinnedMatcher):
     def note_hit(self, question: UserQuestion, result: LookupResult) -> None:
         entry, scope, cache = result.entry, question.scope, self._runner.cache
         assert entry is not None and cache is not None and result.asked is not None
-        cache.served(question, result)
         hit = Hit(
             time=question.began_at,
             tenant=scope.tenant,
@@ -97,6 +96,8 @@ class SemanticMatcher(PinnedMatcher):
             detail=result.detail,
         )
         if scope.may_store:
+            if result.matched is not None:
+                cache.auditor.note_hit(result.asked, result.matched)
             self._background.start(self._hits.note(hit, result.asked, scope, entry))
 
     async def learn(self, match: "_SemanticMatch", reply: Answer, entry: Entry | None) -> None:

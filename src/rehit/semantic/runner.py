@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from rehit.core.errors import InputError, MissingExtraError
@@ -16,7 +17,6 @@ from rehit.semantic.embedders.factory import open_embedder, open_models
 from rehit.semantic.lookup.cache import SemanticCache
 from rehit.semantic.options import SemanticOptions, upstream_model
 from rehit.semantic.upstream_calls import UpstreamCalls
-from rehit.stores.changes.follower import Later
 from rehit.stores.tiered.store import TieredStore
 
 log = logging.getLogger("rehit")
@@ -98,7 +98,8 @@ class CacheRunner:
                     self._local_embedder = self._local_embedder or open_embedder()
                 models = open_models(self._options, remote, self._local_embedder)
                 threads = () if self._offline else (self._feed_thread, self._rebuild_thread)
-                self.cache = SemanticCache(self._store, self._options, models, *map(_submitter, threads))
+                submitters = (partial(_submit, thread) for thread in threads)
+                self.cache = SemanticCache(self._store, self._options, models, *submitters)
             return self.cache
 
     def _embed_upstream(self, texts: list[str]) -> Any:
@@ -118,15 +119,12 @@ class CacheRunner:
             log.warning("%s", self.problem, exc_info=log.isEnabledFor(logging.DEBUG))
 
 
-def _submitter(threads: ThreadPoolExecutor) -> Later:
-    def attempt(task: Callable[[], object]) -> None:
+def _submit(threads: ThreadPoolExecutor, task: Callable[[], object]) -> None:
+    def attempt() -> None:
         try:
             task()
         except Exception:
             log.exception("The semantic cache's background work failed.")
 
-    def submit(task: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # the executor has been shut down
-            threads.submit(attempt, task)
-
-    return submit
+    with suppress(RuntimeError):  # the executor has been shut down
+        threads.submit(attempt)

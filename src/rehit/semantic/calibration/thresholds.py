@@ -92,10 +92,8 @@ def _curve(cosines: NDArray[Any], same: NDArray[Any]) -> list[Point]:
     for threshold in _THRESHOLDS:
         served = cosines >= threshold
         hits, wrong = int(served.sum()), int((served & ~same).sum())
-        recall, error = (hits - wrong) / max(int(same.sum()), 1), wrong / hits if hits else None
-        points.append(
-            Point(threshold, hits, wrong, hits / len(same), recall, error, error_interval(wrong, hits))
-        )
+        rates = hits / len(same), (hits - wrong) / max(int(same.sum()), 1), wrong / hits if hits else None
+        points.append(Point(threshold, hits, wrong, *rates, error_interval(wrong, hits)))
     return points
 
 

@@ -1,14 +1,19 @@
 """Pins the rows of a table of questions and answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from rehit.core.entry import Entry, Layer, Scope, Selector
 from rehit.core.errors import InputError, StoreError
 from rehit.files.reading import read_rows
-from rehit.semantic.faq.rows import FaqRow, faq_entry, tidied
-from rehit.semantic.records import FORMAT
+from rehit.pipeline.exchange import Call, Request
+from rehit.protocols.base import BadRequest
+from rehit.protocols.registry import api_named
+from rehit.semantic.faq.pinned import audiences_of, conversation_of
+from rehit.semantic.faq.rows import ANY, FaqRow, faq_entry, tidied
+from rehit.semantic.records import FORMAT, record_key
 from rehit.stores.tiered.store import TieredStore
 
 if TYPE_CHECKING:
@@ -75,3 +80,34 @@ def _row(question: str, system: str, embedder: "Embedder | None") -> FaqRow:
 
         space, vector = embedder.space, packed(embedder.embed([question])[0])
     return FaqRow(faq=FORMAT, question=question, system=tidied(system), space=space, vector=vector)
+
+
+def drop_superseded(store: TieredStore, questions: Collection[str], pin_scope: PinScope) -> int:
+    """Deletes and counts the cached answers that would hide the rows, if their requests were stored."""
+    keys = [
+        entry.key
+        for model in ([None] if ANY in pin_scope.models else pin_scope.models)
+        for entry in store.scan(Selector(layer=Layer.ANSWER, model=model))
+        if not entry.pinned and _is_answered(entry, questions, pin_scope)
+    ]
+    if keys:
+        store.delete([*keys, *map(record_key, keys)])
+    return len(keys)
+
+
+def _is_answered(entry: Entry, questions: Collection[str], pin_scope: PinScope) -> bool:
+    api = api_named(str(entry.meta.get("api")))
+    if api is None or entry.request is None:
+        return False
+    try:
+        query = api.parse(entry.request, {}, path=str(entry.meta.get("path", "")))
+    except BadRequest:
+        return False
+    call = Call(Request("POST", "", "", [], entry.request), Scope(entry.tenant), api, query)
+    conversation = conversation_of(call)
+    if conversation is None or tidied(conversation.question) not in questions:
+        return False
+    return any(
+        tenant in pin_scope.tenants and system == tidied(pin_scope.system)
+        for tenant, _, system in audiences_of(call, conversation)
+    )

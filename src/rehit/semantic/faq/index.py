@@ -73,11 +73,9 @@ class FaqIndex:
         return best
 
     def reset(self, entries: Iterable[Entry]) -> None:
-        kept = set()
-        for entry in entries:
-            self.take([entry])
-            kept.add(entry.key)
-        self.drop([key for key in self._rows if key not in kept])
+        kept = {entry.key: entry for entry in entries}
+        self.take(list(kept.values()))
+        self.drop(list(self._rows.keys() - kept.keys()))
 
     def take(self, entries: list[Entry]) -> None:
         for entry in entries:
@@ -108,40 +106,32 @@ class FaqIndex:
 
 
 class MismatchIndex:
-    """Holds the vectors of the questions that were wrongly given a pinned answer, by tenant and answer."""
+    """Holds the vectors of the questions that were wrongly given a pinned answer."""
 
     def __init__(self, store: TieredStore, embedder: Embedder, soon: Later | None) -> None:
         self._embedder = embedder
-        self._lock = threading.Lock()
-        self._places: dict[str, tuple[str, str]] = {}  # entry key -> (tenant, answer digest)
-        self._questions: dict[tuple[str, str], dict[str, tuple[str, Vectors]]] = {}  # by place, then key
+        self._mismatches: dict[str, tuple[str, Mismatch, Vectors]] = {}  # by key, each with its tenant
         self.follower = Follower(store, self, MISMATCHES, MISMATCH_PREFIX, soon)
 
     def rules_out(self, tenant: str, row: Row, vector: Vectors, similarity: float) -> bool:
         """Whether a reported mismatch, other than the row's own question, is as near as the row is."""
-        with self._lock:
-            return any(
-                question != row.question and float(mismatched @ vector) >= similarity - _ROUNDING
-                for question, mismatched in self._questions.get((tenant, row.answer), {}).values()
-            )
+        return any(
+            mismatch.question != row.question and float(mismatched @ vector) >= similarity - _ROUNDING
+            for owner, mismatch, mismatched in list(self._mismatches.values())
+            if owner == tenant and mismatch.answer == row.answer
+        )
 
     def reset(self, entries: Iterable[Entry]) -> None:
         kept = {entry.key: entry for entry in entries}
         self.take(list(kept.values()))
-        self.drop(list(self._places.keys() - kept.keys()))
+        self.drop(list(self._mismatches.keys() - kept.keys()))
 
     def take(self, entries: list[Entry]) -> None:
         for entry in entries:
             if mismatch := value_of(entry, Mismatch):
                 (vector,) = self._embedder.embed([mismatch.question])
-                with self._lock:
-                    place = self._places[entry.key] = (entry.tenant, mismatch.answer)
-                    self._questions.setdefault(place, {})[entry.key] = (mismatch.question, vector)
+                self._mismatches[entry.key] = entry.tenant, mismatch, vector
 
     def drop(self, keys: list[str], is_purge: bool = False) -> None:
-        with self._lock:
-            for key in keys:
-                if place := self._places.pop(key, None):
-                    del self._questions[place][key]
-                    if not self._questions[place]:
-                        del self._questions[place]
+        for key in keys:
+            self._mismatches.pop(key, None)

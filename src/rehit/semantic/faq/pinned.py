@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import product
 
 from rehit.core.entry import Entry
@@ -24,13 +25,15 @@ from rehit.stores.tiered.store import TieredStore
 log = logging.getLogger("rehit")
 
 
+@dataclass
 class FixedMatch:
     """A match whose result is final, so that the matcher has nothing to learn from the upstream."""
 
-    def __init__(self, detail: str, answer: Answer | None = None, entry: Entry | None = None) -> None:
-        self.detail, self.answer, self.entry = detail, answer, entry
-        self.similarity: float | None = None
-        self.audit_behind = False
+    detail: str
+    answer: Answer | None = None
+    entry: Entry | None = None
+    similarity: float | None = None
+    audit_behind: bool = False
 
     def served(self) -> None:
         pass

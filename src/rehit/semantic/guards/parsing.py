@@ -116,6 +116,8 @@ def parse(text: str) -> ParsedText:
         if kind == "bracket":
             found.operators += [token] if brackets_tell else []
             continue
+        # A lone "a" is a label in "vitamin A" and "seat 8a".
+        is_label = (token == "A" and capitals_tell) or plain[match.start() - 1].isdigit()
         if kind == "number" or (lower in lexicon.NUMBER_WORDS and not (after_number and lower == "second")):
             _add_number(found, lower, after_number)
         elif lower in _OPERATORS and (kind == "symbol" or after_number):
@@ -123,9 +125,7 @@ def parse(text: str) -> ParsedText:
         elif kind == "literal" or (after_number and _CASED_UNIT.fullmatch(token)):
             found.literals.add(token)
             _add_word(found, lower)
-        elif (
-            lower == "a" and not opens_sentence and _is_label(token, plain[match.start() - 1], capitals_tell)
-        ):
+        elif lower == "a" and not opens_sentence and is_label:
             found.names.add("a")
             _add_word(found, "a")
         elif lower not in _FILLERS or (token.isupper() and len(token) > 2 and capitals_tell):
@@ -140,11 +140,6 @@ def parse(text: str) -> ParsedText:
         opens_sentence, after_number = False, kind == "number" or lower in lexicon.NUMBER_WORDS
     found.vocabulary = frozenset(found.words)
     return found
-
-
-def _is_label(letter: str, before: str, capitals_tell: bool) -> bool:
-    """As in "vitamin A" and "seat 8a"."""
-    return before.isdigit() or (letter.isupper() and capitals_tell)
 
 
 def _add_word(found: ParsedText, word: str) -> None:

@@ -63,7 +63,7 @@ def vetoes(asked: str, stored: str, earlier: str = "") -> Iterator[Veto]:
     if _numbers_differ(one, other):
         is_firm = look_alike and bool(one.numbers and other.numbers)
         yield Veto("number", ours.intersection(one.numbers + one.loose_numbers), is_firm)
-    if _lacks_literals(one, other) or _lacks_literals(other, one):
+    if any(text not in b.text for a, b in ((one, other), (other, one)) for text in a.literals):
         yield Veto("identifier", {text.lower() for text in one.literals - other.literals})
     if one.negations != other.negations:
         yield Veto("negation", ours.intersection(lexicon.NEGATIONS), len(ours) + len(theirs) <= 2)
@@ -74,14 +74,10 @@ def vetoes(asked: str, stored: str, earlier: str = "") -> Iterator[Veto]:
         yield Veto("unit", ours & UNITS)
     if _unmatched_names(one, other) or _unmatched_names(other, one):
         yield Veto("name", ours & one.names)
-    if _ask_for_different_things(one, other):
+    if _kinds_differ(_kinds(one), _kinds(other)):
         yield Veto("kind", ours & _KINDS.keys())
     if edit := _edited(one, other, ours, theirs):
         yield edit
-
-
-def _lacks_literals(one: ParsedText, other: ParsedText) -> bool:
-    return any(text not in other.text for text in one.literals)
 
 
 def _without_repeats(
@@ -165,8 +161,7 @@ def _abbreviated(one: ParsedText, other: ParsedText) -> set[str]:
     return words
 
 
-def _ask_for_different_things(one: ParsedText, other: ParsedText) -> bool:
-    ours, theirs = _kinds(one), _kinds(other)
+def _kinds_differ(ours: set[str], theirs: set[str]) -> bool:
     return bool(ours and theirs) and not ours & theirs and ours | theirs != {"manner", "place"}
 
 

@@ -125,8 +125,7 @@ class AnswerRecorder:
         entry = entry_of(
             key, record, question.scope, model=answer.model, parent=answer.key, since=since, until=until
         )
-        self._tenants.note_owner(record)
-        if not self._tenants.follower.put(entry):  # a purge arrived while the answer was in flight
+        if not self._tenants.put(record, entry):  # a purge arrived while the answer was in flight
             tenant.remove(record.key, is_purge=False)
         tenant.rebuild_if_due()
         self._tenants.publish(tenant)

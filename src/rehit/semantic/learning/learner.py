@@ -1,6 +1,6 @@
 """What is learned from one tenant's records: groups, a metric for questions, and the risk of a hit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
@@ -98,10 +98,8 @@ class Learner:
         self._insert(record, vector, group)
         return group
 
-    def add_without_labels(self, records: Sequence[Record]) -> None:
-        """Adds records to the groups that they name, without training the risk model on them."""
-        for record, vector in zip(records, unpacked([record.vector for record in records]), strict=True):
-            self._insert(record, vector, self._find_group(record, None))
+    def add_without_label(self, record: Record) -> None:
+        self._insert(record, unpacked([record.vector])[0], self._find_group(record, None))
 
     def remove(self, key: str, is_purge: bool) -> None:
         record = self.records.pop(key, None)

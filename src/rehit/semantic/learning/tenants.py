@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.semantic.embedders.base import Embedder
-from rehit.semantic.learning.learner import Learner
-from rehit.semantic.learning.rebuild import regroup, replay
-from rehit.semantic.learning.wording import CANNED
+from rehit.semantic.learning.learner import TRAINING_RECORDS, Learner
+from rehit.semantic.learning.wording import CANNED, Cluster, WordingModel, fit_wording
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.records import RECORD_PREFIX, Record, record_key, value_of
 from rehit.semantic.stats import TenantStatus, publish_status
@@ -41,7 +40,7 @@ class Tenant:
     def learner(self) -> Learner:
         if self._learner is None:
             records = self._begin_rebuild()
-            self._learner = replay(records, self._scaled, regroup(records, self._scaled))
+            self._learner = self._replay(records, *self._fit_wording(records))
         return self._learner
 
     def add(self, record: Record) -> str:
@@ -83,14 +82,13 @@ class Tenant:
             with self.lock:
                 records, current = self._begin_rebuild(), self.learner
                 must_forget, self._was_purged = self._was_purged, False
-            grouping = regroup(records, self._scaled)
-            wording = grouping.wording
+            wording, clusters = self._fit_wording(records)
             if wording is None and not must_forget:
                 return
             if wording is CANNED and not must_forget and current.wording in (None, CANNED):
                 current.wording = wording  # the groups stay as they are
                 return
-            learner = replay(records, self._scaled, grouping)
+            learner = self._replay(records, wording, clusters)
             with self.lock:
                 for key in learner.records.keys() - self.records.keys():
                     learner.remove(key, is_purge=True)
@@ -100,6 +98,31 @@ class Tenant:
                 self._learner = learner
         finally:
             self._is_rebuilding = False
+
+    def _fit_wording(self, records: list[Record]) -> tuple[WordingModel | None, list[Cluster]]:
+        return fit_wording([record for record in records[-TRAINING_RECORDS:] if record.gist], self._scaled)
+
+    def _replay(
+        self, records: list[Record], wording: WordingModel | None, clusters: list[Cluster]
+    ) -> Learner:
+        """Adds the records in order, so that each label uses only earlier ones, as in live traffic."""
+        groups, ignoring_facts, taken = dict[str, str](), set(), set()
+        for members, ignores_facts in sorted(clusters, key=lambda cluster: -len(cluster.members)):
+            # A group keeps its old name where possible, since older records refer to that name.
+            context, known = members[0].context, Counter(member.group or member.digest for member in members)
+            name = next(
+                (name for name, _ in known.most_common() if (context, name) not in taken), members[0].key
+            )
+            taken.add((context, name))
+            groups.update((member.key, name) for member in members)
+            if ignores_facts:
+                ignoring_facts.add(name)
+        learner = Learner(self._scaled, wording, ignoring_facts)
+        for record in records[:-TRAINING_RECORDS]:
+            learner.add_without_label(record)
+        for record in records[-TRAINING_RECORDS:]:
+            learner.add(record, groups.get(record.key, ""), is_replay=True)
+        return learner
 
 
 class Tenants:
@@ -124,8 +147,9 @@ class Tenants:
     def get(self, name: str) -> Tenant:
         return self._tenants.get(name) or self._tenants.setdefault(name, self._new(name))
 
-    def note_owner(self, record: Record) -> None:
-        self._owners[record_key(record.key)] = record.tenant
+    def put(self, record: Record, entry: Entry) -> bool:
+        self._owners[entry.key] = record.tenant
+        return self.follower.put(entry)
 
     def publish(self, tenant: Tenant, is_forced: bool = False) -> None:
         """Stores the tenant's status for stats to read. The caller must hold the tenant's lock."""
@@ -168,7 +192,7 @@ class Tenants:
         for record in self._readable_records(entries):
             tenant = self.get(record.tenant)
             with tenant.lock:
-                self.note_owner(record)
+                self._owners[record_key(record.key)] = record.tenant
                 tenant.add(record)
                 tenant.rebuild_if_due()
                 if record.role == "complaint":

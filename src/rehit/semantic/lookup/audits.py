@@ -1,7 +1,6 @@
 """Decides which would-be hits are checked against the upstream."""
 
 import random
-from typing import NamedTuple
 
 from rehit.core.bounded import BoundedMap
 from rehit.semantic.options import SemanticOptions
@@ -16,11 +15,7 @@ _RETRY_BURST = 10  # retries that may be audited in a row
 _HITS_A_RETRY = 20  # after such a burst, one retry is audited per this many hits
 
 
-class LastHit(NamedTuple):
-    key: str
-    time: float
-    vector: bytes
-    digest: str  # the digest of the answer that was served
+LastHit = tuple[Record, Record]  # the question that was asked, and the one that it matched
 
 
 class Auditor:
@@ -35,7 +30,7 @@ class Auditor:
     def note_hit(self, asked: Record, matched: Record) -> None:
         if debt := self._retry_debt.get(asked.context):
             self._retry_debt[asked.context] = debt - 1
-        self._last_hits[asked.context] = LastHit(asked.key, asked.time, asked.vector, matched.digest)
+        self._last_hits[asked.context] = asked, matched
 
     def take_last_hit(self, context: str) -> LastHit | None:
         """Removes and returns the context's last hit, so that only the very next question can be a retry."""
@@ -45,13 +40,13 @@ class Auditor:
         """Sets the record's role. The random draw comes first, so that random audits are a fair sample."""
         if self._rng.random() < self._rate:
             asked.role, asked.weight = "audit", round(1 / self._rate)
-        elif last is not None and self._is_retry(asked, matched, last):
+        elif last is not None and self._is_retry(asked, matched, *last):
             debt = self._retry_debt.get(asked.context, 0)
             if debt < _RETRY_BURST * _HITS_A_RETRY:
                 asked.role, self._retry_debt[asked.context] = "retry", debt + _HITS_A_RETRY
 
-    def _is_retry(self, asked: Record, matched: Record, last: LastHit) -> bool:
+    def _is_retry(self, asked: Record, matched: Record, last: Record, last_matched: Record) -> bool:
         if asked.time - last.time > _RETRY_SECONDS or asked.key == last.key:
             return False
         one, other = unpacked([asked.vector, last.vector])
-        return matched.digest == last.digest or float(one @ other) >= self._retry_cosine
+        return matched.digest == last_matched.digest or float(one @ other) >= self._retry_cosine

@@ -35,14 +35,15 @@ class SemanticCache:
     ) -> None:
         """`soon` runs short background tasks and `later` runs long ones. Without them, tasks run inline."""
         self._store, self._options, (self._embedder, self._local_embedder) = store, options, models
-        self._auditor = Auditor(options, self._embedder.scaled(RETRY_COSINE))
+        self.auditor = Auditor(options, self._embedder.scaled(RETRY_COSINE))
         self._judge = LocalJudge(self._local_embedder)
         self._tenants = Tenants(store, options, self._embedder, soon, later)
         self._faq = FaqIndex(store, self._local_embedder, soon)
         self._mismatches = MismatchIndex(store, self._local_embedder, soon)
         self._followers = (self._tenants.follower, self._faq.follower, self._mismatches.follower)
         self.recorder = AnswerRecorder(self._tenants, self._judge, options, store.counters)
-        self._catch_up()
+        for follower in self._followers:
+            follower.catch_up()
 
     def close(self) -> None:
         for follower in self._followers:
@@ -51,7 +52,8 @@ class SemanticCache:
     def look_up(self, question: UserQuestion) -> LookupResult:
         if not self._embedder.reads_whole(question.text):
             return LookupResult(detail="too-long")
-        self._catch_up()
+        for follower in self._followers:
+            follower.catch_up()
         (vector,) = self._embedder.embed([question.text])
         tenant = self._tenants.find(question.scope.tenant)
         context, history = self._resolve(tenant, question)
@@ -67,7 +69,7 @@ class SemanticCache:
         )
         if pinned := self._pinned(question, asked, vector):
             return pinned
-        last_hit, has_budget = self._auditor.take_last_hit(context), self._options.similarity is None
+        last_hit, has_budget = self.auditor.take_last_hit(context), self._options.similarity is None
         if tenant is None:
             return LookupResult(detail="learning" if has_budget else "dissimilar", asked=asked)
         found = self._stored(tenant, asked, vector, question.max_error)
@@ -75,7 +77,7 @@ class SemanticCache:
             return LookupResult(detail=found, asked=asked)
         (matched, similarity), entry = found
         if question.may_audit and question.scope.may_store and matched.key != asked.key:
-            self._auditor.draw(asked, matched, last_hit)
+            self.auditor.draw(asked, matched, last_hit)
         return LookupResult(
             detail="audit" if asked.role != "miss" and has_budget else "semantic",
             asked=asked,
@@ -84,15 +86,6 @@ class SemanticCache:
             matched_text=matched.question,
             similarity=min(similarity, 1.0),
         )
-
-    def served(self, question: UserQuestion, result: LookupResult) -> None:
-        """Notes a hit, so that a retry can be recognised. This is quick enough for the event loop."""
-        if result.asked is not None and result.matched is not None and question.scope.may_store:
-            self._auditor.note_hit(result.asked, result.matched)
-
-    def _catch_up(self) -> None:
-        for follower in self._followers:
-            follower.catch_up()
 
     def _resolve(self, tenant: Tenant | None, question: UserQuestion) -> tuple[str, History | None]:
         """Returns the context to search: the question's own, or that of a stored equivalent history."""
