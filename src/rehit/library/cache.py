@@ -14,7 +14,6 @@ from rehit.core.entry import Layer
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
 from rehit.core.units import parse_duration
-from rehit.library.approximate.factory import EMBEDDER_MATCHES, FUNCTION_MATCHES, open_lookalikes
 from rehit.library.checks import checked_namespace, checked_tags, is_async
 from rehit.library.fingerprint.identity import versioned
 from rehit.library.fingerprint.origins import qualified_name
@@ -138,7 +137,7 @@ class Cache:
                 ignore=ignore,
                 validate=validate,
                 retries=retries,
-                lookalikes=open_lookalikes(section, match, FUNCTION_MATCHES),
+                lookalikes=_lookalikes(section, match, ("exact", "image", "audio")),
             )
             wrapper = memo.wrapper()
             wrapper.refresh, wrapper.batch = memo.refresh, functools.partial(batch, memo)
@@ -176,9 +175,9 @@ class Cache:
 
         encoder = encoder_for(source, model, role)
         section = self._section(Layer.EMBEDDING, encoder.model, ttl, tags)
-        lookalikes = open_lookalikes(section, match, EMBEDDER_MATCHES)
+        lookalikes = _lookalikes(section, match, ("exact", "sentences", "near-duplicate", "image", "audio"))
         kind = AsyncEmbedder if is_async(encoder.function) else Embedder
-        return kind(encoder, section, role=role, match=match, lookalikes=lookalikes)
+        return kind(encoder, section, role, match, lookalikes)
 
     def retriever(
         self,
@@ -271,6 +270,17 @@ def checked_cache(cache: Any) -> Cache:
     if not isinstance(cache, Cache):
         raise ConfigError(f"cache must be a rehit.Cache, not a {type(cache).__name__}")
     return cache
+
+
+def _lookalikes(section: Section, match: str, choices: tuple[str, ...]) -> Any:
+    if match not in choices:
+        raise ConfigError(f"match must be one of {', '.join(choices)}, not {match!r}")
+    if match in ("exact", "sentences"):
+        return None
+    with needs_extra("media", f"match={match!r}"):
+        from rehit.library.approximate.lookalikes import LookAlikes
+
+    return LookAlikes(match, section)
 
 
 def _read_settings(config: str | os.PathLike[str] | None, given: dict[str, Any]) -> CacheSettings:

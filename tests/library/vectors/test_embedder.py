@@ -230,7 +230,7 @@ def test_a_profile_folds_in_new_messages_and_is_rebuilt_after_a_deletion(cache, 
         assert cache.stats()["requests"] == looked_up
     with pytest.raises(rehit.InputError, match="one message or more"):
         embed.profile("user-1", [])
-    with pytest.raises(rehit.InputError, match="a name or an id"):
+    with pytest.raises(rehit.InputError, match="user has no stable key"):
         embed.profile(object(), ["a"])
 
 

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from rehit.core.extras import needs_extra
-from rehit.library.approximate.lookalikes import Sketch, code_of
-from rehit.library.approximate.media import as_array, as_file
+from rehit.library.approximate.lookalikes import Sketch, as_array, as_file, code_of
 
 with needs_extra("media", "match='audio'"):
     import soundfile

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from rehit.core.extras import needs_extra
-from rehit.library.approximate.lookalikes import Sketch, code_of
-from rehit.library.approximate.media import as_array, as_file
+from rehit.library.approximate.lookalikes import Sketch, as_array, as_file, code_of
 from rehit.library.fingerprint.foreign import may_have_frames
 
 with needs_extra("media", "match='image'"):

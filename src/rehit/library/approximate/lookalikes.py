@@ -5,6 +5,8 @@ under their own exact keys.
 """
 
 import importlib
+import io
+import pathlib
 import threading
 import weakref
 from array import array
@@ -16,6 +18,7 @@ import numpy as np
 
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.library.fingerprint import UnstableValueError, value_digest
+from rehit.library.fingerprint.foreign import is_instance
 from rehit.library.fingerprint.identity import describe_argument
 from rehit.library.section import Section
 from rehit.stores.changes.follower import Follower
@@ -167,3 +170,23 @@ def _read(entry: Entry) -> Probe | None:
 def code_of(bits: Any) -> int:
     """64 truth values as one number."""
     return int.from_bytes(np.packbits(bits).tobytes(), "big")
+
+
+def as_file(value: Any) -> Any:
+    """A path or a copy of the bytes for a decoder to open, or None. The caller's file is not moved."""
+    if isinstance(value, bytes | bytearray):
+        return io.BytesIO(value)
+    if isinstance(value, pathlib.Path):
+        return value if value.is_file() else None
+    if isinstance(value, io.BytesIO | io.BufferedReader) and not value.closed and value.seekable():
+        position = value.tell()
+        data = value.read()
+        value.seek(position)
+        return io.BytesIO(data)
+    return None
+
+
+def as_array(value: Any) -> Any:
+    if is_instance(value, "torch", "Tensor"):
+        return value.detach().cpu().numpy()
+    return value if is_instance(value, "numpy", "ndarray") else None

@@ -50,6 +50,16 @@ def describe_argument(value: Any) -> Any:
     return describe_captured(value)
 
 
+def argument_digest(value: Any, subject: str, describe: Describe = describe_argument) -> str:
+    try:
+        return value_digest(value, describe)
+    except UnstableValueError as error:
+        raise UnstableValueError(
+            f"{subject} has no stable key: it holds {error}. "
+            "Pass plain data, or give the class a __cache_key__() method."
+        ) from None
+
+
 def _content_digest(file: Any) -> bytes:
     return hashlib.file_digest(file, blake3).digest()  # type: ignore[type-var]
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from rehit.core.entry import Entry
@@ -43,22 +44,16 @@ class Decorator(Protocol):
     def __call__(self, function: Callable[Parameters, Result], /) -> Memoized[Parameters, Result]: ...
 
 
+@dataclass(slots=True)
 class Invocation:
-    __slots__ = ("args", "digest", "entry", "key", "kwargs", "named", "probe", "started")
-
-    def __init__(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        named: dict[str, Any],
-        digest: str,
-        key: str,
-        started: float,
-    ) -> None:
-        self.args, self.kwargs, self.named = args, kwargs, named
-        self.digest, self.key, self.started = digest, key, started
-        self.probe: Probe | None = None
-        self.entry: Entry | None = None  # what answered the call, for those who waited on it
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    named: dict[str, Any]
+    digest: str
+    key: str
+    started: float
+    probe: "Probe | None" = None
+    entry: Entry | None = None  # what answered the call, for those who waited on it
 
 
 class Memo:

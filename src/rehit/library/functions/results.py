@@ -23,10 +23,6 @@ _SCALARS = frozenset({str, float, bool, bytes, type(None)})
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class _UnstorableError(Exception):
-    """The message says what the result holds, and what to do about it."""
-
-
 class ResultCodec:
     """Encodes results as bytes, and rebuilds them in their original types."""
 
@@ -38,12 +34,9 @@ class ResultCodec:
         """The encoded result, or None after a warning that starts with `subject` and gives the reason."""
         try:
             return _VERSION + _encode(self._plain(result, 0))
-        except _UnstorableError as error:
-            cause = str(error)
         except Exception as error:  # reading a result runs its own code, such as a picture's decoder
-            cause = f"it cannot be encoded ({error})"
-        warn(f"{subject} was not cached: {cause}.")
-        return None
+            warn(f"{subject} was not cached: it cannot be encoded ({error}).")
+            return None
 
     def decode(self, data: bytes) -> Any:
         """A new copy of the result, or MISSING if the bytes are not one that can be rebuilt here."""
@@ -59,7 +52,7 @@ class ResultCodec:
         if kind in _SCALARS or (kind is int and -(2**63) <= value < 2**64):
             return value
         if depth > MAX_DEPTH:
-            raise _UnstorableError(f"it holds itself, or is nested over {MAX_DEPTH} deep")
+            raise TypeError(f"it holds itself, or is nested over {MAX_DEPTH} deep")
         depth += 1
         if kind is list:
             return [self._plain(item, depth) for item in value]
@@ -70,13 +63,9 @@ class ResultCodec:
         elif declared := self._types.label_of(kind):
             code, label, state = _DECLARED, declared, _state(value)
         elif field_names(kind) is not None or isinstance(value, enum.Enum | tuple):
-            raise _UnstorableError(
-                f"it holds a {kind.__qualname__}. Name that class in the return annotation"
-            )
+            raise TypeError(f"it holds a {kind.__qualname__}. Name that class in the return annotation")
         else:
-            raise _UnstorableError(
-                f"it holds a {kind.__qualname__}. Return plain data, arrays, dataclasses or Pydantic models"
-            )
+            raise TypeError(f"it holds a {kind.__qualname__}. Return plain data, arrays or dataclasses")
         return msgspec.msgpack.Ext(code, _encode([label, self._plain(state, depth)]))
 
     def _rebuild(self, code: int, data: memoryview) -> Any:

@@ -3,18 +3,17 @@
 import asyncio
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rehit.core.errors import InputError
-from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.fingerprint.foreign import is_instance
-from rehit.library.fingerprint.identity import describe_argument
+from rehit.library.fingerprint.identity import argument_digest
 from rehit.library.section import Section
 from rehit.library.vectors import folders, profiles
 from rehit.library.vectors.encoders import Encoder
 from rehit.library.vectors.encoding import Matrix
-from rehit.library.vectors.sentences import compose
-from rehit.library.vectors.vector_cache import Steps, T, VectorCache
+from rehit.library.vectors.vector_cache import Steps, T, VectorCache, compose
 
 if TYPE_CHECKING:
     from rehit.library.approximate.lookalikes import LookAlikes
@@ -22,33 +21,26 @@ if TYPE_CHECKING:
 _HARMLESS_OPTIONS = ("batch_size", "show_progress_bar")
 
 
+@dataclass(eq=False, repr=False)
 class BaseEmbedder:
     """What the sync and async embedders share. Keyword options reach the function and the key."""
 
-    def __init__(
-        self, encoder: Encoder, section: Section, *, role: str, match: str, lookalikes: "LookAlikes | None"
-    ) -> None:
-        self._encoder = encoder
-        self._section = section
-        self._role = role
-        self._match = match
-        self._lookalikes = lookalikes
+    _encoder: Encoder
+    _section: Section
+    _role: str
+    _match: str
+    _lookalikes: "LookAlikes | None"
 
     def __cache_key__(self) -> object:
         return self._encoder.identity(), self._role, self._match
 
     def _vectors(self, options: dict[str, Any]) -> VectorCache:
         counted = {name: options[name] for name in sorted(options) if name not in _HARMLESS_OPTIONS}
-        try:
-            identity = value_digest((self._encoder.identity(), self._role, counted), describe_argument)
-        except UnstableValueError as error:
-            raise UnstableValueError(
-                f"the options {', '.join(counted)} have no stable key: they hold {error}. "
-                "Pass plain data, or bind them inside the embedding function."
-            ) from None
+        subject = f"one of the options {', '.join(counted)}"
+        identity = argument_digest((self._encoder.identity(), self._role, counted), subject)
         return VectorCache(self._section, identity, self._lookalikes)
 
-    def _embed(self, items: Any, options: dict[str, Any]) -> Steps[Matrix]:
+    def _embed(self, items: Any, /, **options: Any) -> Steps[Matrix]:
         is_single = isinstance(items, str | bytes | os.PathLike) or is_instance(items, "PIL.Image", "Image")
         if not is_single and (isinstance(items, dict) or not isinstance(items, Iterable)):
             raise InputError(f"an embedder takes a text or a list of items, not a {type(items).__name__}")
@@ -56,25 +48,13 @@ class BaseEmbedder:
         matrix = yield from compose(vectors, listed) if self._match == "sentences" else vectors.embed(listed)
         return matrix[0] if is_single else matrix
 
-    def _sync(
-        self, folder: folders.Folder, include: Sequence[str], name: str | None, max_chars: int
-    ) -> Steps[folders.FolderSync]:
-        return folders.sync(
-            self._vectors({}), lambda texts: self._embed(texts, {}), folder, include, name, max_chars
-        )
-
-    def _profile(self, user: str, history: Sequence[Any], decay: float) -> Steps[Matrix]:
-        return profiles.update(
-            self._vectors({}), lambda new: self._embed(new, {}), user, history, decay, self._match
-        )
-
 
 class Embedder(BaseEmbedder):
     """Embeds items with a sync function, and caches each item's vector."""
 
     def __call__(self, items: Any, /, **options: Any) -> Matrix:
         """An array of shape (n, d) for n items, or of shape (d,) for one text, picture or file."""
-        return self._run(self._embed(items, options), options)
+        return self._run(self._embed(items, **options), **options)
 
     def sync(
         self,
@@ -84,14 +64,14 @@ class Embedder(BaseEmbedder):
         name: str | None = None,
         max_chars: int = folders.MAX_CHUNK_CHARS,
     ) -> folders.FolderSync:
-        """Embed a folder's text files in chunks, and say what is new and what has vanished."""
-        return self._run(self._sync(folder, include, name, max_chars), {})
+        """Embed a folder's text files in chunks. The `FolderSync` says what is new and what has vanished."""
+        return self._run(folders.sync(self._vectors({}), self._embed, folder, include, name, max_chars))
 
     def profile(self, user: str, history: Sequence[Any], *, decay: float = 0.9) -> Matrix:
         """The unit vector of a user's whole history, oldest first. Only new messages are folded in."""
-        return self._run(self._profile(user, history, decay), {})
+        return self._run(profiles.update(self._vectors({}), self._embed, user, history, decay, self._match))
 
-    def _run(self, steps: Steps[T], options: dict[str, Any]) -> T:
+    def _run(self, steps: Steps[T], /, **options: Any) -> T:
         wanted, result = _advance(steps, None)
         while wanted is not None:
             wanted, result = _advance(steps, self._encoder.function(wanted, **options))
@@ -102,7 +82,7 @@ class AsyncEmbedder(BaseEmbedder):
     """An `Embedder` for an async function. Files and the store are read off the event loop."""
 
     async def __call__(self, items: Any, /, **options: Any) -> Matrix:
-        return await self._run(self._embed(items, options), options)
+        return await self._run(self._embed(items, **options), **options)
 
     async def sync(
         self,
@@ -112,12 +92,14 @@ class AsyncEmbedder(BaseEmbedder):
         name: str | None = None,
         max_chars: int = folders.MAX_CHUNK_CHARS,
     ) -> folders.FolderSync:
-        return await self._run(self._sync(folder, include, name, max_chars), {})
+        return await self._run(folders.sync(self._vectors({}), self._embed, folder, include, name, max_chars))
 
     async def profile(self, user: str, history: Sequence[Any], *, decay: float = 0.9) -> Matrix:
-        return await self._run(self._profile(user, history, decay), {})
+        return await self._run(
+            profiles.update(self._vectors({}), self._embed, user, history, decay, self._match)
+        )
 
-    async def _run(self, steps: Steps[T], options: dict[str, Any]) -> T:
+    async def _run(self, steps: Steps[T], /, **options: Any) -> T:
         wanted, result = await asyncio.to_thread(_advance, steps, None)
         while wanted is not None:
             vectors = await self._encoder.function(wanted, **options)

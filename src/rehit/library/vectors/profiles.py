@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 
 from rehit.core.errors import ConfigError, InputError
-from rehit.library.fingerprint import UnstableValueError, value_digest
+from rehit.library.fingerprint import value_digest
+from rehit.library.fingerprint.identity import argument_digest
 from rehit.library.vectors.encoding import Matrix, unit_length
 from rehit.library.vectors.vector_cache import Steps, VectorCache
 
@@ -35,10 +36,8 @@ def update(
     if isinstance(history, str) or not isinstance(history, Iterable) or not (messages := list(history)):
         raise InputError("a profile needs the user's history: a list of one message or more, oldest first")
     section, message_keys = vectors.section, vectors.keys(messages)
-    try:
-        key = section.key(vectors.identity, "profile", value_digest((user, float(decay), match)))
-    except UnstableValueError as error:
-        raise UnstableValueError(f"a profile's user is a name or an id, not {error}") from None
+    whose = argument_digest((user, float(decay), match), "a profile's user")
+    key = section.key(vectors.identity, "profile", whose)
     began_at, known = section.clock(), section.read(key, _Profile)
     total: Any = 0.0
     new = messages

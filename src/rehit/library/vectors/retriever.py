@@ -18,8 +18,8 @@ import numpy as np
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import ConfigError, InputError
 from rehit.library.checks import checked_count
-from rehit.library.fingerprint import UnstableValueError, value_digest
-from rehit.library.fingerprint.identity import describe_argument
+from rehit.library.fingerprint import value_digest
+from rehit.library.fingerprint.identity import argument_digest
 from rehit.library.functions.result_types import ResultTypes
 from rehit.library.functions.results import MISSING, ResultCodec
 from rehit.library.section import Section
@@ -45,39 +45,27 @@ class _KnownQueries:
     def __init__(self, section: Section, proximity: Proximity) -> None:
         queries = Selector(layer=section.layer, namespace=section.namespace, model=section.model)
         self._follower = Follower(section.store, weakref.proxy(self), queries)
-        self._proximity = proximity
-        self._lock = threading.Lock()
+        self.proximity = proximity
+        self.lock = threading.Lock()
         on_fork(child=self._reset_in_child)
 
     def _reset_in_child(self) -> None:
-        if self._lock.locked():  # by a thread that is gone, perhaps halfway through a change
-            self._lock = threading.Lock()
-            self._proximity.clear()
+        if self.lock.locked():  # by a thread that is gone, perhaps halfway through a change
+            self.lock = threading.Lock()
+            self.proximity.clear()
 
     def nearest(self, group: bytes, unit: Vector) -> str | None:
-        with self._lock:
-            self._follower.catch_up(known=self._proximity.bucket_of)
-            return self._proximity.nearest(group, unit)
-
-    def add(self, key: str, group: bytes, unit: Vector) -> None:
-        with self._lock:
-            self._proximity.add(key, group, unit)
-
-    def touch(self, key: str) -> None:
-        with self._lock:
-            self._proximity.touch(key)
-
-    def remove(self, key: str) -> None:
-        with self._lock:
-            self._proximity.remove(key)
+        with self.lock:
+            self._follower.catch_up(known=self.proximity.bucket_of)
+            return self.proximity.nearest(group, unit)
 
     def reset(self, entries: Iterable[Entry]) -> None:
-        self._proximity.clear()
+        self.proximity.clear()
         self.take(list(entries))
 
     def drop(self, keys: list[str], is_purge: bool) -> None:
         for key in keys:
-            self._proximity.remove(key)
+            self.proximity.remove(key)
 
     def take(self, entries: list[Entry]) -> None:
         for entry in sorted(entries, key=lambda entry: entry.created_at):
@@ -87,7 +75,7 @@ class _KnownQueries:
             except (struct.error, ValueError):
                 continue
             if version == _VERSION and unit is not None:
-                self._proximity.add(entry.key, group, unit)
+                self.proximity.add(entry.key, group, unit)
 
 
 class BaseRetriever:
@@ -125,13 +113,8 @@ class BaseRetriever:
         self._last_group: tuple[object, bytes] = (MISSING, b"")
 
     def __cache_key__(self) -> object:
-        return (
-            self._section.namespace,
-            self._section.model,
-            self._min_similarity,
-            self._version(),
-            self._rerank,
-        )
+        section = self._section
+        return section.namespace, section.model, self._min_similarity, self._version(), self._rerank
 
     def _version(self) -> object:
         return self.version() if callable(self.version) else self.version
@@ -149,15 +132,10 @@ class BaseRetriever:
         last_version, group = self._last_group
         if is_plain and version == last_version:
             return group
-        parts = []
-        for name, value in (("version", version), *enumerate(args, start=2), *sorted(kwargs.items())):
-            try:
-                parts.append((name, value_digest(value, describe_argument)))
-            except UnstableValueError as error:
-                raise UnstableValueError(
-                    f"argument {name!r} of the retriever {self._section.model} has no stable key: it holds "
-                    f"{error}. Pass plain data, or give the class a __cache_key__() method."
-                ) from None
+        parts = [
+            (name, argument_digest(value, f"argument {name!r} of the retriever {self._section.model}"))
+            for name, value in (("version", version), *enumerate(args, start=2), *sorted(kwargs.items()))
+        ]
         group = bytes.fromhex(value_digest((self._section.model, parts)))
         if is_plain:
             self._last_group = version, group
@@ -171,7 +149,8 @@ class BaseRetriever:
         while (key := self._known.nearest(query.group, unit)) is not None:
             if (documents := self._served(query, self._section.get(key), "approximate")) is not MISSING:
                 return documents
-            self._known.remove(key)
+            with self._known.lock:
+                self._known.proximity.remove(key)
         return MISSING
 
     def _served(self, query: _Query, entry: Entry | None, match: str) -> Any:
@@ -179,7 +158,8 @@ class BaseRetriever:
             return MISSING
         documents = self._codec.decode(entry.value[_HEADER.size + query.vector.nbytes :])
         if documents is not MISSING:
-            self._known.touch(entry.key)
+            with self._known.lock:
+                self._known.proximity.touch(entry.key)
             self._section.meter.hit(time.perf_counter() - query.started, match)
             self._section.meter.saved(entry.seconds)
         return documents
@@ -191,7 +171,8 @@ class BaseRetriever:
         if encoded is None:
             return [], 0
         if self._min_similarity < 1 and (unit := _unit(query.vector)) is not None:
-            self._known.add(query.key, query.group, unit)
+            with self._known.lock:
+                self._known.proximity.add(query.key, query.group, unit)
         value = _HEADER.pack(_VERSION, query.group, len(query.vector)) + query.vector.tobytes() + encoded
         return [self._section.entry(query.key, value, query.began_at, seconds)], seconds
 

@@ -4,18 +4,26 @@ Each operation is a generator. It yields the items that must be embedded and is 
 """
 
 import os
+import re
 import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rehit.library.fingerprint import UnstableValueError, value_digest
-from rehit.library.fingerprint.identity import describe_argument
+from rehit.core.errors import InputError
+from rehit.library.fingerprint.identity import argument_digest, describe_argument
 from rehit.library.notices import warn
 from rehit.library.section import Section
-from rehit.library.vectors.encoding import Matrix, MatrixBuilder, as_matrix, encode_rows, is_vector
+from rehit.library.vectors.encoding import (
+    Matrix,
+    MatrixBuilder,
+    as_matrix,
+    encode_rows,
+    is_vector,
+    unit_length,
+)
 
 if TYPE_CHECKING:
     from rehit.library.approximate.lookalikes import LookAlikes, Probe
@@ -24,22 +32,23 @@ T = TypeVar("T")
 Steps = Generator[list[Any], Any, T]
 
 _BLOCK_ROWS = 256  # rows per read, so that the bytes are copied while they are still in the CPU cache
+_BETWEEN_SENTENCES = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")
+_WORD = re.compile(r"[\u3040-\u9fff]|\w+")
 
 
-class VectorCache:
+class VectorCache(NamedTuple):
     """Caches the vectors of one model under one set of options, which `identity` names."""
 
-    def __init__(self, section: Section, identity: str, lookalikes: "LookAlikes | None") -> None:
-        self.section = section
-        self.identity = identity
-        self._lookalikes = lookalikes
+    section: Section
+    identity: str
+    lookalikes: "LookAlikes | None"
 
     def keys(self, items: Sequence[Any]) -> list[str]:
         of_text, of_data = (self.section.keys_under(self.identity, kind) for kind in ("text", "data"))
         return [
             of_text(item.encode("utf-8", "surrogatepass"))
             if isinstance(item, str)
-            else of_data(_digest(item, index).encode())
+            else of_data(argument_digest(item, f"item {index}", _describe_item).encode())
             for index, item in enumerate(items)
         ]
 
@@ -87,12 +96,12 @@ class VectorCache:
         self, missing: dict[str, int], items: dict[str, Any], table: MatrixBuilder
     ) -> "dict[str, Probe | None]":
         """Fills in the vectors of look-alikes, and takes their items out of `missing`."""
-        if self._lookalikes is None:
+        if self.lookalikes is None:
             return {}
         started, values = time.perf_counter(), {}
-        probes = {key: self._lookalikes.probe(self.identity, items[key]) for key in missing}
+        probes = {key: self.lookalikes.probe(self.identity, items[key]) for key in missing}
         for key, probe in probes.items():
-            if (entry := self._lookalikes.find(probe)) and is_vector(entry.value):
+            if (entry := self.lookalikes.find(probe)) and is_vector(entry.value):
                 values[missing.pop(key)] = entry.value
         table.fill(values)
         self._count_hits(started, "approximate", len(values))
@@ -113,7 +122,7 @@ class VectorCache:
             for key, value, is_sound in zip(items, values, is_finite, strict=True)
             if is_sound and not self._has_changed(items[key], key)
         ]
-        if (lookalikes := self._lookalikes) is not None:
+        if (lookalikes := self.lookalikes) is not None:
             entries += [lookalikes.add(probe, entry) for entry in entries if (probe := probes.get(entry.key))]
         section.put(entries, seconds)
         return values
@@ -127,14 +136,23 @@ class VectorCache:
             self.section.meter.hit(time.perf_counter() - started, match, count)
 
 
-def _digest(item: Any, index: int) -> str:
-    try:
-        return value_digest(item, _describe_item)
-    except UnstableValueError as error:
-        raise UnstableValueError(
-            f"item {index} has no stable key: it holds {error}. Pass text, bytes, paths, pictures or arrays, "
-            "or give the class a __cache_key__() method."
-        ) from None
+def compose(vectors: VectorCache, texts: Sequence[Any]) -> Steps[Matrix]:
+    """A text's vector as the mean of its sentences' cached vectors, weighted by their lengths in words.
+
+    Only the sentences' own vectors are stored, so no composed vector can answer an exact look-up.
+    """
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError("match='sentences' takes only text")
+    parts = [
+        [part.strip() for part in _BETWEEN_SENTENCES.split(text) if part.strip()] or [text] for text in texts
+    ]
+    sentences = [sentence for listed in parts for sentence in listed]
+    matrix = yield from vectors.embed(sentences)
+    if not texts:
+        return matrix
+    weights = np.array([max(1, len(_WORD.findall(sentence))) for sentence in sentences], np.float32)
+    starts = np.cumsum([0, *map(len, parts[:-1])])
+    return unit_length(np.add.reduceat(matrix * weights[:, None], starts))
 
 
 def _describe_item(value: Any) -> Any:
