@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from rehit.protocols.base import field_at
 from rehit.protocols.canonical import CACHE_MARKS
 from rehit.protocols.json_text import dumps
 
@@ -40,8 +41,7 @@ class PromptCache(ABC):
 
     def has_breakpoints(self, body: dict[str, Any]) -> bool:
         """Whether the caller manages the provider's cache itself."""
-        options = body.get("prompt_cache_options")
-        if body.get("cache_control") or (isinstance(options, dict) and options.get("mode") == "explicit"):
+        if body.get("cache_control") or field_at(body, "prompt_cache_options.mode") == "explicit":
             return True
         return any(_is_marked(body.get(name)) for name in ("tools", "system", self._turns_field))
 

@@ -29,13 +29,9 @@ from rehit.protocols.prompt_cache import PromptCache
 # Replies are read without checking their shape first, so a malformed one raises one of these.
 MISSHAPEN = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
 
-_SCHEMA_FIELDS = (
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "structured_outputs",
-    "json_schema",
-    "grammar",
+_SCHEMA_FIELDS = frozenset(
+    {"response_format", "output_format", "text.format", "output_config.format", "json_schema", "grammar"}
+    | {"guided_json", "guided_regex", "guided_choice", "structured_outputs"}
 )
 _NO_USAGE = Usage()
 
@@ -237,8 +233,8 @@ class TextApi(Api):
         # Clients assume that a plain reply has a usage, so a stream without one cannot become one.
         return None if answer.usage is None else (JSON_TYPE, dumps(assembly.reply))
 
-    @abstractmethod
-    def _has_shape(self, fields: dict[str, Any]) -> bool: ...
+    def _has_shape(self, fields: dict[str, Any]) -> bool:
+        return type(fields.get(self.prompt_field)) is list
 
     @abstractmethod
     def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
@@ -270,6 +266,11 @@ def is_blank(text: Any) -> bool:
     return not text or (type(text) is str and text.isspace())
 
 
+def only_client_tools(owner: dict[str, Any], runs_on_client: Callable[[Any], bool]) -> bool:
+    tools = owner.get("tools")
+    return type(tools) is not list or all(map(runs_on_client, tools))
+
+
 def _turn_ignoring(turn: Any, rules: Sequence[IgnoreRule]) -> Any:
     if not isinstance(turn, dict):
         return without_text(turn, "user", rules)
@@ -278,9 +279,4 @@ def _turn_ignoring(turn: Any, rules: Sequence[IgnoreRule]) -> Any:
 
 
 def _has_schema(fields: dict[str, Any]) -> bool:
-    formats = [fields.get("response_format"), fields.get("output_format")]
-    wrappers = (fields.get("text"), fields.get("output_config"))
-    formats += [wrapper.get("format") for wrapper in wrappers if isinstance(wrapper, dict)]
-    return any(kind not in (None, {"type": "text"}) for kind in formats) or any(
-        fields.get(name) is not None for name in _SCHEMA_FIELDS
-    )
+    return any(field_at(fields, name) not in (None, {"type": "text"}) for name in _SCHEMA_FIELDS)

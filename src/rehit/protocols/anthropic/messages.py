@@ -8,12 +8,12 @@ from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
 from rehit.protocols import sse
 from rehit.protocols.anthropic.provider import AnthropicApi, AnthropicPromptCache
-from rehit.protocols.base import ParsedRequest, Resemblance
+from rehit.protocols.base import ParsedRequest, Resemblance, field_at
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_parts, canonical_turns
 from rehit.protocols.conversation import Content
 from rehit.protocols.framing import Events
 from rehit.protocols.json_text import dumps, loads
-from rehit.protocols.text import Assembly, TextApi, is_blank
+from rehit.protocols.text import Assembly, TextApi, is_blank, only_client_tools
 
 _STATE_FIELDS = ("container", "thread", "resumption", "fallback_credit_token")
 _CLIENT_TOOLS = ("bash_", "text_editor_", "memory_", "computer")
@@ -81,17 +81,11 @@ class MessagesApi(AnthropicApi, TextApi):
             b'"message_stop"' in data for _, data in sse.parse_events(tail)
         )
 
-    def _has_shape(self, fields: dict[str, Any]) -> bool:
-        return type(fields.get("messages")) is list
-
     def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
-        diagnostics = fields.get("diagnostics")
-        if any(fields.get(name) is not None for name in _STATE_FIELDS) or (
-            type(diagnostics) is dict and diagnostics.get("previous_message_id")
-        ):
+        is_continued = field_at(fields, "diagnostics.previous_message_id")
+        if is_continued or any(fields.get(name) is not None for name in _STATE_FIELDS):
             return Reason.STATEFUL
-        tools = fields.get("tools")
-        if fields.get("mcp_servers") or (type(tools) is list and not all(map(_runs_on_client, tools))):
+        if fields.get("mcp_servers") or not only_client_tools(fields, _runs_on_client):
             return Reason.HOSTED_TOOL
         return Reason.PREWARM if fields.get("max_tokens") == 0 else None
 

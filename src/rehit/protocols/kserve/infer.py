@@ -24,7 +24,14 @@ from rehit.protocols.base import (
     Unstorable,
     field_at,
 )
-from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
+from rehit.protocols.canonical import (
+    bypassed,
+    identity_headers,
+    identity_of,
+    is_encoded,
+    model_name,
+    sorted_fields,
+)
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import dumps, load_request, loads
 from rehit.protocols.text import MISSHAPEN
@@ -33,6 +40,7 @@ _ROUTE = re.compile(r"/v2/models/[^/]+(/versions/[^/]+)?/infer$")
 _PROVIDER_ROUTE = re.compile(rf"/v2/models/{PATH_NAME}(/versions/{PATH_NAME})?/infer")
 _LENGTH_HEADER = "inference-header-content-length"
 _BINARY_TYPE = "application/octet-stream"
+_BINARY_SIZE = "parameters.binary_data_size"
 _HARMLESS_PARAMETERS = ("priority", "timeout")
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _DATA_ARRAY = re.compile(rb'"data"\s*:\s*\[')
@@ -110,11 +118,8 @@ class KServeApi(Api):
                 return Unstorable(Reason.ERROR)
             if not reply["outputs"]:
                 return Unstorable(Reason.EMPTY)
-            sizes = [(tensor.get("parameters") or {}).get("binary_data_size") for tensor in reply["outputs"]]
-            if any(
-                size is None and "data" not in tensor
-                for size, tensor in zip(sizes, reply["outputs"], strict=True)
-            ):
+            sizes = [field_at(tensor, _BINARY_SIZE) for tensor in reply["outputs"]]
+            if any(field_at(t, _BINARY_SIZE) is None and "data" not in t for t in reply["outputs"]):
                 return Unstorable(Reason.MALFORMED)
             if length + sum(size or 0 for size in sizes) != len(body):
                 return Unstorable(Reason.UNFINISHED)
@@ -181,10 +186,8 @@ def _form(request_id: str | None) -> str:
 
 
 def _tensor(tensor: Any) -> Any:
-    if type(tensor) is not dict:
-        return tensor
-    result = {name: tensor[name] for name in sorted(tensor)}
-    if "data" in result:
+    result = sorted_fields(tensor)
+    if type(result) is dict and "data" in result:
         result["data"] = blake3(dumps(result["data"])).hexdigest()
     return result
 
@@ -193,12 +196,8 @@ def _is_stateful(fields: dict[str, Any], parameters: dict[str, Any]) -> bool:
     if any(map(parameters.get, _SEQUENCE_PARAMETERS)):
         return True
     outputs = fields.get("outputs")
-    return any(
-        type(tensor) is dict
-        and type(tensor.get("parameters")) is dict
-        and "shared_memory_region" in tensor["parameters"]
-        for tensor in (*fields["inputs"], *(outputs if type(outputs) is list else ()))
-    )
+    tensors = (*fields["inputs"], *(outputs if type(outputs) is list else ()))
+    return any(field_at(tensor, "parameters.shared_memory_region") is not None for tensor in tensors)
 
 
 def _split(body: bytes) -> tuple[dict[str, Any], int]:
@@ -209,20 +208,15 @@ def _split(body: bytes) -> tuple[dict[str, Any], int]:
     while True:
         try:
             # Latin-1 makes each byte one character, so that the end is found in bytes.
-            _, end = json.JSONDecoder().raw_decode(text := body[:size].decode("latin-1"), _indent(text))
+            _, end = json.JSONDecoder().raw_decode(body[:size].decode("latin-1"), body.index(b"{"))
             break
         except ValueError:
             if size >= len(body):
                 raise
             size *= 16
     reply = loads(body[:end])
-    tensors = reply.get("outputs") or ()
-    length = len(body) - sum((t.get("parameters") or {}).get("binary_data_size") or 0 for t in tensors)
+    length = len(body) - sum(field_at(tensor, _BINARY_SIZE) or 0 for tensor in reply.get("outputs") or ())
     return reply, length if length >= end and not body[end:length].strip() else end
-
-
-def _indent(text: str) -> int:
-    return len(text) - len(text.lstrip(" \t\r\n"))
 
 
 def _undecoded_fields(text: bytes) -> dict[str, Any]:

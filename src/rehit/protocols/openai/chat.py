@@ -7,9 +7,9 @@ from rehit.core.reasons import Reason
 from rehit.protocols.base import ParsedRequest, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_turns
 from rehit.protocols.conversation import Content, text_of
-from rehit.protocols.openai.choices import ChoicesApi, is_searching_model
+from rehit.protocols.openai.choices import ChoicesApi
 from rehit.protocols.openai.provider import HARMLESS_FIELDS, OpenAiPromptCache
-from rehit.protocols.text import is_blank
+from rehit.protocols.text import is_blank, only_client_tools
 
 _CLIENT_TOOLS = ("function", "custom")
 _SEARCH_FIELDS = frozenset(
@@ -33,20 +33,11 @@ class ChatApi(ChoicesApi):
     def recognises(self, body: dict[str, Any]) -> Resemblance:
         return Resemblance.SHAPE if "messages" in body else Resemblance.NONE
 
-    def _has_shape(self, fields: dict[str, Any]) -> bool:
-        return type(fields.get("messages")) is list
-
     def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
-        if is_searching_model(model):
+        searches = any(fields[name] not in (None, False, []) for name in _SEARCH_FIELDS & fields.keys())
+        if searches or not only_client_tools(fields, _runs_on_client):
             return Reason.HOSTED_TOOL
-        if not _SEARCH_FIELDS.isdisjoint(fields) and any(
-            fields.get(name) not in (None, False, []) for name in _SEARCH_FIELDS
-        ):
-            return Reason.HOSTED_TOOL
-        tools = fields.get("tools")
-        if type(tools) is list and not all(map(_runs_on_client, tools)):
-            return Reason.HOSTED_TOOL
-        return None
+        return super()._bypass(fields, model)
 
     def _is_empty(self, choice: dict[str, Any]) -> bool:
         message = choice.get("message") or {}

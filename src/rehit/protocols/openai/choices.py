@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Final
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
 from rehit.protocols import sse
-from rehit.protocols.base import PLAIN, STREAM, Answer, ParsedRequest
-from rehit.protocols.canonical import canonical_fields
+from rehit.protocols.base import PLAIN, STREAM, Answer, ParsedRequest, field_at
 from rehit.protocols.framing import Events
 from rehit.protocols.json_text import loads
 from rehit.protocols.openai.chunks import fold
@@ -38,7 +37,7 @@ class ChoicesApi(OpenAiApi, TextApi):
         return b"[DONE]" in tail and any(data.rstrip() == b"[DONE]" for _, data in sse.parse_events(tail))
 
     def _canonical(self, fields: dict[str, Any]) -> dict[str, Any]:
-        canonical = canonical_fields(fields, self.harmless, self.shapers)
+        canonical = super()._canonical(fields)
         if "stream_options" in canonical:
             options = canonical.pop("stream_options")
             if type(options) is dict:
@@ -127,8 +126,7 @@ def is_searching_model(model: str) -> bool:
 
 
 def _wants_usage(fields: dict[str, Any]) -> bool:
-    options = fields.get("stream_options")
-    return type(options) is dict and bool(options.get("include_usage"))
+    return bool(field_at(fields, "stream_options.include_usage"))
 
 
 def _with_usage_moved(body: bytes, wants_usage: bool) -> bytes:

@@ -7,14 +7,14 @@ from typing import Any, Final
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
 from rehit.protocols import sse
-from rehit.protocols.base import PLAIN, STREAM, Answer, ParsedRequest, Resemblance
-from rehit.protocols.canonical import COMMON_SHAPERS, canonical_fields, canonical_turns
+from rehit.protocols.base import PLAIN, STREAM, Answer, ParsedRequest, Resemblance, field_at
+from rehit.protocols.canonical import COMMON_SHAPERS, canonical_turns
 from rehit.protocols.conversation import Content
 from rehit.protocols.framing import Events
 from rehit.protocols.json_text import loads
 from rehit.protocols.openai.choices import is_searching_model
 from rehit.protocols.openai.provider import HARMLESS_FIELDS, OpenAiApi, OpenAiPromptCache
-from rehit.protocols.text import Assembly, TextApi, is_blank
+from rehit.protocols.text import Assembly, TextApi, is_blank, only_client_tools
 from rehit.protocols.usage import input_tokens
 
 # Ends the form of a request with `store: false`: its reply's id cannot be a `previous_response_id`.
@@ -85,7 +85,7 @@ class ResponsesApi(OpenAiApi, TextApi):
         return type(fields.get("input")) in (str, list) or any(map(fields.get, _STATE_FIELDS))
 
     def _canonical(self, fields: dict[str, Any]) -> dict[str, Any]:
-        canonical = canonical_fields(fields, self.harmless, self.shapers)
+        canonical = super()._canonical(fields)
         # A model ignores reasoning items that were made for another end user, so the user counts here.
         if fields.get("safety_identifier") and any(
             item.get("type") == "reasoning" for item in _items(fields)
@@ -105,16 +105,11 @@ class ResponsesApi(OpenAiApi, TextApi):
         items = _items(fields)
         if any(map(fields.get, _STATE_FIELDS)) or any(map(_is_reference, items)):
             return Reason.STATEFUL
-        options = fields.get("prompt_cache_options")
-        if type(options) is dict and options.get("prewarm"):
+        if field_at(fields, "prompt_cache_options.prewarm"):
             return Reason.PREWARM
-        if (
-            is_searching_model(model)
-            or fields.get("plugins")
-            or not all(map(_has_client_tools, (fields, *items)))
-        ):
-            return Reason.HOSTED_TOOL
-        return None
+        is_local = all(only_client_tools(owner, _runs_on_client) for owner in (fields, *items))
+        searches = is_searching_model(model) or fields.get("plugins")
+        return Reason.HOSTED_TOOL if searches or not is_local else None
 
     def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
         reply: dict[str, Any] = {}
@@ -211,18 +206,12 @@ def _is_reference(item: dict[str, Any]) -> bool:
     return kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
 
 
-def _has_client_tools(owner: dict[str, Any]) -> bool:
-    tools = owner.get("tools")
-    return type(tools) is not list or all(map(_runs_on_client, tools))
-
-
 def _runs_on_client(tool: Any) -> bool:
     kind = tool.get("type") if type(tool) is dict else None
     if kind == "namespace":
-        return _has_client_tools(tool)
+        return only_client_tools(tool, _runs_on_client)
     if kind == "shell":
-        environment = tool.get("environment")
-        return type(environment) is dict and environment.get("type") == "local"
+        return bool(field_at(tool, "environment.type") == "local")
     if kind == "tool_search":
         return bool(tool.get("execution") == "client")
     return kind in _CLIENT_TOOLS or (type(kind) is str and kind.startswith("computer"))
