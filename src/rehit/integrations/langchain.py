@@ -16,7 +16,7 @@ from rehit.integrations.settings import settings_digest
 from rehit.library.cache import Cache, checked_cache
 from rehit.library.fingerprint import value_digest
 from rehit.library.functions.result_types import ResultTypes
-from rehit.library.functions.results import MISSING, ResultCodec
+from rehit.library.functions.results import ResultCodec
 from rehit.library.notices import warn
 
 with needs_extra("langchain", "rehit.integrations.langchain"):
@@ -43,7 +43,7 @@ class RehitCache(BaseCache):
     def __init__(self, cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> None:
         self._section = checked_cache(cache)._section(Layer.ANSWER, _MODEL, ttl, tags)
         self._keys_under = lru_cache(maxsize=256)(self._section.keys_under)
-        self._misses = PendingMisses(self._section.clock)
+        self._misses = PendingMisses(self._section)
 
     def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
         started = time.perf_counter()
@@ -82,14 +82,8 @@ class RehitCache(BaseCache):
         return self._keys_under(_MODEL, settings, schemas)(messages), _codec(classes)
 
     def _answer(self, key: str, codec: ResultCodec, entry: Entry | None, started: float) -> Any:
-        generations = MISSING if entry is None else codec.decode(entry.value)
-        meter = self._section.meter
-        if entry is None or generations is MISSING:
-            self._misses.begin(key, started)
-            meter.miss(time.perf_counter() - started)
-            return None
-        meter.hit(time.perf_counter() - started)
-        meter.saved(entry.seconds, _tokens(generations))
+        if (generations := self._misses.value_of(key, entry, codec, started)) and entry:
+            self._section.meter.saved(entry.seconds, _tokens(generations))
         return generations
 
     def _entries(

@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
-from rehit.core.entry import Entry, Layer, Selector
+from rehit.core.entry import Layer, Selector
 from rehit.core.extras import needs_extra
 from rehit.integrations.misses import PendingMisses
 from rehit.integrations.settings import settings_digest
@@ -51,7 +52,7 @@ class RehitEmbedding(BaseEmbedding):
         return "RehitEmbedding"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _embedding, (self._inner, self._cache, self.model_name, self._options)
+        return partial(RehitEmbedding, model=self.model_name, **self._options), (self._inner, self._cache)
 
     def _get_text_embeddings(self, texts: list[str]) -> Any:
         return self._embedder(self._inner.get_text_embedding_batch, "document")(texts).tolist()
@@ -89,10 +90,6 @@ class RehitEmbedding(BaseEmbedding):
         return self._embedders[name]
 
 
-def _embedding(inner: Any, cache: Cache, model: str, options: dict[str, Any]) -> RehitEmbedding:
-    return RehitEmbedding(inner, cache, model=model, **options)
-
-
 def ingestion_cache(cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> Any:
     """An `IngestionCache` for `IngestionPipeline(cache=…)`, so that a rerun skips each finished step."""
     return IngestionCache(cache=_IngestionStore(cache, ttl, tags))
@@ -104,7 +101,7 @@ class _IngestionStore(BaseKVStore):
     def __init__(self, cache: Cache, ttl: str | float | None, tags: Iterable[str]) -> None:
         self._section = checked_cache(cache)._section(Layer.FUNCTION, _MODEL, ttl, tags)
         self._arguments = cache, ttl, self._section.tags
-        self._misses = PendingMisses(self._section.clock)
+        self._misses = PendingMisses(self._section)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _IngestionStore, self._arguments
@@ -112,11 +109,8 @@ class _IngestionStore(BaseKVStore):
     def get(self, key: str, collection: str = DEFAULT_COLLECTION) -> Any:
         section, started, stored_as = self._section, time.perf_counter(), self._key(key, collection)
         entry = section.get(stored_as)
-        if entry is None or (record := _record(entry)) is None:
-            self._misses.begin(stored_as, started)
-            section.meter.miss(time.perf_counter() - started)
+        if (record := self._misses.value_of(stored_as, entry, _CODEC, started)) is None or entry is None:
             return None
-        section.meter.hit(time.perf_counter() - started)
         section.meter.saved(entry.seconds)
         return record[2]
 
@@ -130,8 +124,9 @@ class _IngestionStore(BaseKVStore):
         entries = self._section.store.scan(
             Selector(layer=Layer.FUNCTION, namespace=self._section.namespace, model=_MODEL)
         )
+        records = (_CODEC.decode(entry.value) for entry in entries)  # each a collection, a key and a value
         return {
-            record[1]: record[2] for record in map(_record, entries) if record and record[0] == collection
+            record[1]: record[2] for record in records if record is not MISSING and record[0] == collection
         }
 
     def delete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
@@ -151,9 +146,3 @@ class _IngestionStore(BaseKVStore):
 
     def _key(self, key: str, collection: str) -> str:
         return self._section.key(_MODEL, collection, key)
-
-
-def _record(entry: Entry) -> Any:
-    """The collection, the key and the value; or None."""
-    record = _CODEC.decode(entry.value)
-    return None if record is MISSING else record

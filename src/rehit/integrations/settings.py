@@ -23,12 +23,9 @@ def settings_digest(embeddings: Any) -> str:
     if all(isinstance(value, str | None) and value in (None, "unknown") for value in fields.values()):
         raise ConfigError(f"{advice}: it has no settings to tell it by.")
     try:
-        digest = value_digest((kind, fields, embeddings.__pydantic_extra__, _service(embeddings)))
+        # No field shows the base URL if it came from the caller or the environment.
+        service = base_url_behind(getattr(embeddings, "client", None))
+        digest = value_digest((kind, fields, embeddings.__pydantic_extra__, service))
     except UnstableValueError as error:
         raise ConfigError(f"{advice}: its settings hold {error}.") from None
     return f"{fields.get('model') or fields.get('model_name') or kind.__name__}@{digest[:24]}"
-
-
-def _service(embeddings: Any) -> str:
-    """The client's base URL, which no field shows if it came from the caller or the environment."""
-    return base_url_behind(getattr(embeddings, "client", None))

@@ -19,6 +19,7 @@ from rehit.stores.tiered.store import TieredStore
 log = logging.getLogger("rehit")
 
 T = TypeVar("T")
+Submit = Callable[[Coroutine[Any, Any, Any]], "Future[Any]"]
 
 _STOP_SECONDS = 15.0
 
@@ -123,8 +124,7 @@ class PipelineThread:
                 self._stop_if_dropped()
                 running.join()
 
-    def before_exit(self) -> None:
-        self.close()
+    before_exit = close
 
     def _reset_in_child(self) -> None:
         self._lock = threading.Lock()
@@ -132,6 +132,3 @@ class PipelineThread:
             self._stop_if_dropped.detach()
             _inherited.append(self._running)
             self._running = None
-
-
-Submit = Callable[[Coroutine[Any, Any, Any]], "Future[Any]"]

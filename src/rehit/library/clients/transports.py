@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import httpx2
@@ -33,9 +34,6 @@ class Wrapping(NamedTuple):
     service: str | None
     controls: Headers  # for requests that do not set their own
 
-    def transport_for(self, request: httpx2.Request) -> Any:
-        return self.connections.transport_for(request.url)
-
     def exchange(self, request: httpx2.Request, kind: type[ClientUpstream]) -> tuple[Request, ClientUpstream]:
         url = request.url
         path, _, query = url.raw_path.decode().partition("?")
@@ -48,7 +46,7 @@ class Wrapping(NamedTuple):
         given = {name for name, _ in headers} - {b"rehit-tags"}
         headers += [header for header in self.controls if header[0] not in given]
         asked = Request(request.method, path[len(prefix) :], query, headers, request.content)
-        upstream = kind(self.transport_for(request), request, service, prefix)
+        upstream = kind(self.connections.transport_for(url), request, service, prefix)
         return asked.refreshing() if refreshing_since.get() >= 0 else asked, upstream
 
 
@@ -103,35 +101,37 @@ async def _result(future: "concurrent.futures.Future[Any]") -> Any:
         raise
 
 
+@dataclass
 class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """A reply that is still arriving on the pipeline's loop."""
 
-    def __init__(self, chunks: Chunks, submit: Submit, upstream: ClientUpstream, store: TieredStore) -> None:
-        self._chunks = chunks
-        self._iterator = aiter(chunks)
-        self._submit = submit
-        self._upstream = upstream
-        self._store = store
+    chunks: Chunks
+    submit: Submit
+    upstream: ClientUpstream
+    store: TieredStore
+
+    def __post_init__(self) -> None:
+        self._iterator = aiter(self.chunks)
 
     async def _next(self) -> bytes | None:
-        chunk, upstream = await anext(self._iterator, None), self._upstream
+        chunk, upstream = await anext(self._iterator, None), self.upstream
         # Save before the final event: an SDK stops reading there, and the program may exit.
         if chunk and upstream.is_drained and upstream.api is not None and upstream.api.is_ending(chunk):
-            await asyncio.to_thread(write_through, self._store)
+            await asyncio.to_thread(write_through, self.store)
         return chunk
 
     def __iter__(self) -> Iterator[bytes]:
-        with _as_transport_errors(self._upstream):
-            while (chunk := self._submit(self._next()).result()) is not None:
+        with _as_transport_errors(self.upstream):
+            while (chunk := self.submit(self._next()).result()) is not None:
                 yield chunk
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        with _as_transport_errors(self._upstream):
-            while (chunk := await _result(self._submit(self._next()))) is not None:
+        with _as_transport_errors(self.upstream):
+            while (chunk := await _result(self.submit(self._next()))) is not None:
                 yield chunk
 
     def close(self) -> None:
-        self._submit(self._chunks.aclose())
+        self.submit(self.chunks.aclose())
 
     async def aclose(self) -> None:
         self.close()
@@ -146,16 +146,16 @@ def _response(reply: Reply, submit: Submit, upstream: ClientUpstream, store: Tie
     )
 
 
+@dataclass(eq=False)
 class CachingTransport(httpx2.BaseTransport):
     """Sends a sync client's cacheable requests through the pipeline."""
 
-    def __init__(self, wrapping: Wrapping) -> None:
-        self.wrapping = wrapping
+    wrapping: Wrapping
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         wrapping = self.wrapping
         if not _is_cached_route(request):
-            return wrapping.transport_for(request).handle_request(request)  # type: ignore[no-any-return]
+            return wrapping.connections.transport_for(request.url).handle_request(request)  # type: ignore[no-any-return]
         request.read()
         if not would_stall_a_pump():
             return self._answer(request)
@@ -190,16 +190,16 @@ class CachingTransport(httpx2.BaseTransport):
         self.wrapping.connections.close()
 
 
+@dataclass(eq=False)
 class AsyncCachingTransport(httpx2.AsyncBaseTransport):
     """Sends an async client's cacheable requests through the pipeline."""
 
-    def __init__(self, wrapping: Wrapping) -> None:
-        self.wrapping = wrapping
+    wrapping: Wrapping
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         wrapping = self.wrapping
         if not _is_cached_route(request):
-            return await wrapping.transport_for(request).handle_async_request(request)  # type: ignore[no-any-return]
+            return await wrapping.connections.transport_for(request.url).handle_async_request(request)  # type: ignore[no-any-return]
         await request.aread()
         for _ in range(2):
             asked, upstream = wrapping.exchange(request, AsyncUpstream)
