@@ -1,11 +1,12 @@
 """`rehit.engine.Engine`: the embedded engine's Python interface."""
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 from rehit.core.entry import ANONYMOUS, Scope
@@ -117,37 +118,29 @@ class Engine:
         max_tokens: int,
         *,
         temperature: float = 0,
-        top_p: float = 1,
-        top_k: int = 0,
-        seed: int | None = None,
         stop: str | Sequence[str] | None = None,
-        ignore_eos: bool = False,
         tenant: str | None = None,
         namespace: str = "",
+        **options: Any,
     ) -> list[Output]:
         if (runtime := self._runtime) is None:
             raise RehitError("the engine is closed")
         if not isinstance(tenant, str | None) or not isinstance(namespace, str):
             raise InputError("tenant and namespace must be strings")
-        sampling = Sampling(
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            top_k=top_k,
-            seed=seed,
-            stop=(stop,) if isinstance(stop, str) else tuple(stop or ()),
-            ignore_eos=ignore_eos,
-        )
+        if unknown := options.keys() - {"top_p", "top_k", "seed", "ignore_eos"}:
+            raise TypeError(f"generation has no option {min(unknown)!r}")
+        stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
+        sampling = Sampling(max_tokens=max_tokens, stop=stops, temperature=temperature, **options)
         scope, now = Scope(ANONYMOUS if tenant is None else tenant, namespace), runtime.clock()
         encoded = make_prompts(runtime.prompts)
-        collectors = [_Collector() for _ in encoded]
+        futures = [Future[Output]() for _ in encoded]
         generations = [
-            runtime.prepare(prompt, sampling, scope, now, collector.on_delta)
-            for prompt, collector in zip(encoded, collectors, strict=True)
+            runtime.prepare(prompt, sampling, scope, now, partial(_collect, Output(), future))
+            for prompt, future in zip(encoded, futures, strict=True)
         ]
         try:
             runtime.start(generations)
-            outputs = [collector.wait() for collector in collectors]
+            outputs = [future.result() for future in futures]
         finally:  # on an error or an interrupt, cancel the other prompts
             for generation in generations:
                 generation.is_cancelled = True
@@ -157,24 +150,13 @@ class Engine:
         return outputs
 
 
-class _Collector:
-    def __init__(self) -> None:
-        self._output = Output()
-        self._error: Exception | None = None
-        self._done = threading.Event()
-
-    def on_delta(self, delta: Delta | Exception) -> None:
-        if isinstance(delta, Exception):
-            self._error = delta
-        else:
-            self._output.text += delta.text
-            self._output.token_ids += delta.token_ids
-            self._output.finish_reason = delta.finish_reason or ""
-        if self._error or self._output.finish_reason:
-            self._done.set()
-
-    def wait(self) -> Output:
-        self._done.wait()
-        if self._error:
-            raise self._error
-        return self._output
+def _collect(output: Output, future: Future[Output], delta: Delta | Exception) -> None:
+    if isinstance(delta, Exception):
+        if not future.done():
+            future.set_exception(delta)
+        return
+    output.text += delta.text
+    output.token_ids += delta.token_ids
+    if delta.finish_reason:
+        output.finish_reason = delta.finish_reason
+        future.set_result(output)

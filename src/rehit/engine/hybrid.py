@@ -7,8 +7,7 @@ one at which fetching and rebuilding take equally long. A short profile at start
 
 import logging
 import secrets
-import time
-from collections.abc import Callable
+import timeit
 from functools import partial
 from typing import Any
 
@@ -50,9 +49,8 @@ def make_rebuilder(
         elif (fetch_seconds := _time_fetch(store, page_bytes)) is None:
             reason = "the store does not keep a page at present, so it cannot be profiled"
         else:
-            rebuild_seconds = _least_seconds(
-                [partial(rebuilder.rebuild, np.ones(rebuilder.shape, np.float16), 0)] * _PROBES
-            )
+            rebuild_one = partial(rebuilder.rebuild, np.ones(rebuilder.shape, np.float16), 0)
+            rebuild_seconds = min(timeit.repeat(rebuild_one, repeat=_PROBES, number=1))
             rebuilder.share = balanced_share(fetch_seconds, rebuild_seconds, input_bytes / page_bytes)
             _log.info("Hybrid offload keeps %.0f%% of pages as layer inputs", 100 * rebuilder.share)
         if reason:
@@ -74,18 +72,9 @@ def _time_fetch(store: TieredStore, num_bytes: int) -> float | None:
     )
     store.flush()
     found: list[Entry | None] = []
-    seconds = _least_seconds([lambda key=key: found.append(store.get(key)) for key in keys])
+    seconds = min(timeit.repeat(lambda: found.append(store.get(keys[len(found)])), repeat=_PROBES, number=1))
     try:
         store.delete(keys)
     except StoreError:
         return None
     return seconds if all(found) else None
-
-
-def _least_seconds(actions: list[Callable[..., object]]) -> float:
-    times = []
-    for action in actions:
-        started = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - started)
-    return min(times)

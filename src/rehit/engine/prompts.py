@@ -3,6 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import accumulate, chain
 
 from rehit.core.errors import InputError, RehitError
@@ -117,7 +118,8 @@ class Prompts:
         self._check_size("the context", len(text))
         if not self._vocabulary.has_template:
             return self._checked("the context", self._vocabulary.encode(text))
-        chats = ([_message("user", "a")], [_message("system", "b"), _message("user", "c")])
+        user = {"role": "user", "content": "a"}
+        chats = ([user], [{"role": "system", "content": "b"}, user | {"content": "c"}])
         first, second = (self._vocabulary.encode_chat(_after(text, chat)) for chat in chats)
         return self._checked("the context", first[: common_length(first, second)])
 
@@ -139,26 +141,18 @@ class Prompts:
                 raise InputError(f"the token id {token} is outside the model's 0 to {self._vocab_size - 1}")
 
 
-def _message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
 def _after(documents: str, messages: list[Message]) -> list[Message]:
     """The messages, with the documents at the start of the system message."""
     if not documents:
         return messages
-    if messages[0]["role"] == "system":
-        return [
-            messages[0] | {"content": _INSTRUCTION + documents + _BREAK + messages[0]["content"]},
-            *messages[1:],
-        ]
-    return [_message("system", _INSTRUCTION + documents), *messages]
+    text, (first, *rest) = _INSTRUCTION + documents, messages
+    if first["role"] == "system":
+        return [first | {"content": text + _BREAK + first["content"]}, *rest]
+    return [{"role": "system", "content": text}, *messages]
 
 
 def _whole_numbers(prompt: Iterable[int]) -> list[int]:
-    try:
-        if not isinstance(prompt, bytes):
+    if not isinstance(prompt, bytes):
+        with suppress(TypeError):
             return [operator.index(token) for token in prompt]
-    except TypeError:
-        pass
     raise InputError("a prompt must be a string or a list of token ids")

@@ -60,10 +60,8 @@ class Runtime:
         config, ttl_seconds = checkpoint.config, parse_duration(options.ttl, "ttl")
         memory, rebuilder = self.backend.memory, make_rebuilder(self.backend, config, options, store)
         offload = None if store is None else Offload(store, memory, rebuilder)
-        pager = Pager(
-            PrefixCache(memory, offload, model=name, eviction=options.eviction, ttl_seconds=ttl_seconds)
-        )
-        self.clock = pager.cache.clock
+        cache = PrefixCache(memory, offload, model=name, eviction=options.eviction, ttl_seconds=ttl_seconds)
+        pager, self.clock = Pager(cache), cache.clock
         meter = (Counters() if store is None else store.counters).meter(Layer.KV)
         blender = Blender(self.backend, pager, config, options.prefill_chunk)
         self.scheduler = Scheduler(self.backend, pager, options, meter, blender, pruner)
@@ -73,12 +71,8 @@ class Runtime:
         )
 
         pages = (ENGINE_VERSION, LAYOUT_VERSION, checkpoint.weights_digest, options.kv, options.weights)
-        answers = (
-            name,
-            checkpoint.text_digest,
-            self.prompts.max_tokens,
-            options.prune and (options.prune, options.keep),
-        )
+        pruning = options.prune and (options.prune, options.keep)
+        answers = (name, checkpoint.text_digest, self.prompts.max_tokens, pruning)
         self._root_key = derive_key(Layer.KV, "", "", *map(str, pages))
         self._answers_key = derive_key(Layer.ANSWER, "", "", self._root_key, *map(str, answers))
 

@@ -6,6 +6,7 @@ stay cached while there is room, so the sequence can usually resume without a fu
 
 import time
 from collections import deque
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,23 +27,20 @@ if TYPE_CHECKING:
 PRUNING_WINDOW = 32  # a prompt's last tokens, whose queries a pruner sees
 
 
+@dataclass
 class Scheduler:
     """Admits, batches and preempts sequences, one step at a time."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        pager: Pager,
-        options: EngineOptions,
-        meter: Meter,
-        blender: Blender,
-        pruner: "Pruner | None",
-    ) -> None:
+    _backend: Backend
+    pager: Pager
+    _options: EngineOptions
+    _meter: Meter
+    _blender: Blender
+    _pruner: "Pruner | None"
+
+    def __post_init__(self) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.pager = pager
-        self._backend, self._options, self._meter, self._pruner = backend, options, meter, pruner
-        self._blender = blender
         self._pinned: PageTable | None = None
         self._is_pool_full = False  # set by a preemption; no sequence is admitted until one finishes
         self._seconds_per_token = 0.0  # of prefill
@@ -199,14 +197,10 @@ class Scheduler:
                 self._preempt(choice)
 
     def _fork(self, first: Sequence) -> list[Sequence]:
+        generation, table = first.generation, first.table
         others = [
-            Sequence(
-                first.generation,
-                self.pager.fork(first.table, list(first.token_ids)),
-                first.vocabulary,
-                choice,
-            )
-            for choice in range(1, first.generation.sampling.n)
+            Sequence(generation, self.pager.fork(table), first.vocabulary, choice)
+            for choice in range(1, generation.sampling.n)
         ]
         after = self.running.index(first) + 1
         self.running[after:after] = others

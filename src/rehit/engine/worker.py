@@ -45,7 +45,7 @@ class Worker:
         elif isinstance(change, Lost):
             self._post(partial(self._cache.purge, Selector(), self._cache.clock()))
         elif isinstance(change, Removed) and change.layer == Layer.KV and self._cache.offload:
-            self._post(partial(self._cache.offload.mark_unsaved, change.key))
+            self._post(partial(self._cache.offload.saved.discard, change.key))
 
     def close(self) -> None:
         """Fail what is running, and hand every unsaved page to the store."""
@@ -74,11 +74,10 @@ class Worker:
                 self._run_once()
             except Exception as error:
                 _log.exception("The engine failed; the requests that it held are given up")
-                named = (
-                    error if isinstance(error, RehitError) else RehitError(f"the engine failed: {error!r}")
-                )
+                if not isinstance(error, RehitError):
+                    error = RehitError(f"the engine failed: {error!r}")
                 with suppress(Exception):  # if freeing their pages fails too, the next iteration tries again
-                    self._scheduler.fail_all(named)
+                    self._scheduler.fail_all(error)
 
     def _run_once(self) -> None:
         scheduler, offload = self._scheduler, self._cache.offload

@@ -1,5 +1,6 @@
 """The pool's pages as tensors on a torch device, laid out as in engine/pages/layout.py."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,11 +44,8 @@ class DeviceMemory:
     def table(self, segment: Segment) -> DeviceTable:
         own = segment.counted_from(segment.num_stored)
         packed = [index for index, slot in enumerate(segment.slots) if slot < 0]
-        indices = (segment.slots, own, packed)
-        slots, places, pages = (
-            torch.tensor(part, dtype=torch.int64, device=self._device) for part in indices
-        )
-        return DeviceTable(slots, places, pages, own[-1] + 1)
+        indices = partial(torch.tensor, dtype=torch.int64, device=self._device)
+        return DeviceTable(indices(segment.slots), indices(own), indices(packed), own[-1] + 1)
 
     def append(self, table: DeviceTable, layer: int, keys: Any, values: Any) -> None:
         """`keys` and `values` are [new token, KV head, channel]."""

@@ -36,16 +36,11 @@ def choose_encoding(weights: Weights, as_int8: bool) -> Encoding:
         return _halves if weights.dtype == np.float16 else _floats
     # Unpacking twelve bits pays only with AVX-512. Padded or pruned weights have too many outliers.
     config = weights.config
-    if not HAS_AVX512 or any(
-        size % LANES for size in (config.hidden_size, config.inner_size, config.head_size)
-    ):
+    sizes, sample = (config.hidden_size, config.inner_size, config.head_size), weights.layer(0).up.weight
+    if not HAS_AVX512 or any(size % LANES for size in sizes):
         return _bfloat_pairs
-    sample = weights.layer(0).up.weight
-    return (
-        twelve_bits
-        if len(twelve_bits(sample).outliers) <= _MAX_OUTLIER_SHARE * sample.size
-        else _bfloat_pairs
-    )
+    is_compact = len(twelve_bits(sample).outliers) <= _MAX_OUTLIER_SHARE * sample.size
+    return twelve_bits if is_compact else _bfloat_pairs
 
 
 def twelve_bits(weight: Array) -> Encoded:

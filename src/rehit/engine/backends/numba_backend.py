@@ -4,14 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rehit.core.errors import ConfigError
 from rehit.engine.backends.base import Batch, Segment
 from rehit.engine.backends.packing import pack_model, padded
+from rehit.engine.backends.sizing import count_threads, page_plan
 from rehit.engine.backends.threads import Threads
 from rehit.engine.kernels.attention import SPAN, Bands, Pages, Work
 from rehit.engine.kernels.step import PHASES_AFTER_LAYERS, PHASES_PER_LAYER, Activations, Tokens, step
 from rehit.engine.kernels.vector import LANES
 from rehit.engine.models.config import ModelConfig
 from rehit.engine.models.weights import Weights
+from rehit.engine.options import EngineOptions
 from rehit.engine.pages.layout import PAGE_TOKENS, Array
 from rehit.engine.pages.memory import HostMemory, aligned_zeros
 
@@ -22,14 +25,18 @@ _SKEW = 16  # floats added to a row, so that successive rows fall into different
 class NumbaBackend:
     """Runs Llama-family models on the CPU with compiled kernels."""
 
-    def __init__(self, weights: Weights, memory: HostMemory, as_int8: bool, num_threads: int) -> None:
-        self.memory = memory
+    def __init__(self, weights: Weights, options: EngineOptions) -> None:
+        layout, slots = page_plan(weights.config, options)
+        try:
+            self.memory = HostMemory(layout, *slots)
+        except MemoryError as error:
+            raise ConfigError(f"there is not enough memory for a pool_size of {options.pool_size}") from error
         self._config = weights.config
         self._embeddings = weights.embeddings()
-        self._model = pack_model(weights, as_int8)
-        self._pages = as_tiles(memory)
-        self._threads = Threads(num_threads)
-        self._attention = Attention(self._config, num_threads)
+        self._model = pack_model(weights, options.weights == "int8")
+        self._pages = as_tiles(self.memory)
+        self._threads = Threads(count_threads(options))
+        self._attention = Attention(self._config, self._threads.count)
         self._activations = self._make_activations(1)
         self._logits = _rows(1, padded(self._config.vocab_size))
 

@@ -21,7 +21,7 @@ from torch import distributed
 from rehit.core.errors import ConfigError, RehitError, first_line
 from rehit.engine.backends.base import Segment
 from rehit.engine.backends.links import Links
-from rehit.engine.backends.sizing import count_threads, page_plan
+from rehit.engine.backends.sizing import count_threads
 from rehit.engine.backends.split import ModelShard, check_split
 from rehit.engine.backends.torch_backend import TorchBackend
 from rehit.engine.models.checkpoint import Checkpoint
@@ -129,9 +129,7 @@ def _load_part(checkpoint: Checkpoint, options: EngineOptions, rank: int) -> Tor
         device = f"cuda:{os.environ['LOCAL_RANK'] if is_launched else rank}"
     # The stages of a pipeline take turns, so each may use every core.
     torch.set_num_threads(max(count_threads(options) // min(part.tensor_parallel, num_here), 1))
-    return TorchBackend(
-        Weights(checkpoint), *page_plan(checkpoint.config, options), options.weights == "int8", device, part
-    )
+    return TorchBackend(Weights(checkpoint), options, device, part)
 
 
 def _launcher_store(options: EngineOptions) -> Any:

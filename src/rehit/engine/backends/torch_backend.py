@@ -14,9 +14,11 @@ from rehit.core.errors import ConfigError, first_line
 from rehit.engine.backends.base import Batch, Segment
 from rehit.engine.backends.device_memory import DeviceMemory, DeviceTable
 from rehit.engine.backends.links import Links
+from rehit.engine.backends.sizing import page_plan
 from rehit.engine.backends.split import ModelShard
 from rehit.engine.models.weights import Affine, Weights, quantise
-from rehit.engine.pages.layout import Array, PageLayout
+from rehit.engine.options import EngineOptions
+from rehit.engine.pages.layout import Array
 
 # Tensor parallelism splits widening projections by output and narrowing ones by input, then sums.
 _WIDENING, _NARROWING = ("query", "key", "value", "gate", "up"), ("out", "down")
@@ -51,15 +53,8 @@ _Layer = dict[str, _Affine]
 class TorchBackend:
     """Runs the model over paged keys and values with plain torch operations."""
 
-    def __init__(
-        self,
-        weights: Weights,
-        layout: PageLayout,
-        slots: tuple[int, int],
-        as_int8: bool,
-        device: str,
-        part: ModelShard,
-    ) -> None:
+    def __init__(self, weights: Weights, options: EngineOptions, device: str, part: ModelShard) -> None:
+        layout, slots = page_plan(weights.config, options)
         try:
             self.memory = DeviceMemory(part.of_layout(layout), *slots, torch.device(device))
         except (RuntimeError, AssertionError, ImportError) as error:  # the device is missing
@@ -68,7 +63,7 @@ class TorchBackend:
         self._links: Links | None = None
 
         def place(name: str, parameters: Affine) -> _Affine:
-            return _Affine(name, parameters, device, as_int8, part)
+            return _Affine(name, parameters, device, options.weights == "int8", part)
 
         self._indices = range(layout.num_layers)[part.of_layers(layout.num_layers)]
         self._layers = [

@@ -34,10 +34,9 @@ def rotate_and_store(
                 query = (head * group + member) * width
                 _rotate(qkv[token, query:], rotary, token, layer, False)
                 if len(rotary.queries):
-                    for channel in range(rotary.queries.shape[3]):
-                        rotary.queries[layer, token, head * group + member, channel] = qkv[
-                            token, query + channel
-                        ]
+                    kept = rotary.queries[layer, token, head * group + member]
+                    for channel in range(len(kept)):
+                        kept[channel] = qkv[token, query + channel]
                 for channel in range(0, width, LANES):
                     scaled = load(qkv, (token, query + channel)) * scale
                     store(work.queries, (head, token * group + member, channel), scaled)

@@ -46,9 +46,8 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name.endswith(("_size", "_heads", "_layers", "_tokens")) and not (
-                type(value) is int and value > 0
-            ):
+            is_count = name.endswith(("_size", "_heads", "_layers", "_tokens"))
+            if is_count and not (type(value) is int and value > 0):
                 raise ValueError(f"{name} is {value!r}")
         if self.num_heads % self.num_kv_heads:
             raise ValueError("the KV heads do not divide the query heads")

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from rehit.engine.sequence import Delta, Generation
@@ -28,21 +29,18 @@ class ReplyWriter:
         return self._envelope | {"object": kind, "choices": written, "usage": usage}
 
     def chunks(self, index: int, delta: Delta) -> list[Json]:
-        choices = []
         if not self._is_chat:
-            if delta.text or delta.logprobs or delta.finish_reason:
-                choices.append(self._choice(index, {"text": delta.text}, [delta]))
-        else:
-            blank = {"index": index, "delta": {}, "logprobs": None, "finish_reason": None}
-            if index not in self._offsets:
-                self._offsets[index] = 0
-                choices.append(blank | {"delta": {"role": "assistant", "content": ""}})
-            if delta.text or delta.logprobs:
-                choices.append(
-                    self._choice(index, {"delta": {"content": delta.text}}, [delta]) | {"finish_reason": None}
-                )
-            if delta.finish_reason:
-                choices.append(blank | {"finish_reason": delta.finish_reason})
+            has_news = delta.text or delta.logprobs or delta.finish_reason
+            return [self.chunk([self._choice(index, {"text": delta.text}, [delta])])] if has_news else []
+        blank, choices = {"index": index, "delta": {}, "logprobs": None, "finish_reason": None}, []
+        if index not in self._offsets:
+            self._offsets[index] = 0
+            choices.append(blank | {"delta": {"role": "assistant", "content": ""}})
+        if delta.text or delta.logprobs:
+            choice = self._choice(index, {"delta": {"content": delta.text}}, [delta])
+            choices.append(choice | {"finish_reason": None})
+        if delta.finish_reason:
+            choices.append(blank | {"finish_reason": delta.finish_reason})
         return [self.chunk([choice]) for choice in choices]
 
     def chunk(self, choices: list[Json]) -> Json:
@@ -50,21 +48,15 @@ class ReplyWriter:
         return self._envelope | {"object": kind, "choices": choices}
 
     def _choice(self, index: int, content: Json, deltas: list[Delta]) -> Json:
-        logprobs = None
-        if deltas[0].logprobs:
-            logprobs = (
-                self._chat_logprobs(deltas) if self._is_chat else self._completion_logprobs(index, deltas)
-            )
+        write = self._chat_logprobs if self._is_chat else partial(self._completion_logprobs, index)
+        logprobs = write(deltas) if deltas[0].logprobs else None
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": deltas[-1].finish_reason}
 
     def _chat_logprobs(self, deltas: list[Delta]) -> Json:
         def entry(token: int, logprob: float) -> Json:
             text = self._spell(token)
-            return {
-                "token": text,
-                "logprob": logprob,
-                "bytes": None if "\ufffd" in text else list(text.encode()),
-            }
+            data = None if "\ufffd" in text else list(text.encode())
+            return {"token": text, "logprob": logprob, "bytes": data}
 
         content = [
             entry(delta.token_ids[0], logprobs.chosen)
@@ -95,7 +87,5 @@ def usage_of(generations: Sequence[Generation], completion_tokens: int) -> Json:
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {
-            "cached_tokens": sum(generation.cached_tokens or 0 for generation in generations)
-        },
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens or 0 for each in generations)},
     }

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -40,7 +41,7 @@ class EngineUpstream(PagedUpstream):
         self._runtime = Runtime(model, options, store)
         self._created = int(store.clock())
         self._capacity = options.max_batch + options.max_queue
-        self._num_admitted = 0
+        self._active: set[_ReplyStream] = set()
         # Refuse other model names, or this model's answer would be cached and priced as another's.
         self._names = {"", "default", model.casefold(), PurePath(model).name.casefold()}
 
@@ -102,14 +103,12 @@ class EngineUpstream(PagedUpstream):
 
     async def _generate(self, call: Call, completion: CompletionRequest) -> Reply:
         self._check_health()
-        if self._num_admitted >= self._capacity:
-            raise BadRequest(
-                f"the engine is overloaded: {self._num_admitted} requests are running or queued", 429
-            )
-        self._num_admitted += 1
+        if (count := len(self._active)) >= self._capacity:
+            raise BadRequest(f"the engine is overloaded: {count} requests are running or queued", 429)
         runtime = self._runtime
         writer = ReplyWriter(self.model, bool(completion.messages), runtime.clock(), runtime.vocabulary.spell)
-        run = _ReplyStream(completion, writer, self._release_slot)
+        run = _ReplyStream(completion, writer, self._active.discard)
+        self._active.add(run)
         try:
             began_at = call.began_at or runtime.clock()
             for index, prompt in enumerate(await asyncio.to_thread(self._encode, completion)):
@@ -129,25 +128,21 @@ class EngineUpstream(PagedUpstream):
         prompts = self._runtime.prompts
         if completion.parts:
             return [prompts.blended_chat(completion.messages, completion.parts, completion.recompute)]
-        return (
-            [prompts.chat(completion.messages)]
-            if completion.messages
-            else list(map(prompts.plain, completion.prompts))
-        )
-
-    def _release_slot(self) -> None:
-        self._num_admitted -= 1
+        if completion.messages:
+            return [prompts.chat(completion.messages)]
+        return list(map(prompts.plain, completion.prompts))
 
 
+@dataclass(eq=False)
 class _ReplyStream:
     """Carries one request's deltas from the engine's thread to the event loop."""
 
-    def __init__(
-        self, completion: CompletionRequest, writer: ReplyWriter, on_end: Callable[[], None]
-    ) -> None:
+    _completion: CompletionRequest
+    _writer: ReplyWriter
+    _on_end: Callable[["_ReplyStream"], None]
+
+    def __post_init__(self) -> None:
         self.generations: list[Generation] = []
-        self._completion, self._writer = completion, writer
-        self._on_end: Callable[[], None] | None = on_end
         self._loop = asyncio.get_running_loop()
         self._batches: asyncio.Queue[list[tuple[int, Delta]] | Exception] = asyncio.Queue()
         self._unsent: list[tuple[int, Delta]] = []
@@ -183,9 +178,7 @@ class _ReplyStream:
     async def aclose(self) -> None:
         for generation in self.generations:
             generation.is_cancelled = True
-        if self._on_end:
-            self._on_end()
-            self._on_end = None
+        self._on_end(self)
 
     async def _deltas(self) -> AsyncIterator[tuple[int, Delta]]:
         num_open = self._completion.num_choices

@@ -34,7 +34,7 @@ class Offload:
     def __init__(self, store: TieredStore, memory: PageMemory, rebuilder: Rebuilder | None = None) -> None:
         self.store, self.rebuilder = store, rebuilder
         self._memory = memory
-        self._saved: set[str] = set()  # keys of the pool's pages that the store also has
+        self.saved: set[str] = set()  # keys of the pool's pages that the store also has
         self._due: dict[str, Page] = {}
         self._inputs_owed = 0.0  # spreads the pages of inputs evenly among the others
 
@@ -53,11 +53,8 @@ class Offload:
                 return
             yield replace(entry, value=b"", meta={}), content
 
-    def mark_saved(self, key: str) -> None:
-        self._saved.add(key)
-
     def schedule(self, key: str, page: Page) -> None:
-        if key not in self._saved:
+        if key not in self.saved:
             self._due[key] = page
 
     def save_due(self, limit: int | None = None) -> None:
@@ -65,10 +62,10 @@ class Offload:
             self.save(key, page)
 
     def save(self, key: str, page: Page) -> None:
-        if key in self._saved:
+        if key in self.saved:
             return
         assert page.label is not None
-        self._saved.add(key)
+        self.saved.add(key)
         self._due.pop(key, None)
         inputs, page.inputs = page.inputs, None
         if not page.label.is_kept(self.store.clock()):  # it has expired in the pool
@@ -84,14 +81,11 @@ class Offload:
         self.store.put(replace(page.label, value=value, meta=meta))
 
     def add_tags(self, keys: Sequence[str], tags: Sequence[str]) -> None:
-        if saved := [key for key in keys if key in self._saved]:
+        if saved := [key for key in keys if key in self.saved]:
             self.store.add_tags(saved, tags)
 
-    def mark_unsaved(self, key: str) -> None:
-        self._saved.discard(key)
-
     def forget(self, key: str) -> None:
-        self._saved.discard(key)
+        self.saved.discard(key)
         self._due.pop(key, None)
 
     def _fetch(self, keys: Sequence[str]) -> Iterator[Entry | None]:

@@ -62,9 +62,9 @@ class Pager:
             self._pack(table, num_full - RECENT_PAGES)
         table.num_offered = num_full
 
-    def fork(self, table: PageTable, token_ids: list[int]) -> PageTable:
+    def fork(self, table: PageTable) -> PageTable:
         pages = [self.pool.share(page) for page in table.pages]
-        return replace(table, token_ids=token_ids, pages=pages, _keys=[])
+        return replace(table, token_ids=list(table.token_ids), pages=pages, _keys=[])
 
     def release(self, table: PageTable) -> None:
         """Release the table's pages. Reusable pages stay cached, including the partly filled last one."""

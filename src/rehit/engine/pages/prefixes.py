@@ -142,7 +142,7 @@ class PrefixCache:
             self.pool.memory.write(page.slot, content)
             page.label, index = label, len(table.pages)
             self._index.add(label.key, page, table.node_at(index), table.page_tokens(index))
-            self.offload.mark_saved(label.key)
+            self.offload.saved.add(label.key)
             table.pages.append(page)
         return len(table.pages) == stop
 
