@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -43,22 +44,15 @@ class _Feedback(msgspec.Struct, forbid_unknown_fields=True):
     correct: bool
 
 
+@dataclass
 class Admin:
     """Serves health, metrics, the dashboard and the admin API, and checks the admin token."""
 
-    def __init__(
-        self,
-        store: TieredStore,
-        token: str,
-        pipeline: Pipeline,
-        matcher: Matcher,
-        stats: Callable[[], dict[str, Any]],
-    ) -> None:
-        self._store = store
-        self._token = token
-        self._pipeline = pipeline
-        self._matcher = matcher
-        self._read_stats = stats
+    _store: TieredStore
+    _token: str = field(repr=False)
+    _pipeline: Pipeline
+    _matcher: Matcher
+    _read_stats: Callable[[], dict[str, Any]]
 
     def app(self) -> Starlette:
         routes = [

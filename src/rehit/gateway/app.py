@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from rehit.core.units import format_size
-from rehit.pipeline.exchange import Chunks, Reply, Request, UpstreamError, header_value
+from rehit.pipeline.exchange import Reply, Request, UpstreamError, header_value
 from rehit.pipeline.reply import replies, status
 from rehit.protocols.registry import find_api
 
@@ -24,7 +24,7 @@ CONTINUATION = "rehit.continuation"  # the scope's key for a request that the fa
 
 _HELD_UPLOAD_BYTES = 1 << 20  # on a route that is not cached, a longer body is passed on as it comes
 _SLICE_BYTES = 1 << 18  # long replies go out in slices, so a slow client's socket buffers no copy
-_TICK_SECONDS = 0.04
+_WATCH_AFTER_SECONDS = 0.06
 _BODILESS = (204, 304)
 
 
@@ -40,7 +40,6 @@ class Gateway:
         self._admin = admin
         self._max_body_bytes = max_body_bytes
         self._verbose = request_log.isEnabledFor(logging.INFO)
-        self._watch = _DisconnectWatch()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"].startswith("/rehit/") or scope["path"] == "/rehit":
@@ -48,23 +47,23 @@ class Gateway:
         started = perf_counter()
         path, query_string = scope["raw_path"].decode("latin-1"), scope["query_string"].decode("latin-1")
         request = Request(scope["method"], path, query_string, scope["headers"], b"")
-        reply = None
+        reply = watch = None
         try:
             if continuation := scope["state"].get(CONTINUATION):
-                self._watch.add(receive)
+                watch = _DisconnectWatch(receive)
                 reply = await continuation()
             elif (reply := await self._read_body(request, receive)) is None:
-                if request.rest is None:
-                    self._watch.add(receive)
+                watch = None if request.rest else _DisconnectWatch(receive)
                 reply = await self._handler(request)
             await _send_reply(reply, request.method, send)
         except _ClientLeft:
             pass
         except asyncio.CancelledError:
-            if not self._watch.has_disconnected(receive):
+            if not (watch and watch.has_disconnected):
                 raise
         finally:
-            self._watch.discard(receive)
+            if watch:
+                watch.pending.cancel()
             if reply is not None and not isinstance(reply.body, bytes):
                 await reply.body.aclose()
             if self._verbose:
@@ -93,39 +92,20 @@ class Gateway:
 class _DisconnectWatch:
     """Cancels a request whose client has left. A watcher costs a task, so quick requests never get one."""
 
-    def __init__(self) -> None:
-        self._young: dict[Receive, asyncio.Task[Any] | None] = {}
-        self._aged: dict[Receive, asyncio.Task[Any] | None] = {}  # those that were there at the last tick
-        self._watchers: dict[Receive, asyncio.Task[None]] = {}
-        self._timer: asyncio.TimerHandle | None = None
+    def __init__(self, receive: Receive) -> None:
+        self._receive, self._request = receive, asyncio.current_task()
+        self.has_disconnected = False
+        self.pending: asyncio.Handle | asyncio.Task[None]
+        self.pending = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._start)
 
-    def add(self, receive: Receive) -> None:
-        self._young[receive] = asyncio.current_task()
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+    def _start(self) -> None:
+        self.pending = asyncio.create_task(self._watch())
 
-    def discard(self, receive: Receive) -> None:
-        if self._young.pop(receive, None) or self._aged.pop(receive, None):
-            return
-        if watcher := self._watchers.pop(receive, None):
-            watcher.cancel()
-
-    def has_disconnected(self, receive: Receive) -> bool:
-        return receive in self._watchers and self._watchers[receive].done()
-
-    def _tick(self) -> None:
-        for receive, task in self._aged.items():
-            self._watchers[receive] = asyncio.create_task(_cancel_on_disconnect(receive, task))
-        self._aged, self._young = self._young, {}
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_TICK_SECONDS, self._tick) if self._aged else None
-
-
-async def _cancel_on_disconnect(receive: Receive, task: "asyncio.Task[Any] | None") -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    if task is not None:
-        task.cancel()
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        if self._request is not None:
+            self.has_disconnected = self._request.cancel()
 
 
 async def _next_chunk(receive: Receive) -> tuple[bytes, bool]:
@@ -147,27 +127,19 @@ async def _send_reply(reply: Reply, method: str, send: Send) -> None:
     if isinstance(body, bytes) and method != "HEAD" and reply.status not in _BODILESS:
         headers = [*headers, (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-    if not isinstance(body, bytes):
-        return await _send_chunks(body, send)
-    start = 0
-    while len(body) - start > _SLICE_BYTES:
-        await send(
-            {"type": "http.response.body", "body": body[start : start + _SLICE_BYTES], "more_body": True}
-        )
-        start += _SLICE_BYTES
-    await send({"type": "http.response.body", "body": body[start:]})
-    return None
-
-
-async def _send_chunks(body: Chunks, send: Send) -> None:
     try:
-        async for chunk in body:
+        async for chunk in _slices(body) if isinstance(body, bytes) else body:
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
     except UpstreamError as error:
         # Leaving the body unfinished drops the connection: the one failure that every client notices.
         log.warning("%s The client's connection is dropped, so that it sees the failure.", error)
     else:
         await send({"type": "http.response.body", "body": b""})
+
+
+async def _slices(body: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(body), _SLICE_BYTES):
+        yield body[start : start + _SLICE_BYTES]
 
 
 def _log_request(request: Request, reply: Reply | None, seconds: float) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -19,9 +19,6 @@ from rehit.pipeline.exchange import Continuation, Reply, Request
 from rehit.pipeline.pipeline import Pipeline
 from rehit.semantic.factory import open_matcher
 from rehit.settings.gateway import Settings
-
-if TYPE_CHECKING:
-    from rehit.replay.recorder import Recorder
 
 
 class Running(NamedTuple):
@@ -96,7 +93,12 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
 
             recorder = Recorder(settings.record, store.secret, options)
             stack.callback(recorder.close)
-            handler = _recorded(handler, recorder)
+
+            async def recorded(request: Request) -> Reply:
+                started = perf_counter()
+                return recorder.watch(request, await bare(request), started)
+
+            handler = recorded
         if settings.client_keys:
             handler = requiring_keys(handler, settings.client_keys, pipeline.contexts.credentials)
         if any(service.key for service in settings.all_services()):
@@ -114,11 +116,3 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
             stack.callback(traced.close)
         sees_every_request = handler is not bare or settings.verbose or settings.tracing
         yield Running(app, None if sees_every_request else begin)
-
-
-def _recorded(handler: Handler, recorder: "Recorder") -> Handler:
-    async def recorded(request: Request) -> Reply:
-        started = perf_counter()
-        return recorder.watch(request, await handler(request), started)
-
-    return recorded

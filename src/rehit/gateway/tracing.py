@@ -1,6 +1,5 @@
 """An OpenTelemetry span for each request. It holds no prompt, answer, query string or credential."""
 
-import os
 from typing import TYPE_CHECKING
 
 from rehit import __version__
@@ -103,9 +102,9 @@ def _otlp_provider() -> "TracerProvider":
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    is_named = "OTEL_SERVICE_NAME" in os.environ or "service.name" in os.environ.get(
-        "OTEL_RESOURCE_ATTRIBUTES", ""
-    )
-    provider = TracerProvider(resource=Resource.create({} if is_named else {"service.name": "rehit"}))
+    resource = Resource.create()
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        resource = Resource.create({"service.name": "rehit"})
+    provider = TracerProvider(resource=resource)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     return provider

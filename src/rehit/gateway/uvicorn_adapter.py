@@ -30,13 +30,7 @@ _MAX_BYTES = 1 << 18  # the longest request body that the fast path buffers
 
 # If uvicorn renamed one of these, our override would never be called, and nothing would say so.
 _SERVER_HOOKS = ("startup", "on_tick", "capture_signals", "handle_exit")
-_PROTOCOL_HOOKS = (
-    "on_headers_complete",
-    "on_body",
-    "on_message_complete",
-    "on_response_complete",
-    "shutdown",
-)
+_PROTOCOL_HOOKS = "on_headers_complete on_body on_message_complete on_response_complete shutdown".split()
 
 
 class Server(uvicorn.Server):

@@ -57,8 +57,3 @@ def watch(
     on_first(reply.body)
     on_end(False)
     return reply
-
-
-async def discard(reply: Reply) -> None:
-    if not isinstance(reply.body, bytes):
-        await reply.body.aclose()

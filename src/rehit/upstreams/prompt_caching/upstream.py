@@ -8,12 +8,12 @@ from functools import partial
 import msgspec
 
 from rehit.core.reasons import Reason
-from rehit.pipeline.exchange import Call, Reply, Upstream
+from rehit.pipeline.exchange import Call, Reply, Upstream, discard
 from rehit.protocols.json_text import dumps
 from rehit.protocols.prompt_cache import PromptCache
 from rehit.protocols.text import TextApi
 from rehit.stores.tiered.store import TieredStore
-from rehit.upstreams.body_observer import discard, watch
+from rehit.upstreams.body_observer import watch
 from rehit.upstreams.prompt_caching.options import PromptCacheOptions
 from rehit.upstreams.prompt_caching.planner import Planner
 from rehit.upstreams.prompt_caching.reuse_statistics import ReuseStatistics

@@ -4,8 +4,7 @@ import asyncio
 import logging
 
 from rehit.core.entry import Scope
-from rehit.pipeline.exchange import Call, Request, Upstream, UpstreamError
-from rehit.upstreams.body_observer import discard
+from rehit.pipeline.exchange import Call, Request, Upstream, UpstreamError, discard
 from rehit.upstreams.prompt_memory import Memory, Owner
 from rehit.upstreams.routing.options import HealthOptions
 from rehit.upstreams.routing.prompts import Prompt

@@ -10,12 +10,12 @@ from typing import Any
 
 from rehit.core.entry import Selector
 from rehit.core.reasons import Reason
-from rehit.pipeline.exchange import Call, Reply, UnreachableError, Upstream, UpstreamError
+from rehit.pipeline.exchange import Call, Reply, UnreachableError, Upstream, UpstreamError, discard
 from rehit.protocols.conversation import Segment
 from rehit.protocols.registry import stored_reply_in
 from rehit.protocols.text import TextApi
 from rehit.stores.tiered.store import TieredStore
-from rehit.upstreams.body_observer import WatchedChunks, discard, watch
+from rehit.upstreams.body_observer import WatchedChunks, watch
 from rehit.upstreams.prompt_memory import Memory, Owner, Purges
 from rehit.upstreams.routing import policies
 from rehit.upstreams.routing.affinity import AffinityLog
