@@ -27,41 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         description="Tokenise files into a folder of shards. A rerun redoes only what has changed.",
     )
     add = build.add_argument
-    add(
-        "files",
-        nargs="+",
-        metavar="FILE",
-        help="JSON Lines, text, CSV or Parquet: a path, pattern or fsspec URL",
-    )
-    add(
-        "--tokenizer", required=True, metavar="NAME", help="a Hugging Face name, a folder or a tokenizer.json"
-    )
+    add("files", nargs="+", metavar="FILE", help="JSON, text, CSV or Parquet: a path, pattern or fsspec URL")
+    add("--tokenizer", required=True, metavar="NAME", help="a Hugging Face name, folder or tokenizer.json")
     add("--out", required=True, metavar="DIR", help="the data set's folder")
     add("--field", help="the field that holds the text or the messages (default: text)")
-    add(
-        "--format",
-        choices=FORMATS,
-        default="auto",
-        help="rows with fields, or what makes a document in plain text",
-    )
+    add("--format", choices=FORMATS, default="auto", help="rows with fields, or the unit of plain text")
     add("--encoding", help="for files that are not Unicode, such as cp1252")
     add("--chat", action="store_true", help="rows are conversations, by default in the field messages")
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the tokenizer's own")
     add("--no-eos", dest="eos", action="store_false", help="add no end-of-text token after each document")
-    add(
-        "--map",
-        metavar="FILE.py:FUNCTION",
-        help="turns a row into text, messages or None; or MODULE:FUNCTION",
-    )
+    add("--map", metavar="FILE.py:FUNCTION", help="makes text, messages or None of a row; or MODULE:FUNCTION")
     add("--map-version", metavar="NAME", help="stands for whatever the function uses that cannot be hashed")
     add("--skip-bad", action="store_true", help="count bad rows and leave them out, instead of stopping")
     add("--workers", type=int, metavar="N", help="threads that tokenise (default: one a core)")
     add("--ray", metavar="ADDRESS", help="tokenise on this Ray cluster; `local` starts one")
-    add(
-        "--download-dir",
-        metavar="DIR",
-        help="where remote files are kept (default: in the user cache folder)",
-    )
+    add("--download-dir", metavar="DIR", help="where remote files are kept (default: the user cache folder)")
     add("--max-download-size", metavar="SIZE", default=BuildOptions().max_download_size, help="default: 20GB")
     add("--trust-mtime", action="store_true", help="know a remote file with no ETag by its size and time")
 

@@ -29,7 +29,7 @@ def assemble(
     if predictors is not None and names.quantiser != "aqua":
         raise ConfigError("predictors= is for the method aqua")
     if adapter is not None:
-        if names != Names("anchor", None, None, None) or keep is not None:
+        if names != Names("anchor") or keep is not None:
             raise ConfigError(
                 "adapter= is for the method anchor, alone and with no keep: its training set the size"
             )

@@ -7,32 +7,15 @@ from typing import Any, NamedTuple
 from rehit.core.errors import ConfigError, first_line
 from rehit.core.extras import needs_extra
 from rehit.core.units import format_size
-from rehit.kv.compression.names import (
-    EXACT_TAIL,
-    FULL,
-    MODEL_TYPES,
-    NUM_SINKS,
-    Names,
-    parse_keep,
-    parse_names,
-    tokens_within,
-)
+from rehit.kv.compression import names as methods
+from rehit.kv.compression.names import EXACT_TAIL, FULL, MODEL_TYPES, NUM_SINKS, Names, tokens_within
 
 VALUE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 _MAX_CONFIG_BYTES = 10_000_000
 _MAX_LAYERS = 10_000
 # Configuration fields of models whose cache is not plain keys and values in every layer.
-_OTHER_DESIGNS = (
-    "kv_lora_rank",
-    "is_encoder_decoder",
-    "num_kv_shared_layers",
-    "attn_layer_period",
-    "mamba_d_state",
-    "block_types",
-    "hybrid_override_pattern",
-    "full_attn_idxs",
-    "cross_attention_layers",
-)
+_OTHER_DESIGNS = """kv_lora_rank is_encoder_decoder num_kv_shared_layers attn_layer_period mamba_d_state
+    block_types hybrid_override_pattern full_attn_idxs cross_attention_layers""".split()
 
 
 class Shape(NamedTuple):
@@ -76,7 +59,7 @@ def read_shape(model: str) -> Shape:
 
 def plan(shape: Shape, method: str, keep: float, context: int, memory: int, dtype: str) -> Plan:
     """What `rehit.kv.compress` holds for each user after a prompt of `context` tokens."""
-    names, keep = Names(None, None, None, None) if method == FULL else parse_names(method), parse_keep(keep)
+    names, keep = Names() if method == FULL else methods.parse_names(method), methods.parse_keep(keep)
     if names.scorer is None or (names.scorer == "stopwords" and names.budget is None):
         keep = 1.0
     lengths = [tokens_within(keep, min(context, window or context)) for window in shape.windows]

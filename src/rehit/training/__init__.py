@@ -6,21 +6,12 @@ from typing import TYPE_CHECKING, Any
 from rehit.core.extras import needs_extra
 
 if TYPE_CHECKING:
-    from rehit.training.dataset.build import build_dataset
-    from rehit.training.dataset.tokens import TokenDataset
-    from rehit.training.features import FrozenFeatures
-    from rehit.training.grad_cache import grad_cache_backward
-    from rehit.training.lower_layers import cache_lower_layers
-    from rehit.training.retrieval import RetrievalCache
-
-__all__ = [
-    "FrozenFeatures",
-    "RetrievalCache",
-    "TokenDataset",
-    "build_dataset",
-    "cache_lower_layers",
-    "grad_cache_backward",
-]
+    from rehit.training.dataset.build import build_dataset as build_dataset
+    from rehit.training.dataset.tokens import TokenDataset as TokenDataset
+    from rehit.training.features import FrozenFeatures as FrozenFeatures
+    from rehit.training.grad_cache import grad_cache_backward as grad_cache_backward
+    from rehit.training.lower_layers import cache_lower_layers as cache_lower_layers
+    from rehit.training.retrieval import RetrievalCache as RetrievalCache
 
 _HOMES = {  # the module, and the extra that it needs
     "FrozenFeatures": ("features", "torch"),
@@ -30,6 +21,7 @@ _HOMES = {  # the module, and the extra that it needs
     "cache_lower_layers": ("lower_layers", "torch"),
     "grad_cache_backward": ("grad_cache", "torch"),
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

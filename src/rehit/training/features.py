@@ -13,12 +13,12 @@ from rehit.core.errors import ConfigError
 from rehit.training import outputs
 from rehit.training.batches import ExampleBatch
 from rehit.training.randomness import RandomState, devices_of, is_close
-from rehit.training.storage import Storage
+from rehit.training.storage import Counted, Storage
 from rehit.training.torch_adapter import is_compile_wrapper
 from rehit.training.weights import Members, ModuleFingerprint
 
 
-class FrozenFeatures(nn.Module):
+class FrozenFeatures(nn.Module, Counted):
     """Caches a frozen module's outputs, and runs the module only on examples that are not stored.
 
     Tensor arguments and outputs have one row per example. With `ignore_padding`, an example is the same
@@ -41,17 +41,8 @@ class FrozenFeatures(nn.Module):
             raise ConfigError(f"FrozenFeatures wraps an nn.Module, not a {type(module).__name__}")
         self.module = module
         weights = ModuleFingerprint(partial(_members, self._modules), version)
-        storage = Storage(store, max_size, Layer.FEATURE, type(module).__name__, FOREVER, tags)
-        self._features = FeatureCache(weights, storage, ignore_padding)
-
-    @property
-    def hits(self) -> int:
-        return self._features.storage.hits
-
-    @property
-    def misses(self) -> int:
-        """How many examples have gone through the module."""
-        return self._features.storage.misses
+        self._storage = Storage(store, max_size, Layer.FEATURE, type(module).__name__, FOREVER, tags)
+        self._features = FeatureCache(weights, self._storage, ignore_padding)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._features.call(self.module, args, kwargs)

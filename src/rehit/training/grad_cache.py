@@ -75,21 +75,16 @@ def _second_pass(by_side: Sequence[Sequence[_Chunk]], pool: Callable[[Any, Any],
             # DistributedDataParallel need exchange gradients only once, after the last chunk.
             is_early = hasattr(encoder, "no_sync") and chunk is not last_of[encoder]
             with encoder.no_sync() if is_early else nullcontext():
-                encoded = _encoded_again(chunk, pool)
+                chunk.state.restore()
+                encoded = _encode(encoder, chunk.inputs, pool)
+                if not is_close(chunk.encoded, encoded):
+                    raise ConfigError(
+                        "An encoder gave two results for one chunk, so its gradient would be wrong. It must "
+                        "keep no state between calls, and draw only from torch's default random generators"
+                    )
                 if not encoded.requires_grad:  # check the output, since `pool` may have weights too
                     break
                 encoded.backward(chunk.encoded.grad)
-
-
-def _encoded_again(chunk: _Chunk, pool: Callable[[Any, Any], Tensor] | None) -> Tensor:
-    chunk.state.restore()
-    encoded = _encode(chunk.encoder, chunk.inputs, pool)
-    if not is_close(chunk.encoded, encoded):
-        raise ConfigError(
-            "An encoder gave two results for one chunk, so its gradient would be wrong. It must keep "
-            "no state between calls, and draw random numbers only from torch's default generators"
-        )
-    return encoded
 
 
 def _encode(encoder: nn.Module, inputs: Any, pool: Callable[[Any, Any], Tensor] | None) -> Tensor:

@@ -1,8 +1,9 @@
 """Caches the output of a transformers model's lower layers, inside the model's own forward pass."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import InitVar, dataclass
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from torch.overrides import TorchFunctionMode
 from rehit.core.entry import FOREVER, Layer
 from rehit.core.errors import ConfigError
 from rehit.training.features import FeatureCache
-from rehit.training.storage import Storage
+from rehit.training.storage import Counted, Storage
 from rehit.training.weights import Members, ModuleFingerprint
 
 _NEED_EVERY_LAYER = ("use_cache", "output_hidden_states", "output_attentions", "output_router_logits")
-_NOT_FOR_LAYERS = ("return_dict", "num_items_in_batch", "labels", "shift_labels")
+_UNUSED = (*_NEED_EVERY_LAYER, "return_dict", "num_items_in_batch", "labels", "shift_labels")
 
 
 def cache_lower_layers(
@@ -51,41 +52,30 @@ def cache_lower_layers(
     return LowerLayers(base, stacks[0], num_layers, storage, ignore_padding, version)
 
 
-class LowerLayers:
+@dataclass(eq=False, repr=False)
+class LowerLayers(Counted, AbstractContextManager["LowerLayers"]):
     """Replaces the base model's `forward` with a cached one. Weights keep their names in checkpoints."""
 
-    def __init__(
-        self,
-        base: nn.Module,
-        stack: nn.ModuleList,
-        count: int,
-        storage: Storage,
-        ignores_padding: bool,
-        version: str | None,
-    ) -> None:
-        self._base, self._stack, self._count = base, stack, count
-        self.__wrapped__: Callable[..., Any] = base.forward
-        self._had_own_forward = "forward" in vars(base)
+    _base: nn.Module
+    _stack: nn.ModuleList
+    _count: int
+    _storage: Storage
+    ignores_padding: InitVar[bool]
+    version: InitVar[str | None]
+
+    def __post_init__(self, ignores_padding: bool, version: str | None) -> None:
+        self.__wrapped__: Callable[..., Any] = self._base.forward
+        self._had_own_forward = "forward" in vars(self._base)
         self._names = self._trace()
-        self._features = FeatureCache(ModuleFingerprint(self._members, version), storage, ignores_padding)
-        base.forward = self
-
-    @property
-    def hits(self) -> int:
-        return self._features.storage.hits
-
-    @property
-    def misses(self) -> int:
-        return self._features.storage.misses
+        weights = ModuleFingerprint(self._members, version)
+        self._features = FeatureCache(weights, self._storage, ignores_padding)
+        self._base.forward = self
 
     def remove(self) -> None:
         if self._base.forward is self:
             del self._base.forward
             if self._had_own_forward:
                 self._base.forward = self.__wrapped__
-
-    def __enter__(self) -> "LowerLayers":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.remove()
@@ -95,13 +85,16 @@ class LowerLayers:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs |= zip(inspect.signature(self.__wrapped__).parameters, args, strict=False)
+        inputs = {name: value for name, value in kwargs.items() if value is not None and name not in _UNUSED}
+        is_whole = "past_key_values" in inputs or any(kwargs.get(name) for name in _NEED_EVERY_LAYER)
+        is_whole |= any(getattr(self._base.config, name, False) for name in _NEED_EVERY_LAYER[1:])
         members = [module for _, module in self._members()]
         # Modules such as the base model also hold upper layers, so their mode is restored afterwards.
         above = {module: module.training for module in members if self._stack in module.modules()}
         for module in members:
             module.training = False
         try:
-            lower = None if self._needs_every_layer(kwargs) else self._lower_output(kwargs)
+            lower = None if is_whole else self._features.call(self._run_lower, (), inputs)
         finally:
             for module, mode in above.items():
                 module.training = mode
@@ -109,17 +102,6 @@ class LowerLayers:
             return self.__wrapped__(**kwargs)
         with self._layers_replaced(lower):
             return self.__wrapped__(**kwargs | {"use_cache": False})
-
-    def _needs_every_layer(self, kwargs: Mapping[str, Any]) -> bool:
-        asked = (
-            any(kwargs.get(name) for name in _NEED_EVERY_LAYER) or kwargs.get("past_key_values") is not None
-        )
-        return asked or any(getattr(self._base.config, name, False) for name in _NEED_EVERY_LAYER[1:])
-
-    def _lower_output(self, kwargs: Mapping[str, Any]) -> Any:
-        unused = _NEED_EVERY_LAYER + _NOT_FOR_LAYERS
-        inputs = {name: value for name, value in kwargs.items() if value is not None and name not in unused}
-        return self._features.call(self._run_lower, (), inputs)
 
     def _run_lower(self, **inputs: Any) -> Any:
         def stop(_: nn.Module, __: Any, output: Any) -> None:

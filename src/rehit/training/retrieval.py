@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import cached_property
 from typing import Any
 
 from rehit.core.entry import FOREVER, Entry, Layer
@@ -11,10 +12,10 @@ from rehit.library.checks import checked_count
 from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.functions.result_types import ResultTypes
 from rehit.library.functions.results import MISSING, ResultCodec
-from rehit.training.storage import Storage
+from rehit.training.storage import Counted, Storage
 
 
-class RetrievalCache:
+class RetrievalCache(Counted):
     """Caches `search(queries, ...)`, which returns one result per query. Only new queries are searched.
 
     `retriever` and `index` name the versions; assign to them when they change. For a retriever that is being
@@ -42,15 +43,10 @@ class RetrievalCache:
         self._search, self._max_stale_steps = search, max_stale_steps
         seconds = FOREVER if ttl is None else parse_duration(ttl, "ttl")
         self._storage = Storage(store, max_size, Layer.RETRIEVAL, str(retriever), seconds, tags)
-        self._codec = ResultCodec(ResultTypes.returned_by(search))
 
-    @property
-    def hits(self) -> int:
-        return self._storage.hits
-
-    @property
-    def misses(self) -> int:
-        return self._storage.misses
+    @cached_property
+    def _codec(self) -> ResultCodec:
+        return ResultCodec(ResultTypes.returned_by(self._search))
 
     def __call__(self, queries: Any, *args: Any, step: int | None = None, **kwargs: Any) -> list[Any]:
         """`queries` is a list, or an array of one row per query. Other arguments count in the key."""
@@ -84,9 +80,6 @@ class RetrievalCache:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_codec"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _codec=ResultCodec(ResultTypes.returned_by(state["_search"])))
 
     def _keys(self, queries: Sequence[Any], args: Any, kwargs: dict[str, Any], step: int) -> list[str]:
         # Each window of steps has entries of its own, so that a rerun finds what the first run used.

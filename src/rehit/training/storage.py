@@ -20,6 +20,20 @@ from rehit.stores.options import StoreOptions
 _Value = TypeVar("_Value")
 
 
+class Counted:
+    """A training cache's `hits` and `misses`, in examples."""
+
+    _storage: "Storage"
+
+    @property
+    def hits(self) -> int:
+        return self._storage.hits
+
+    @property
+    def misses(self) -> int:
+        return self._storage.misses
+
+
 class Storage:
     """Reads and writes a training cache's entries, and counts hits and misses.
 
@@ -27,13 +41,7 @@ class Storage:
     """
 
     def __init__(
-        self,
-        store: Any,
-        max_size: str | int | None,
-        layer: str,
-        model: str,
-        ttl_seconds: float,
-        tags: Iterable[str],
+        self, store: Any, max_size: str | int | None, layer: str, model: str, ttl: float, tags: Iterable[str]
     ) -> None:
         self.hits = self.misses = self._written_bytes = 0
         if store is not None and not isinstance(store, str | os.PathLike | Cache):
@@ -47,7 +55,7 @@ class Storage:
             StoreOptions() if max_size is None else StoreOptions(max_bytes=parse_size(max_size, "max_size"))
         )
         self._layer, self._model = layer, model
-        self._ttl_seconds, self._tags = ttl_seconds, checked_tags(tags)
+        self._ttl_seconds, self._tags = ttl, checked_tags(tags)
         self.now()  # opens the store, so that a wrong setting is reported here
 
     @cached_property

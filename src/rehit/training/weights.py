@@ -109,7 +109,9 @@ class ModuleFingerprint:
         for name, module in self._members():
             kind = type(module)
             if kind not in classes:
-                classes[kind] = _class_digest(kind, unstable)
+                code = None if is_installed(kind) else FunctionFingerprint(kind, _describe)
+                classes[kind] = code.finish() if code else value_digest(kind)
+                unstable += code.unstable if code else ()
             parts += (name, classes[kind], value_digest([*hook_parts(module)], _describe))
             settings = {
                 key: value for key, value in vars(module).items() if key not in _MACHINERY | _INCIDENTAL
@@ -141,15 +143,6 @@ def _outline(value: Any, depth: int = 2) -> Any:
     if depth and isinstance(value, dict | list | tuple | set) and len(value) < 1000:
         return [_outline(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value)]
     return id(value)
-
-
-def _class_digest(kind: type, unstable: list[str]) -> str:
-    if is_installed(kind):
-        return value_digest(kind)
-    fingerprint = FunctionFingerprint(kind, _describe)
-    digest = fingerprint.finish()
-    unstable += fingerprint.unstable
-    return digest
 
 
 def _describe(value: Any) -> Any:

@@ -27,14 +27,10 @@ def run(args: argparse.Namespace) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"rehit: {message}", file=sys.stderr)
         if args.action_to_run is not plan.run:
-            _require_torch()
+            with needs_extra("torch", "KV compression"):
+                import torch  # noqa: F401
+                import transformers
+            transformers.logging.set_verbosity_error()
+            if not sys.stderr.isatty():
+                transformers.logging.disable_progress_bar()
         args.action_to_run(args)
-
-
-def _require_torch() -> None:
-    with needs_extra("torch", "KV compression"):
-        import torch  # noqa: F401
-        import transformers
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()

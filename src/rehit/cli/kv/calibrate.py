@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     from rehit.kv.fitting import calibration, corpus
 
     documents = corpus.read_documents(args.text, ".txt") if args.text else None
-    decoder = shared.open_decoder_for_fitting(args)
+    decoder = shared.open_decoder(args, is_for_fitting=True)
     path = args.out or calibration.default_path(decoder)
     check_writable(path)
     samples = calibration.calibration_samples(decoder, args.tokens, documents)

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rank", type=at_least(1), default=32, metavar="N", help="of LoRA (32)")
     add("--window", type=at_least(0), default=64, metavar="N", help="latest tokens that stay (64)")
     add("--whole-layers", type=at_least(0), metavar="N", help="layers left uncompressed (one in seven)")
-    shared.add_training_arguments(parser, steps=64, tokens=_TOKENS, learning_rate=1e-3)
+    shared.add_training_arguments(parser, steps=64, tokens=_TOKENS, rate=1e-3)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
 
     check_writable(args.out)
     source = corpus.read_documents(args.code, ".py") if args.code else None
-    decoder = shared.open_decoder_for_fitting(args)
+    decoder = shared.open_decoder(args, is_for_fitting=True)
     length = shared.fitting_length(args.tokens, decoder.max_positions, default=_TOKENS)
     samples = finetuning.training_samples(decoder, length, args.steps, source)
     adapter = finetuning.new_adapter(decoder, samples, args.rank, args.window, args.whole_layers)

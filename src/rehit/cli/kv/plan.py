@@ -15,23 +15,10 @@ _USUAL = ("int8", "int4", "aqua", "kvzip", "kvzip+int4")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--memory", required=True, metavar="SIZE", help="what is left for KV beside the weights, such as 8GB")
-    add(
-        "--context",
-        type=at_least(1),
-        metavar="N",
-        help="tokens for each user (the most that the model takes)",
-    )
-    add(
-        "--method",
-        nargs="+",
-        default=_USUAL,
-        metavar="NAME",
-        help="such as int4 or kvzip+int4 (the usual ones)",
-    )
+    add("--context", type=at_least(1), metavar="N", help="tokens for each user (the model's longest)")
+    add("--method", nargs="+", default=_USUAL, metavar="NAME", help="such as kvzip+int4 (the usual ones)")
     add("--keep", type=float, default=DEFAULT_KEEP, metavar="SHARE", help=f"for selection ({DEFAULT_KEEP})")
-    add(
-        "--dtype", choices=planning.VALUE_BYTES, default="float16", help="of the uncompressed cache (float16)"
-    )
+    add("--dtype", choices=planning.VALUE_BYTES, default="float16", help="of the full cache (float16)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -54,14 +41,8 @@ def run(args: argparse.Namespace) -> None:
         f"{context:,} tokens a user, in {format_size(memory)}."
     )
     cells = [
-        (
-            plan.method,
-            f"{plan.keep:g}",
-            f"{plan.bytes_per_token:,}",
-            format_size(plan.bytes_per_user),
-            f"{plan.users:,}",
-        )
-        for plan in plans
+        (method, f"{keep:g}", f"{per_token:,}", format_size(per_user), f"{users:,}")
+        for method, keep, per_token, per_user, _, users, _ in plans
     ]
     print_table(("Method", "Keep", "Bytes a token", "For each user", "Users"), cells)
     for plan in plans:

@@ -20,20 +20,14 @@ PATHS: dict[str, Any] = {"nargs": "+", "type": Path, "metavar": "PATH"}
 _Item = TypeVar("_Item")
 
 
-def open_decoder(args: argparse.Namespace) -> "Decoder":
+def open_decoder(args: argparse.Namespace, is_for_fitting: bool = False) -> "Decoder":
     from rehit.kv.compression.decoder import Decoder, load_model
 
     decoder = Decoder(load_model(args.model, args.dtype, args.device))
     if not decoder.has_tokenizer:
         raise ConfigError(f"{args.model} has no tokenizer: save one in the model's folder")
-    return decoder
-
-
-def open_decoder_for_fitting(args: argparse.Namespace) -> "Decoder":
-    """Opens the model in the faster precision for `auto`, since fitted weights work in any precision."""
-    decoder = open_decoder(args)
-    if args.dtype == "auto" and decoder.is_emulated:
-        decoder.model.float()
+    if is_for_fitting and args.dtype == "auto" and decoder.is_emulated:
+        decoder.model.float()  # faster, and fitted weights work in any precision
     return decoder
 
 
@@ -65,19 +59,11 @@ def at_least(least: int) -> Callable[[str], int]:
     return whole_number
 
 
-def add_training_arguments(
-    parser: argparse.ArgumentParser, steps: int, tokens: int, learning_rate: float
-) -> None:
+def add_training_arguments(parser: argparse.ArgumentParser, steps: int, tokens: int, rate: float) -> None:
     add = parser.add_argument
     add("--steps", type=at_least(1), default=steps, metavar="N", help=f"each on one sample ({steps})")
     add("--tokens", type=at_least(32), metavar="N", help=f"the length of a sample ({tokens}, if that fits)")
-    add(
-        "--learning-rate",
-        type=_rate,
-        default=learning_rate,
-        metavar="RATE",
-        help=f"the peak ({learning_rate})",
-    )
+    add("--learning-rate", type=_rate, default=rate, metavar="RATE", help=f"the peak ({rate})")
 
 
 def _rate(text: str) -> float:

@@ -21,10 +21,10 @@ EXACT_TAIL = 16  # The latest tokens are never quantised.
 
 
 class Names(NamedTuple):
-    scorer: str | None  # None if every token is kept
-    budget: str | None
-    merger: str | None
-    quantiser: str | None
+    scorer: str | None = None  # None if every token is kept
+    budget: str | None = None
+    merger: str | None = None
+    quantiser: str | None = None
 
 
 def parse_names(method: str | Sequence[str]) -> Names:

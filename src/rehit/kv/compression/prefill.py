@@ -1,6 +1,6 @@
 """Turns a prompt's keys and values into a compressed history, layer by layer as the model makes them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,27 +13,22 @@ _MASK_BYTES = 1  # for each slot, where heads hold different numbers of tokens
 _TALLY_BYTES = 4  # for each entry
 
 
+@dataclass(eq=False)
 class Prefill:
-    """Compresses a prompt during prefill.
+    """Compresses each layer of a prompt as soon as its budget is known, which keeps peak memory low."""
 
-    Each layer is compressed as soon as its budget is known, which keeps peak memory low.
-    """
+    _history: History
+    _selection: Selection | None
+    _quantiser: Quantiser | None
+    _prompts: list[Prompt]
+    _real: Tensor
+    _positions: Tensor
 
-    def __init__(
-        self,
-        history: History,
-        selection: Selection | None,
-        quantiser: Quantiser | None,
-        prompts: list[Prompt],
-        real: Tensor,
-        positions: Tensor,
-    ) -> None:
-        self._history, self._selection, self._quantiser = history, selection, quantiser
-        self._prompts, self._real, self._positions = prompts, real, positions
-        self._is_padded = not real.all()
-        self._same_tokens = quantiser is not None and quantiser.chains_layers
+    def __post_init__(self) -> None:
+        self._is_padded = not self._real.all()
+        self._same_tokens = self._quantiser is not None and self._quantiser.chains_layers
         self._waiting: list[tuple[Tensor, Tensor, list[Layer]]] = []
-        self._shares: list[list[float]] = [[] for _ in prompts]
+        self._shares: list[list[float]] = [[] for _ in self._prompts]
 
     def add(self, index: int, queries: Tensor, keys: Tensor, values: Tensor, scaling: float) -> None:
         selection = self._selection

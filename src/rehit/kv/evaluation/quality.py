@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import cast
 
 import torch
 
@@ -49,22 +50,18 @@ def evaluate_passage(passage: Passage, compressors: Mapping[str, Compressor]) ->
         asked = Recording.of(decoder, fact.question, after=recording)
         for name, compressor in compressors.items():
             # A method that runs the model again is slow, so it gets one question, at a depth that varies.
-            if not _runs_model(compressor) or number == sum(passage.context) % len(passage.facts):
+            rereads = compressor.selection is not None and compressor.selection.scorer.rereads
+            is_slow = rereads or isinstance(compressor, AnchoredCompressor)
+            if not is_slow or number == sum(passage.context) % len(passage.facts):
                 outcomes[name].found_seen.append(_recalls(compressor, _compress(compressor, asked), fact, []))
     return outcomes
 
 
-def _runs_model(compressor: Compressor) -> bool:
-    selection = compressor.selection
-    return isinstance(compressor, AnchoredCompressor) or (selection is not None and selection.scorer.rereads)
-
-
 def _compress(compressor: Compressor, recording: Recording) -> History:
-    if isinstance(compressor, AnchoredCompressor):  # An adapter changes the prefill itself.
-        history = History("", [SequenceState()])
-        compressor.feed(history, recording.prompt.token_ids)
-    else:
-        history = recording.compressed(compressor)
+    if not isinstance(compressor, AnchoredCompressor):
+        return cast(History, recording.compressed(compressor))
+    history = History("", [SequenceState()])
+    compressor.feed(history, recording.prompt.token_ids)  # An adapter changes the prefill itself.
     return history
 
 

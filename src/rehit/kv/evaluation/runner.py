@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from rehit.core.errors import ConfigError
 from rehit.kv.block import Compression
@@ -27,12 +27,8 @@ class Trial(NamedTuple):
 
 def budgets_to_try(methods: Sequence[str], keeps: Sequence[float]) -> list[tuple[str, float | None]]:
     """Each method at each budget, or once if it takes none. Bad names and budgets are refused."""
-    tried: list[tuple[str, float | None]] = []
-    for method in methods:
-        if parse_names(method).scorer is None:
-            tried.append((method, None))
-        else:
-            tried += [(method, parse_keep(keep)) for keep in keeps]
+    budgets = [parse_keep(keep) for keep in keeps]
+    tried = ((name, keep) for name in methods for keep in (budgets if parse_names(name).scorer else [None]))
     return list(dict.fromkeys(tried))
 
 
@@ -57,8 +53,7 @@ def make_trials(
 def time_trial(trial: Trial, token_ids: list[int]) -> Speed:
     """The full cache is timed as transformers runs it, outside any block."""
     with nullcontext() if trial.method == FULL else Compression(trial.compressor, trial.method):
-        speed: Speed = time_generation(trial.compressor.decoder.model, token_ids)
-    return speed
+        return cast(Speed, time_generation(trial.compressor.decoder.model, token_ids))
 
 
 def evaluate(

@@ -14,10 +14,6 @@ from rehit.kv.compression.decoder import Decoder
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "encodings", "pydoc_data"}
 
 
-def _is_held_out(name: str) -> bool:
-    return zlib.crc32(name.encode()) % 3 == 0
-
-
 def python_prose(*, held_out: bool) -> list[str]:
     """The running text of Python's language reference, as one document. A third is held out."""
     from pydoc_data.topics import topics
@@ -42,7 +38,7 @@ def python_code(*, held_out: bool) -> Iterator[str]:
     paths = sorted([*root.glob("*.py"), *(path for folder in packages for path in folder.glob("*.py"))])
     random.Random(0).shuffle(paths)
     for path in paths:
-        if _is_held_out(path.relative_to(root).as_posix()) == held_out:
+        if (zlib.crc32(path.relative_to(root).as_posix().encode()) % 3 == 0) == held_out:
             yield path.read_text(encoding="utf-8", errors="replace")
 
 

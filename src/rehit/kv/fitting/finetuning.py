@@ -1,7 +1,6 @@
 """Trains, saves and loads AnchorCoder adapters."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -61,22 +60,18 @@ def _choose_whole_layers(decoder: Decoder, samples: list[list[int]], count: int,
 def train(
     decoder: Decoder, adapter: AnchorAdapter, samples: list[list[int]], steps: int, learning_rate: float
 ) -> Iterator[float]:
-    """Train on one sample a step, and yield each step's loss."""
-    compressor = AnchoredCompressor(decoder, adapter)
-    loss = partial(_loss, compressor)
-    return descend(decoder.model, list(adapter.parameters()), loss, samples, steps, learning_rate)
+    """Train on one sample a step, and yield each step's loss: the KL from the uncompressed model."""
 
-
-def _loss(compressor: Compressor, sample: list[int]) -> Tensor:
-    """The KL from the uncompressed model. It trains the adapter to preserve the model's predictions."""
-    decoder = compressor.decoder
-
-    def predicted(by: Compressor) -> Tensor:
+    def predicted(by: Compressor, sample: list[int]) -> Tensor:
         return decoder.logits(by.feed(History("", [SequenceState()]), sample)).log_softmax(-1)
 
-    with torch.no_grad():
-        truth = predicted(Compressor(decoder))
-    return torch.nn.functional.kl_div(predicted(compressor), truth, reduction="batchmean", log_target=True)
+    def loss(sample: list[int]) -> Tensor:
+        with torch.no_grad():
+            truth = predicted(Compressor(decoder), sample)
+        ours = predicted(AnchoredCompressor(decoder, adapter), sample)
+        return torch.nn.functional.kl_div(ours, truth, reduction="batchmean", log_target=True)
+
+    return descend(decoder.model, list(adapter.parameters()), loss, samples, steps, learning_rate)
 
 
 def save_adapter(path: Path, decoder: Decoder, adapter: AnchorAdapter) -> None:

@@ -20,7 +20,7 @@ from rehit.library.notices import warn
 from rehit.training.dataset import folder as layout
 from rehit.training.dataset.documents import DocumentReader
 from rehit.training.dataset.encoding import Document
-from rehit.training.dataset.folder import Folder, Manifest, Skipped, Source, file_digest, key_of
+from rehit.training.dataset.folder import Folder, Manifest, Skipped, Source, file_digest, key_of, read_checked
 from rehit.training.dataset.inputs import Input, local_inputs
 from rehit.training.dataset.options import BuildOptions
 from rehit.training.dataset.shards import SHARD_VERSION
@@ -74,7 +74,12 @@ def build_dataset(
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.check_writable()
         with ExitStack() as stack:
-            _lock(folder, stack)
+            lock = FileLock(folder.path / "build.lock")
+            try:
+                stack.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                log.warning("Waiting for another build of %s", folder.path)
+                stack.enter_context(lock)
             spec, kept_spec = resolve_tokenizer(tokenizer, folder)
             build = _Build(folder, spec, settings, stack)
             sources = build.run(inputs, progress or (lambda done, total: None))
@@ -101,15 +106,6 @@ def _find_inputs(patterns: Iterable[str | os.PathLike[str]], options: BuildOptio
     if not inputs:
         raise InputError("Name at least one file to build from")
     return inputs
-
-
-def _lock(folder: Folder, stack: ExitStack) -> None:
-    lock = FileLock(folder.path / "build.lock")
-    try:
-        stack.enter_context(lock.acquire(timeout=0))
-    except Timeout:
-        log.warning("Waiting for another build of %s", folder.path)
-        stack.enter_context(lock)
 
 
 class _Build:
@@ -185,7 +181,7 @@ class _Build:
 
     def _recorded(self, file: Input, digest: str | None) -> Source | None:
         key = self._key(file, digest)
-        source = self._folder.read_source(key) if key else None
+        source = read_checked(self._folder.source(key), Source) if key else None
         if key is None or source is None or (source.num_skipped and not self._options.skip_bad):
             return None
         if not all(self._writer.holds(shard.name) for shard in source.shards):

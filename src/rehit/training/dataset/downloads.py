@@ -25,19 +25,9 @@ from rehit.training.dataset.options import BuildOptions
 log = logging.getLogger("rehit")
 
 # The metadata fields, in fsspec's file systems, that change whenever a file's content does.
-_VERSIONS = {
-    "etag",
-    "md5hash",
-    "crc32c",
-    "content-md5",
-    "digest",
-    "generation",
-    "blob_id",
-    "sha",
-    "versionid",
-}
+_VERSIONS = set("etag md5hash crc32c content-md5 digest generation blob_id sha versionid".split())
 _TIMES = {"mtime", "last-modified", "lastmodified", "last_modified", "modify", "updated", "created"}
-_SECRETS = re.compile(r"(?<=://)[^/?\s]*@|\?[^\s']*")
+_public = partial(re.compile(r"(?<=://)[^/?\s]*@|\?[^\s']*").sub, "")  # without credentials and query
 _KEPT_FILE = re.compile(r"[0-9a-f]{40}\.download")
 
 
@@ -141,10 +131,6 @@ def _link(source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:  # not every file system has links
         shutil.copyfile(source, target)
-
-
-def _public(text: str) -> str:
-    return _SECRETS.sub("", text)
 
 
 def _is_outage(error: BaseException) -> bool:

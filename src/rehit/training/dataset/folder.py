@@ -98,9 +98,6 @@ class Folder:
             if not (self.path / "sources").is_dir():
                 self._check_stamp(_Stamp())
 
-    def read_source(self, key: str) -> Source | None:
-        return read_checked(self.source(key), Source)
-
     def remove_all_but(self, keep: Collection[Path]) -> None:
         for part in ("shards", "sources", "tokenizers"):
             for path in (self.path / part).glob("*"):
@@ -126,14 +123,14 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def write_checked(path: Path, value: msgspec.Struct) -> None:
     body = msgspec.json.encode(value)
-    write_atomically(path, b'{"checksum":"%s","value":%s}' % (_checksum(path, body).encode(), body))
+    write_atomically(path, b'{"checksum":"%s","value":%s}' % (key_of(path.name, body).encode(), body))
 
 
 def read_checked(path: Path, kind: type[_Value]) -> _Value | None:
     """What `write_checked` wrote, or None if it is missing or damaged."""
     try:
         checked = msgspec.json.decode(path.read_bytes(), type=_Checked)
-        is_whole = checked.checksum == _checksum(path, bytes(checked.value))
+        is_whole = checked.checksum == key_of(path.name, bytes(checked.value))
         return msgspec.json.decode(checked.value, type=kind) if is_whole else None
     except (OSError, ValueError, msgspec.DecodeError):
         return None
@@ -146,7 +143,3 @@ def key_of(*parts: bytes | str) -> str:
 def file_digest(path: str | os.PathLike[str]) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
-
-
-def _checksum(path: Path, body: bytes) -> str:
-    return key_of(path.name, body)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import msgspec
@@ -19,17 +20,16 @@ SHARD_CHARS = 8_000_000
 _CHARS_A_DOCUMENT = 50  # so that many short documents also fill a shard, and memory stays bounded
 
 
+@dataclass
 class ShardWriter:
     """Tokenises and writes shards in order, while later files are already being read."""
 
-    def __init__(
-        self,
-        folder: Folder,
-        recipe: str,
-        start_workers: Callable[[], AbstractContextManager[Workers]],
-        stack: ExitStack,
-    ) -> None:
-        self._folder, self._recipe, self._start_workers, self._stack = folder, recipe, start_workers, stack
+    _folder: Folder
+    _recipe: str
+    _start_workers: Callable[[], AbstractContextManager[Workers]]
+    _stack: ExitStack
+
+    def __post_init__(self) -> None:
         self._queue: deque[Callable[[], None]] = deque()
         self._started: set[str] = set()
         self.ready: dict[str, ShardInfo] = {}
@@ -80,7 +80,8 @@ class ShardWriter:
             try:
                 parts.append(future.result())
             except Exception as error:  # from the tokenizer or from Ray
-                raise InputError(f"Cannot tokenise {file}: {_last_line(error)}") from error
+                cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
+                raise InputError(f"Cannot tokenise {file}: {cause}") from error
 
         def write() -> None:
             info, data = pack_shard(name, parts)
@@ -105,7 +106,3 @@ def _groups(documents: Iterable[Document], max_chars: int) -> Iterator[list[Docu
             group, size = [], 0
     if group:
         yield group
-
-
-def _last_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[-1]
