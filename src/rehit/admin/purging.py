@@ -8,20 +8,9 @@ from rehit.stores.tiered.store import TieredStore
 FILTERS = ("key", "tag", "namespace", "model", "tenant", "credential")
 
 
-def purge(
-    store: TieredStore,
-    *,
-    key: str | None = None,
-    tag: str | None = None,
-    namespace: str | None = None,
-    model: str | None = None,
-    tenant: str | None = None,
-    credential: str | None = None,
-    all: bool = False,
-) -> dict[str, int]:
+def purge(store: TieredStore, *, all: bool = False, **filters: str | None) -> dict[str, int]:
     """Erase the entries that match every filter given, in every layer. Returns counts by layer."""
-    values = zip(FILTERS, (key, tag, namespace, model, tenant, credential), strict=True)
-    given = {name: value for name, value in values if value is not None}
+    given = {name: value for name, value in filters.items() if value is not None}
     for name, value in given.items():
         # An empty filter is most often an unset shell variable.
         if not isinstance(value, str) or not value.strip():
@@ -30,10 +19,10 @@ def purge(
         raise InputError(f"a purge takes either all or filters, not all with {', '.join(given)}")
     if not all and not given:
         raise InputError(f"a purge needs a filter ({', '.join(FILTERS)}), or all to erase everything")
-    tags = [tag] if tag else []
-    if credential:
+    tags = [given.pop("tag")] if "tag" in given else []
+    if credential := given.pop("credential", None):
         tags.append(credential_tag(store.secret, credential))
-    return store.purge(Selector(key=key, tenant=tenant, namespace=namespace, model=model, tags=tuple(tags)))
+    return store.purge(Selector(**given, tags=tuple(tags)))
 
 
 def purge_report(by_layer: dict[str, int]) -> dict[str, object]:

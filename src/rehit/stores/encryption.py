@@ -71,8 +71,7 @@ class Keyring:
                 logger.warning("Entries under a key that REHIT_ENCRYPTION_KEY lacks are passed over.")
             raise ValueError("not sealed with one of these keys") from None
 
-    @staticmethod
-    def id_in(header: bytes) -> str:
+    def id_in(self, header: bytes) -> str:
         return header[:_ID_BYTES].hex()
 
     def _derive(self, subkey: bytes) -> "AESGCM":

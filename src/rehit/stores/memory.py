@@ -64,7 +64,7 @@ class MemoryStore(Store):
         self._changes: deque[Change] = deque(maxlen=2 * MAX_REMOVALS)
         self._num_changes = 0
         self._counts: defaultdict[str, float] = defaultdict(float)
-        lifecycle.on_fork(before=self._before_fork, parent=self._after_fork, child=self._reset_in_child)
+        lifecycle.on_fork(before=self._before_fork, parent=self._after_fork, child=self._after_fork)
 
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
         now = self._clock()
@@ -171,9 +171,6 @@ class MemoryStore(Store):
 
     def _after_fork(self) -> None:
         self._lock.release()
-
-    def _reset_in_child(self) -> None:
-        self._lock = threading.RLock()
 
     def _put(self, entry: Entry) -> bool:
         began = entry.created_at

@@ -31,6 +31,9 @@ class PersistentStore(Store):
     def retire_old_keys(self) -> None:
         """Stop accepting the keyring's older keys, and clear away what was written under them."""
 
+    def release(self, name: str, holder: str) -> None:
+        self.release_many([(name, holder)])
+
     def add_tags(self, keys: Sequence[str], tags: Sequence[str], at: float | None = None) -> None:
         self.rewrite(keys, lambda entry: None if (tagged := with_tags(entry, tags)) is entry else tagged, at)
 

@@ -64,9 +64,9 @@ class RecordCodec:
                 header = head[2:]
                 packed, cipher = self.keyring.open(header, body, kind), self.keyring.id_in(header)
                 if kind == _ZIPPED_AND_SEALED:
-                    packed = _inflate(packed)
+                    packed = zlib.decompressobj().decompress(packed, 2 * MAX_ENTRY_BYTES)
             elif kind == _ZIPPED and self.trusts_plain and head[2:] == xxh3_64_digest(body):
-                packed = _inflate(body)
+                packed = zlib.decompressobj().decompress(body, 2 * MAX_ENTRY_BYTES)
             else:
                 return None
             (
@@ -114,7 +114,3 @@ def _fields(entry: Entry, value: bytes) -> bytes:
 def _sealed(keyring: Keyring, kind: bytes, plain: bytes, size: int) -> Record:
     header, body = keyring.seal(plain, kind)
     return Record(kind + header, body, size)
-
-
-def _inflate(data: bytes) -> bytes:
-    return zlib.decompressobj().decompress(data, 2 * MAX_ENTRY_BYTES)

@@ -22,7 +22,6 @@ class SampledPolicy:
         return self._ghosts.get(key)
 
     def used(self, key: str, size: int, cost: float, now: float) -> None:
-        """A row has been hit."""
         self._policy.observe(key, size, cost, now * 1000)
 
     def victims(self, rows: Sequence[Row[str]], num_bytes: int, now: float) -> list[str]:

@@ -36,7 +36,8 @@ class FeedCodec:
         rows: list[tuple[int, str | bytes, str | float]] = []
         for change in changes:
             if isinstance(change, Purged):
-                rows.append((_PURGED, self._mask(change.selector), change.at))
+                nonce, selector = os.urandom(_NONCE_BYTES), msgspec.msgpack.encode(change.selector)
+                rows.append((_PURGED, nonce + self._xor(nonce, selector), change.at))
             elif isinstance(change, Lost):
                 rows.append((_LOST, "", ""))
             else:
@@ -53,17 +54,11 @@ class FeedCodec:
 
     def _change(self, kind: int, subject: str | bytes, detail: str | float) -> Change:
         if kind == _PURGED and isinstance(subject, bytes):
-            return Purged(self._unmask(subject), float(detail))
+            selector = self._xor(subject[:_NONCE_BYTES], subject[_NONCE_BYTES:])
+            return Purged(msgspec.msgpack.decode(selector, type=Selector), float(detail))
         if kind in (_WRITTEN, _REMOVED):
             return (Written if kind == _WRITTEN else Removed)(str(subject), str(detail))
         return Lost()
-
-    def _mask(self, selector: Selector) -> bytes:
-        nonce = os.urandom(_NONCE_BYTES)
-        return nonce + self._xor(nonce, msgspec.msgpack.encode(selector))
-
-    def _unmask(self, data: bytes) -> Selector:
-        return msgspec.msgpack.decode(self._xor(data[:_NONCE_BYTES], data[_NONCE_BYTES:]), type=Selector)
 
     def _xor(self, nonce: bytes, data: bytes) -> bytes:
         stream = blake3(nonce, key=self._key).digest(len(data))

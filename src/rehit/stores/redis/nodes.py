@@ -94,7 +94,8 @@ class Node:
 
     def _connect(self, long_timeout: bool) -> Connection:
         timeout = self._address.timeout_seconds * (_LONG_TIMEOUT_FACTOR if long_timeout else 1)
-        connection: Connection = (SSLConnection if self._address.uses_tls else Connection)(
+        kind: type[Connection] = SSLConnection if self._address.uses_tls else Connection
+        return kind(
             host=self.endpoint[0],
             port=self.endpoint[1],
             protocol=2,
@@ -103,7 +104,6 @@ class Node:
             socket_read_size=1 << 16,
             **self._address.connection,
         )
-        return connection
 
 
 class Nodes:

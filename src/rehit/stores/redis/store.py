@@ -132,9 +132,6 @@ class RedisStore(PersistentStore):
         command = self._shards.script(scripts.LEASE, shard_of(name), holder, life, name=f"lease:{name}")
         return bool(self._nodes.run([command], long_timeout=False)[0])
 
-    def release(self, name: str, holder: str) -> None:
-        self.release_many([(name, holder)])
-
     def release_many(self, leases: Sequence[tuple[str, str]]) -> None:
         script = self._shards.script
         self._nodes.run(
@@ -173,12 +170,9 @@ class RedisStore(PersistentStore):
         self._session.set_clock()
         self._session.tombstones.forget_old(self._session.now())
         resurfaced, self._resurfaced = self._resurfaced, set()
-        still_purged = [
-            key
-            for key, value in self._read(list(resurfaced), long_timeout=True).items()
-            if self._is_purged(value)
-        ]
-        removed = [gone for gone, _ in self._shards.erase(still_purged)]
+        for key, value in self._read(list(resurfaced), long_timeout=True).items():
+            self._entry(key, value)  # notes it again, unless it has been written anew
+        removed = [gone for gone, _ in self._shards.erase(resurfaced & self._resurfaced)]
         self._limits.keep_up(self._session.now(), removed)
         self._announce(removed)
 
@@ -218,16 +212,8 @@ class RedisStore(PersistentStore):
             written_at, labels, head, body = unpack(value or b"")
         except ValueError:
             return None
-        purges = self._session.tombstones
-        if written_at < purges.latest and purges.matches(labels.decode("latin-1"), written_at):
+        if self._session.tombstones.matches(labels.decode("latin-1"), written_at):
             self._resurfaced.add(key)
             return None
         entry = self.codec.decode(key, head, body)
         return entry if entry and entry.is_kept(self._clock()) else None
-
-    def _is_purged(self, value: bytes | None) -> bool:
-        try:
-            written_at, labels, _, _ = unpack(value or b"")
-        except ValueError:
-            return False
-        return self._session.tombstones.matches(labels.decode("latin-1"), written_at)

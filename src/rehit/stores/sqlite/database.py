@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -210,14 +210,10 @@ class Database:
 
     @contextmanager
     def _all_lanes(self) -> Iterator[None]:
-        with self._writer.lock:
-            for lane in self._readers:
-                lane.lock.acquire()
-            try:
-                yield
-            finally:
-                for lane in self._readers:
-                    lane.lock.release()
+        with ExitStack() as held:
+            for lane in self._lanes:
+                held.enter_context(lane.lock)
+            yield
 
 
 def insert_rows(connection: sqlite3.Connection, template: str, rows: Sequence[Sequence[object]]) -> None:

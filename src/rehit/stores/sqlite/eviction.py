@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from rehit.core.entry import Entry
@@ -24,26 +24,18 @@ _FIELDS = "slots.slot AS slot, size, cost, hits, used_at"
 class Evictor:
     """Chooses and removes entries when the store or a tenant is over its limit.
 
-    Any thread may call `note_uses`. The rest runs inside a write transaction, so in one thread at a time.
+    Any thread may call `note_use`. The rest runs inside a write transaction, so in one thread at a time.
     """
 
     def __init__(self, options: StoreOptions) -> None:
         self._options = options
         self._policy = SampledPolicy(options.eviction, options.max_bytes)
-        self._uses: deque[tuple[int, int, float, float]] = deque(maxlen=_MAX_UNSAVED_USES)
+        self.uses: deque[tuple[int, int, float, float]] = deque(maxlen=_MAX_UNSAVED_USES)
         self._hands: dict[tuple[str | None, str], int] = {}
         self._latest = 0.0
 
-    @property
-    def num_unsaved_uses(self) -> int:
-        return len(self._uses)
-
     def note_use(self, slot: int, entry: Entry) -> None:
-        self._uses.append((slot, entry.size, worth(entry.cost, entry.seconds), time.time()))
-
-    def note_uses(self, entries: Sequence[Entry]) -> None:
-        for entry in entries:
-            self.note_use(slot_of(entry.key), entry)
+        self.uses.append((slot, entry.size, worth(entry.cost, entry.seconds), time.time()))
 
     def history_for(self, slot: int, entry: Entry, size: int) -> tuple[float, int, float]:
         """The cost, hits and time of last use that a new row starts with."""
@@ -53,8 +45,8 @@ class Evictor:
 
     def save_uses(self, batch: Batch) -> None:
         uses: dict[int, list[Any]] = {}
-        for _ in range(len(self._uses)):
-            slot, size, cost, at = self._uses.popleft()
+        for _ in range(len(self.uses)):
+            slot, size, cost, at = self.uses.popleft()
             self._policy.used(f"{slot:016x}", size, cost, at)
             if use := uses.get(slot):
                 use[1] += 1

@@ -26,7 +26,7 @@ from rehit.stores.sqlite.schema import as_json, slot_of
 
 _RECORDS = "FROM slots JOIN entries ON id = entry WHERE slots.slot"
 _BYTES = "CAST(head AS BLOB), CAST(body AS BLOB)"  # whatever damage has made of them
-_GET_ONE = f"SELECT {_BYTES} {_RECORDS} = ?"
+_GET_ONE = f"SELECT slots.slot, {_BYTES} {_RECORDS} = ?"
 _GET_MANY = f"SELECT slots.slot, {_BYTES} {_RECORDS} {IN_LIST}"
 _NO_FILE = "0:"  # a cursor
 _SCAN_ROWS = 200
@@ -61,30 +61,23 @@ class SqliteStore(PersistentStore):
         self._database.ensure_open()
 
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
-        now, decode, note_use = self._clock(), self.codec.decode, self._evictor.note_use
-        if len(keys) == 1:
-            slot = slot_of(keys[0])
-            for head, body in self._database.read(_GET_ONE, (slot,)):
-                entry = decode(keys[0], head, body)
-                if entry and (now < entry.keep_until or entry.pinned):
-                    note_use(slot, entry)
-                    return [entry]
-            return [None]
         slots = list(map(slot_of, keys))
-        rows = {row[0]: row for row in self._database.read(_GET_MANY, (as_json(slots),))}
-        found: list[Entry | None] = []
-        for key, slot in zip(keys, slots, strict=True):
-            row = rows.get(slot)
-            entry = decode(key, row[1], row[2]) if row else None
-            if entry and (now < entry.keep_until or entry.pinned):
-                note_use(slot, entry)
-                found.append(entry)
-            else:
-                found.append(None)
+        if len(slots) == 1:
+            rows = self._database.read(_GET_ONE, slots)
+        else:
+            rows = self._database.read(_GET_MANY, (as_json(slots),))
+        records, now = {row[0]: row for row in rows}, self._clock()
+        found: list[Entry | None] = [None] * len(keys)
+        for index, slot in enumerate(slots):
+            row = records.get(slot)
+            if row and (entry := self.codec.decode(keys[index], row[1], row[2])) and entry.is_kept(now):
+                self._evictor.note_use(slot, entry)
+                found[index] = entry
         return found
 
     def touch(self, entries: Sequence[Entry]) -> None:
-        self._evictor.note_uses(entries)
+        for entry in entries:
+            self._evictor.note_use(slot_of(entry.key), entry)
 
     def put_many(self, entries: Sequence[Entry]) -> list[bool]:
         if not entries:
@@ -165,9 +158,6 @@ class SqliteStore(PersistentStore):
 
     def lease(self, name: str, holder: str, seconds: float) -> bool:
         return self._leases.take(name, holder, seconds)
-
-    def release(self, name: str, holder: str) -> None:
-        self._leases.release([(name, holder)])
 
     def release_many(self, leases: Sequence[tuple[str, str]]) -> None:
         self._leases.release(leases)
@@ -281,7 +271,7 @@ class SqliteStore(PersistentStore):
         return True
 
     def _save_uses(self) -> None:
-        if self._evictor.num_unsaved_uses:
+        if self._evictor.uses:
             with self._batch() as batch:
                 self._evictor.save_uses(batch)
 

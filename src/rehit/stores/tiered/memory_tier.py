@@ -1,7 +1,6 @@
 """The memory tier: the entries that this process used last."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 
 from rehit.core.entry import Entry, Layer
 
@@ -19,8 +18,7 @@ class MemoryTier:
 
     def add(self, entry: Entry) -> None:
         entries, size = self.entries, entry.size
-        if old := entries.pop(entry.key, None):
-            self._bytes -= old.size
+        self.drop(entry.key)
         # The engine's pool is the memory tier of KV pages.
         if size * 4 <= self._max_bytes and entry.layer != Layer.KV:
             entries[entry.key] = entry
@@ -31,10 +29,6 @@ class MemoryTier:
     def drop(self, key: str) -> None:
         if old := self.entries.pop(key, None):
             self._bytes -= old.size
-
-    def drop_where(self, condition: Callable[[Entry], bool]) -> None:
-        for entry in list(filter(condition, list(self.entries.values()))):
-            self.drop(entry.key)
 
     def clear(self) -> None:
         self.entries.clear()

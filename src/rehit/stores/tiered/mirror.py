@@ -129,7 +129,8 @@ class Mirror:
         if selector.key is not None and selector == Selector(key=selector.key):
             self.tier.drop(selector.key)  # its children follow as Removed
         else:
-            self.tier.drop_where(selector.matches)
+            for entry in filter(selector.matches, list(self.tier.entries.values())):
+                self.tier.drop(entry.key)
         for entry in [e for e in self.pending.values() if e.created_at < purge.at and selector.matches(e)]:
             self.unqueue(entry.key)
             self.tier.drop(entry.key)

@@ -90,14 +90,10 @@ class TieredStore(Store):
         if wall_clock() > mirror.trusted_until and not self._catch_up():
             return [None] * len(keys)
         version = mirror.version
-        found: list[Entry | None]
-        if len(keys) == 1 and keys[0] not in self._hot and keys[0] not in mirror.pending:
-            found, missing = [None], keys
-        else:
-            found = list(map(self._held, keys))
-            missing = [key for key, entry in zip(keys, found, strict=True) if entry is None]
-            if not missing:
-                return found
+        found = list(map(self._held, keys))
+        missing = [key for key, entry in zip(keys, found, strict=True) if entry is None]
+        if not missing:
+            return found
         try:
             read = self.backing.get_many(missing)
         except Exception as error:
