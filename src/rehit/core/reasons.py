@@ -24,8 +24,11 @@ class Reason(StrEnum):
     DISSIMILAR = "dissimilar"
     GUARDED = "guarded"
     RISKY = "risky"
+    REJECTED = "rejected"
+    UNPROFITABLE = "unprofitable"
     AUDIT = "audit"
     TOO_LONG = "too-long"
+    UNKNOWN_SCRIPT = "unknown-script"
     EMBEDDER_ERROR = "embedder-error"
     JUDGE_ERROR = "judge-error"
 
