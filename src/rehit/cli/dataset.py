@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--field", help="the field that holds the text or the messages (default: text)")
     add("--format", choices=FORMATS, default="auto", help="rows with fields, or the unit of plain text")
     add("--encoding", help="for files that are not Unicode, such as cp1252")
-    add("--chat", action="store_true", help="rows are conversations, by default in the field messages")
+    add("--chat", action="store_true", help="rows are conversations: messages, ShareGPT or Alpaca")
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the tokenizer's own")
     add("--no-eos", dest="eos", action="store_false", help="add no end-of-text token after each document")
     add("--map", metavar="FILE.py:FUNCTION", help="makes text, messages or None of a row; or MODULE:FUNCTION")

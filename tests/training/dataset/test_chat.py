@@ -68,10 +68,8 @@ def test_masks_survive_packing_beside_plain_text(build, tokenizer, tmp_path, sma
     whole = [
         label for item in TokenDataset(tmp_path / "out", labels=True) for label in item["labels"].tolist()
     ]
-    packed = [
-        label for item in TokenDataset(tmp_path / "out", 7, labels=True) for label in item["labels"].tolist()
-    ]
-    assert packed == whole[: len(whole) // 7 * 7]
+    data = TokenDataset(tmp_path / "out", 70, packing="concat")
+    assert [label for item in data for label in item["labels"].tolist()] == whole[: len(whole) // 70 * 70]
     assert learned(tokenizer, TokenDataset(tmp_path / "out", labels=True)[1]) == "the cache<|eos|>"
 
 
@@ -101,3 +99,32 @@ def test_a_missing_or_broken_template_is_not_a_row_to_skip(build, tokenizer_file
         build_dataset(path, tokenizer_file, tmp_path / "out", skip_bad=True)
     with pytest.raises(ConfigError, match="not valid Jinja"):
         build(path, chat_template="{% for", skip_bad=True)
+
+
+def test_the_mask_holds_with_default_arguments(build, tokenizer, tmp_path):
+    out = build(write_jsonl(tmp_path / "a.jsonl", [CHAT] * 3, "messages"), chat=True).out
+    for data in (TokenDataset(out), TokenDataset(out, 128)):
+        assert [learned(tokenizer, item) for item in data] == ["café 猫<|end|>\n12 .<|end|>\n"] * 3
+    assert next(iter(TokenDataset(out, 128).loader(3))).keys() == {"input_ids", "labels", "attention_mask"}
+    assert TokenDataset(out, 16, labels=False)[0].shape == (16,)
+
+
+@pytest.mark.parametrize("packing", [None, "whole", "concat"])
+def test_conversations_longer_than_a_row_are_counted_and_refused(build, tokenizer, tmp_path, packing):
+    def chat(question, answer):
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+    chats = [chat("the", "12"), chat("cache " * 200, "3.5"), chat("each", "stale " * 200)]
+    out = build(write_jsonl(tmp_path / "a.jsonl", chats, "messages"), chat=True).out
+    with pytest.raises(
+        ConfigError, match=r"2 of 3 conversations are longer than seq_len=40; the longest has"
+    ):
+        TokenDataset(out, 40, packing=packing)
+    cut = TokenDataset(out, 40, packing=packing, too_long="truncate")
+    assert cut.num_too_long == 2 and all((item["labels"][1:] != -100).any() for item in cut)
+    if packing != "concat":
+        assert len(cut) == 2
+        kept = TokenDataset(out, 40, packing=packing, too_long="drop", shuffle=True)
+        assert [learned(tokenizer, item) for item in kept] == ["12<|end|>\n"]
+        with pytest.raises(ConfigError, match="no row is left"):
+            TokenDataset(out, 3, packing=packing, too_long="truncate")

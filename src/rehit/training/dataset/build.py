@@ -30,7 +30,7 @@ from rehit.training.dataset.writer import ShardWriter
 
 log = logging.getLogger("rehit")
 
-_READER_VERSION = 1  # raise it when the same file and settings would give different documents
+_READER_VERSION = 2  # raise it when the same file and settings would give different documents
 _SKIPPED_SHOWN = 5
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
 

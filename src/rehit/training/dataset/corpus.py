@@ -37,8 +37,9 @@ class Corpus:
                 raise self._damaged(number)
         # Map the shards now, so that they stay readable if a rebuild deletes their files.
         self._shards: dict[int, Shard] = {}
-        for number in range(min(len(paths), _MAX_MAPPED)):
-            self._shard(number)
+        self.has_masks = False
+        for number in range(len(paths)):
+            self.has_masks |= self._shard(number).has_masks
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_shards": {}}
@@ -76,6 +77,11 @@ class Corpus:
             for number, start in enumerate(self._starts[:-1])
         )
         return np.concatenate([np.zeros(1, np.int64), *ends])
+
+    def has_label(self, start: int, length: int) -> bool:
+        """Whether a row has anything to learn. Its first token is never predicted."""
+        _, in_loss = self.read([start], length, with_masks=True)
+        return in_loss is not None and bool(in_loss[1:].any())
 
     def _shard(self, number: int) -> Shard:
         shard = self._shards.get(number)

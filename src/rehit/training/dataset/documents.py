@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from rehit.core.errors import ConfigError, InputError
 from rehit.core.units import format_size
-from rehit.files.json_rows import parse_json
+from rehit.files.columns import Names
 from rehit.files.reading import format_of, read_rows
 from rehit.files.rows import BadRow, OnBad, Row, excerpt
 from rehit.files.source import Progress, open_source, suffix_of
 from rehit.files.text import MAX_LINE_BYTES, lines_of
-from rehit.training.dataset.chat import ChatRenderer
+from rehit.training.dataset.chat.formats import BESIDE_MESSAGES, CHAT_COLUMNS, read_conversation
+from rehit.training.dataset.chat.renderer import ChatRenderer
 from rehit.training.dataset.encoding import Document
 from rehit.training.dataset.options import BuildOptions
 from rehit.training.dataset.tokenizer import TokenizerSpec
@@ -24,6 +24,7 @@ _TEXT_SUFFIXES = (".txt", ".text", ".md")
 class DocumentReader:
     def __init__(self, spec: TokenizerSpec, options: BuildOptions) -> None:
         self._spec, self._options, self._field = spec, options, options.field_name
+        self._takes_any_form = options.chat and not options.field
 
     @cached_property
     def _chat(self) -> ChatRenderer:
@@ -49,11 +50,12 @@ class DocumentReader:
             unit = "rows" if has_rows or options.chat else "lines"
         if unit != "rows":
             return self._text_rows(path, name, unit, progress, on_bad)
-        wanted: dict[str, tuple[()]] = {self._field: ()}
+        required: Names = {} if self._takes_any_form else {self._field: ()}
+        optional = CHAT_COLUMNS if self._takes_any_form else BESIDE_MESSAGES
         return read_rows(
             path,
-            required=None if options.map else wanted,
-            optional=None if options.map else {"tools": ()},  # a map function gets the file's own names
+            required=None if options.map else required,  # a map function gets the file's own names
+            optional=None if options.map else optional,
             name=name,
             encoding=options.encoding,
             progress=progress,
@@ -98,15 +100,11 @@ class DocumentReader:
         value = row.fields.get(field)
         if isinstance(value, str) and not self._options.chat:
             return Document(_encodable(row, value)) if value and not value.isspace() else None
-        value = row.value(field)
         try:
-            # A table's cell holds JSON as text.
-            turns = parse_json(value) if isinstance(value, str) else value
-            if not isinstance(turns, list):
-                wanted = "a list of messages" if self._options.chat else "text or a list of messages"
-                raise ValueError(f"{field!r} must be {wanted}, not {excerpt(value)}")
-            tools: Any = row.fields.get("tools") if row.has("tools") else None
-            document = self._chat.render(turns, parse_json(tools) if isinstance(tools, str) else tools)
+            if not self._takes_any_form and not isinstance(value := row.value(field), str | list):
+                raise ValueError(f"{field!r} must be text or a list of messages, not {excerpt(value)}")
+            conversation = read_conversation(row.fields, None if self._takes_any_form else field)
+            document = self._chat.render(conversation)
         except (ConfigError, InputError):
             raise
         except ValueError as error:

@@ -84,6 +84,10 @@ class Shard:
         self.ends: NDArray[np.uint32] = np.ndarray((documents,), "<u4", data, ends_at)
         self._bits = data[ends_at + 4 * documents : -_CHECKSUM_BYTES] if has_masks else None
 
+    @property
+    def has_masks(self) -> bool:
+        return self._bits is not None
+
     def in_loss(self, start: int, stop: int) -> NDArray[np.bool_]:
         if self._bits is None:
             return np.ones(stop - start, bool)

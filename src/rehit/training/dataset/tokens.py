@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rehit.core.errors import ConfigError
 from rehit.library.checks import checked_count
@@ -18,17 +19,21 @@ from rehit.training.torch_adapter import is_accelerate_running
 
 _IGNORED = -100  # the label that PyTorch's losses leave out
 _PACKINGS = ("concat", "whole", "none")
+_TOO_LONG = ("refuse", "drop", "truncate")
 _BLOCK = 4096  # positions that are shuffled at a time
 
 
 class TokenDataset(torch.utils.data.Dataset):
     """Serves the output of `rehit dataset build` to PyTorch.
 
-    An item is a tensor of ids or, with `labels`, a model's inputs.
+    An item is a tensor of ids or, with `labels`, a model's inputs. Conversations have labels by default.
 
-    `packing` fills rows of `seq_len`: "concat" cuts the corpus into them and drops the remainder; "whole"
-    takes as many whole documents as fit; "none" takes one. The last two pad a row, and truncate a document
-    that is longer than one. With no `seq_len`, an item is one document, however long.
+    `packing` fills rows of `seq_len`: "concat", the default for text, cuts the corpus into them and drops the
+    remainder; "whole" takes as many whole documents as fit; "none", the default for conversations, takes one.
+    The last two pad a row. With no `seq_len`, an item is one document, however long.
+
+    `too_long` says what to do with documents longer than a row, which `num_too_long` counts. By default,
+    text is truncated and conversations are refused.
 
     With `shuffle`, the order depends only on `seed` and the epoch, and each rank sees its own share of it.
     """
@@ -38,8 +43,9 @@ class TokenDataset(torch.utils.data.Dataset):
         path: str | os.PathLike[str],
         seq_len: int | None = None,
         *,
-        packing: Literal["concat", "whole", "none"] = "concat",
-        labels: bool = False,
+        packing: Literal["concat", "whole", "none"] | None = None,
+        labels: bool | None = None,
+        too_long: Literal["refuse", "drop", "truncate"] | None = None,
         shuffle: bool = False,
         seed: int = 0,
         rank: int | None = None,
@@ -48,22 +54,24 @@ class TokenDataset(torch.utils.data.Dataset):
     ) -> None:
         if seq_len is not None:
             seq_len = checked_count("seq_len", seq_len)
-        if packing not in _PACKINGS:
-            raise ConfigError(f"packing must be one of {', '.join(_PACKINGS)}, not {packing!r}")
+        for name, given, choices in (("packing", packing, _PACKINGS), ("too_long", too_long, _TOO_LONG)):
+            if given not in (None, *choices):
+                raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {given!r}")
         if not hasattr(seed, "__index__"):
             raise ConfigError(f"seed must be a whole number, the same on every rank, not {seed!r}")
         if (rank, world_size) != (None, None) and (rank is None or not 0 <= rank < (world_size or 0)):
             raise ConfigError(f"rank must be 0 or more and below world_size, not {rank} of {world_size}")
         self._corpus = Corpus(path, verify)
         self.fingerprint, self.num_tokens = self._corpus.fingerprint, self._corpus.num_tokens
-        self.seq_len, self._labels = seq_len, labels
-        self._packing = packing if seq_len else "none"
+        self.seq_len, self._labels = seq_len, self._corpus.has_masks if labels is None else labels
+        is_masked = self._labels and self._corpus.has_masks
+        self._packing = (packing or ("none" if is_masked else "concat")) if seq_len else "none"
         self._seed = seed if shuffle else None
         self._given_share = None if rank is None or world_size is None else (rank, world_size)
         self._parents_share: tuple[int, int] | None = None  # for a spawned worker, which is in no group
         self._cursor = torch.zeros(2, dtype=torch.int64).share_memory_()  # persistent workers see it change
         self._block: tuple[int, int, list[int]] = (0, 0, [])  # an epoch, a position, and the rows from there
-        if seq_len and packing == "concat":
+        if seq_len and self._packing == "concat":
             self._num_rows = self.num_tokens // seq_len
             if not self._num_rows:
                 raise ConfigError(
@@ -75,6 +83,40 @@ class TokenDataset(torch.utils.data.Dataset):
                 whole_document_rows(self._bounds, seq_len) if seq_len and packing == "whole" else None
             )
             self._num_rows = len(self._bounds if self._firsts is None else self._firsts) - 1
+        self.num_too_long = 0
+        self._kept: NDArray[np.int64] | None = None  # the rows that are served, if some are left out
+        if seq_len and (is_masked or too_long or self._packing != "concat"):
+            self._handle_too_long(seq_len, too_long or ("refuse" if is_masked else "truncate"), is_masked)
+
+    def _handle_too_long(self, seq_len: int, action: str, is_masked: bool) -> None:
+        is_concat = self._packing == "concat"
+        if is_concat and action == "drop":
+            raise ConfigError(
+                'too_long="drop" leaves out whole documents, so it needs packing "whole" or "none"'
+            )
+        bounds = self._corpus.document_bounds() if is_concat else self._bounds
+        lengths = np.diff(bounds)
+        self.num_too_long = int((lengths > seq_len).sum())
+        found = (
+            f"{self.num_too_long:,} of {len(lengths):,} {'conversations' if is_masked else 'documents'} are "
+            f"longer than seq_len={seq_len}; the longest has {lengths.max():,} tokens"
+        )
+        if self.num_too_long and action == "refuse":
+            raise ConfigError(f'{found}. Raise seq_len, or pass too_long="drop" or "truncate"')
+        if not self.num_too_long or (action == "truncate" and not is_masked):
+            return
+        if is_concat:
+            starts, is_cut = np.arange(self._num_rows) * seq_len, np.ones(self._num_rows, bool)
+        else:
+            edges = bounds if self._firsts is None else bounds[self._firsts]
+            starts, is_cut = edges[:-1], np.diff(edges) > seq_len
+        is_kept = ~is_cut
+        if action == "truncate":  # the loss of a row without a label is NaN
+            is_kept[is_cut] = [self._corpus.has_label(start, seq_len) for start in starts[is_cut].tolist()]
+        self._kept = np.flatnonzero(is_kept)
+        self._num_rows = len(self._kept)
+        if not self._num_rows:
+            raise ConfigError(f"{found}, and no row is left to learn from. Raise seq_len")
 
     def set_epoch(self, epoch: int, consumed: int = 0) -> None:
         """Call it before each epoch. To resume, pass how many of its rows all ranks have consumed."""
@@ -147,6 +189,8 @@ class TokenDataset(torch.utils.data.Dataset):
 
     def _batch(self, indices: Sequence[int]) -> Arrays:
         rows, length = self._rows_at(indices), self.seq_len
+        if self._kept is not None:
+            rows = self._kept[rows].tolist()
         if self._packing != "concat" or not length:
             items = [self._documents(row) for row in rows]
             arrays = {name: np.stack([item[name] for item in items]) for name in items[0]}

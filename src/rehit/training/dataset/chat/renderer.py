@@ -6,17 +6,18 @@ from typing import Any
 import msgspec
 
 from rehit.core.errors import ConfigError
+from rehit.training.dataset.chat.abilities import Abilities
+from rehit.training.dataset.chat.formats import Conversation, Message
 from rehit.training.dataset.encoding import Document, Spans
 from rehit.training.dataset.tokenizer import TokenizerSpec
 
-_ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
 _MARKS_ANSWERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _PLACEHOLDER = "\ue000"
 
-_Messages = list[dict[str, Any]]
-
 
 class ChatRenderer:
+    """Turns conversations into documents in which only the assistant's turns count in the loss."""
+
     def __init__(self, spec: TokenizerSpec, template: str | None) -> None:
         from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -30,17 +31,21 @@ class ChatRenderer:
         added = msgspec.json.decode(spec.pipeline).get("added_tokens", [])
         specials = sorted((re.escape(token["content"]) for token in added), key=len, reverse=True)
         self._end_of_turn = re.compile(rf"(?:\s*(?:{'|'.join(specials)}))?" if specials else "")
+        self._abilities = Abilities.of(lambda conversation: self._render(*conversation)[0])
 
-    def render(self, turns: list[Any], tools: Any = None) -> Document:
+    def render(self, conversation: Conversation) -> Document:
         """A ValueError says what is wrong with the conversation."""
-        messages = [_message(number, turn) for number, turn in enumerate(turns, start=1)]
-        turns_of_assistant = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        if not turns_of_assistant:
+        messages, tools = self._abilities.fit(conversation)
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        learned = [index for index in turns if messages[index].get("weight") != 0]
+        if not learned:
             raise ValueError("the conversation has no assistant message to learn from")
-        text, answers = self._render(messages, tools)
-        return Document(text, answers or [self._answer(text, messages, i, tools) for i in turns_of_assistant])
+        text, marked = self._render(messages, tools)
+        if marked and learned == turns:
+            return Document(text, marked)
+        return Document(text, [self._answer(text, messages, index, tools) for index in learned])
 
-    def _render(self, messages: _Messages, tools: Any, is_prompt: bool = False) -> tuple[str, Spans]:
+    def _render(self, messages: list[Message], tools: Any, is_prompt: bool = False) -> tuple[str, Spans]:
         from jinja2 import TemplateSyntaxError
 
         template = self._tool_template if tools else self._template
@@ -62,7 +67,7 @@ class ChatRenderer:
             raise ValueError(f"the chat template refuses the conversation: {error}") from None
         return texts[0], spans[0] if is_marked else []
 
-    def _answer(self, text: str, messages: _Messages, index: int, tools: Any) -> tuple[int, int]:
+    def _answer(self, text: str, messages: list[Message], index: int, tools: Any) -> tuple[int, int]:
         """The span of one assistant turn in `text`, from the end of its prompt to the end of the turn."""
         if index:
             prompt = self._render(messages[:index], tools, is_prompt=True)[0]
@@ -85,16 +90,3 @@ class ChatRenderer:
 def _shared_length(first: str, second: str) -> int:
     differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
-
-
-def _message(number: int, turn: Any) -> dict[str, Any]:
-    if isinstance(turn, dict) and "role" not in turn and {"from", "value"} <= turn.keys():
-        turn = {"role": turn["from"], "content": turn["value"]}
-    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
-        raise ValueError(f"message {number} must be an object with a role and a content")
-    if not isinstance(turn.get("content"), str | list) and not turn.get("tool_calls"):
-        raise ValueError(f"message {number} has no content")
-    role = turn["role"].strip().lower()
-    # Parquet gives every message the fields of all the others, as nulls.
-    given = {name: value for name, value in turn.items() if value is not None}
-    return {"content": "", **given, "role": _ROLES.get(role, role)}

@@ -1,0 +1,1 @@
+"""Conversations: read from the forms that people store, and rendered with a mask for the loss."""
