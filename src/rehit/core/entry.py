@@ -25,8 +25,9 @@ class Layer:
     SEMANTIC: Final = "semantic"  # question vectors and labels
     SKETCH: Final = "sketch"  # perceptual hashes
     ROUTE: Final = "route"  # which replica took a prompt
+    READS: Final = "reads"  # which files and environment variables a cached function read
 
-    AUXILIARY: Final = (SEMANTIC, SKETCH, ROUTE)  # bookkeeping, which counts of entries leave out
+    AUXILIARY: Final = (SEMANTIC, SKETCH, ROUTE, READS)  # bookkeeping, left out of counts of entries
 
 
 class Scope(msgspec.Struct, frozen=True):

@@ -2,12 +2,18 @@
 
 import inspect
 import operator
+import os
 from collections.abc import Iterable
 from typing import Any
 
 from rehit.core.entry import INTERNAL_TAG
 from rehit.core.errors import ConfigError
 from rehit.pipeline.request.controls import MAX_LABEL_CHARS, MAX_TAGS
+
+
+def is_disabled() -> bool:
+    """Whether REHIT_DISABLE is set. If so, every library cache calls straight through."""
+    return os.environ.get("REHIT_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def is_async(function: Any) -> bool:
