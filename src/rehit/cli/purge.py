@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import Any
 
-from rehit.admin.purging import FILTERS, purge, purge_report
+from rehit.admin.purging import FILTERS, purge_and_report
 from rehit.cli.common import print_result, settings_from, store_name
 from rehit.cli.remote import add_target_arguments, ask, target_url
 
@@ -12,9 +12,10 @@ _HELP = {
     "key": "one entry, by the key in Cache-Status",
     "tag": "entries with this tag",
     "namespace": "entries in this namespace",
-    "model": "entries of this model",
+    "model": "entries of this model, except pinned ones",
     "tenant": "entries of this tenant, as `rehit inspect` shows it",
     "credential": "all that this API key has left; - reads it from standard input",
+    "user": "all that this end user has left, by the name that requests gave",
 }
 
 
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     filters = parser.add_argument_group("what to erase (an entry must match every filter)")
     for name in FILTERS:
         filters.add_argument(f"--{name}", action=_Once, help=_HELP[name])
+    filters.add_argument("--pinned", action="store_true", help="with --model: its pinned entries too")
     filters.add_argument("--all", action="store_true", help="everything")
     add_target_arguments(parser)
 
@@ -38,9 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.credential == "-":
         args.credential = sys.stdin.readline().strip()
-    filters = {name: getattr(args, name) for name in (*FILTERS, "all")}
-    report = ask(args, "purge", "purged", lambda store: purge_report(purge(store, **filters)), filters)
+    filters = {name: getattr(args, name) for name in (*FILTERS, "pinned", "all")}
+    filters = {name: value for name, value in filters.items() if value not in (None, False)}
+    report = ask(args, "purge", "purged", lambda store: purge_and_report(store, **filters), filters)
     layers = ", ".join(f"{count:,} {layer}" for layer, count in report["layers"].items())
     purged = f"{report['purged']:,}" + (f" ({layers})" if layers else "")
     place = target_url(args) or store_name(settings_from(args).store)
-    print_result(args, report, f"Purged {purged} from {place}")
+    text = f"Purged {purged} from {place}"
+    if spared := report.get("pinned_spared"):
+        text += f"\nSpared {spared:,} pinned. Add --pinned to erase those too."
+    print_result(args, report, text)

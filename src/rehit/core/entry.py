@@ -8,6 +8,7 @@ ANONYMOUS: Final = "anonymous"
 FOREVER: Final = 1e12  # a time that never comes; unlike infinity, JSON can hold it
 INTERNAL_TAG: Final = "rehit:"  # tags that rehit adds itself start with this; users' tags may not
 FAQ_TAG: Final = f"{INTERNAL_TAG}faq"  # marks the operator's pinned rows
+USER_TAG: Final = f"{INTERNAL_TAG}user:"  # followed by the fingerprint of an end user
 OVERHEAD_BYTES: Final = 200  # what each entry counts toward a size limit, besides its value and request
 
 
@@ -86,6 +87,13 @@ class Selector(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     namespace: str | None = None
     model: str | None = None
     tags: tuple[str, ...] = ()
+    pinned: bool | None = None
+
+    @property
+    def is_erasure(self) -> bool:
+        """Whether it covers everything, or all that a tenant, credential, end user or namespace has."""
+        is_narrowed = any(field is not None for field in (self.key, self.layer, self.model, self.pinned))
+        return not is_narrowed and all(tag.startswith(INTERNAL_TAG) for tag in self.tags)
 
     def matches(self, entry: Entry) -> bool:
         return (
@@ -94,5 +102,6 @@ class Selector(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             and self.tenant in (None, entry.tenant)
             and self.namespace in (None, entry.namespace)
             and self.model in (None, entry.model)
+            and self.pinned in (None, entry.pinned)
             and all(tag in entry.tags for tag in self.tags)
         )

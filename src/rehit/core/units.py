@@ -3,6 +3,7 @@
 import math
 import re
 
+from rehit.core.entry import FOREVER
 from rehit.core.errors import ConfigError
 
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", re.ASCII)
@@ -15,6 +16,15 @@ for _power, _prefix in enumerate("kmgt", start=1):
 def parse_duration(value: str | float, name: str = "duration") -> float:
     """Seconds in `90s`, `12h`, `7d` or a bare number. `name` is what an error calls the value."""
     return _parse(value, _SECONDS, f"{name} must be a duration such as 90s, 12h or 7d")
+
+
+def parse_ttl(value: str | float, name: str = "ttl") -> float:
+    """A duration, or `never`, which is FOREVER."""
+    if isinstance(value, str) and value.strip().lower() == "never":
+        return FOREVER
+    return min(
+        _parse(value, _SECONDS, f"{name} must be a duration such as 90s, 12h or 7d, or never"), FOREVER
+    )
 
 
 def parse_size(value: str | float, name: str = "size") -> int:

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rehit import __version__
 from rehit.admin.inspection import find_entry, inspect
-from rehit.admin.purging import purge, purge_report
+from rehit.admin.purging import purge, purge_and_report, purge_report
 from rehit.core.errors import InputError, StoreError
 from rehit.gateway import metrics
 from rehit.gateway.dashboard.routes import api_routes, page_routes, read_json
@@ -36,6 +36,8 @@ class _Purge(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
     tenant: str | None = None
     credential: str | None = None
+    user: str | None = None
+    pinned: bool = False
     all: bool = False
 
 
@@ -107,7 +109,7 @@ class Admin:
 
     async def _purge(self, request: Request) -> Response:
         filters = msgspec.structs.asdict(await read_json(request, _Purge))
-        return JSONResponse(purge_report(await asyncio.to_thread(purge, self._store, **filters)))
+        return JSONResponse(await asyncio.to_thread(purge_and_report, self._store, **filters))
 
     async def _feedback(self, request: Request) -> Response:
         from rehit.semantic.feedback import take_feedback

@@ -1,6 +1,7 @@
 """`rehit.Cache`: the library's entry point."""
 
 import functools
+import logging
 import os
 import re
 import weakref
@@ -13,7 +14,7 @@ from rehit.admin import purging
 from rehit.core.entry import Layer
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
-from rehit.core.units import parse_duration
+from rehit.core.units import parse_ttl
 from rehit.library.checks import checked_namespace, checked_tags, is_async
 from rehit.library.fingerprint.identity import versioned
 from rehit.library.fingerprint.origins import qualified_name
@@ -28,6 +29,8 @@ from rehit.settings.sources import suggestion
 if TYPE_CHECKING:
     from rehit.library.clients.pipeline_thread import PipelineThread
     from rehit.library.vectors.embedder import AsyncEmbedder, Embedder
+
+logger = logging.getLogger("rehit")
 
 Client = TypeVar("Client")
 Duration = str | float | None
@@ -88,7 +91,7 @@ class Cache:
         from rehit.library.clients.wrap import wrap
 
         controls = {
-            b"rehit-ttl": "" if ttl is None else f"{parse_duration(ttl, 'ttl'):f}",
+            b"rehit-ttl": "" if ttl is None else f"{parse_ttl(ttl):f}",
             b"rehit-tags": ", ".join(checked_tags(tags)),
             b"rehit-namespace": self._namespace if namespace is None else checked_namespace(namespace),
         }
@@ -223,11 +226,24 @@ class Cache:
         model: str | None = None,
         tenant: str | None = None,
         credential: str | None = None,
+        user: str | None = None,
+        pinned: bool = False,
         all: bool = False,
     ) -> int:
-        """Erase the entries that match every filter given, in every layer and process. Returns how many."""
-        filters = dict(zip(purging.FILTERS, (key, tag, namespace, model, tenant, credential), strict=True))
-        return purging.total_of(purging.purge(self._store, **filters, all=all))
+        """Erase the entries that match every filter given, in every layer and process. Returns how many.
+
+        A purge by model spares pinned entries, unless `pinned` is true. In a cache that has a namespace,
+        `all` means all of that namespace.
+        """
+        values = (key, tag, namespace, model, tenant, credential, user)
+        filters = dict(zip(purging.FILTERS, values, strict=True))
+        if all and self._namespace and set(values) == {None}:
+            filters["namespace"], all = self._namespace, False
+            logger.warning("Only the namespace %r is purged, since this cache is in it.", self._namespace)
+        report = purging.purge_and_report(self._store, **filters, pinned=pinned, all=all)
+        if spared := report.get("pinned_spared"):
+            logger.warning("The purge spared %d pinned entries. Add pinned=True to erase them.", spared)
+        return int(report["purged"])
 
     def stats(self) -> dict[str, Any]:
         """What `rehit stats --json` prints: totals for every process that uses the store."""
@@ -262,7 +278,7 @@ class Cache:
         return PipelineThread(self._store, options, self._semantic)
 
     def _section(self, layer: str, model: str, ttl: Duration, tags: Iterable[str]) -> Section:
-        seconds = self._settings.ttl if ttl is None else parse_duration(ttl, "ttl")
+        seconds = self._settings.ttl if ttl is None else parse_ttl(ttl)
         return Section(self._store, layer, self._namespace, model, seconds, checked_tags(tags))
 
 

@@ -10,13 +10,13 @@ import msgspec
 
 from rehit.core.errors import ConfigError
 from rehit.core.prices import Price
-from rehit.core.units import format_size, parse_size
+from rehit.core.units import format_size, parse_size, parse_ttl
 from rehit.pipeline.options import Exclusion, Group, PipelineOptions, RefreshOptions
 from rehit.protocols.ignore import IgnoreRule
 from rehit.semantic.options import SemanticOptions
 from rehit.settings.sources import Duration, Flag, Size, build
 from rehit.stores.factory import default_folder, open_store
-from rehit.stores.options import StoreOptions
+from rehit.stores.options import DEFAULT_MAX_BYTES, StoreOptions
 from rehit.stores.tiered.store import TieredStore
 
 MAX_FILE_BYTES = 1_000_000
@@ -39,9 +39,11 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     store: Annotated[
         str, Flag("WHERE", "a folder, memory, or a redis://, rediss:// or redis+cluster:// URL")
     ] = ""
-    ttl: Annotated[Duration, Flag("TIME", "how long an entry lives (7d)")] = 7 * 86_400
+    ttl: Annotated[float, parse_ttl, Flag("TIME", "how long an entry lives, or never (7d)")] = 7 * 86_400
     keep_stale: Annotated[Duration, Flag("TIME", "how long after that it may be served as stale (1h)")] = 3600
-    max_size: Annotated[Size, Flag("SIZE", "the store's limit (1GB)")] = 10**9
+    max_size: Annotated[
+        int | None, parse_size, Flag("SIZE", "the store's limit, which it remembers (1GB for a new store)")
+    ] = None
     memory_size: Annotated[
         Size, Flag("SIZE", "the memory tier's limit, for each worker; 0 is off (64MB)")
     ] = 64 * 10**6
@@ -79,7 +81,8 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     def store_options(self) -> StoreOptions:
         quotas = {tenant: parse_size(size, f"quotas.{tenant}") for tenant, size in self.quotas.items()}
         return StoreOptions(
-            max_bytes=self.max_size,
+            max_bytes=DEFAULT_MAX_BYTES if self.max_size is None else self.max_size,
+            uses_stored_limit=self.max_size is None,
             memory_bytes=self.memory_size,
             eviction=self.eviction,
             compress=self.compress,

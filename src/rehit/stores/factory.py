@@ -36,7 +36,7 @@ def open_store(location: str | Path | None = None, options: StoreOptions | None 
 
     A wrong setting, secret or key raises ConfigError. A store that merely fails opens degraded, and recovers.
     """
-    options = options or StoreOptions()
+    options = options or StoreOptions(uses_stored_limit=True)
     policy_class(options.eviction)
     secret_text = _setting(options.secret, "REHIT_SECRET")
     key_text = _setting(options.encryption_key, "REHIT_ENCRYPTION_KEY")

@@ -8,13 +8,15 @@ import msgspec
 from rehit.core.entry import Layer
 from rehit.core.errors import ConfigError
 
+DEFAULT_MAX_BYTES = 1_000_000_000
 MAX_ENTRY_BYTES = 256_000_000  # under what SQLite and Redis take in one value
 
 _DEFAULT_SHARES: Mapping[str, float] = {Layer.ANSWER: 2}
 
 
 class StoreOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    max_bytes: int = 1_000_000_000
+    max_bytes: int = DEFAULT_MAX_BYTES
+    uses_stored_limit: bool = False  # no limit was stated, so the store's own goes before `max_bytes`
     memory_bytes: int = 64_000_000  # of the memory tier in each process; 0 turns it off
     eviction: str = "auto"
     layer_shares: dict[str, float] = {}  # weights by which layers divide a full store; see `share_of`

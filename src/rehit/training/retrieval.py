@@ -7,7 +7,7 @@ from typing import Any
 
 from rehit.core.entry import FOREVER, Entry, Layer
 from rehit.core.errors import ConfigError, InputError
-from rehit.core.units import parse_duration
+from rehit.core.units import parse_ttl
 from rehit.library.checks import checked_count
 from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.functions.result_types import ResultTypes
@@ -41,7 +41,7 @@ class RetrievalCache(Counted):
         self.retriever, self.index = retriever, index
         self.staleness: list[int] = []  # of each result of the last call, in steps
         self._search, self._max_stale_steps = search, max_stale_steps
-        seconds = FOREVER if ttl is None else parse_duration(ttl, "ttl")
+        seconds = FOREVER if ttl is None else parse_ttl(ttl)
         self._storage = Storage(store, max_size, Layer.RETRIEVAL, str(retriever), seconds, tags)
 
     @cached_property

@@ -52,7 +52,9 @@ class Storage:
             raise ConfigError("A rehit.Cache has a max_size of its own, so give none here")
         self._store: Any = store
         self._options = (
-            StoreOptions() if max_size is None else StoreOptions(max_bytes=parse_size(max_size, "max_size"))
+            StoreOptions(uses_stored_limit=True)
+            if max_size is None
+            else StoreOptions(max_bytes=parse_size(max_size, "max_size"))
         )
         self._layer, self._model = layer, model
         self._ttl_seconds, self._tags = ttl, checked_tags(tags)

@@ -8,7 +8,7 @@ import msgspec
 
 from rehit.core.entry import INTERNAL_TAG, Entry
 from rehit.core.errors import ConfigError
-from rehit.core.units import parse_duration
+from rehit.core.units import parse_ttl
 from rehit.protocols.base import BadRequest
 
 MAX_TAGS = 64
@@ -79,7 +79,7 @@ def _directives(header: str) -> dict[str, Any]:
 
 def _ttl(value: str | None) -> float | None:
     try:
-        return None if value is None else min(parse_duration(value, "Rehit-TTL"), _MAX_SECONDS)
+        return None if value is None else parse_ttl(value, "Rehit-TTL")
     except ConfigError as error:
         raise BadRequest(f"{error}.") from None
 

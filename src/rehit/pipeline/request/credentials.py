@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from urllib.parse import unquote_plus
 
-from rehit.core.entry import ANONYMOUS, INTERNAL_TAG
+from rehit.core.entry import ANONYMOUS, INTERNAL_TAG, USER_TAG
 from rehit.core.errors import ConfigError
 from rehit.core.keys import fingerprint
 
@@ -85,3 +85,8 @@ def tenant_of(secret: bytes, credentials: Credentials) -> str:
 def credential_tag(secret: bytes, credential: str) -> str:
     """Marks all that a credential's requests leave, in whichever tenant, so that it can be erased."""
     return f"{INTERNAL_TAG}credential:{fingerprint(secret, 'credential', bare(credential))}"
+
+
+def user_tag(secret: bytes, user: str) -> str:
+    """Marks all that an end user's requests leave, under whichever credential, so that it can be erased."""
+    return f"{USER_TAG}{fingerprint(secret, 'user', user)}"

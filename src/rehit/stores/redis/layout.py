@@ -76,7 +76,9 @@ class Layout:
         fields = [("key", selector.key), *(("tag", tag) for tag in selector.tags)]
         fields += [("namespace", selector.namespace), ("tenant", selector.tenant), ("model", selector.model)]
         terms = [self._label(field, value) for field, value in fields if value is not None]
-        return " ".join(terms if selector.layer is None else [*terms, f"l:{layer_name(selector.layer)}"])
+        if selector.layer is not None:
+            terms.append(f"l:{layer_name(selector.layer)}")
+        return " ".join(terms if selector.pinned is None else [*terms, pin_label(selector.pinned)])
 
     def pack(self, entry: Entry, record: Record, written_at: float) -> bytes:
         labels = self.labels_of(entry)
@@ -91,6 +93,11 @@ class Layout:
 
     def _label(self, field: str, value: str) -> str:
         return blake3(f"{field}={value}".encode("utf-8", "surrogatepass"), key=self._key).hexdigest(10)
+
+
+def pin_label(is_pinned: bool) -> str:
+    """A label that is not stored with the others: whoever matches labels adds it."""
+    return f"p:{int(is_pinned)}"
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ from rehit.core.entry import FOREVER, Entry
 from rehit.core.errors import StoreError
 from rehit.stores.records import Record
 from rehit.stores.redis import scripts
-from rehit.stores.redis.layout import layer_name, shard_of
+from rehit.stores.redis.layout import layer_name, pin_label, shard_of
 from rehit.stores.redis.limits import Limits
 from rehit.stores.redis.session import Session
 from rehit.stores.redis.shards import Shards
@@ -48,7 +48,8 @@ class RecordWriter:
         groups: dict[int, list[int]] = {}
         arguments: dict[int, list[str | bytes | float]] = {}
         for index, put in enumerate(puts):
-            if self._session.tombstones.matches(self._layout.labels_of(put.entry), put.since):
+            labels = self._layout.labels_of(put.entry) + pin_label(put.entry.pinned)
+            if self._session.tombstones.matches(labels, put.since):
                 outcomes[index] = PURGED
             else:
                 shard = shard_of(put.entry.key)

@@ -20,7 +20,9 @@ local function labels_of(key)
     local header = redis.pcall('GETRANGE', name, 0, 27)
     if header == '' then return nil end
     local length = type(header) == 'string' and header:sub(21):match('^%d%d%d%d%d%d%d%d$')
-    return length and call('GETRANGE', name, 28, 27 + length) or ''
+    local pinned = (call('HGET', base .. 'sizes', key) or ''):match('^%d+ (%d)')
+        or (call('PTTL', name) < 0 and '1' or '0')
+    return length and call('GETRANGE', name, 28, 27 + length) .. 'p:' .. pinned .. ' ' or ''
 end
 
 local function account(owner, layer, pinned, count, size)
@@ -65,13 +67,14 @@ for i = 1, #ARGV, 10 do
     local name, reply = base .. 'e:' .. key, 1
     if stamp ~= '' and call('GETRANGE', name, 0, 27) ~= stamp then reply = -1 end
     local purges = reply == 1 and call('ZRANGEBYSCORE', base .. 'purges', '(' .. since, '+inf') or {}
+    local size, pinned = row:match('^(%d+) (%d)')
     for _, purge in ipairs(purges) do
-        if has_all(value:sub(29, 28 + value:sub(21, 28)), purge:sub(2)) then reply = 0 break end
+        local labels = value:sub(29, 28 + value:sub(21, 28)) .. 'p:' .. pinned .. ' '
+        if has_all(labels, purge:sub(2)) then reply = 0 break end
     end
     if reply == 1 then
         if life == '' then call('SET', name, value) else call('SET', name, value, 'PX', life) end
         forget(key)
-        local size, pinned = row:match('^(%d+) (%d)')
         call('HSET', base .. 'sizes', key, row)
         call('ZADD', base .. 'expiry', keep_until, key)
         call('ZADD', base .. 'lru::' .. layer, used_at, key)

@@ -16,7 +16,7 @@ from rehit.stores.persistent import PersistentStore
 from rehit.stores.records import RecordCodec
 from rehit.stores.redis import scripts
 from rehit.stores.redis.address import parse_address
-from rehit.stores.redis.layout import HOME, Layout, shard_of, stamp_of, unpack
+from rehit.stores.redis.layout import HOME, Layout, pin_label, shard_of, stamp_of, unpack
 from rehit.stores.redis.limits import Limits
 from rehit.stores.redis.nodes import Nodes
 from rehit.stores.redis.puts import OVERTAKEN, PURGED, WRITTEN, Put, RecordWriter
@@ -212,8 +212,9 @@ class RedisStore(PersistentStore):
             written_at, labels, head, body = unpack(value or b"")
         except ValueError:
             return None
-        if self._session.tombstones.matches(labels.decode("latin-1"), written_at):
+        entry = self.codec.decode(key, head, body)
+        pin = pin_label(bool(entry and entry.pinned))
+        if self._session.tombstones.matches(labels.decode("latin-1") + pin, written_at):
             self._resurfaced.add(key)
             return None
-        entry = self.codec.decode(key, head, body)
         return entry if entry and entry.is_kept(self._clock()) else None

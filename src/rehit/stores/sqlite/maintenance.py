@@ -4,7 +4,7 @@ import logging
 import time
 from contextlib import suppress
 
-from rehit.core.entry import INTERNAL_TAG, Selector
+from rehit.core.entry import Selector
 from rehit.core.errors import StoreError
 from rehit.stores.changes.feed import FEED_SECONDS
 from rehit.stores.sqlite.database import Database
@@ -29,7 +29,7 @@ def tidy(database: Database) -> None:
 
 def scrub(database: Database, selector: Selector, removed_any: bool) -> None:
     """Deleting zeroes an entry's pages, but the log holds their earlier versions until it is emptied."""
-    if not _is_erasure(selector):
+    if not selector.is_erasure:
         if removed_any:
             with suppress(StoreError):
                 _empty_log(database, attempts=1)
@@ -66,9 +66,3 @@ def _empty_log(database: Database, attempts: int) -> None:
                 return
         time.sleep(0.05)
     raise StoreError("another process is in the middle of a long read")
-
-
-def _is_erasure(selector: Selector) -> bool:
-    """Whether a purge covers everything, or all that a tenant, a credential or a namespace has."""
-    is_narrowed = any(field is not None for field in (selector.key, selector.layer, selector.model))
-    return not is_narrowed and all(tag.startswith(INTERNAL_TAG) for tag in selector.tags)

@@ -88,11 +88,14 @@ def condition_for(selector: Selector) -> tuple[str, list[object]]:
         conditions.append("instr(tags, ?)")
         parameters.append(tags_text((tag,)))
     labels = " AND ".join(conditions)
+    pinning = {None: "1", True: "+expires IS NULL", False: "+expires IS NOT NULL"}[selector.pinned]
     if selector.key is None:
-        return f"scope IN (SELECT id FROM scopes WHERE {labels})" if labels else "1", parameters
+        return pinning + (
+            f" AND scope IN (SELECT id FROM scopes WHERE {labels})" if labels else ""
+        ), parameters
     family = (
         "id IN (SELECT entry FROM slots WHERE slot = ? UNION ALL SELECT id FROM entries WHERE parent = ?) "
-        f"AND EXISTS (SELECT 1 FROM scopes WHERE scopes.id = scope AND {labels or 1})"
+        f"AND EXISTS (SELECT 1 FROM scopes WHERE scopes.id = scope AND {labels or 1}) AND {pinning}"
     )
     return family, [slot_of(selector.key), selector.key, *parameters]
 
