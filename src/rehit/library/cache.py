@@ -79,16 +79,13 @@ class Cache:
         namespace: str | None = None,
         service: str | None = None,
     ) -> Client:
-        """A copy of an OpenAI or Anthropic client, sync or async, that answers from the cache.
+        """A copy of an SDK client or of a LangChain chat model that answers from the cache.
 
+        It takes the clients of openai, anthropic, google-genai, ollama and boto3, sync or async.
         `service` names the upstream in keys, as with `rehit serve --service`.
         """
-        is_client = all(hasattr(client, name) for name in ("_client", "copy", "base_url"))
-        if not is_client or isinstance(client, type):
-            raise ConfigError(
-                f"wrap takes an OpenAI or Anthropic client, such as openai.OpenAI(), not {client!r}"
-            )
         from rehit.library.clients.wrap import wrap
+        from rehit.library.clients.wrapping import Wrapping
 
         controls = {
             b"rehit-ttl": "" if ttl is None else f"{parse_ttl(ttl):f}",
@@ -96,7 +93,7 @@ class Cache:
             b"rehit-namespace": self._namespace if namespace is None else checked_namespace(namespace),
         }
         headers = [(name, value.encode()) for name, value in controls.items() if value]
-        return wrap(client, self._pipeline, service, headers)  # type: ignore[no-any-return]
+        return wrap(client, Wrapping(self._pipeline, service, headers))  # type: ignore[no-any-return]
 
     @overload
     def memoize(

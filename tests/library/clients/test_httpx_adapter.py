@@ -1,27 +1,27 @@
 from types import SimpleNamespace
 
-import httpx2
 import openai
 import pytest
 
 import rehit
+from tests.library.clients.conftest import asking, http
 
 
-class Wrapper(httpx2.BaseTransport):
+class Wrapper(http.BaseTransport):
     def __init__(self):
-        self.inner = httpx2.HTTPTransport()
+        self.inner = http.HTTPTransport()
 
     def handle_request(self, request):
         return self.inner.handle_request(request)
 
 
-class Opaque(httpx2.BaseTransport):
+class Opaque(http.BaseTransport):
     def __init__(self):
-        self.handle_request = httpx2.HTTPTransport().handle_request
+        self.handle_request = http.HTTPTransport().handle_request
 
 
 def with_a_changed_pool():
-    transport = httpx2.HTTPTransport()
+    transport = http.HTTPTransport()
     transport._pool = SimpleNamespace(handle_request=transport._pool.handle_request)
     return transport
 
@@ -34,9 +34,13 @@ def fork(monkeypatch):
 @pytest.fixture
 def socket_getter(cache, provider):
     def make(transport):
-        http = httpx2.Client(transport=transport)
         client = cache.wrap(
-            openai.OpenAI(base_url=provider.url, api_key="k", max_retries=0, http_client=http)
+            openai.OpenAI(
+                base_url=provider.url,
+                api_key="k",
+                max_retries=0,
+                http_client=http.Client(transport=transport),
+            )
         )
         return lambda: client.models.with_raw_response.retrieve("m").http_response.extensions[
             "network_stream"
@@ -63,8 +67,40 @@ def test_an_unknown_pool_works_until_a_fork_and_is_then_refused(socket_getter, f
     assert len(provider.calls) == 2
 
 
-def test_an_httpx2_that_hides_its_transports_is_refused(cache, monkeypatch):
+@pytest.mark.parametrize("transport", [http.HTTPTransport, Wrapper])
+def test_a_client_that_was_used_before_it_was_wrapped_shares_no_socket(cache, provider, transport):
+    """The earlier calls may have been those of a parent process, which nothing here could tell."""
+
+    def socket_of(client):
+        return client.models.with_raw_response.retrieve("m").http_response.extensions["network_stream"]
+
+    client = openai.OpenAI(base_url=provider.url, api_key="k", http_client=http.Client(transport=transport()))
+    parents, wrapped = socket_of(client), cache.wrap(client)
+    assert socket_of(wrapped) is socket_of(wrapped) is not parents is socket_of(client)
+
+
+def test_a_library_that_hides_its_transports_is_refused(cache, monkeypatch):
     client = openai.OpenAI(api_key="k")
-    monkeypatch.delattr(httpx2.Client, "_transport_for_url")
-    with pytest.raises(rehit.ConfigError, match="does not work with httpx2"):
+    monkeypatch.delattr(http.Client, "_transport_for_url")
+    with pytest.raises(rehit.ConfigError, match=f"does not work with {http.__name__} "):
         cache.wrap(client)
+
+
+def test_a_later_major_version_is_refused(cache, monkeypatch):
+    monkeypatch.setattr(http, "__version__", "7.0.0")
+    with pytest.raises(rehit.ConfigError, match=rf"{http.__name__} 7\.0\.0"):
+        cache.wrap(openai.OpenAI(api_key="k"))
+
+
+def test_a_credential_that_a_subclass_adds_in_send_is_sent_and_keyed(cache, provider):
+    def ask(key):
+        class Keyed(http.Client):
+            def send(self, request, **options):
+                request.headers["x-team-key"] = key
+                return super().send(request, **options)
+
+        client = cache.wrap(openai.OpenAI(base_url=provider.url, api_key="k", http_client=Keyed()))
+        return client.chat.completions.create(**asking()).choices[0].message.content
+
+    assert list(map(ask, "aba")) == ["answer 1", "answer 2", "answer 1"]
+    assert [call.headers["x-team-key"] for call in provider.calls] == ["a", "b"]

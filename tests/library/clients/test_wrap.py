@@ -8,17 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import anthropic
-import httpx2
 import openai
 import pytest
 
 import rehit
+from tests.library.clients.conftest import asking, http
 from tests.support.gateway import cache_status, is_hit, text_of, wait_for
 from tests.support.provider import Scripted, chat_chunk, chat_ending, chat_reply, event, streamed, vector_of
-
-
-def asking(text="Hi"):
-    return {"model": "m", "messages": [{"role": "user", "content": text}]}
 
 
 class Sdk:
@@ -185,7 +181,7 @@ def test_a_broken_stream_fails_visibly_and_is_not_stored(sdk, provider, ending):
     provider.script.append(streamed([chat_chunk({"content": "Hel"}), 0.01, *error], drop="drop" in ending))
     pieces = sdk.pieces()
     assert next(pieces) == "Hel"
-    with pytest.raises((openai.APIError, httpx2.TransportError)):
+    with pytest.raises((openai.APIError, http.TransportError)):
         next(pieces)
     assert "".join(sdk.pieces()) == "answer 2"
 
@@ -286,7 +282,7 @@ def test_a_waiter_makes_its_own_call_when_the_first_callers_times_out(sdk, provi
 
 
 def test_other_routes_and_the_clients_own_settings_are_left_alone(sdk, provider):
-    kind = httpx2.AsyncClient if sdk.is_async else httpx2.Client
+    kind = http.AsyncClient if sdk.is_async else http.Client
     client = sdk.wrap_openai(http_client=kind(headers={"x-team": "search"}), tags=["t"], ttl="1h")
     gc.collect()
     provider.script.append(Scripted(gzip.compress(json.dumps(chat_reply("zipped")).encode())))
@@ -420,3 +416,25 @@ def test_a_closed_cache_leaves_no_thread(provider):
     with rehit.Cache("memory") as cache:
         cache.wrap(openai.OpenAI(base_url=provider.url, api_key="k")).chat.completions.create(**asking())
     wait_for(lambda: not [thread for thread in set(threading.enumerate()) - before if "rehit" in thread.name])
+
+
+def test_what_cannot_be_cached_is_refused_by_name(cache):
+    client = openai.OpenAI(api_key="k")
+    refused = {
+        "the class openai.OpenAI": openai.OpenAI,
+        r"a openai\.resources\S+Chat": client.chat,
+        "str": "k",
+    }
+    for name, value in refused.items():
+        with pytest.raises(rehit.ConfigError, match=f"cannot cache .*{name}"):
+            cache.wrap(value)
+
+
+def test_rehit_disable_sends_every_call_straight_through(sdk, provider, monkeypatch):
+    assert sdk.ask() == "answer 1"
+    monkeypatch.setenv("REHIT_DISABLE", "1")
+    assert (
+        sdk.ask(headers={"rehit-tags": "t"}) == "answer 2" and "rehit-tags" not in provider.calls[1].headers
+    )
+    monkeypatch.delenv("REHIT_DISABLE")
+    assert sdk.ask() == "answer 1"

@@ -8,45 +8,55 @@ import asyncio
 import os
 from typing import Any
 
-import httpx2
-
-from rehit.library.clients.httpx_adapter import for_forked_child, transport_of, with_empty_pool
+from rehit.core.errors import ConfigError
+from rehit.library.clients.httpx_adapter import has_connections, transport_of, with_empty_pool
 
 
 class Connections:
     """Chooses the transport for a request, with a pool that belongs to the current process and loop."""
 
-    def __init__(self, http_client: Any) -> None:
+    def __init__(self, http_client: Any, closes_original: bool) -> None:
         self.http_client = http_client  # holding it also keeps its connections open
+        self._closes_original = closes_original
+        self._is_async = hasattr(http_client, "aclose")
         self._pid = os.getpid()
-        self._copies: dict[tuple[int, asyncio.AbstractEventLoop | None, int], Any] = {}
+        # By process, loop and the client's transport: that transport, and the one to use in its place.
+        self._chosen: dict[tuple[int, asyncio.AbstractEventLoop | None, int], tuple[Any, Any]] = {}
 
-    def transport_for(self, url: httpx2.URL) -> Any:
+    def transport_for(self, url: Any) -> Any:
         transport, pid = transport_of(self.http_client, url), os.getpid()
-        loop = asyncio.get_running_loop() if isinstance(self.http_client, httpx2.AsyncClient) else None
-        if loop is None and pid == self._pid:
-            return transport
-        owner = pid, loop, id(transport)
-        if (own := self._copies.get(owner)) is None:
-            for other in list(self._copies):
+        owner = pid, asyncio.get_running_loop() if self._is_async else None, id(transport)
+        if (chosen := self._chosen.get(owner)) is None:
+            for other in list(self._chosen):
                 if other[1] is not None and other[1].is_closed():
-                    self._copies.pop(other, None)
-            # Within one process, an unknown transport is as safe as it is without rehit.
-            own = (
-                (with_empty_pool(transport) or transport) if pid == self._pid else for_forked_child(transport)
-            )
-            own = self._copies.setdefault(owner, own)
-        return own
+                    self._chosen.pop(other, None)
+            chosen = self._chosen.setdefault(owner, (transport, self._choose(transport, pid)))
+        return chosen[1]
 
     def close(self) -> None:
-        for transport in self._take(None):
+        for transport in self._take_copies(None):
             transport.close()
-        self.http_client.close()
+        if self._closes_original:
+            self.http_client.close()
 
     async def aclose(self) -> None:
-        for transport in self._take(asyncio.get_running_loop()):
+        for transport in self._take_copies(asyncio.get_running_loop()):
             await transport.aclose()
-        await self.http_client.aclose()
+        if self._closes_original:
+            await self.http_client.aclose()
 
-    def _take(self, loop: asyncio.AbstractEventLoop | None) -> list[Any]:
-        return [self._copies.pop(owner) for owner in list(self._copies) if owner[:2] == (os.getpid(), loop)]
+    def _choose(self, transport: Any, pid: int) -> Any:
+        """Sockets that are open already may be those of a parent that used the client before it forked."""
+        if pid == self._pid and not self._is_async and not has_connections(transport):
+            return transport
+        # Within one process, an unknown transport is as safe as it is without rehit.
+        if (own := with_empty_pool(transport)) is None and pid != self._pid:
+            raise ConfigError(
+                f"A wrapped client cannot use its {type(transport).__name__} after a fork, since parent and "
+                "child could read each other's replies. Create and wrap the client in the child."
+            )
+        return own or transport
+
+    def _take_copies(self, loop: asyncio.AbstractEventLoop | None) -> list[Any]:
+        taken = [self._chosen.pop(owner) for owner in list(self._chosen) if owner[:2] == (os.getpid(), loop)]
+        return [own for original, own in taken if own is not original]

@@ -8,19 +8,46 @@ import asyncio
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Self
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
 
-import httpx2
-
-from rehit.pipeline.exchange import Call, Reply, UpstreamError
+from rehit.pipeline.exchange import Call, Headers, Reply, UpstreamError
 from rehit.protocols.base import Api
 
 CLIENT_FAILED = "The client's call to the upstream failed"
 
 _DROPPED = {b"content-length", b"content-encoding", b"transfer-encoding", b"connection", b"keep-alive"}
 _pumps: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, set[object]]" = weakref.WeakKeyDictionary()
+
+
+class HttpRequest(NamedTuple):
+    method: str
+    url: str
+    headers: Headers
+    body: bytes
+
+
+class Sender(Protocol):
+    """Sends in place of one request of an SDK, and speaks in the errors of that SDK's HTTP library."""
+
+    @property
+    def wait_seconds(self) -> float | None:
+        """How long to wait for an identical call in flight: as long as this request's own timeouts."""
+
+    def send(self, request: HttpRequest) -> AbstractContextManager[tuple[int, Headers, Iterator[bytes]]]:
+        """Gives the status, the headers and the decoded body."""
+
+    def timed_out(self, message: str) -> Exception: ...
+
+    def broke_off(self, message: str) -> Exception: ...
+
+
+class AsyncSender(Sender, Protocol):
+    def asend(
+        self, request: HttpRequest
+    ) -> AbstractAsyncContextManager[tuple[int, Headers, AsyncIterator[bytes]]]: ...
 
 
 def would_stall_a_pump() -> bool:
@@ -32,7 +59,7 @@ def would_stall_a_pump() -> bool:
 
 
 class _Channel:
-    """Carries a response, its chunks and then None or an error, from a pump to the pipeline."""
+    """Carries a status and headers, the chunks and then None or an error, from a pump to the pipeline."""
 
     def __init__(self, upstream: "ClientUpstream") -> None:
         self.is_abandoned = False
@@ -48,8 +75,9 @@ class _Channel:
     async def next(self) -> Any:
         item = await self._queue.get()
         if isinstance(item, BaseException):
-            self._upstream.error = item if isinstance(item, Exception) else httpx2.ReadError("cancelled")
-            status = 504 if isinstance(item, httpx2.TimeoutException) else 502
+            upstream = self._upstream
+            upstream.error = item if isinstance(item, Exception) else upstream.sender.broke_off("cancelled")
+            status = 504 if "Timeout" in type(item).__name__ else 502
             raise UpstreamError(f"{CLIENT_FAILED} ({type(item).__name__}).", status)
         return item
 
@@ -67,86 +95,77 @@ class _Channel:
         self.on_abandon()
 
 
+@dataclass(eq=False)
 class ClientUpstream:
     """Sends the pipeline's upstream calls for one request through the caller's own transport."""
 
-    def __init__(self, transport: Any, original: httpx2.Request, service: str, prefix: str) -> None:
-        self.service = service
-        self.was_used = False
-        self.is_drained = False
-        self.api: Api | None = None
-        self.error: Exception | None = None  # as the transport raised it
-        self._transport = transport
-        self._original = original
-        self._prefix = prefix
-        self._context = contextvars.copy_context()  # the caller's, for its tracing
+    sender: Sender
+    root: str  # the URL that the pipeline's paths are appended to
+    service: str
+    authorized: Callable[[HttpRequest], HttpRequest] | None
+    was_used: bool = False
+    is_drained: bool = False
+    api: Api | None = None
+    error: Exception | None = None  # as the transport raised it
+    _context: contextvars.Context = field(
+        default_factory=contextvars.copy_context
+    )  # for the caller's tracing
 
     async def send(self, call: Call) -> Reply:
         self.was_used, self.api = True, call.api
         asked, channel = call.request, _Channel(self)
-        target = self._prefix + asked.path + (f"?{asked.query_string}" if asked.query_string else "")
-        request = httpx2.Request(
-            asked.method,
-            self._original.url.copy_with(raw_path=target.encode()),
-            headers=[
-                header
-                for header in asked.headers
-                if header[0] not in (b"content-length", b"transfer-encoding")
-            ],
-            content=asked.body,
-            extensions=self._original.extensions,
-        )
+        url = self.root + asked.path + (f"?{asked.query_string}" if asked.query_string else "")
+        headers = [item for item in asked.headers if item[0] not in (b"content-length", b"transfer-encoding")]
+        headers.append((b"content-length", b"%d" % len(asked.body)))
+        request = HttpRequest(asked.method, url, headers, asked.body)
+        if self.authorized is not None:
+            request = self.authorized(request)
         try:
             self._start_pump(request, channel)
         except RuntimeError as error:  # no thread can start, or the caller's loop has closed
             channel.emit(error)
         try:
-            response = await channel.next()
+            status, headers = await channel.next()
         except BaseException:
             await channel.aclose()
             raise
-        headers = [
-            (name.lower(), value) for name, value in response.headers.raw if name.lower() not in _DROPPED
-        ]
-        return Reply(response.status_code, headers, channel)
+        headers = [(name.lower(), value) for name, value in headers if name.lower() not in _DROPPED]
+        return Reply(status, headers, channel)
 
     async def aclose(self) -> None:
         """The transport belongs to the client."""
 
-    def _start_pump(self, request: httpx2.Request, channel: _Channel) -> None:
+    def _start_pump(self, request: HttpRequest, channel: _Channel) -> None:
         raise NotImplementedError
 
 
 class SyncUpstream(ClientUpstream):
-    def _start_pump(self, request: httpx2.Request, channel: _Channel) -> None:
+    def _start_pump(self, request: HttpRequest, channel: _Channel) -> None:
         run = self._context.copy().run
         threading.Thread(
             target=run, args=(self._pump, request, channel), name="rehit-call", daemon=True
         ).start()
 
-    def _pump(self, request: httpx2.Request, channel: _Channel) -> None:
+    def _pump(self, request: HttpRequest, channel: _Channel) -> None:
         try:
-            response = self._transport.handle_request(request)
-            try:
-                channel.emit(response)
-                for chunk in () if channel.is_abandoned else response.iter_bytes():
+            with self.sender.send(request) as (status, headers, chunks):
+                channel.emit((status, headers))
+                for chunk in () if channel.is_abandoned else chunks:
                     if channel.is_abandoned:
                         break
                     channel.emit(chunk)
-            finally:
-                response.close()
         except BaseException as error:
             channel.emit(error)
         else:
             channel.emit(None)
 
 
+@dataclass(eq=False)
 class AsyncUpstream(ClientUpstream):
-    def __init__(self, transport: Any, original: httpx2.Request, service: str, prefix: str) -> None:
-        super().__init__(transport, original, service, prefix)
-        self._callers_loop = asyncio.get_running_loop()
+    sender: AsyncSender
+    _callers_loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
-    def _start_pump(self, request: httpx2.Request, channel: _Channel) -> None:
+    def _start_pump(self, request: HttpRequest, channel: _Channel) -> None:
         pump = self._pump(request, channel)
         try:
             future = self._context.copy().run(asyncio.run_coroutine_threadsafe, pump, self._callers_loop)
@@ -161,11 +180,8 @@ class AsyncUpstream(ClientUpstream):
             lambda _: channel.emit(asyncio.CancelledError() if future.cancelled() else future.exception())
         )
 
-    async def _pump(self, request: httpx2.Request, channel: _Channel) -> None:
-        response = await self._transport.handle_async_request(request)
-        try:
-            channel.emit(response)
-            async for chunk in response.aiter_bytes():
+    async def _pump(self, request: HttpRequest, channel: _Channel) -> None:
+        async with self.sender.asend(request) as (status, headers, chunks):
+            channel.emit((status, headers))
+            async for chunk in chunks:
                 channel.emit(chunk)
-        finally:
-            await response.aclose()

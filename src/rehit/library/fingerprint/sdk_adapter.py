@@ -39,6 +39,22 @@ def http_client_of(client: Any) -> Any:
     return getattr(client, "_client", None)
 
 
+def modules_of(value: Any) -> set[str]:
+    """The modules of a value's class and its bases, which tell its SDK without importing any."""
+    return {base.__module__ for base in type(value).__mro__}
+
+
+def clients_of_model(model: Any) -> dict[str, Any]:
+    """The clients of a framework's model by attribute, including those that it builds on first use."""
+    kind = type(model)
+    lazy = [
+        name for base in kind.__mro__ for name, item in vars(base).items() if type(item) is cached_property
+    ]
+    names = {*getattr(model, "__dict__", ()), *(getattr(model, "__pydantic_private__", None) or ()), *lazy}
+    clients = {name: getattr(model, name) for name in sorted(names) if name.endswith("client")}
+    return {name: client for name, client in clients.items() if client is not None}
+
+
 def base_url_behind(routes: Any) -> str:
     """The service that a client's routes, such as `client.embeddings`, call. Empty for other objects."""
     url = getattr(getattr(routes, "_client", routes), "base_url", "")
@@ -49,7 +65,7 @@ def base_url_behind(routes: Any) -> str:
 
 def describe_client(value: Any) -> Any:
     """An SDK client's service and account, or None for any other value."""
-    modules = {base.__module__ for base in type(value).__mro__}
+    modules = modules_of(value)
     if not (modules & {"openai._base_client", "anthropic._base_client"} and hasattr(value, "base_url")):
         return None
     # Anthropic's `organization` is a group of routes, which prints with its address.
