@@ -15,8 +15,8 @@ UV = (sys.executable, "-m", "uv", "--quiet")
 TOOLS = ("anthropic", "hypothesis", "openai", "psutil", "pytest", "pytest-asyncio", "pytest-timeout")
 GATEWAY = (
     *(f"tests/gateway/test_{name}.py" for name in ("fast_path", "forwarding", "sdks", "streams")),
-    "tests/gateway/test_uvicorn_adapter.py",
-    "tests/upstreams/test_aiohttp_adapter.py",
+    "tests/gateway/http",
+    "tests/upstreams/test_http.py",
 )
 WRAP = ("tests/library/clients", "tests/library/fingerprint/test_sdk_adapter.py")
 

@@ -1,4 +1,4 @@
-"""Hits that are answered ahead of ASGI keep to HTTP like any other reply."""
+"""Hits that are answered at once keep to HTTP like any other reply."""
 
 import json
 import re

@@ -1,6 +1,7 @@
 """`rehit serve`: runs the gateway."""
 
 import argparse
+import asyncio
 import os
 import sys
 
@@ -9,12 +10,14 @@ import msgspec
 from rehit.cli.common import (
     add_setting_arguments,
     config_file,
+    print_result,
     settings_from,
     store_name,
     warn_of_mistyped_variables,
 )
 from rehit.engine.launch import follow_if_launched
 from rehit.gateway import admin_token
+from rehit.gateway.assembly import dry_run
 from rehit.gateway.server import serve
 from rehit.gateway.services import replica_urls
 from rehit.settings.gateway import Settings
@@ -23,6 +26,7 @@ from rehit.upstreams.services import service_root
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Each flag is also a key in rehit.toml and a REHIT_* variable. A flag beats both."
+    parser.add_argument("--check", action="store_true", help="test the settings and the store, and exit")
     add_setting_arguments(parser)
 
 
@@ -30,10 +34,15 @@ def run(args: argparse.Namespace) -> None:
     warn_of_mistyped_variables()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # on matrices this small, its threads only spin
     settings = settings_from(args)
+    if args.check:
+        asyncio.run(dry_run(settings))
+        print_result(args, {"ok": True}, "The settings are valid, and the store opens.")
+        return
 
     def announce(url: str) -> None:
         as_json = msgspec.json.encode({"url": url}).decode()
-        print(as_json if args.json else _banner(settings, url, config_file(args)), flush=True)
+        is_json = args.json or settings.log_format == "json"
+        print(as_json if is_json else _banner(settings, url, config_file(args)), flush=True)
 
     if settings.model:
         follow_if_launched(settings.model, settings.engine_options())

@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
-from rehit.gateway.app import Handler
+from rehit.gateway.app import Check
 from rehit.pipeline.exchange import Call, Reply, Request, Upstream, header_value
 from rehit.pipeline.reply import replies
 from rehit.pipeline.request.credentials import Credentials
@@ -44,26 +44,24 @@ class CachedRoutesOnly:
         await self._upstream.aclose()
 
 
-def requiring_keys(
-    handler: Handler, keys: Sequence[str], credentials: Callable[[Request], Credentials]
-) -> Handler:
+def requiring_keys(keys: Sequence[str], credentials: Callable[[Request], Credentials]) -> Check:
     """Each key is the key itself, `env:NAME` or `sha256:DIGEST`."""
     names = [key if key.startswith(("env:", "sha256:")) else digest_name(key) for key in keys]
     allowed = Callers(names, "client_keys")
 
-    async def checked(request: Request) -> Reply:
+    def checked(request: Request) -> Reply | None:
         if allowed.include("", credentials(request)):
-            return await handler(request)
+            return None
         return _refusal(request, 401, "This gateway needs one of its client keys as the API key.")
 
     return checked
 
 
-def refusing_foreign_pages(handler: Handler, hosts: Sequence[str]) -> Handler:
+def refusing_foreign_pages(hosts: Sequence[str]) -> Check:
     """Any web page can post to a local port, or point a name of its own at it, and so spend the key."""
     known = {host.lower().strip("[]") for host in hosts}
 
-    async def checked(request: Request) -> Reply:
+    def checked(request: Request) -> Reply | None:
         host, origin = header_value(request.headers, b"host"), header_value(request.headers, b"origin")
         try:
             name = urlsplit(f"//{host}").hostname or ""
@@ -73,7 +71,7 @@ def refusing_foreign_pages(handler: Handler, hosts: Sequence[str]) -> Handler:
             return _refusal(request, 403, f"The Host {host!r} is not one of this gateway's --allowed-hosts.")
         if origin and origin.lower().partition("://")[2] != host.lower():
             return _refusal(request, 403, "This gateway takes no requests from other sites' pages (Origin).")
-        return await handler(request)
+        return None
 
     return checked
 

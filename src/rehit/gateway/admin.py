@@ -59,6 +59,7 @@ class Admin:
     def app(self) -> Starlette:
         routes = [
             Route("/rehit/health", self._health),
+            Route("/rehit/ready", _ready),
             Route("/rehit/metrics", self._metrics),
             Route("/rehit/api/stats", self._stats),
             Route("/rehit/api/inspect", self._inspect),
@@ -129,6 +130,14 @@ class Admin:
             take_feedback, self._store, entry, feedback.correct, lambda: purge(self._store, key=entry.key)
         )
         return JSONResponse(purge_report(purged or {}))
+
+
+async def _ready(_: Request) -> Response:
+    """The port is open only from when the store and the models are loaded until a stop signal comes.
+
+    A failing store or upstream does not make the gateway unready, since it answers from the other.
+    """
+    return JSONResponse({"status": "ready"})
 
 
 def _unauthorised() -> Response:

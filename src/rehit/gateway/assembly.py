@@ -1,29 +1,33 @@
 """Puts a gateway together from its settings."""
 
-from collections.abc import AsyncIterator, Awaitable
+import os
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from rehit.admin.stats import read_stats
-from rehit.core.errors import ConfigError
+from rehit.core.errors import ConfigError, StoreError
 from rehit.gateway.access import is_loopback, refusing_foreign_pages, requiring_keys
 from rehit.gateway.admin import Admin
 from rehit.gateway.admin_token import admin_token
-from rehit.gateway.app import App, Gateway, Handler
+from rehit.gateway.app import Check, Gateway
+from rehit.gateway.http.asgi import asgi_handler
+from rehit.gateway.http.routes import Handler
+from rehit.gateway.logs import RequestLog
+from rehit.gateway.observing import OnEnd
 from rehit.gateway.services import Services, own_key, replica_urls
-from rehit.gateway.uvicorn_adapter import Begin
 from rehit.pipeline.exchange import Continuation, Reply, Request
 from rehit.pipeline.pipeline import Pipeline
 from rehit.semantic.factory import open_matcher
 from rehit.settings.gateway import Settings
 
-
-class Running(NamedTuple):
-    app: App
-    begin: Begin | None  # the fast path; None if a check or a log must see every request
+if TYPE_CHECKING:
+    from rehit.replay.recorder import Recorder
 
 
 def check(settings: Settings) -> None:
@@ -59,8 +63,11 @@ def check(settings: Settings) -> None:
 
 
 @asynccontextmanager
-async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
-    """Builds the app and loads its models. On exit, finishes pending work and saves the store."""
+async def running_gateway(settings: Settings) -> AsyncIterator[Gateway]:
+    """Builds the app, for `http.server.serving`, and loads its models.
+
+    On exit, finishes pending work and saves the store.
+    """
     check(settings)
     semantic = settings.semantic_options()
     async with AsyncExitStack() as stack:
@@ -79,40 +86,73 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Running]:
 
         upstream = services.simplest()
 
-        def bare(request: Request) -> Awaitable[Reply]:
-            request.path = services.full_path(request.path)
-            return pipeline.handle(request, upstream)
-
         def begin(request: Request) -> Reply | Continuation:
             request.path = services.full_path(request.path)
             return pipeline.begin(request, upstream)
 
-        handler: Handler = bare
+        handler: Handler = begin
         if settings.record:
             from rehit.replay.recorder import Recorder
 
             recorder = Recorder(settings.record, store.secret, options)
             stack.callback(recorder.close)
-
-            async def recorded(request: Request) -> Reply:
-                started = perf_counter()
-                return recorder.watch(request, await bare(request), started)
-
-            handler = recorded
-        if settings.client_keys:
-            handler = requiring_keys(handler, settings.client_keys, pipeline.contexts.credentials)
-        if any(service.key for service in settings.all_services()):
-            handler = refusing_foreign_pages(handler, (settings.host, *settings.allowed_hosts))
+            handler = partial(_recorded, handler, recorder)
 
         def stats() -> dict[str, Any]:
             return {**read_stats(store, semantic), "replicas": services.replicas()}
 
         admin = Admin(store, admin_token(settings.store), pipeline, matcher, stats)
-        app: App = Gateway(handler, admin.app(), settings.max_body)
-        if settings.tracing:
-            from rehit.gateway.tracing import Traced
+        checks, observers = _checks(settings, pipeline), _observers(settings, stack)
+        yield Gateway(handler, asgi_handler(admin.app()), checks, observers, settings.max_body)
 
-            app = traced = Traced(app)
-            stack.callback(traced.close)
-        sees_every_request = handler is not bare or settings.verbose or settings.tracing
-        yield Running(app, None if sees_every_request else begin)
+
+async def dry_run(settings: Settings) -> None:
+    """Raises what a start would, short of loading a model, taking the port or changing the store's limit."""
+    check(settings)
+    settings.semantic_options()
+    if settings.model:
+        settings.engine_options()
+    if settings.record and not os.access(Path(settings.record).parent, os.W_OK):
+        raise ConfigError(f"cannot record to {settings.record}: its folder is missing or read-only")
+    async with AsyncExitStack() as stack:
+        unlimited = msgspec.structs.replace(settings, max_size=Settings().max_size)
+        store = stack.enter_context(unlimited.open_store())
+        if store.problem:
+            raise StoreError(store.problem)
+        _checks(settings, Pipeline(store, settings.pipeline_options()))
+        _observers(settings, stack)
+
+
+def _checks(settings: Settings, pipeline: Pipeline) -> list[Check]:
+    checks = []
+    if any(service.key for service in settings.all_services()):
+        checks.append(refusing_foreign_pages((settings.host, *settings.allowed_hosts)))
+    if settings.client_keys:
+        checks.append(requiring_keys(settings.client_keys, pipeline.contexts.credentials))
+    return checks
+
+
+def _observers(settings: Settings, stack: AsyncExitStack) -> list[Callable[[Request], OnEnd]]:
+    observers: list[Callable[[Request], OnEnd]] = []
+    if settings.verbose:
+        request_log = RequestLog(settings.log_format)
+        stack.callback(request_log.flush)
+        observers.append(request_log.on_start)
+    if settings.tracing:
+        from rehit.gateway.tracing import Tracer
+
+        tracer = Tracer()
+        stack.callback(tracer.close)
+        observers.append(tracer.on_start)
+    return observers
+
+
+def _recorded(handler: Handler, recorder: "Recorder", request: Request) -> Reply | Continuation:
+    started, begun = perf_counter(), handler(request)
+    if isinstance(begun, Reply):
+        return recorder.watch(request, begun, started)
+
+    async def finish() -> Reply:
+        return recorder.watch(request, await begun(), started)
+
+    return finish

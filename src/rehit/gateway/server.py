@@ -1,4 +1,4 @@
-"""Runs the gateway on uvicorn, in this process or in several workers."""
+"""Runs the gateway in this process or in several workers."""
 
 import asyncio
 import gc
@@ -8,24 +8,30 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.synchronize import Semaphore
 
 from rehit.core.errors import ConfigError, RehitError
 from rehit.gateway.assembly import check, running_gateway
-from rehit.gateway.uvicorn_adapter import STOP_SIGNALS, Server
+from rehit.gateway.http.server import serving
+from rehit.gateway.logs import configure_logging
 from rehit.settings.gateway import Settings
 
 log = logging.getLogger("rehit")
 
 _EXIT_REFUSED = 2
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SWITCH_SECONDS = 0.001  # the longest that a background thread's Python code holds up a hit
 
 
 def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests under way have finished."""
     check(settings)
+    _ignore_hangups()
     with _bind(settings.host, settings.port) as listener:
         host, port = settings.host, listener.getsockname()[1]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -49,16 +55,20 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def _work(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    _configure_logging(settings.verbose)
+    configure_logging(settings.log_format)
     _allow_many_connections()
+    sys.setswitchinterval(_SWITCH_SECONDS)
 
     async def run() -> None:
-        async with running_gateway(settings) as (app, begin):
-            server = Server(app, begin, settings.max_body, on_ready)
+        async with running_gateway(settings) as app:
             # Requests free their objects by reference count; frequent collections would find nothing.
             gc.freeze()
             gc.set_threshold(20_000, 20, 20)
-            await server.serve([listener])
+            with suppress(asyncio.CancelledError):
+                async with serving(app, listener):
+                    stopped = _stop_requested()
+                    on_ready()
+                    await stopped.wait()
 
     if sys.platform == "win32":
         asyncio.run(run())
@@ -68,9 +78,31 @@ def _work(settings: Settings, listener: socket.socket, on_ready: Callable[[], No
         uvloop.run(run())
 
 
+def _stop_requested() -> asyncio.Event:
+    """Set by a stop signal or by the supervisor's death. A second Ctrl-C cancels the calling task."""
+    loop, task, stopped = asyncio.get_running_loop(), asyncio.current_task(), asyncio.Event()
+    received: set[int] = set()
+
+    def stop(number: int, _: object = None) -> None:
+        is_forced = number == signal.SIGINT and number in received
+        received.add(number)
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(task.cancel if task and is_forced else stopped.set)
+
+    def stop_with(parent: BaseProcess) -> None:
+        parent.join()
+        stop(signal.SIGTERM)
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
+    if parent := multiprocessing.parent_process():
+        threading.Thread(target=stop_with, args=(parent,), daemon=True).start()
+    return stopped
+
+
 def _supervise(settings: Settings, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Starts the workers, and replaces one that dies."""
-    _configure_logging(settings.verbose)
+    configure_logging(settings.log_format)
     settings.open_store().close()  # a wrong secret or key is reported once, here
     spawn = multiprocessing.get_context("spawn")
     ready = spawn.Semaphore(0)
@@ -89,7 +121,7 @@ def _supervise(settings: Settings, listener: socket.socket, on_ready: Callable[[
         for worker in workers:
             worker.terminate()
 
-    for number in STOP_SIGNALS:
+    for number in _STOP_SIGNALS:
         signal.signal(number, stop)
     for _ in range(settings.workers):
         start_worker()
@@ -119,10 +151,10 @@ def _worker_main(settings: Settings, listener: socket.socket, ready: Semaphore) 
         sys.exit(_EXIT_REFUSED)
 
 
-def _configure_logging(verbose: bool) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    log.setLevel(logging.INFO)
-    logging.getLogger("rehit.requests").setLevel(logging.INFO if verbose else logging.WARNING)
+def _ignore_hangups() -> None:
+    """Log rotation and closed terminals send SIGHUP, which would kill the gateway. Workers inherit this."""
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def _allow_many_connections() -> None:

@@ -84,6 +84,7 @@ class Services(ServiceSelector):
                 url,
                 service.name or service_root(urls[0]),
                 read_seconds=settings.upstream_timeout,
+                counters=self._store.counters,
                 key=own_key(service),
                 key_header=service.key_header,
                 credential_headers={name.lower() for name in settings.credential_headers},

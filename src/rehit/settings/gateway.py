@@ -38,6 +38,7 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
     port: Annotated[int, msgspec.Meta(ge=0, le=65535), Flag("PORT", "the port to listen on (8484)")] = 8484
     workers: Annotated[_Positive, Flag("N", "processes that share the port and the store (1)")] = 1
     verbose: Annotated[bool, Flag("", "log one line for each request")] = False
+    log_format: Annotated[Literal["text", "json"], Flag("FORMAT", "of the log: text or json (text)")] = "text"
     max_body: Annotated[Size, Flag("SIZE", "the longest request on a cached route (64MB)")] = 64 * 10**6
     upstream_timeout: Annotated[Duration, Flag("TIME", "the longest silence from the upstream (10m)")] = 600
     routing: Annotated[

@@ -1,26 +1,29 @@
 """An upstream at a URL."""
 
-import urllib.request
-from collections.abc import Collection
-from typing import Self
+import asyncio
+from collections.abc import AsyncIterator, Collection
+from math import inf
+from time import monotonic
 
-import aiohttp
-from yarl import URL
-
-from rehit.pipeline.exchange import Call, Headers, Reply, Request, UnreachableError, UpstreamError
+from rehit.core.counters import Counters
+from rehit.core.reasons import Reason
+from rehit.pipeline.exchange import Call, Reply, Request, UnreachableError, UpstreamError
 from rehit.pipeline.reply import replies
 from rehit.pipeline.request.credentials import names_credential, split_query
-from rehit.upstreams.aiohttp_adapter import take_unread
+from rehit.upstreams.client.connection import ClosedBeforeReply, Connection, Response
+from rehit.upstreams.client.decoding import DECODED, Decompressed
+from rehit.upstreams.client.headers import HOP_BY_HOP, end_to_end
+from rehit.upstreams.client.pool import Pool
+from rehit.upstreams.failures import FailureLog
 from rehit.upstreams.services import service_root
 
-_HOP_BY_HOP = frozenset(
-    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
-    b"transfer-encoding upgrade".split()
-)
-_NOT_SENT = _HOP_BY_HOP | {b"host", b"content-length", b"accept-encoding", b"expect"}
-_NOT_RELAYED = _HOP_BY_HOP | {b"content-length", b"content-encoding"}
-_DECODED = frozenset({"", "identity", "gzip", "deflate", "br", "zstd"})  # by aiohttp
-_CONNECT_SECONDS = 10
+_NOT_SENT = HOP_BY_HOP | {b"host", b"content-length", b"accept-encoding", b"expect"}
+_NOT_RELAYED = HOP_BY_HOP | {b"content-length"}
+_SLICE_BYTES = 1 << 18  # a longer body goes out in slices, so that encrypting it stalls no one
+_HAS_EFFECTS = (Reason.STATEFUL, Reason.HOSTED_TOOL)
+# Servers close idle connections after 2 s or more, and a request can cross that close on the wire.
+_SURELY_OPEN_SECONDS = 1.0
+_CROSSING_SECONDS = 2.0  # a close that comes later than this was not already on its way
 
 
 class HttpUpstream:
@@ -38,144 +41,106 @@ class HttpUpstream:
         key: str | None = None,
         key_header: str = "authorization",
         credential_headers: Collection[str] = (),
+        counters: Counters | None = None,
     ) -> None:
         self.root = service_root(url)
         self.service = service or self.root
-        self._timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=read_seconds)
-        self._own_key = key and (
-            key_header,
-            f"Bearer {key}" if key_header.lower() == "authorization" else key,
-        )
+        scheme = "Bearer " if key_header.lower() == "authorization" else ""
+        self._own_key = (key_header.lower().encode(), f"{scheme}{key}".encode()) if key else None
         self._credential_headers = credential_headers
-        self._proxy = _proxy_for(URL(self.root))
-        self._session: aiohttp.ClientSession | None = None
+        self._pool = Pool(self.root, read_seconds)
+        self._failures = FailureLog(counters)
 
     async def send(self, call: Call) -> Reply:
         request = call.request
         if not request.path.startswith("/"):  # a path such as `*@host/` would change the URL's host
             return replies.refusal(call.api, 400, "The request's path must start with a slash.")
+        is_counted = bool(call.began_at)  # a health check has no start time, and is logged by its replica
         try:
-            response = await (self._session or self._open_session()).request(
-                request.method,
-                self._url(request),
-                headers=self._headers(request),
-                data=request.rest or request.body or None,
-                allow_redirects=False,
-                proxy=self._proxy,
-                middlewares=() if request.method == "POST" else (self._send_once,),
-            )
-        except (aiohttp.ClientError, OSError) as error:
-            raise _failure(error, f"The upstream {self.root}") from None
-        if response.status > 599:
-            response.close()
-            raise UpstreamError(f"The upstream answered with {response.status}, which is no HTTP status.")
-        headers = _relayed_headers(response)
-        if response.content.is_eof() and response.content.exception() is None:
-            body = response.content.read_nowait()
-            response.release()
-            return Reply(response.status, headers, body)
-        return Reply(response.status, headers, _ResponseChunks(response))
+            response = await self._exchange(request, _may_repeat(call))
+            if response.status > 599:
+                await response.aclose()
+                raise UpstreamError(f"The upstream answered with {response.status}, which is no HTTP status.")
+        except UpstreamError as error:
+            if is_counted:
+                self._note_error(error)
+            raise
+        if is_counted:
+            response.on_broken = self._note_error
+            if response.status >= 500 or response.status == 429 or (response.status == 401 and self._own_key):
+                self._failures.note(str(response.status), f"The upstream {self.root} gave {response.status}.")
+        return _reply(request.method, response)
 
     async def aclose(self) -> None:
-        if self._session is not None:
-            await self._session.close()
-            self._session = None
+        self._pool.close()
 
-    async def _send_once(
-        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        """aiohttp resends a PUT or DELETE whose connection dropped, unless the error is not its own."""
-        try:
-            return await send(request)
-        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-            raise _failure(error, f"The upstream {self.root}") from None
+    async def _exchange(self, request: Request, may_repeat: bool) -> Response:
+        """A call that is safe to repeat takes any idle connection, and a new one if that was just closed."""
+        if connection := self._pool.take_idle(inf if may_repeat else _SURELY_OPEN_SECONDS):
+            sent_at, response = monotonic(), self._send_on(connection, request)
+            try:
+                await response.until_headers()
+                return response
+            except ClosedBeforeReply:
+                if not may_repeat or monotonic() - sent_at > _CROSSING_SECONDS:
+                    raise
+        response = self._send_on(await self._pool.connect(), request)
+        await response.until_headers()
+        return response
 
-    def _open_session(self) -> aiohttp.ClientSession:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=self._timeout,
-            # A jar would send one tenant's cookies with another's requests.
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Content-Type", "User-Agent"),
-            max_line_size=65536,
-            max_field_size=65536,
-        )
-        return self._session
-
-    def _url(self, request: Request) -> URL:
-        path, query_string = request.path, request.query_string
+    def _send_on(self, connection: Connection, request: Request) -> Response:
+        method, body, rest, query_string = request.method, request.body, request.rest, request.query_string
+        headers = end_to_end(request.headers, _NOT_SENT - {b"content-length"} if rest else _NOT_SENT)
         if self._own_key:
-            query_string, _ = split_query(query_string, self._credential_headers)
-        return URL(f"{self.root}{path}?{query_string}" if query_string else self.root + path, encoded=True)
-
-    def _headers(self, request: Request) -> list[tuple[str, str]]:
-        dropped = _NOT_SENT - {b"content-length"} if request.rest else _NOT_SENT
-        headers = [
-            (name.decode("latin-1"), value.decode("utf-8", "replace"))
-            for name, value in _end_to_end(request.headers, dropped)
-        ]
-        if self._own_key:
-            headers = [
-                header for header in headers if not names_credential(header[0], self._credential_headers)
-            ]
+            extra = self._credential_headers
+            headers = [header for header in headers if not names_credential(header[0].decode(), extra)]
             headers.append(self._own_key)
-        return headers
+            query_string, _ = split_query(query_string, extra)
+        named = dict(headers)
+        if b"range" not in named:  # a range of a compressed body could not be decoded
+            headers.append((b"accept-encoding", b"gzip"))
+        if rest and b"content-length" not in named:
+            headers.append((b"transfer-encoding", b"chunked"))
+            rest = _in_chunks(rest)
+        elif not rest and (body or method in ("POST", "PUT", "PATCH")):
+            headers.append((b"content-length", b"%d" % len(body)))
+        if len(body) > _SLICE_BYTES:
+            body, rest = b"", _in_slices(body)
+        target = self._pool.target_prefix + request.path + (f"?{query_string}" if query_string else "")
+        line = f"{method} {target} HTTP/1.1\r\n".encode("latin-1")
+        fields = b"\r\n".join(map(b": ".join, headers))
+        return connection.send(
+            method, b"%b%b%b\r\n\r\n%b" % (line, self._pool.own_headers, fields, body), rest
+        )
+
+    def _note_error(self, error: UpstreamError) -> None:
+        kind = "timeout" if error.status == 504 else "broken"
+        self._failures.note("unreachable" if isinstance(error, UnreachableError) else kind, str(error))
 
 
-class _ResponseChunks:
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response = response
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> bytes:
-        content = self._response.content
-        try:
-            chunk = await content.readany()
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            if not (chunk := take_unread(content)):
-                raise _failure(error, "The upstream") from None
-        if not chunk:
-            raise StopAsyncIteration
-        return chunk
-
-    async def aclose(self) -> None:
-        if self._response.content.at_eof():
-            self._response.release()
-        else:
-            self._response.close()
+def _may_repeat(call: Call) -> bool:
+    if call.query is not None:
+        return call.query.bypass not in _HAS_EFFECTS
+    return call.request.method in ("GET", "HEAD", "OPTIONS") and call.request.rest is None
 
 
-def _relayed_headers(response: aiohttp.ClientResponse) -> Headers:
-    encoding, dropped = response.headers.get("content-encoding", "").lower(), _NOT_RELAYED
-    if encoding not in _DECODED:
-        dropped -= {b"content-encoding"}
-    elif response.method == "HEAD" and not encoding:
-        dropped -= {b"content-length"}
-    return _end_to_end([(name.lower(), value) for name, value in response.raw_headers], dropped)
+def _reply(method: str, response: Response) -> Reply:
+    encodings = [value.strip().lower() for name, value in response.headers if name == b"content-encoding"]
+    if len(encodings) == 1 and encodings[0] in DECODED:
+        headers = end_to_end(response.headers, _NOT_RELAYED | {b"content-encoding"})
+        return Reply(response.status, headers, Decompressed(response))
+    headers = end_to_end(response.headers, HOP_BY_HOP if method == "HEAD" else _NOT_RELAYED)
+    return Reply(response.status, headers, b"".join(response.unread) if response.is_complete else response)
 
 
-def _end_to_end(headers: Headers, dropped: frozenset[bytes]) -> Headers:
-    for name, value in headers:
-        if name == b"connection" and value != b"keep-alive":
-            dropped |= {token.strip() for token in value.lower().split(b",")}
-    return [header for header in headers if header[0] not in dropped]
+async def _in_chunks(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    async for piece in body:
+        if piece:
+            yield b"%x\r\n%b\r\n" % (len(piece), piece)
+    yield b"0\r\n\r\n"
 
 
-def _failure(error: Exception, who: str) -> UpstreamError:
-    """Rewords the error, since aiohttp's message can quote a URL whose query holds a credential."""
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return UnreachableError(f"{who} cannot be reached: {error.strerror or type(error).__name__}.")
-    if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return UnreachableError(f"{who} cannot be reached: no connection in {_CONNECT_SECONDS} s.")
-    if isinstance(error, TimeoutError):
-        return UpstreamError(f"{who} was silent for too long.", 504)
-    return UpstreamError(f"{who} broke off ({type(error).__name__}).")
-
-
-def _proxy_for(url: URL) -> str | None:
-    """Read once: aiohttp's `trust_env` looks on every call, and would add credentials from .netrc."""
-    proxies = urllib.request.getproxies_environment()
-    local = url.host in ("localhost", "127.0.0.1", "::1")
-    return None if local or urllib.request.proxy_bypass(url.host or "") else proxies.get(url.scheme)
+async def _in_slices(body: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(body), _SLICE_BYTES):
+        yield body[start : start + _SLICE_BYTES]
+        await asyncio.sleep(0)
