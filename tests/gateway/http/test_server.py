@@ -25,7 +25,7 @@ def echo(request, body):
         request.method,
         request.path,
         request.query_string,
-        dict(request.headers).get(b"x-id", b"").decode(),
+        dict(request.headers).get(b"x-id", b"").decode("latin-1"),
     ]
     return json.dumps([*seen, body.hex()]).encode()
 
