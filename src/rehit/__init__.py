@@ -1,5 +1,6 @@
 """One cache for every layer of an LLM service."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,9 @@ __all__ = [
     "kv",
     "training",
 ]
+
+# A program and its child processes are one run of samples, so the run's name is made here and inherited.
+os.environ.setdefault("REHIT_RUN_ID", os.urandom(12).hex())
 
 # Loaded on first use, so that `import rehit` costs next to nothing.
 _CLASSES = {"Cache": "rehit.library.cache", "CacheWarning": "rehit.library.notices"}

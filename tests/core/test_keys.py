@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from rehit.core.keys import derive_key, fingerprint
 from rehit.pipeline.exchange import Request
 from rehit.pipeline.options import PipelineOptions
-from rehit.pipeline.request.context import Contexts
+from rehit.pipeline.request.reader import RequestReader
 from rehit.protocols.registry import find_api
 
 # A tiny alphabet, so that lists which differ only in where they are cut turn up often.
@@ -31,6 +31,7 @@ def test_the_key_of_a_request_stays_as_released():
     body = b'{"model": "m", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0.5}'
     request = Request("POST", "/v1/chat/completions", "", [(b"authorization", b"Bearer sk-one")], body)
     api = find_api(request.method, request.path)
-    context = Contexts(bytes(32), PipelineOptions()).of(request, api)
-    key = context.key(context.scope.tenant, api, "https://api.openai.com", api.parse(body, {}).identity)
+    reader, request = RequestReader(bytes(32), PipelineOptions()), request
+    context = reader.contexts.of(request, api)
+    key = reader.key(request, api, context, api.parse(body, {}), "https://api.openai.com").key
     assert key == "932f7ae8b69b7058b93614d2abcff4205c26cbf1"

@@ -14,7 +14,8 @@ def test_every_exchange_passes_intact_and_hits_exactly_when_it_is_cacheable(gate
         upstream.reset()
         chunks = [recorded[start : start + 777] for start in range(0, len(recorded), 777)]
         upstream.script += [Scripted(chunks, row["status"], row["content_type"])] * 2
-        first, second = (gateway.post(row["path"], sent, {"rehit-namespace": name}) for _ in range(2))
+        controls = {"rehit-namespace": name, "rehit-sample": "1", "rehit-ttl": "600"}
+        first, second = (gateway.post(row["path"], sent, controls) for _ in range(2))
 
         assert (upstream.calls[0].path, upstream.calls[0].body) == (row["path"], sent), name
         for reply in (first, second):
@@ -23,5 +24,6 @@ def test_every_exchange_passes_intact_and_hits_exactly_when_it_is_cacheable(gate
                 assert reply.json() == json.loads(recorded), name
             else:
                 assert (reply.headers["content-type"], reply.content) == (row["content_type"], recorded), name
-        assert (is_hit(first), is_hit(second)) == (False, row["cacheable"]), name
-        assert len(upstream.calls) == (1 if row["cacheable"] else 2), name
+        is_kept = row["cacheable"] and row.get("usable", True)
+        assert (is_hit(first), is_hit(second)) == (False, is_kept), name
+        assert len(upstream.calls) == (1 if is_kept else 2), name

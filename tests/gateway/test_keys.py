@@ -77,6 +77,7 @@ DIFFERENT = {
 @pytest.mark.parametrize("change", DIFFERENT)
 def test_a_change_to_the_body_is_another_entry(gateway, upstream, change):
     path, one, other = DIFFERENT[change]
+    upstream.answer = lambda _: json.dumps({"call": len(upstream.calls)})
     first, second, again = (gateway.post(path, BASES[path] | fields) for fields in (one, other, one))
     assert [is_hit(reply) for reply in (first, second, again)] == [False, False, True]
     assert again.content == first.content != second.content
@@ -99,9 +100,9 @@ def test_the_path_and_query_count(gateway, upstream):
 
 
 def test_order_spacing_and_tracing_do_not_count(gateway, upstream):
-    body = chat_request("Hi", temperature=0.5)
+    body = chat_request("Hi", temperature=0.5, seed=1)
     gateway.post(CHAT, body, {"x-request-id": "1", "traceparent": "a", "x-stainless-retry-count": "0"})
-    reordered = json.dumps(dict(reversed(body.items())) | {"user": "ann"}, indent=2).encode()
+    reordered = json.dumps(dict(reversed(body.items())) | {"service_tier": "auto"}, indent=2).encode()
     headers = {
         "x-request-id": "2",
         "traceparent": "b",

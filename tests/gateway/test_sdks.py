@@ -116,8 +116,9 @@ def test_parallel_tool_calls_that_arrive_in_pieces(gateway, upstream):
     opening = chat_chunk({"role": "assistant", "content": None})
     upstream.script.append(streamed([opening, *pieces, *chat_ending("m", usage, "tool_calls")]))
     with gpt(gateway) as client:
-        list(client.chat.completions.create(**ASK, stream=True, **WITH_USAGE))
-        (choice,) = client.chat.completions.create(**ASK).choices
+        tools = [{"type": "function", "function": {"name": name}} for name in "fg"]
+        list(client.chat.completions.create(**ASK, tools=tools, stream=True, **WITH_USAGE))
+        (choice,) = client.chat.completions.create(**ASK, tools=tools).choices
     calls = [(call.id, call.function.name, call.function.arguments) for call in choice.message.tool_calls]
     assert calls == [("call_f", "f", '{"a": 1}'), ("call_g", "g", '{"b":  2}')]
     assert (choice.message.content, choice.finish_reason, len(upstream.calls)) == (None, "tool_calls", 1)

@@ -112,27 +112,3 @@ async def test_a_limit_on_money_renews_only_what_is_known_to_fit(rig, prices, ca
     rig.now += 90
     await make_popular(rig, "A")
     assert len(rig.provider.calls) == calls
-
-
-async def test_a_new_version_retires_the_old_ones_entries(rig):
-    rig.start().provider.version = "m-2025"
-    await rig.ask("A")
-    await rig.ask("A")
-    await rig.ask("B")
-    await rig.ask("A", model="other")
-    rig.provider.version = "m-2026"
-    await rig.start().ask("C")
-    assert await rig.ask("A") == ("miss", "retired", "answer 5")
-    await rig.settle()
-    rig.start()
-    assert [(await rig.ask(text))[0] for text in "BAC"] == ["miss", "hit", "hit"]
-    assert (await rig.ask("A", model="other"))[0] == "hit"
-
-
-async def test_versions_that_alternate_stop_retiring_each_other(rig):
-    rig.start()
-    for number in range(6):
-        rig.provider.version = f"m-{number % 2}"
-        await rig.ask(str(number))
-    await rig.settle()
-    assert [(await rig.ask(str(number)))[0] for number in range(1, 6)] == ["hit"] * 5

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from rehit.admin.purging import purge
+from rehit.pipeline.lookup.version_history import CONFIRMING_ANSWERS
 from tests.support.provider import Scripted, chat_reply, event, streamed
 
 EMBEDDINGS = "/v1/embeddings"
@@ -50,14 +51,15 @@ async def test_a_slow_answer_does_not_replace_a_later_one(rig, memory_bytes):
     assert purge(rig.store, tag="a") == {"answer": 1}
 
 
-async def test_a_slow_answer_of_a_retired_version_is_not_kept(rig):
+async def test_a_slow_answer_of_a_retired_version_is_not_served(rig):
     rig.start().provider.version = "v1"
     await rig.ask("first")
     release = await held(rig, rig.ask(), Scripted(chat_reply("slow", model="v1")))
     rig.provider.version = "v2"
-    await rig.ask("second")
+    for number in range(CONFIRMING_ANSWERS):
+        await rig.ask(str(number))
     await release()
-    assert (await rig.ask())[0] == "miss"
+    assert [(await rig.ask(text))[0] for text in ("0", "A")] == ["hit", "miss"]
 
 
 async def test_a_joiner_does_not_inherit_the_refusal_of_a_field_it_never_sent(rig):

@@ -8,6 +8,7 @@ from rehit.admin.purging import purge
 from rehit.core.errors import ConfigError
 from rehit.pipeline.options import Group
 from rehit.pipeline.request.groups import Groups
+from tests.support.provider import Scripted
 
 
 def digest(key):
@@ -72,12 +73,47 @@ async def test_a_401_on_any_request_stops_hits_at_once(rig):
     assert await rig.ask("A") == ("miss", "credential", None)
 
 
-async def test_a_pool_serves_only_credentials_that_the_upstream_accepts(rig):
+def failure(status, message="Bad request"):
+    return Scripted({"error": {"message": message}}, status)
+
+
+MODELS = Scripted({"data": []})
+
+
+@pytest.mark.parametrize(
+    ("member", "probes", "outcome"),
+    [
+        ("*", [failure(401)], "miss"),
+        ("*", [failure(400, "API key not valid. Please pass a valid API key.")], "miss"),
+        ("*", [failure(400), failure(400)], "miss"),
+        ("*", [failure(400), MODELS, MODELS], "miss"),  # the list is open to anyone
+        ("*", [failure(503)], "miss"),
+        ("*", [failure(400), MODELS, failure(401)], "hit"),
+        (digest("b"), [failure(400), MODELS], "hit"),
+        (digest("b"), [failure(400), failure(400)], "miss"),
+    ],
+)
+async def test_a_pool_serves_only_credentials_that_the_upstream_has_accepted(rig, member, probes, outcome):
+    await rig.start(recheck_credentials=600, groups=(Group("all", (member, digest("a"))),)).ask(key="a")
+    rig.provider.script += [*probes, *[failure(400)] * 2]
+    assert await outcomes(rig, "A", "bb") == [outcome] * 2
+    assert rig.reply.status == (200 if outcome == "hit" else 400)
+
+
+async def test_one_real_answer_opens_the_pool_until_the_key_is_refused(rig):
     rig.start(recheck_credentials=600, groups=(Group("all", ("*",)),))
-    rig.provider.revoked.add("x")
-    assert await outcomes(rig, "A", "abx") == ["miss", "hit", "miss"]
+    assert await outcomes(rig, "A", "a") + await outcomes(rig, "B", "b") + await outcomes(rig, "A", "b") == [
+        "miss",
+        "miss",
+        "hit",
+    ]
+    rig.now += 601
+    assert await outcomes(rig, "A", "b") == ["hit"]
+    rig.now += 601
+    rig.provider.script += [failure(400, "Incorrect API key provided")] * 2
+    assert await outcomes(rig, "A", "b") == ["miss"]
     rig.provider.close()
-    assert await outcomes(rig, "A", "bc") == ["hit", "miss"]
+    assert await outcomes(rig, "A", "c") == ["miss"]
 
 
 async def test_own_entries_are_served_while_the_upstream_cannot_say(rig):

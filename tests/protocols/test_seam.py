@@ -18,6 +18,7 @@ from rehit.protocols.base import Resemblance
 from rehit.protocols.conversation import Content
 from rehit.protocols.framing import Framing
 from rehit.protocols.text import Assembly, TextApi
+from rehit.protocols.usable import Choice, Expectations
 from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 from tests.protocols.support import TEXT_APIS, parse
@@ -80,6 +81,12 @@ class ToyApi(TextApi):
 
     def _stream(self, reply, form):
         return [json.dumps(reply).encode() + b"\n"]
+
+    def _expectations(self, fields):
+        return Expectations()
+
+    def _choices(self, reply):
+        return [Choice(text=reply["said"])]
 
     def _content(self, reply):
         return Content(text=reply["said"])
@@ -146,9 +153,9 @@ def test_an_api_reads_back_the_requests_that_it_writes(name):
 
 def test_an_api_finds_the_end_user_and_the_sampling_settings():
     chat, messages = registry.api_named("chat"), registry.api_named("messages")
-    assert chat.end_user(parse("chat", user="ann")) == "ann"
-    assert messages.end_user(parse("messages", metadata={"user_id": "bob"})) == "bob"
-    assert messages.end_user(parse("messages", metadata="bob")) == ""
+    assert chat.end_users({"user": "ann"}) == ["ann"]
+    assert messages.end_users({"metadata": {"user_id": "bob"}}) == ["bob"]
+    assert messages.end_users({"metadata": "bob"}) == []
     assert chat.sampling(parse("chat", temperature=0, seed=7)) == (0, None, None, 7)
 
 

@@ -15,6 +15,8 @@ class Reason(StrEnum):
     TAGS = "tags"
     UNREADABLE = "unreadable"
     STORE_ERROR = "store-error"
+    END_USER = "end-user"
+    HEADER = "header"
     PARTIAL = "partial"
     COLLAPSED = "collapsed"
     ONLY_IF_CACHED = "only-if-cached"
@@ -35,6 +37,8 @@ class Reason(StrEnum):
     # The request is never cached.
     ROUTE = "route"
     RULE = "rule"
+    SAMPLED = "sampled"
+    REMOTE_CONTENT = "remote-content"
     STATEFUL = "stateful"
     HOSTED_TOOL = "hosted-tool"
     PREWARM = "prewarm"
@@ -49,4 +53,5 @@ class Reason(StrEnum):
     EMPTY = "empty"
     UNFINISHED = "unfinished"
     MALFORMED = "malformed"
+    UNUSABLE = "unusable"
     CUT = "cut"

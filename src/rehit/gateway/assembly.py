@@ -76,6 +76,7 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Gateway]:
         stack.push_async_callback(services.aclose)
         options = msgspec.structs.replace(
             settings.pipeline_options(),
+            paid_services=services.paid,
             leases=settings.workers > 1 or store.is_remote,
             refresh=settings.refresh.shared_by(settings.workers),
         )

@@ -36,6 +36,7 @@ class Services(ServiceSelector):
     def __init__(self, settings: Settings, store: TieredStore) -> None:
         self._settings, self._store = settings, store
         self._routers: list[Router] = []
+        self.paid: frozenset[str] = frozenset()  # the services for which the gateway has its own key
         self._routes = [
             _Route(service.paths, service.models, self._remote(service), _client_of(service, settings))
             for service in settings.all_services()
@@ -102,7 +103,10 @@ class Services(ServiceSelector):
             self._routers.append(router)
         if settings.prompt_caching == "auto":
             upstream = PromptCaching(upstream, self._store, settings.prompt_cache)
-        return CachedRoutesOnly(upstream) if service.key else upstream
+        if not service.key:
+            return upstream
+        self.paid |= {upstream.service}
+        return CachedRoutesOnly(upstream)
 
 
 def replica_urls(service: Service) -> tuple[str, ...]:

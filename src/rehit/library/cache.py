@@ -89,6 +89,7 @@ class Cache:
 
         controls = {
             b"rehit-ttl": "" if ttl is None else f"{parse_ttl(ttl):f}",
+            b"rehit-run": os.environ.setdefault("REHIT_RUN_ID", os.urandom(12).hex()),
             b"rehit-tags": ", ".join(checked_tags(tags)),
             b"rehit-namespace": self._namespace if namespace is None else checked_namespace(namespace),
         }

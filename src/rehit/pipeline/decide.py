@@ -22,6 +22,7 @@ class Candidate(Struct, frozen=True, gc=False):
     entry: Entry
     is_own: bool = True  # False for an entry of the group's pool, or of another question
     is_readable: bool = True
+    is_usable: bool = True  # it gives what the request asks for, such as JSON that fits a schema
     fits_form: bool = True  # it can take the requested form, such as a stream, without loss
     is_current: bool = True  # its model has not been replaced by a new version
     is_credential_good: bool | None = True  # None until the upstream has been asked
@@ -67,10 +68,12 @@ def decide(request: KeyedRequest, candidate: Candidate | None, now: float) -> De
     controls = request.context.controls
     if request.bypass:
         return Refuse(request.bypass) if controls.only_if_cached else Bypass(request.bypass)
-    if candidate is None:
+    if candidate is None or (request.is_sampled and not candidate.entry.pinned):
         return miss(request, Reason.ABSENT)
     if not candidate.is_readable:
         return miss(request, Reason.UNREADABLE)
+    if not candidate.is_usable:
+        return miss(request, Reason.UNUSABLE)
 
     # A stale entry is of use only if this request can replace it, so others' entries get no grace.
     entry, is_own = candidate.entry, candidate.is_own
@@ -94,11 +97,13 @@ def decide(request: KeyedRequest, candidate: Candidate | None, now: float) -> De
     return miss(request, Reason.TOO_OLD if entry.is_fresh(now) else Reason.EXPIRED, has_fallback)
 
 
-def miss(request: KeyedRequest, reason: Reason, has_fallback: bool = False) -> Forward | Refuse:
+def miss(request: KeyedRequest, reason: Reason, has_fallback: bool = False) -> Forward | Bypass | Refuse:
     """What follows when no entry may be served."""
     controls = request.context.controls
     if controls.only_if_cached:
         return Refuse(reason)
+    if request.is_sampled:
+        return Bypass(Reason.SAMPLED)
     if controls.no_store:
         return Forward(reason, has_fallback=has_fallback)
     return Forward(reason, request.key, not controls.no_cache, has_fallback)
@@ -111,7 +116,7 @@ def _obstacle(request: KeyedRequest, candidate: Candidate) -> Reason | None:
         return Reason.RETIRED
     # A full entry cannot take this request's tags, so a purge by them would miss it.
     is_full = len(entry.tags) >= MAX_ENTRY_TAGS and not entry.pinned
-    if is_full and not set(entry.tags).issuperset(request.context.scope.tags):
+    if is_full and not set(entry.tags).issuperset(request.scope.tags):
         return Reason.TAGS
     if candidate.is_credential_good is False:
         return Reason.CREDENTIAL

@@ -8,6 +8,8 @@ import msgspec
 from rehit.core.prices import Price
 from rehit.protocols.ignore import IgnoreRule
 
+Samples = Literal["explicit", "all", "shared"]
+
 # Given the request's body and None before it is sent, then the body and the answer's text.
 Screen = Callable[[Mapping[str, Any], str | None], bool]
 
@@ -62,5 +64,8 @@ class PipelineOptions(msgspec.Struct, frozen=True, kw_only=True):
     recheck_credentials: float = 0  # ask the upstream this often whether a credential still works; 0: never
     leases: bool = False  # collapse identical calls across processes too
     shadow: bool = False
+    paid_services: frozenset[str] = frozenset()  # those for which the gateway has its own key
     retire_versions: bool = True
+    samples: Samples = "explicit"
+    share_users: bool = False
     refresh: RefreshOptions = RefreshOptions()

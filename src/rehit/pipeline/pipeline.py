@@ -1,6 +1,7 @@
 """The pipeline: a request goes in, and a stored or fresh reply comes out."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from rehit.core.entry import Entry, Layer
 from rehit.core.reasons import Reason
 from rehit.pipeline.background import Background
-from rehit.pipeline.decide import Bypass, Forward, Refuse, Serve, ServeAndRefresh, miss
+from rehit.pipeline.decide import Bypass, Decision, Forward, Refuse, Serve, ServeAndRefresh, miss
 from rehit.pipeline.embeddings.batch import Batch
 from rehit.pipeline.embeddings.per_input import PerInputCache
 from rehit.pipeline.exchange import (
@@ -25,11 +26,12 @@ from rehit.pipeline.exchange import (
 )
 from rehit.pipeline.forward.entry_writer import EntryWriter
 from rehit.pipeline.forward.forwarder import SERVER_FAILURES, Forwarder
-from rehit.pipeline.forward.miss_recorder import MissRecorder
+from rehit.pipeline.forward.miss_recorder import Miss, MissRecorder
 from rehit.pipeline.lookup.credential_check import CredentialCheck
 from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.lookup.fast_path import FastPath
-from rehit.pipeline.lookup.lookup import Found, Lookup
+from rehit.pipeline.lookup.forgone import ForgoneHits
+from rehit.pipeline.lookup.lookup import Found, Lookup, Resolution
 from rehit.pipeline.lookup.refresh import Refresher
 from rehit.pipeline.lookup.versions import Versions
 from rehit.pipeline.matcher import Matcher
@@ -38,10 +40,13 @@ from rehit.pipeline.reply import replies, status
 from rehit.pipeline.reply.answers import answer_headers
 from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.context import Context
+from rehit.pipeline.request.cookies import UpstreamCookies
 from rehit.pipeline.request.reader import RequestReader
 from rehit.pipeline.request.state import RequestState
+from rehit.pipeline.samples import RunSamples, SampleNumber
 from rehit.pipeline.shadow import Shadow
 from rehit.pipeline.single_flight import SingleFlight
+from rehit.pipeline.usability.check import Usability
 from rehit.protocols.base import Api, BadRequest
 from rehit.protocols.per_input import PerInputApi
 from rehit.protocols.registry import find_api
@@ -66,19 +71,35 @@ class Pipeline:
         self.contexts = self._reader.contexts
         background = self.background = Background()
         ledger = self._ledger = Ledger(store.counters, options.prices)
-        credentials = self._credentials = CredentialCheck(options.recheck_credentials, background)
-        versions = Versions(store, background, options.retire_versions)
+        credentials = self._credentials = CredentialCheck(
+            options, background, self.contexts.without_credentials
+        )
+        versions = Versions(store, options.retire_versions)
         checks = EntryChecks(store, versions, credentials)
         writer = self._writer = EntryWriter(store, options, self._reader.rules, versions, background)
-        self._lookup = Lookup(store, checks, matcher)
-        recorder = MissRecorder(store, self._lookup, writer, ledger, credentials, options.max_answer_bytes)
+        usability = self._usability = Usability()
+        forgone = self._forgone = ForgoneHits(store, options.ttl)
+        cookies = self._cookies = UpstreamCookies(store)
+        self._samples = RunSamples(store, background)
+        self._lookup = Lookup(store, checks, usability, matcher)
+        recorder = MissRecorder(
+            store,
+            self._lookup,
+            writer,
+            ledger,
+            credentials,
+            usability,
+            forgone,
+            cookies,
+            options.max_answer_bytes,
+        )
         self._forwarder = Forwarder(
             store.counters, SingleFlight(store), recorder, ledger, background, options.leases
         )
-        batch = partial(Batch, store, checks, writer, ledger, credentials)
-        self._per_input = PerInputCache(store, options, SingleFlight(store), background, batch)
+        batch = partial(Batch, store, checks, writer, ledger, recorder)
+        self._per_input = PerInputCache(store, options, SingleFlight(store), background, forgone, batch)
         self._refresher = Refresher(options.refresh)
-        self._fast_path = FastPath(store, checks, self._refresher, ledger)
+        self._fast_path = FastPath(store, checks, self._refresher, ledger, usability)
         self._shadow = Shadow(store.counters, ledger, background, matcher) if options.shadow else None
 
     async def handle(self, request: Request, upstream: Upstream | ServiceSelector) -> Reply:
@@ -92,6 +113,10 @@ class Pipeline:
         api = find_api(request.method, request.path)
         try:
             context = self.contexts.of(request, api)
+            if context.cookies:
+                if (upstream_cookies := self._cookies.known(context)) is None:
+                    return partial(self._with_cookies_known, request, context, upstream)
+                context = self.contexts.of(request, api, upstream_cookies)
             if api is None:
                 return partial(self._pass_through, request, context, _selected(upstream, request, ""))
             digest = context.digest + blake3(request.body).digest()
@@ -104,12 +129,11 @@ class Pipeline:
         except BadRequest as error:
             return partial(_refuse, api, error)
         keyed = self._reader.key(request, api, context, query, selected.service)
-        scope = replace(context.scope, may_store=False) if keyed.bypass is Reason.RULE else context.scope
         is_per_input = isinstance(api, PerInputApi) and not keyed.bypass
-        is_plain = not (keyed.bypass or is_per_input or self._shadow)
+        is_plain = not (keyed.bypass or keyed.is_sampled or is_per_input or self._shadow)
         if is_plain and selected is upstream and (reply := self._fast_path.look_up(digest, keyed, started)):
             return reply
-        call = Call(_outgoing(request), scope, api, query, self._store.clock())
+        call = Call(_outgoing(request), keyed.scope, api, query, self._store.clock())
         state = RequestState(keyed, query, call, selected, started)
         if is_per_input:
             return partial(self._per_input.answer, state)
@@ -121,22 +145,68 @@ class Pipeline:
 
     async def aclose(self) -> None:
         await self.background.drain(_DRAIN_SECONDS)
+        self._usability.close()
         if self._matcher is not None:
             await self._matcher.aclose()
 
+    async def _with_cookies_known(
+        self, request: Request, context: Context, upstream: Upstream | ServiceSelector
+    ) -> Reply:
+        await self._cookies.look_up(context)
+        return await self.handle(request, upstream)
+
     async def _finish(self, state: RequestState, digest: bytes, was_selected: bool) -> Reply:
         """The full path: look up, and then do what was decided."""
+        decision, found = await self._find(state)
         request = state.request
-        try:
-            decision, found = await self._lookup.find(state)
-        except Exception:
-            log.exception("A look-up failed; the request goes upstream.")
-            decision, found = miss(replace(request, key=""), Reason.STORE_ERROR), None
         if digest:
             selected = state.upstream if was_selected else None
             self._fast_path.remember(digest, request, selected, isinstance(decision, Serve))
+        if (
+            request.is_sampled
+            and request.context.controls.run
+            and not (request.bypass or isinstance(decision, Serve))
+        ):
+            numbered = partial(request.numbered, identity=state.query.identity)
+            if sample := await self._samples.take(request.context.controls.run, lambda k: numbered(k).key):
+                state.request, state.is_numbered = numbered(sample.number), True
+                return await self._answer_sample(state, sample)
+        return await self._act(state, decision, found)
+
+    async def _find(self, state: RequestState) -> Resolution:
+        try:
+            return await self._lookup.find(state)
+        except Exception:
+            log.exception("A look-up failed; the request goes upstream.")
+            return Resolution(miss(replace(state.request, key=""), Reason.STORE_ERROR))
+
+    async def _answer_sample(self, state: RequestState, sample: SampleNumber) -> Reply:
+        """The number is used up by a hit or by a stored answer. Anything else gives it back."""
+
+        def settle(call: Miss) -> None:
+            self._samples.settle(sample, call.stored or call.collapsed)
+
+        try:
+            decision, found = await self._find(state)
+            reply = await self._act(state, decision, found, settle)
+        except BaseException:
+            self._samples.settle(sample, is_used=False)
+            raise
+        if not isinstance(decision, Forward):
+            self._samples.settle(sample, isinstance(decision, Serve))
+        return reply
+
+    async def _act(
+        self,
+        state: RequestState,
+        decision: Decision,
+        found: Found | None,
+        then: Callable[[Miss], None] | None = None,
+    ) -> Reply:
+        request = state.request
         match decision:
             case Bypass():
+                self._forgone.explain(request, decision.reason)
                 return await self._forwarder.bypass(state, Forward(decision.reason))
             case Refuse():
                 if not request.bypass:
@@ -144,9 +214,10 @@ class Pipeline:
                     meter.miss(perf_counter() - state.started, Reason.ONLY_IF_CACHED)
                 return replies.not_cached(request.api)
             case Forward() if self._shadow:
-                return await self._forwarder.bypass(state, replace(decision, reason=Reason.SHADOW_MISS))
+                return await self._forwarder.bypass(state, replace(decision, reason=Reason.SHADOW_MISS), then)
             case Forward():
-                return await self._forward(state, decision, found)
+                reason = self._forgone.explain(request, decision.reason)
+                return await self._forward(state, replace(decision, reason=reason), found, then)
         assert found is not None
         if self._shadow:
             comparison = self._shadow.comparison(state, found, decision.kind)
@@ -154,8 +225,14 @@ class Pipeline:
         self._call_in_background(state, decision, found)
         return self._hit(state, found, decision.kind)
 
-    async def _forward(self, state: RequestState, forward: Forward, fallback: Found | None) -> Reply:
-        reply = await self._forwarder.miss(state, forward)
+    async def _forward(
+        self,
+        state: RequestState,
+        forward: Forward,
+        fallback: Found | None,
+        then: Callable[[Miss], None] | None,
+    ) -> Reply:
+        reply = await self._forwarder.miss(state, forward, then)
         if not (forward.has_fallback and fallback and reply.status in SERVER_FAILURES):
             return reply
         if await self._store.aget_many((fallback.entry.key,)) == [None]:  # it was purged during the call
@@ -204,6 +281,8 @@ class Pipeline:
             reply = await upstream.send(Call(_outgoing(request), context.scope, began_at=self._store.clock()))
         except UpstreamError as error:
             return replies.refusal(None, error.status, str(error))
+        if reply.status == 200 and request.method == "GET" and not request.query_string:  # so it is no login
+            await self._cookies.record(context, reply.headers, self._store.clock(), may_store=True)
         reply.headers = status.added_to(reply.headers, status.forwarded("bypass", Reason.ROUTE))
         return reply
 

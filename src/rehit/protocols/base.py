@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Any, ClassVar, Final
+from typing import Any, ClassVar, Final, NamedTuple
 from urllib.parse import unquote
 
 import msgspec
@@ -49,6 +49,7 @@ class ParsedRequest(msgspec.Struct, kw_only=True):
     bypass: Reason | None = None  # why this request must not be cached
     canonical: dict[str, Any] = {}  # the fields behind `identity`, in its order
     headers: dict[str, str] = {}  # the headers behind `identity`
+    echo: str = ""  # a hash of the fields that the reply repeats and the key leaves out; empty without any
 
 
 class Answer(msgspec.Struct, kw_only=True):
@@ -59,6 +60,9 @@ class Answer(msgspec.Struct, kw_only=True):
     form: str  # a query of this form gets `body` byte for byte
     usage: Usage | None = None
     version: str = ""  # the model that the reply says it came from
+    echo: str | None = ""  # that of the request which it answered; None where that is not known
+    is_checked: bool = False  # it was found usable before it was stored
+    reply: dict[str, Any] | None = None  # the plain reply, kept from reading it; never stored
 
 
 class Unstorable(msgspec.Struct):
@@ -69,6 +73,13 @@ class Unstorable(msgspec.Struct):
 
     reason: Reason
     usage: Usage | None = None
+
+
+class SchemaCheck(NamedTuple):
+    """A part of an answer, and the JSON Schema that it must fit."""
+
+    schema: Any
+    value: Any
 
 
 class Resemblance(IntEnum):
@@ -100,6 +111,7 @@ class Api(ABC):
     prompt_field: ClassVar[str] = "input"  # holds the turns, the prompt or the inputs
     system_field: ClassVar[str] = ""  # holds the system prompt, where that is not a turn
     end_user_fields: ClassVar[tuple[str, ...]] = ()  # dots lead into objects
+    echo_fields: ClassVar[tuple[str, ...]] = ()  # not in the key, and yet repeated in the reply
     batch_fields: ClassVar[frozenset[str]] = frozenset()  # mark a row of a batch file that gives no URL
 
     @property
@@ -139,10 +151,27 @@ class Api(ABC):
         self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
     ) -> ParsedRequest | None: ...
 
-    def end_user(self, query: ParsedRequest) -> str:
-        """The person on whose behalf the caller asks; empty if the request names nobody."""
-        values = (field_at(query.body, name) for name in self.end_user_fields)
-        return next((str(value) for value in values if value not in (None, "")), "")
+    def model_list_path(self, path: str) -> str:
+        """Where the server that answers at `path` lists its models, if it does. This proves a credential."""
+        root = path.removesuffix("/").removesuffix(self.route)
+        return f"{root}/models" if root.endswith("/v1") else ""
+
+    def end_users(self, fields: dict[str, Any]) -> list[str]:
+        """The names that a request's fields give to the person on whose behalf the caller asks."""
+        values = (field_at(fields, name) for name in self.end_user_fields if name.partition(".")[0] in fields)
+        return [str(value) for value in values if value not in (None, "")]
+
+    def asks_for_sample(self, query: ParsedRequest, by_default: bool) -> bool:
+        """Whether the caller wants a new random answer. `by_default` holds where it names no temperature."""
+        return False
+
+    def has_remote_content(self, query: ParsedRequest) -> bool:
+        """Whether the request gives content by a URL, behind which it can change."""
+        return False
+
+    def schema_checks(self, query: ParsedRequest, answer: Answer) -> list[SchemaCheck] | None:
+        """None if the caller cannot use the answer. Otherwise it can, if these pass. Never raises."""
+        return []
 
     def is_json(self, body: bytes, headers: Mapping[str, str]) -> bool:
         """Whether a request's body is one JSON object, so that `ParsedRequest.body` can stand in for it."""
@@ -197,3 +226,12 @@ def field_at(fields: Any, path: str) -> Any:
     for name in path.split("."):
         fields = fields.get(name) if isinstance(fields, dict) else None
     return fields
+
+
+def is_random(temperature: Any, seed: Any, by_default: bool) -> bool:
+    """Whether these settings ask for a new sample. To several servers, a negative seed means a random one."""
+    try:
+        is_seeded = seed is not None and float(seed) >= 0
+        return not is_seeded and (by_default if temperature is None else float(temperature) > 0)
+    except (TypeError, ValueError, OverflowError):
+        return True

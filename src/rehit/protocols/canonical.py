@@ -4,6 +4,7 @@ Every field counts unless it is listed as harmless. The fields of the envelope, 
 are sorted. Anything else, such as a schema or a tool's input, keeps its order: a model reads it as text.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,6 +31,25 @@ _KNOWN_PARTS = frozenset(
 )
 _REPLY_ITEMS = ("function_call", "custom_tool_call", "reasoning")
 _MEDIA_FIELDS = ("image_url", "input_audio", "file", "source", "video_url")
+_STEERING_NAME = re.compile(
+    r"^tags?$|guardrail|polic(y|ies)|^rout(e|er|ing)|fallback|^model(_group)?$", re.IGNORECASE
+)
+_TRACING_NAME = re.compile("trace|span|generation|langfuse|langsmith", re.IGNORECASE)
+
+
+def steering_metadata(metadata: Any) -> dict[str, Any]:
+    """The part of `metadata` that a proxy may route or filter by.
+
+    Providers take only plain labels there, so a list, an object or a switch is meant for a proxy.
+    """
+    if type(metadata) is not dict:
+        return {}
+    return {
+        name: value
+        for name, value in sorted(metadata.items())
+        if _STEERING_NAME.search(name)
+        or (type(value) in (list, dict, bool) and not _TRACING_NAME.search(name))
+    }
 
 
 def identity_headers(headers: Mapping[str, str]) -> dict[str, str]:

@@ -10,20 +10,30 @@ import msgspec
 from rehit.core.errors import ConfigError
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_KEY_HEADERS = ("authorization", "api-key", "x-api-key", "x-goog-api-key", "cookie")
 _QUESTION_FIELDS = ("messages", "input", "inputs", "prompt", "file")
 
 
 class IgnoreRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Leaves out either a request field or the prompt text that a regular expression matches."""
+    """Leaves out a request field, a header, or the prompt text that a regular expression matches."""
 
     field: str = ""  # dots lead into objects, as in `provider.trace_id`
     pattern: str = ""  # `^` and `$` match at every line
     roles: tuple[str, ...] = ("system", "developer")  # whose text `pattern` applies to
     model: str = "*"
+    header: str = ""  # takes `*` and `?`
 
     def __post_init__(self) -> None:
-        if bool(self.field) == bool(self.pattern):
-            raise ConfigError("an ignore rule needs either `field` or `pattern`, and not both")
+        if [bool(self.field), bool(self.pattern), bool(self.header)].count(True) != 1:
+            raise ConfigError(
+                "an ignore rule needs either `field` or `pattern` or `header`, and only one of them"
+            )
+        if self.header and self.model != "*":
+            raise ConfigError("an ignore rule for a header holds for every model, so it takes no `model`")
+        if any(fnmatchcase(name, self.header.lower()) for name in _KEY_HEADERS):
+            raise ConfigError(
+                f"ignoring the header {self.header} would give one caller another's answers; use a group"
+            )
         if self.field in _QUESTION_FIELDS:
             raise ConfigError(f"ignoring `{self.field}` would give every question the same answer")
         if not self.roles or not set(self.roles) <= set(_ROLES):

@@ -56,6 +56,10 @@ class PerInputApi(Api):
             given += shares[-1]
         return shares
 
+    def is_usable(self, vector: bytes) -> bool:
+        """False for a vector of zeros, which a failing server sends and no caller can use."""
+        return _has_nonzero(self.numbers(vector))
+
     def inputs_body(self, model: str, texts: list[str]) -> dict[str, Any]:
         """The body of a new request for these texts."""
         return {"model": model, self.prompt_field: texts}
@@ -94,3 +98,7 @@ class PerInputApi(Api):
         tokens: int = 0,
     ) -> bytes:
         """A reply with one row for each vector. Its usage is that of `fresh`, plus `tokens`."""
+
+
+def _has_nonzero(numbers: Any) -> bool:
+    return any(map(_has_nonzero, numbers)) if isinstance(numbers, list) else bool(numbers)

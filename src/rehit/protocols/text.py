@@ -11,7 +11,18 @@ from rehit.core.entry import Layer
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
 from rehit.protocols import sse
-from rehit.protocols.base import JSON_TYPE, PLAIN, STREAM, Answer, Api, ParsedRequest, Unstorable, field_at
+from rehit.protocols.base import (
+    JSON_TYPE,
+    PLAIN,
+    STREAM,
+    Answer,
+    Api,
+    ParsedRequest,
+    SchemaCheck,
+    Unstorable,
+    field_at,
+    is_random,
+)
 from rehit.protocols.canonical import (
     bypassed,
     canonical_fields,
@@ -19,12 +30,15 @@ from rehit.protocols.canonical import (
     identity_of,
     is_encoded,
     model_name,
+    steering_metadata,
 )
 from rehit.protocols.conversation import Content, Conversation, Segment, describe, segment
 from rehit.protocols.framing import Events, Framing
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields, without_text
 from rehit.protocols.json_text import dumps, load_request, loads
 from rehit.protocols.prompt_cache import PromptCache
+from rehit.protocols.remote_content import has_remote_parts
+from rehit.protocols.usable import Choice, Expectations, schema_checks
 
 # Replies are read without checking their shape first, so a malformed one raises one of these.
 MISSHAPEN = (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
@@ -89,6 +103,7 @@ class TextApi(Api):
             bypass=self._bypass(fields, model) if is_usual else Reason.UNUSUAL,
             canonical=canonical,
             headers=keyed_headers,
+            echo=self._echo(fields),
         )
 
     def read(self, query: ParsedRequest, content_type: str, body: bytes) -> Answer | Unstorable:
@@ -117,13 +132,34 @@ class TextApi(Api):
             form=query.form if is_stream == query.stream else self._form(query.body, is_stream),
             usage=usage,
             version=model_name(reply.get("model")),
+            echo=query.echo,
+            reply=reply,
         )
 
     def render(self, query: ParsedRequest, answer: Answer) -> tuple[str, bytes] | None:
-        if query.form == answer.form:
-            return answer.content_type, answer.body
         try:
-            return self._convert(query, answer)
+            rendered = (
+                (answer.content_type, answer.body)
+                if query.form == answer.form
+                else self._convert(query, answer)
+            )
+            if rendered and self.echo_fields and query.echo != answer.echo:
+                return rendered[0], self._with_own_fields(query, rendered[1])
+        except MISSHAPEN:
+            return None
+        return rendered
+
+    def asks_for_sample(self, query: ParsedRequest, by_default: bool) -> bool:
+        sampling = self.sampling(query)
+        return is_random(sampling.temperature, sampling.seed, by_default)
+
+    def has_remote_content(self, query: ParsedRequest) -> bool:
+        return has_remote_parts(query.body.get(self.prompt_field))
+
+    def schema_checks(self, query: ParsedRequest, answer: Answer) -> list[SchemaCheck] | None:
+        try:
+            choices = self._choices(answer.reply or self._assembled(answer).reply)
+            return schema_checks(self._expectations(query.body), choices)
         except MISSHAPEN:
             return None
 
@@ -183,17 +219,35 @@ class TextApi(Api):
         """A plain answer that says `text`. `render` gives it any form."""
         name = blake3(dumps((query.model, text, created))).hexdigest(12)
         reply = self._reply(query, name, text, int(created), usage)
-        return Answer(body=dumps(reply), content_type=JSON_TYPE, form=PLAIN, usage=usage, version=query.model)
+        return Answer(
+            body=dumps(reply),
+            content_type=JSON_TYPE,
+            form=PLAIN,
+            usage=usage,
+            version=query.model,
+            is_checked=True,
+        )
 
     def _asks_for_stream(self, fields: dict[str, Any], path: str) -> Any:
         """True, False or None. Any other value makes the request bypass the cache."""
         return fields.get("stream")
 
+    def _echo(self, fields: dict[str, Any]) -> str:
+        echoed = {name: fields[name] for name in self.echo_fields if fields.get(name)}
+        return blake3(dumps(echoed)).hexdigest(16) if echoed else ""
+
+    def _with_own_fields(self, query: ParsedRequest, body: bytes) -> bytes:
+        """A rendered reply with this request's `echo_fields` in place of the first caller's."""
+        raise NotImplementedError
+
     def _turn(self, role: str, text: str) -> dict[str, Any]:
         return {"role": role, "content": text}
 
     def _canonical(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return canonical_fields(fields, self.harmless, self.shapers)
+        canonical = canonical_fields(fields, self.harmless, self.shapers)
+        if "metadata" in self.harmless and (steering := steering_metadata(fields.get("metadata"))):
+            canonical["metadata"] = steering
+        return canonical
 
     def _ignoring(self, fields: dict[str, Any], rules: Sequence[IgnoreRule]) -> dict[str, Any]:
         fields = dict(without_fields(fields, rules))
@@ -251,6 +305,14 @@ class TextApi(Api):
     @abstractmethod
     def _stream(self, reply: dict[str, Any], form: str) -> list[bytes] | None:
         """The events that say what the plain reply says; None if they cannot."""
+
+    @abstractmethod
+    def _expectations(self, fields: dict[str, Any]) -> Expectations:
+        """What the request with these fields asks of its answer."""
+
+    @abstractmethod
+    def _choices(self, reply: dict[str, Any]) -> list[Choice]:
+        """What each alternative in a plain reply holds."""
 
     @abstractmethod
     def _content(self, reply: dict[str, Any]) -> Content: ...

@@ -1,7 +1,9 @@
 """Gives a logged request the key that the gateway would."""
 
+from collections import Counter
 from typing import NamedTuple
 
+from rehit.core.reasons import Reason
 from rehit.files.rows import excerpt
 from rehit.pipeline.exchange import Request
 from rehit.pipeline.options import PipelineOptions
@@ -25,7 +27,7 @@ class Keyed(NamedTuple):
     bypass: str  # why the cache would store nothing for it
 
     def key(self, identity: bytes | None = None) -> str:
-        return self.context.key(self.tenant, self.api, _SERVICE, identity or self.query.identity)
+        return self.request.key_for(self.tenant, identity or self.query.identity)
 
 
 class Keyer:
@@ -33,6 +35,7 @@ class Keyer:
 
     def __init__(self, options: PipelineOptions, secret: bytes = bytes(32)) -> None:
         self._reader = RequestReader(secret, options)
+        self._samples_in_runs: Counter[tuple[str, str]] = Counter()
 
     def read(self, logged: Logged) -> Keyed | None:
         """None for a route that is not cached. Raises InputError for a request that would be refused."""
@@ -50,8 +53,15 @@ class Keyer:
         if query is None:
             raise logged.error(f"the body is not a request to {request.path}")
         keyed = self._reader.key(request, api, context, query, _SERVICE)
-        bypass = keyed.bypass or ("" if context.scope.may_store else "no-store")
-        return Keyed(keyed, api, query, context, logged.tenant or context.scope.tenant, bypass)
+        tenant = logged.tenant or context.scope.tenant
+        if keyed.is_sampled and context.controls.run:
+            name = (context.controls.run, keyed.key_for(tenant, query.identity))
+            keyed = keyed.numbered(self._samples_in_runs[name] + 1, query.identity)
+            self._samples_in_runs[name] += not logged.failed
+        bypass = keyed.bypass or (
+            Reason.SAMPLED if keyed.is_sampled else "" if keyed.scope.may_store else "no-store"
+        )
+        return Keyed(keyed, api, query, context, tenant, bypass)
 
 
 def request_of(logged: Logged) -> Request:

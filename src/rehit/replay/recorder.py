@@ -36,7 +36,7 @@ _FLUSH_SECONDS = 0.2
 _BYTES_PER_EXCHANGE = 1000  # besides its bodies
 _STEERING = (
     "cache-control",
-    *(f"rehit-{name}" for name in "namespace sample match max-error tags ttl".split()),
+    *(f"rehit-{name}" for name in "namespace sample run match max-error tags ttl".split()),
 )
 
 
@@ -185,7 +185,7 @@ class Recorder:
         secret_names = {name.lower() for name in self._options.credential_headers}
         if public := split_query(request.query_string, secret_names)[0]:
             record.path += f"?{public}"
-        record.tenant, record.headers = context.scope.tenant, dict(context.headers)
+        record.tenant, record.headers = context.scope.tenant, context.headers | context.unknown_headers
         for name in (*_STEERING, *map(str.lower, self._options.vary_headers)):
             values = [
                 value.decode(errors="replace") for found, value in request.headers if found == name.encode()

@@ -54,8 +54,8 @@ class Traffic:
             self.layers[api.layer if api else Layer.ANSWER].bypassed[request.bypass] += 1
         elif (keyed := self._keyer.read(request)) is None:
             self.num_uncached_routes += 1
-        elif keyed.request.bypass:
-            self.layers[keyed.api.layer].bypassed[keyed.request.bypass] += 1
+        elif keyed.request.bypass or keyed.request.is_sampled:
+            self.layers[keyed.api.layer].bypassed[keyed.bypass] += 1
         elif isinstance(keyed.api, PerInputApi):
             self._add_inputs(request, keyed, keyed.api)
         else:

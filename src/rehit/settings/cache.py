@@ -11,7 +11,7 @@ import msgspec
 from rehit.core.errors import ConfigError
 from rehit.core.prices import Price
 from rehit.core.units import format_size, parse_size, parse_ttl
-from rehit.pipeline.options import Exclusion, Group, PipelineOptions, RefreshOptions
+from rehit.pipeline.options import Exclusion, Group, PipelineOptions, RefreshOptions, Samples
 from rehit.protocols.ignore import IgnoreRule
 from rehit.semantic.options import SemanticOptions
 from rehit.settings.sources import Duration, Flag, Size, build
@@ -51,8 +51,16 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     compress: Annotated[bool, Flag("", "compress entries in the store")] = False
     store_requests: Annotated[bool, Flag("", "keep each request beside its answer (on)")] = True
     retire_versions: Annotated[
-        bool, Flag("", "drop a model's entries when it answers as a new version (on)")
+        bool, Flag("", "hide a model's entries once it answers as a new version (on)")
     ] = True
+    samples: Annotated[
+        Samples | None,
+        Flag(
+            "MODE",
+            "which requests ask for a new sample: explicit, all or shared (explicit; shared with --semantic)",
+        ),
+    ] = None
+    share_users: Annotated[bool, Flag("", "leave the end user out of the key")] = False
 
     semantic: Annotated[bool, Flag("", "also answer paraphrases")] = False
     max_error: Annotated[float, Flag("SHARE", "the share of semantic hits that may be wrong (0.02)")] = 0.02
@@ -92,7 +100,8 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def pipeline_options(self) -> PipelineOptions:
-        return PipelineOptions(**self._shared_with(PipelineOptions))
+        samples = self.samples or ("shared" if self.semantic else "explicit")
+        return PipelineOptions(**{**self._shared_with(PipelineOptions), "samples": samples})
 
     def semantic_options(self) -> SemanticOptions:
         if self.similarity is not None and not self.semantic:

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from rehit.core.entry import Entry
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
-from rehit.pipeline.decide import Forward, Refuse, Serve, ServeAndRefresh, miss
+from rehit.pipeline.decide import Bypass, Decision, Forward, Refuse, Serve, ServeAndRefresh, miss
 from rehit.pipeline.exchange import Call, Reply, UpstreamError, whole_body
 from rehit.pipeline.forward.entry_writer import EntryWriter
-from rehit.pipeline.lookup.credential_check import CredentialCheck
+from rehit.pipeline.forward.miss_recorder import MissRecorder
 from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.reply import replies
 from rehit.pipeline.reply.ledger import Ledger
@@ -40,7 +40,7 @@ class Batch:
     _checks: EntryChecks
     _writer: EntryWriter
     _ledger: Ledger
-    _credentials: CredentialCheck
+    _recorder: MissRecorder
     state: RequestState
 
     def __post_init__(self) -> None:
@@ -64,7 +64,7 @@ class Batch:
     def missing(self) -> list[str]:
         return [key for key in self._positions if key not in self.rows]
 
-    def miss(self) -> Forward | Refuse:
+    def miss(self) -> Forward | Bypass | Refuse:
         """What to do about the missing inputs. The first of them gives the reason."""
         request = self.state.request
         if self.rows:
@@ -88,8 +88,7 @@ class Batch:
         for entry in await self._store.aget_many(keys):
             if entry is None:
                 return None
-            is_readable = self.api.is_vector(entry.value)
-            if type(await self._checks.decide(self.state, entry, is_readable=is_readable)) is not Serve:
+            if type(await self._decide(entry, is_own=True)) is not Serve:
                 return None
             rows[entry.key] = entry
         return CallResult(Reply(200, [], b""), rows=rows)
@@ -122,9 +121,7 @@ class Batch:
         except UpstreamError as error:
             reply, body = replies.refusal(api, error.status, str(error)), b""
         self.own_reply = reply
-        self._credentials.note(
-            state.request.context, state.request.service, reply.status, state.call.began_at
-        )
+        await self._recorder.note_reply(state, reply.status, reply.headers, body)
         if reply.status != 200:
             return CallResult(reply, state.call.request.body)
         fresh = api.read_rows(state.query, len(keys), body)
@@ -137,12 +134,15 @@ class Batch:
                 reply = replies.refusal(api, 502, message)
             return CallResult(reply, state.call.request.body)
         self._fresh = fresh
+        self._recorder.note_accepted(state)
         self._paid_for.update(keys)
         self._ledger.spent(api.layer, state.query.model, fresh.version, fresh.usage)
         return CallResult(reply, rows=self._entries(keys, fresh, (perf_counter() - began) / len(keys)))
 
     async def keep(self, rows: Iterable[Entry]) -> None:
-        if self.state.call.scope.may_store and (entries := list(rows)):
+        if self.state.call.scope.may_store and (
+            entries := [row for row in rows if self.api.is_usable(row.value)]
+        ):
             identities = [self._identities[entry.key] for entry in entries]
             self.stored = await self._writer.put(self.state, entries, identities, self.replaces)
 
@@ -162,9 +162,15 @@ class Batch:
         beyond_fresh = tokens_in(rows) - (fresh.usage.total if fresh and fresh.usage else 0)
         return self.api.build(state.query, [row.value for row in rows], fresh, version, beyond_fresh)
 
-    async def _consider(self, key: str, entry: Entry, is_own: bool) -> None:
+    async def _decide(self, entry: Entry, is_own: bool) -> Decision:
         is_readable = self.api.is_vector(entry.value)
-        decision = await self._checks.decide(self.state, entry, is_own=is_own, is_readable=is_readable)
+        is_usable = not is_readable or self.api.is_usable(entry.value)
+        return await self._checks.decide(
+            self.state, entry, is_own=is_own, is_readable=is_readable, is_usable=is_usable
+        )
+
+    async def _consider(self, key: str, entry: Entry, is_own: bool) -> None:
+        decision = await self._decide(entry, is_own)
         if isinstance(decision, Serve):
             self.rows[key] = entry
             if isinstance(decision, ServeAndRefresh):

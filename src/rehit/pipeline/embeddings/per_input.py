@@ -8,12 +8,14 @@ from time import perf_counter
 
 from blake3 import blake3
 
+from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
 from rehit.pipeline.background import Background
-from rehit.pipeline.decide import Refuse
+from rehit.pipeline.decide import Forward
 from rehit.pipeline.embeddings.batch import Batch, CallResult, tokens_in
 from rehit.pipeline.exchange import Reply
 from rehit.pipeline.forward.forwarder import SERVER_FAILURES
+from rehit.pipeline.lookup.forgone import ForgoneHits
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply import replies, status
 from rehit.pipeline.request.state import RequestState
@@ -29,6 +31,7 @@ class PerInputCache:
     _options: PipelineOptions
     _in_flight: SingleFlight[asyncio.Task[CallResult]]
     _background: Background
+    _forgone: ForgoneHits
     _batch: Callable[[RequestState], Batch]
 
     async def answer(self, state: RequestState) -> Reply:
@@ -40,19 +43,24 @@ class PerInputCache:
         if not batch.missing():
             self._revalidate(batch)
             return self._hit(batch)
-        if isinstance(forward := batch.miss(), Refuse):
+        if not isinstance(forward := batch.miss(), Forward):
             meter.miss(perf_counter() - state.started, Reason.ONLY_IF_CACHED)
             return replies.not_cached(batch.api)
+        reason = self._forgone.explain(state.request, forward.reason)
         reply = await self._fill(batch, forward.may_share)
         if reply and reply.status in SERVER_FAILURES and batch.fallbacks:
             await batch.take_fallbacks()
             if not batch.missing():
                 return self._hit(batch, is_fallback=True)
-        own, reason = batch.own_reply, forward.reason
+        own, detail = batch.own_reply, reason
+        if reply is None:
+            self._forgone.note(state.request, Usage(input=tokens_in(batch.rows.values())))
+            if not all(batch.api.is_usable(row.value) for row in batch.rows.values()):
+                detail = Reason.UNUSABLE
         reply = reply or Reply(200, own.headers if own else [replies.JSON_HEADER], batch.body())
         meter.miss(perf_counter() - state.started, reason if own else Reason.COLLAPSED)
         member = status.forwarded(
-            status.forward_word(reason), reason, batch.keys[0], stored=batch.stored, collapsed=own is None
+            status.forward_word(reason), detail, batch.keys[0], stored=batch.stored, collapsed=own is None
         )
         headers = reply.headers if own else replies.without_cookies(reply.headers)
         return Reply(reply.status, status.added_to(headers, member), reply.body)

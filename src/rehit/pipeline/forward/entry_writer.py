@@ -94,8 +94,7 @@ class EntryWriter:
         self, state: RequestState, entries: Sequence[Entry], identities: Sequence[bytes], replaces: bool
     ) -> bool:
         """Returns whether all were stored. `replaces` says that the look-up met entries under these keys."""
-        if not self._versions.is_current(entries[0]):
-            return False
+        await self._versions.note_answer(entries[0])
         stored = await self._put_over(entries, replaces)
         for pool in state.request.context.placement.writes[1:]:
             copies = [

@@ -72,8 +72,9 @@ class Fetch(SharedReply):
     async def _call(self) -> None:
         state, began = self.miss.state, perf_counter()
         reply = await state.upstream.send(state.call)
-        self._recorder.note_status(state, reply.status)
         try:
+            if reply.status == 200:
+                await self._recorder.note_reply(state, 200, reply.headers)
             await self._relay(reply, began)
         finally:
             await discard(reply)
@@ -87,6 +88,8 @@ class Fetch(SharedReply):
         body = reply.body if isinstance(reply.body, bytes) else await self._gather(reply, reply.body)
         if reply.status == 200:
             await self._settle(self._read(content_type, body), began)
+        else:
+            await self._recorder.note_reply(self.miss.state, reply.status, reply.headers, body or b"")
         self._announce()
         if body is None:
             self.finish()

@@ -34,7 +34,9 @@ class Forwarder:
     _background: Background
     _uses_leases: bool
 
-    async def miss(self, state: RequestState, forward: Forward) -> Reply:
+    async def miss(
+        self, state: RequestState, forward: Forward, then: Callable[[Miss], None] | None = None
+    ) -> Reply:
         joined = self._joinable(state, forward)
         fetch = joined or self._start(state, forward)
         fetch.miss.tags.update(dict.fromkeys(state.call.scope.tags))
@@ -48,6 +50,8 @@ class Forwarder:
             await discard(reply)
             joined, fetch = None, self._start(state, forward)
             reply = await _reply(state, fetch)
+        if then:
+            fetch.when_settled(then)
         miss = fetch.miss
         collapsed = bool(joined) or miss.collapsed
         member = status.forwarded(
@@ -93,7 +97,7 @@ class Forwarder:
         return fetch if fetch and fetch.joinable else None
 
     def _start(self, state: RequestState, forward: Forward) -> Fetch:
-        if state.request.context.controls.sample > 1:
+        if (state.request.context.controls.sample or 1) > 1:
             state.call = replace(state.call, request=state.call.request.refreshing())
         fetch = Fetch(Miss(state, forward, dict.fromkeys(state.call.scope.tags)), self._recorder)
         if forward.store_as:
@@ -111,9 +115,9 @@ class Forwarder:
             self._ledger.saved(layer, state.query.model, answer.version, answer.usage, 0.0)
 
 
-def _flight_name(state: RequestState, forward: Forward) -> tuple[str, str, str]:
+def _flight_name(state: RequestState, forward: Forward) -> tuple[str, ...]:
     # Members of a group do not share calls, since one member's 401 or 429 is not another's.
-    return forward.store_as, state.request.form, state.request.context.account
+    return forward.store_as, state.request.form, state.request.echo, state.request.context.account
 
 
 async def _reply(state: RequestState, fetch: Fetch) -> Reply:

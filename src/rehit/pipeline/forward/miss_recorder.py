@@ -9,12 +9,16 @@ from msgspec.structs import replace
 from rehit.core.entry import Entry
 from rehit.core.reasons import Reason
 from rehit.pipeline.decide import Forward, Serve
+from rehit.pipeline.exchange import Headers
 from rehit.pipeline.forward.entry_writer import EntryWriter
 from rehit.pipeline.lookup.credential_check import CredentialCheck
+from rehit.pipeline.lookup.forgone import ForgoneHits
 from rehit.pipeline.lookup.lookup import Found, Lookup
 from rehit.pipeline.reply.answers import answer_meta
 from rehit.pipeline.reply.ledger import Ledger
+from rehit.pipeline.request.cookies import UpstreamCookies
 from rehit.pipeline.request.state import RequestState
+from rehit.pipeline.usability.check import Usability
 from rehit.protocols.base import Answer, Unstorable
 from rehit.stores.tiered.store import TieredStore
 
@@ -42,10 +46,21 @@ class MissRecorder:
     _writer: EntryWriter
     _ledger: Ledger
     _credentials: CredentialCheck
+    _usability: Usability
+    _forgone: ForgoneHits
+    _cookies: UpstreamCookies
     max_answer_bytes: int
 
-    def note_status(self, state: RequestState, status: int) -> None:
-        self._credentials.note(state.request.context, state.request.service, status, state.call.began_at)
+    async def note_reply(self, state: RequestState, status: int, headers: Headers, body: bytes = b"") -> None:
+        """What a reply says of its caller. Pass the body of one that failed."""
+        context = state.request.context
+        if status == 200:
+            await self._cookies.record(context, headers, state.call.began_at, state.call.scope.may_store)
+        else:
+            self._credentials.note_failure(context, state.request.service, status, body)
+
+    def note_accepted(self, state: RequestState) -> None:
+        self._credentials.note_accepted(state.request.context, state.request.service, state.call.began_at)
 
     async def record(self, miss: Miss, answer: Answer | Unstorable, seconds: float) -> None:
         """Never raises: the caller gets the answer even if it cannot be stored."""
@@ -77,10 +92,20 @@ class MissRecorder:
             return
         miss.answer = answer
         self._ledger.spent(layer, model, answer.version, answer.usage)
+        self.note_accepted(state)
         if not miss.forward.store_as:
+            if miss.forward.reason in (Reason.SAMPLED, Reason.REMOTE_CONTENT):
+                self._forgone.note(state.request, answer.usage)
             return
         if self._writer.is_excluded(state, answer):
             miss.unstored_because = Reason.RULE
+            return
+        is_usable = await self._usability.of_answer(state.request.api, state.query, answer)
+        answer.reply = None
+        self._forgone.note(state.request, answer.usage, was_unusable=not is_usable)
+        if not is_usable:
+            miss.unstored_because = Reason.UNUSABLE
+            self._store.counters.add("unusable_answers")
             return
         entry = self._entry(miss, answer, seconds)
         if entry is not None:

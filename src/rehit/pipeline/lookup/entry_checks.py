@@ -19,18 +19,14 @@ class EntryChecks:
         self._versions = versions
         self._credentials = credentials
 
-    def candidate(
-        self,
-        request: KeyedRequest,
-        entry: Entry,
-        now: float,
-        is_own: bool,
-        is_readable: bool,
-        fits_form: bool,
-    ) -> Candidate:
-        is_credential_good = self._credentials.is_good(request.context, request.service, entry, now) or None
-        is_current = self._versions.is_current(entry)
-        return Candidate(entry, is_own, is_readable, fits_form, is_current, is_credential_good)
+    def plain_candidate(self, request: KeyedRequest, entry: Entry, now: float) -> Candidate | None:
+        """For the caller's own usable entry, in the requested form. None if more must be read first."""
+        if (is_current := self._versions.known(entry)) is None:
+            return None
+        return Candidate(entry, True, True, True, True, is_current, self._is_good(request, entry, now))
+
+    def _is_good(self, request: KeyedRequest, entry: Entry, now: float) -> bool | None:
+        return self._credentials.is_good(request.context, request.service, entry, now) or None
 
     async def decide(
         self,
@@ -40,11 +36,15 @@ class EntryChecks:
         request: KeyedRequest | None = None,
         is_own: bool = True,
         is_readable: bool = True,
+        is_usable: bool = True,
         fits_form: bool = True,
     ) -> Decision:
         """Pass `request` to decide under another key than the state's."""
         request, now = request or state.request, self._clock()
-        candidate = self.candidate(request, entry, now, is_own, is_readable, fits_form) if entry else None
+        candidate = None
+        if entry is not None:
+            is_current, is_good = await self._versions.is_current(entry), self._is_good(request, entry, now)
+            candidate = Candidate(entry, is_own, is_readable, is_usable, fits_form, is_current, is_good)
         while isinstance(decision := decide(request, candidate, now), CheckCredential):
             assert candidate is not None
             works = await self._credentials.check(

@@ -12,9 +12,10 @@ from rehit.pipeline.reply import replies
 from rehit.pipeline.reply.answers import answer_headers, stored_answer
 from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.reader import KeyedRequest
+from rehit.pipeline.usability.check import Usability
 from rehit.stores.tiered.store import TieredStore
 
-_MAX_REMEMBERED = 32_768
+_MAX_REMEMBERED = 16_384
 _MAX_ANSWER_BYTES = 1 << 18  # a longer answer is sent at the pace of its client
 
 
@@ -24,7 +25,15 @@ class FastPath:
     A `digest` is a hash of a request's body, its URL and the headers that matter.
     """
 
-    def __init__(self, store: TieredStore, checks: EntryChecks, refresher: Refresher, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        store: TieredStore,
+        checks: EntryChecks,
+        refresher: Refresher,
+        ledger: Ledger,
+        usability: Usability,
+    ) -> None:
+        self._usability = usability
         self._store = store
         self._checks = checks
         self._refresher = refresher
@@ -59,17 +68,19 @@ class FastPath:
         return reply
 
     def _hit(self, request: KeyedRequest, entry: Entry, started: float) -> Reply | None:
-        answer, now, tags = stored_answer(entry), self._store.clock(), request.context.scope.tags
+        answer, now, tags = stored_answer(entry), self._store.clock(), request.scope.tags
         if (
             answer is None
             or answer.form != request.form
+            or (answer.echo != request.echo and request.api.echo_fields)
+            or not (answer.is_checked or self._usability.known(entry, answer))
             or len(answer.body) > _MAX_ANSWER_BYTES
             or (entry.tags != tags and not set(entry.tags).issuperset(tags))
             or self._refresher.is_watching(entry, now)
         ):
             return None  # there is more to do than to send the stored bytes
-        decision = decide(request, self._checks.candidate(request, entry, now, True, True, True), now)
-        if type(decision) is not Serve:
+        candidate = self._checks.plain_candidate(request, entry, now)
+        if candidate is None or type(decision := decide(request, candidate, now)) is not Serve:
             return None
         api = request.api
         self._ledger.saved(api.layer, entry.model, answer.version, answer.usage, entry.seconds)

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from rehit.core.entry import Entry
 from rehit.core.keys import derive_key
 from rehit.core.reasons import Reason
-from rehit.pipeline.decide import Decision, Forward, Refuse, Serve, miss
+from rehit.pipeline.decide import Bypass, Decision, Forward, Refuse, Serve, miss
 from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.matcher import Matcher
 from rehit.pipeline.reply.answers import stored_answer
 from rehit.pipeline.request.reader import KeyedRequest
 from rehit.pipeline.request.state import RequestState
+from rehit.pipeline.usability.check import Usability
 from rehit.protocols.base import Answer
 from rehit.stores.tiered.store import TieredStore
 
@@ -35,7 +36,10 @@ class Resolution(NamedTuple):
 class Lookup:
     """Reads each entry that might answer a request, until `decide` accepts one."""
 
-    def __init__(self, store: TieredStore, checks: EntryChecks, matcher: Matcher | None) -> None:
+    def __init__(
+        self, store: TieredStore, checks: EntryChecks, usability: Usability, matcher: Matcher | None
+    ) -> None:
+        self._usability = usability
         self._store = store
         self._checks = checks
         self._matcher = matcher
@@ -46,13 +50,13 @@ class Lookup:
         if request.bypass:
             return await self.consider(state, None)
         own = await self._own_entry(state)
-        if not isinstance(missed := own.decision, Forward | Refuse):
+        if isinstance(missed := own.decision, Serve):
             return own
         for pool in request.context.placement.reads[1:]:
             (entry,) = await self._store.aget_many((state.key_in(pool),))
             if isinstance((pooled := await self.consider(state, entry, is_own=False)).decision, Serve):
                 return pooled
-        if self._matcher is None or request.context.controls.sample != 1 or missed.reason is Reason.FORM:
+        if self._matcher is None or request.sample != 1 or missed.reason is Reason.FORM:
             return own
         return await self._by_meaning(state, self._matcher, missed, own.found)
 
@@ -68,8 +72,17 @@ class Lookup:
         """Decides on one entry. Pass `answer` if it is not the one that the entry holds."""
         answer = answer or (stored_answer(entry) if entry else None)
         rendered = state.request.api.render(state.query, answer) if answer else None
+        is_usable = not (entry and answer) or await self._usability.of_entry(
+            state.request.api, state.query, entry, answer
+        )
         decision = await self._checks.decide(
-            state, entry, request=request, is_own=is_own, is_readable=bool(answer), fits_form=bool(rendered)
+            state,
+            entry,
+            request=request,
+            is_own=is_own,
+            is_readable=bool(answer),
+            is_usable=is_usable,
+            fits_form=bool(rendered),
         )
         return Resolution(
             decision, Found(entry, answer, *rendered) if entry and answer and rendered else None
@@ -92,16 +105,19 @@ class Lookup:
         return await self.consider(state, state.previous, request=request)
 
     async def _by_meaning(
-        self, state: RequestState, matcher: Matcher, missed: Forward | Refuse, fallback: Found | None
+        self, state: RequestState, matcher: Matcher, missed: Forward | Bypass | Refuse, fallback: Found | None
     ) -> Resolution:
         request, call = state.request, state.call
         controls, reason = request.context.controls, missed.reason
         if state.previous is not None and state.previous.parent:
             return Resolution(missed, fallback)
-        max_error = 0.0 if controls.exact_only else controls.max_error
+        is_a_sample = request.is_sampled or state.is_numbered  # only a pinned row may answer it
+        max_error = 0.0 if controls.exact_only or is_a_sample else controls.max_error
         match = state.match = await matcher.look_up(
-            call, state.source, request.key, max_error, state.upstream
+            call, state.audience, request.key, max_error, state.upstream
         )
+        if match is not None and is_a_sample and match.detail != "pinned":
+            match = state.match = None
         if match is not None:
             is_pinned = match.detail == "pinned"
             if match.entry and match.answer and reason not in (Reason.NO_CACHE, Reason.CREDENTIAL):

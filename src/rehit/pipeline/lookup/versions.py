@@ -1,82 +1,94 @@
-"""Retires a model's entries when its alias starts answering as a new version."""
+"""Hides a model's entries when its name has begun to answer as another version."""
 
-import asyncio
-import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
 
-from msgspec import Struct
+import msgspec
 
 from rehit.core.bounded import BoundedMap
-from rehit.core.entry import Entry, Selector
-from rehit.core.errors import StoreError
-from rehit.pipeline.background import Background
+from rehit.core.entry import FOREVER, INTERNAL_TAG, Entry, Layer
+from rehit.core.keys import derive_key
+from rehit.pipeline.lookup.version_history import VersionHistory
+from rehit.stores.changes.listeners import on_purge
 from rehit.stores.tiered.store import TieredStore
 
-log = logging.getLogger("rehit")
+HISTORY_VERSION = "1"  # part of the key under which a history is stored
 
-_MAX_REMEMBERED = 50_000
-_SWEEP_DELAY_SECONDS = 1.0
+_MAX_REMEMBERED = 8192
+_RELOAD_SECONDS = 1.0
+
+_Alias = tuple[str, str, str]  # the tenant, the model's name and where it is served
 
 
-class _Alias(Struct):
-    version: str
-    seen_at: float
-    retired: dict[str, float] = {}  # when each earlier version was replaced
-    mixed: bool = False  # a router or a slow rollout: versions alternate, so none is the old one
+@dataclass(slots=True)
+class _Loaded:
+    history: VersionHistory
+    until: float = 0.0
 
 
 class Versions:
-    """Tracks the version that each model answers as. It learns from the entries that pass, newest first."""
+    """Keeps a `VersionHistory` for each tenant's model. It is stored once a second version has answered."""
 
-    def __init__(self, store: TieredStore, background: Background, is_on: bool) -> None:
-        self._is_on = is_on
-        self._store = store
-        self._background = background
-        self._aliases: BoundedMap[tuple[str, str, str], _Alias] = BoundedMap(_MAX_REMEMBERED)
+    def __init__(self, store: TieredStore, is_on: bool) -> None:
+        self._store, self._is_on = store, is_on
+        self._loaded: BoundedMap[_Alias, _Loaded] = BoundedMap(_MAX_REMEMBERED)
+        on_purge(store, self._forget_all)
 
-    def is_current(self, entry: Entry) -> bool:
-        version, source = entry.meta.get("version"), entry.meta.get("source")
-        if not (self._is_on and version and source) or entry.pinned:
+    def known(self, entry: Entry) -> bool | None:
+        """Whether the entry's version may be served. None if that needs a read of the store."""
+        if (alias := self._alias(entry)) is None:
             return True
-        name = (entry.tenant, entry.model, source)
-        alias = self._aliases.get(name)
-        if alias is None:
-            self._aliases[name] = _Alias(version, entry.created_at)
-        elif version == alias.version:
-            alias.seen_at = max(alias.seen_at, entry.created_at)
-        elif entry.created_at > alias.retired.get(version, entry.created_at):
-            alias.mixed = True
-        elif not alias.mixed:
-            if entry.created_at < alias.seen_at:
-                self._retire(alias, version, entry)
-                return False
-            old, alias.version, alias.seen_at = alias.version, version, entry.created_at
-            self._retire(alias, old, entry)
-        return True
+        loaded = self._loaded.get(alias)
+        if loaded is None or monotonic() > loaded.until:
+            return None
+        return loaded.history.is_served(entry.meta["version"])
 
-    def _retire(self, alias: _Alias, version: str, example: Entry) -> None:
-        if version in alias.retired:
+    async def is_current(self, entry: Entry) -> bool:
+        alias = self._alias(entry)
+        return alias is None or (await self._history(alias)).is_served(entry.meta["version"])
+
+    async def note_answer(self, entry: Entry) -> None:
+        """Takes the entry of a new answer, before it is stored."""
+        if (alias := self._alias(entry)) is None:
             return
-        alias.retired[version] = alias.seen_at
-        log.info("%r now answers as %r; its entries from %r retire.", example.model, alias.version, version)
-        self._background.start(self._sweep(example, version, alias.seen_at))
+        history, version = await self._history(alias), entry.meta["version"]
+        if version == history.established and all(name == version for name in history.recent):
+            return
+        history.note_answer(version, entry.created_at)
+        if history.hidden or {*history.recent} != {history.established}:
+            stored = Entry(
+                key=_key(alias),
+                layer=Layer.ROUTE,
+                value=msgspec.json.encode(history),
+                created_at=self._store.clock(),
+                fresh_until=FOREVER,
+                keep_until=FOREVER,
+                tenant=entry.tenant,
+                model=entry.model,
+                tags=tuple(tag for tag in entry.tags if tag.startswith(f"{INTERNAL_TAG}credential:")),
+            )
+            await self._store.aput_many((stored,))
 
-    async def _sweep(self, example: Entry, version: str, before: float) -> None:
-        # The request that noticed the change is about to replace some of these, and they should stay.
-        await asyncio.sleep(_SWEEP_DELAY_SECONDS)
-        try:
-            await asyncio.to_thread(self._delete, example, version, before)
-        except StoreError as error:
-            log.warning("The old version's entries could not be deleted: %s", error)
+    def _alias(self, entry: Entry) -> _Alias | None:
+        source = entry.meta.get("source")
+        is_tracked = self._is_on and source and entry.meta.get("version") and not entry.pinned
+        return (entry.tenant, entry.model, source) if is_tracked else None  # type: ignore[return-value]
 
-    def _delete(self, example: Entry, version: str, before: float) -> None:
-        selector = Selector(layer=example.layer, tenant=example.tenant, model=example.model)
-        wanted = (example.meta["source"], version)
-        keys = [
-            entry.key
-            for entry in self._store.scan(selector)
-            if (entry.meta.get("source"), entry.meta.get("version")) == wanted
-            and entry.created_at < before
-            and not entry.pinned
-        ]
-        self._store.delete(keys)
-        self._store.counters.add("retired", len(keys))
+    async def _history(self, alias: _Alias) -> VersionHistory:
+        loaded = self._loaded.setdefault(alias, _Loaded(VersionHistory(alias[1])))
+        if monotonic() > loaded.until:
+            (stored,) = await self._store.aget_many((_key(alias),))
+            with suppress(msgspec.MsgspecError):
+                if stored is not None:
+                    loaded.history = msgspec.json.decode(stored.value, type=VersionHistory)
+            loaded.until = monotonic() + _RELOAD_SECONDS
+        return loaded.history
+
+    def _forget_all(self, _: object) -> None:
+        self._loaded = BoundedMap(_MAX_REMEMBERED)
+
+
+def _key(alias: _Alias) -> str:
+    tenant, model, source = alias
+    return derive_key(Layer.ROUTE, tenant, "", "versions", HISTORY_VERSION, model, source)

@@ -9,6 +9,8 @@ from rehit.core.prices import Usage
 from rehit.pipeline.exchange import Headers
 from rehit.protocols.base import Answer, Api
 
+CHECKS_VERSION = 1  # of the checks that an answer passed; entries of release 0.1.0 have none
+
 
 def answer_meta(api: Api, answer: Answer) -> dict[str, Any]:
     return {
@@ -17,6 +19,8 @@ def answer_meta(api: Api, answer: Answer) -> dict[str, Any]:
         "form": answer.form,
         "usage": msgspec.to_builtins(answer.usage),
         "version": answer.version,
+        "checked": CHECKS_VERSION,
+        **({"echo": answer.echo} if answer.echo else {}),
     }
 
 
@@ -33,6 +37,8 @@ def stored_answer(entry: Entry) -> Answer | None:
             form=meta["form"],
             usage=usage,
             version=meta["version"],
+            echo=meta.get("echo", "" if "checked" in meta else None),
+            is_checked="checked" in meta,
         )
     except (KeyError, TypeError, AttributeError):
         return None

@@ -15,7 +15,15 @@ MAX_TAGS = 64
 MAX_LABEL_CHARS = 256
 _MAX_SECONDS = 2**31
 
-_HEADERS = ("Rehit-TTL", "Rehit-Tags", "Rehit-Namespace", "Rehit-Sample", "Rehit-Match", "Rehit-Max-Error")
+_HEADERS = (
+    "Rehit-TTL",
+    "Rehit-Tags",
+    "Rehit-Namespace",
+    "Rehit-Sample",
+    "Rehit-Run",
+    "Rehit-Match",
+    "Rehit-Max-Error",
+)
 _KNOWN = {name.lower() for name in _HEADERS}
 _FLAGS = ("no-store", "no-cache", "only-if-cached")
 _TIMED = ("max-age", "min-fresh", "max-stale", "stale-while-revalidate", "stale-if-error")
@@ -33,7 +41,8 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     ttl: float | None = None
     tags: tuple[str, ...] = ()
     namespace: str = ""
-    sample: int = 1
+    sample: int | None = None
+    run: str = ""
     exact_only: bool = False
     max_error: float | None = None
 
@@ -54,7 +63,8 @@ def read_controls(headers: Mapping[str, str]) -> Controls:
         ttl=_ttl(headers.get("rehit-ttl")),
         tags=_tags(headers.get("rehit-tags", "")),
         namespace=_label("Rehit-Namespace", headers.get("rehit-namespace", "")),
-        sample=_sample(headers.get("rehit-sample", "1")),
+        sample=_sample(headers["rehit-sample"]) if "rehit-sample" in headers else None,
+        run=_label("Rehit-Run", headers.get("rehit-run", "")),
         exact_only=_exact_only(headers.get("rehit-match")),
         max_error=_max_error(headers.get("rehit-max-error")),
     )

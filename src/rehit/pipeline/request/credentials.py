@@ -16,6 +16,8 @@ _SECRET_NAME = re.compile("key|token|auth|secret|cookie")
 # Set anew by load balancers and bot filters, so they say nothing of who is calling.
 _PER_CALL_COOKIES = frozenset(
     {"__cf_bm", "_cfuvid", "__cflb", "cf_clearance", "awsalb", "awsalbcors", "awsalbtg", "awsalbtgcors"}
+    | {"awselb", "awselbcors", "arraffinity", "arraffinitysamesite", "gclb", "gcilb", "ingresscookie"}
+    | {"applicationgatewayaffinity", "applicationgatewayaffinitycors", "aslbsa", "aslbsacors"}
 )
 _SCHEME = re.compile(r"^(bearer|basic|token|api-key) +", re.IGNORECASE)
 

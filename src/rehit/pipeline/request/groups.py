@@ -27,10 +27,11 @@ class Callers:
         self._names = {_resolved(name, setting) for name in names}
 
     def include(self, tenant: str, credentials: Credentials) -> bool:
-        return (
-            tenant in self._names
-            or (bool(credentials) and "*" in self._names)
-            or any(digest_name(value) in self._names for _, value in credentials if bare(value))
+        return (bool(credentials) and "*" in self._names) or self.name(tenant, credentials)
+
+    def name(self, tenant: str, credentials: Credentials) -> bool:
+        return tenant in self._names or any(
+            digest_name(value) in self._names for _, value in credentials if bare(value)
         )
 
 
@@ -51,6 +52,7 @@ def _resolved(name: str, setting: str) -> str:
 class Placement(NamedTuple):
     reads: tuple[str, ...]  # tenants to look in, in order; the first is the caller's own
     writes: tuple[str, ...]
+    is_named: bool = False  # its group lists this very caller, and not only `*`
 
 
 class Groups:
@@ -72,9 +74,9 @@ class Groups:
         for group, members, contributors in self._groups:
             if not members.include(tenant, credentials):
                 continue
-            pool = f"group:{group.name}"
+            pool, is_named = f"group:{group.name}", members.name(tenant, credentials)
             if not group.private:
-                return Placement((pool,), (pool,))
+                return Placement((pool,), (pool,), is_named)
             contributes = contributors.include(tenant, credentials)
-            return Placement((tenant, pool), (tenant, pool) if contributes else (tenant,))
+            return Placement((tenant, pool), (tenant, pool) if contributes else (tenant,), is_named)
         return Placement((tenant,), (tenant,))

@@ -17,14 +17,19 @@ class RequestState(Struct):
     call: Call
     upstream: Upstream
     started: float  # by the performance counter
+    is_numbered: bool = False  # its run has given it a sample number
     previous: Entry | None = None  # the entry that a new answer would replace
     match: Match | None = None  # the semantic cache's result, if it was asked
 
     def key_in(self, tenant: str, identity: bytes | None = None) -> str:
-        request = self.request
-        return request.context.key(tenant, request.api, request.service, identity or self.query.identity)
+        return self.request.key_for(tenant, identity or self.query.identity)
 
     @property
     def source(self) -> str:
         """Where the answer comes from: the service, the path and the headers that count."""
-        return f"{self.request.service} {self.request.context.address}"
+        return f"{self.request.service} {self.request.context.full_address}"
+
+    @property
+    def audience(self) -> str:
+        """All besides the body that two questions must share for one to get the other's answer."""
+        return f"{self.source}\n{self.request.user}" if self.request.user else self.source

@@ -14,6 +14,7 @@ from rehit.protocols.conversation import Content
 from rehit.protocols.framing import Events
 from rehit.protocols.json_text import dumps, loads
 from rehit.protocols.text import Assembly, TextApi, is_blank, only_client_tools
+from rehit.protocols.usable import Choice, Expectations, ToolCall
 
 _STATE_FIELDS = ("container", "thread", "resumption", "fallback_credit_token")
 _CLIENT_TOOLS = ("bash_", "text_editor_", "memory_", "computer")
@@ -145,6 +146,33 @@ class MessagesApi(AnthropicApi, TextApi):
         events += [{"type": "message_delta", "delta": stop, "usage": usage}, {"type": "message_stop"}]
         return [sse.event(event, str(event["type"])) for event in events]
 
+    def _expectations(self, fields: dict[str, Any]) -> Expectations:
+        tools = {tool.get("name"): tool.get("input_schema") for tool in fields.get("tools") or ()}
+        choice = field_at(fields, "tool_choice.type")
+        if choice in ("tool", "none"):
+            tools = {name: tools[name] for name in tools if name == fields["tool_choice"].get("name")}
+        schema = field_at(fields, "output_config.format.schema") or field_at(fields, "output_format.schema")
+        return Expectations(
+            schema=schema,
+            tools=tools,
+            needs_call=choice in ("any", "tool"),
+            has_token_limit="max_tokens" in fields,
+        )
+
+    def _choices(self, reply: dict[str, Any]) -> list[Choice]:
+        blocks, reason = reply["content"], reply["stop_reason"]
+        choice = Choice(
+            text="".join(block["text"] for block in blocks if block["type"] == "text"),
+            calls=[
+                ToolCall(block["name"], block["input"]) for block in blocks if block["type"] == "tool_use"
+            ],
+            is_refused=reason == "refusal",
+            is_cut=reason == "max_tokens",
+            is_out_of_context=reason == "model_context_window_exceeded"
+            or (reason == "max_tokens" and blocks[-1]["type"] in _THOUGHTS),
+        )
+        return [choice]
+
     def _content(self, reply: dict[str, Any]) -> Content:
         blocks = reply["content"]
         return Content(
@@ -207,6 +235,7 @@ def _close_block(block: dict[str, Any], pieces: defaultdict[str, list[str]]) -> 
         if arguments:
             block["input"] = loads(arguments)
     except ValueError:
+        block["input"] = arguments  # so that the answer is found unusable
         return False
     return True
 

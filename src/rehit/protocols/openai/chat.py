@@ -7,9 +7,11 @@ from rehit.core.reasons import Reason
 from rehit.protocols.base import ParsedRequest, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_turns
 from rehit.protocols.conversation import Content, text_of
-from rehit.protocols.openai.choices import ChoicesApi
+from rehit.protocols.openai.choices import ChoicesApi, ended_choice
+from rehit.protocols.openai.expectations import expectations
 from rehit.protocols.openai.provider import HARMLESS_FIELDS, OpenAiPromptCache
 from rehit.protocols.text import is_blank, only_client_tools
+from rehit.protocols.usable import Choice, Expectations, ToolCall
 
 _CLIENT_TOOLS = ("function", "custom")
 _SEARCH_FIELDS = frozenset(
@@ -56,6 +58,21 @@ class ChatApi(ChoicesApi):
             piece | {"delta": delta, "logprobs": choice.get("logprobs")},
             choice | {"delta": {}, "logprobs": None},
         ]
+
+    def _expectations(self, fields: dict[str, Any]) -> Expectations:
+        return expectations(fields, [*(fields.get("tools") or ()), *(fields.get("functions") or ())])
+
+    def _choices(self, reply: dict[str, Any]) -> list[Choice]:
+        choices = []
+        for choice in reply["choices"]:
+            message = choice["message"]
+            calls = [call.get("function") or call["custom"] for call in message.get("tool_calls") or ()]
+            calls += filter(None, [message.get("function_call")])
+            named = [ToolCall(call["name"], call.get("arguments") or {}) for call in calls]
+            choices.append(
+                ended_choice(choice, text_of(message.get("content")), named, bool(message.get("refusal")))
+            )
+        return choices
 
     def _content(self, reply: dict[str, Any]) -> Content:
         messages = [choice["message"] for choice in reply["choices"]]

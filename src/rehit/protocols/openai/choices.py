@@ -13,6 +13,7 @@ from rehit.protocols.json_text import loads
 from rehit.protocols.openai.chunks import fold
 from rehit.protocols.openai.provider import OpenAiApi
 from rehit.protocols.text import Assembly, TextApi
+from rehit.protocols.usable import Choice, ToolCall
 from rehit.protocols.usage import input_tokens
 
 STREAM_WITH_USAGE: Final = "stream+usage"
@@ -118,6 +119,19 @@ class ChoicesApi(OpenAiApi, TextApi):
     @abstractmethod
     def _pieces(self, choice: dict[str, Any]) -> list[dict[str, Any]] | None:
         """A whole choice as it would be streamed; None if it cannot be."""
+
+
+def ended_choice(
+    choice: dict[str, Any], text: str, calls: list[ToolCall], is_refused: bool = False
+) -> Choice:
+    reason = choice["finish_reason"]
+    return Choice(
+        text=text,
+        calls=calls,
+        is_refused=is_refused or reason == "content_filter",
+        is_cut=reason in ("length", "max_tokens"),
+        is_out_of_context=reason == "model_length",
+    )
 
 
 def is_searching_model(model: str) -> bool:

@@ -7,8 +7,10 @@ from rehit.core.prices import Usage
 from rehit.protocols.base import ParsedRequest, Resemblance
 from rehit.protocols.canonical import COMMON_SHAPERS
 from rehit.protocols.conversation import Content
-from rehit.protocols.openai.choices import ChoicesApi
+from rehit.protocols.openai.choices import ChoicesApi, ended_choice
+from rehit.protocols.openai.expectations import expectations
 from rehit.protocols.text import is_blank
+from rehit.protocols.usable import Choice, Expectations
 
 
 class CompletionsApi(ChoicesApi):
@@ -45,6 +47,14 @@ class CompletionsApi(ChoicesApi):
 
     def _pieces(self, choice: dict[str, Any]) -> list[dict[str, Any]] | None:
         return [choice]
+
+    def _expectations(self, fields: dict[str, Any]) -> Expectations:
+        return expectations(
+            {"max_tokens": 16} | fields, []
+        )  # this API has a limit unless the caller lifts it
+
+    def _choices(self, reply: dict[str, Any]) -> list[Choice]:
+        return [ended_choice(choice, choice["text"], []) for choice in reply["choices"]]
 
     def _content(self, reply: dict[str, Any]) -> Content:
         reasons = [choice["finish_reason"] for choice in reply["choices"]]

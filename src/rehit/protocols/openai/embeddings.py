@@ -105,6 +105,10 @@ class EmbeddingsApi(OpenAiApi, PerInputApi):
                 return False
         return size > 0 and ((kind == _SINGLES and size % 4 == 0) or (kind == _DOUBLES and size % 8 == 0))
 
+    def is_usable(self, vector: bytes) -> bool:
+        # A zero has no bit set but its sign, so the first number nearly always settles it.
+        return bool(vector[:1] != _ROW and vector[1:9].strip(b"\0\x80")) or super().is_usable(vector)
+
     def numbers(self, vector: bytes) -> Any:
         return _row(vector, 0, as_base64=False)["embedding"]
 

@@ -20,7 +20,7 @@ class OpenAiApi(Api):
     """The base of OpenAI's APIs, which Azure and most other servers speak too."""
 
     model_in_path = re.compile(r"/openai/deployments/([^/]+)/")
-    end_user_fields = ("safety_identifier", "user")
+    end_user_fields = ("safety_identifier", "user", "metadata.user_id")
 
     def error_body(self, status: int, message: str) -> bytes:
         return default_error(status, message)

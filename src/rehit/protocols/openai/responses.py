@@ -11,10 +11,12 @@ from rehit.protocols.base import PLAIN, STREAM, Answer, ParsedRequest, Resemblan
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_turns
 from rehit.protocols.conversation import Content
 from rehit.protocols.framing import Events
-from rehit.protocols.json_text import loads
+from rehit.protocols.json_text import dumps, loads
 from rehit.protocols.openai.choices import is_searching_model
+from rehit.protocols.openai.expectations import expectations
 from rehit.protocols.openai.provider import HARMLESS_FIELDS, OpenAiApi, OpenAiPromptCache
 from rehit.protocols.text import Assembly, TextApi, is_blank, only_client_tools
+from rehit.protocols.usable import Choice, Expectations, ToolCall
 from rehit.protocols.usage import input_tokens
 
 # Ends the form of a request with `store: false`: its reply's id cannot be a `previous_response_id`.
@@ -22,10 +24,11 @@ _UNSTORED: Final = "+unstored"
 
 _STATE_FIELDS = ("previous_response_id", "conversation", "background", "prompt")
 _CLIENT_TOOLS = ("function", "custom", "local_shell", "apply_patch")
+_NAMED_CALLS = ("function_call", "custom_tool_call")
 _HOSTED_CALLS = ("clock_call", "web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
 _ENDINGS = {
     "response.completed": None,
-    "response.incomplete": Reason.UNFINISHED,
+    "response.incomplete": None,
     "response.failed": Reason.ERROR,
 }
 # By the type of a part or an item: the field that is streamed, and the name of its events.
@@ -38,6 +41,7 @@ _STREAMED = {
     "custom_tool_call": ("input", "custom_tool_call_input"),
 }
 _PART_EVENTS = {"summary": "reasoning_summary_part", "content": "content_part"}
+_SUCCESSFUL_ENDING = re.compile(rb'"response\.(completed|incomplete)"')
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"(resp[^"]{1,200})"')
 _RESPONSE_PATH = re.compile(r"/responses/([^/]+)")
 
@@ -52,6 +56,7 @@ class ResponsesApi(OpenAiApi, TextApi):
     prompt_field = "input"
     system_field = "instructions"
     harmless = HARMLESS_FIELDS | {"stream_options"}
+    echo_fields = ("user", "safety_identifier", "metadata", "prompt_cache_key")
     shapers = COMMON_SHAPERS | {"input": canonical_turns}
     prompt_cache = OpenAiPromptCache("input", ("input_text", "input_image", "input_file"))
 
@@ -79,7 +84,7 @@ class ResponsesApi(OpenAiApi, TextApi):
         events = sse.last_events(tail, 2)
         if not events:  # the last event repeats the request, and can be longer than the tail
             return len(tail) >= 60_000 and tail.endswith((b"\n\n", b"\r\n\r\n", b"\r\r"))
-        return any(data == b"[DONE]" or b'"response.completed"' in data for _, data in events)
+        return any(data == b"[DONE]" or _SUCCESSFUL_ENDING.search(data) for _, data in events)
 
     def _has_shape(self, fields: dict[str, Any]) -> bool:
         return type(fields.get("input")) in (str, list) or any(map(fields.get, _STATE_FIELDS))
@@ -132,7 +137,11 @@ class ResponsesApi(OpenAiApi, TextApi):
         return Assembly(reply, fault)
 
     def _fault(self, reply: dict[str, Any]) -> Reason | None:
-        if reply["status"] != "completed":
+        is_cut = (
+            reply["status"] == "incomplete"
+            and field_at(reply, "incomplete_details.reason") == "max_output_tokens"
+        )
+        if reply["status"] != "completed" and not is_cut:
             return Reason.ERROR if reply["status"] == "failed" else Reason.UNFINISHED
         if any(item["type"] in _HOSTED_CALLS for item in reply["output"]):
             return Reason.HOSTED_TOOL  # a server can run some tools that the request does not list
@@ -150,11 +159,59 @@ class ResponsesApi(OpenAiApi, TextApi):
         events: list[_Event] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
         for index, item in enumerate(reply["output"]):
             events += _item_events(item, index)
-        events.append(("completed", {"response": reply}))
+        events.append((reply["status"], {"response": reply}))
         return [
             sse.event({"type": f"response.{kind}", **fields, "sequence_number": number}, f"response.{kind}")
             for number, (kind, fields) in enumerate(events)
         ]
+
+    def _with_own_fields(self, query: ParsedRequest, body: bytes) -> bytes:
+        own = {
+            name: query.body.get(name) or ({} if name == "metadata" else None) for name in self.echo_fields
+        }
+
+        def corrected(document: bytes) -> bytes:
+            event = {} if document == b"[DONE]" else loads(document)
+            reply = event.get("response", {}) if query.stream else event
+            changes = {
+                name: own[name]
+                for name in own.keys() & reply.keys()
+                if (reply[name] or own[name]) and reply[name] != own[name]
+            }
+            reply |= changes
+            return dumps(event) if changes else document
+
+        if not query.stream:
+            return corrected(body)
+        events = sse.parse_events(body)
+        mended = [(name, corrected(data)) for name, data in events]
+        if mended == events:
+            return body
+        return b"".join(
+            sse.DONE if data == b"[DONE]" else sse.event(loads(data), name.decode()) for name, data in mended
+        )
+
+    def _expectations(self, fields: dict[str, Any]) -> Expectations:
+        tools = [tool for owner in (fields, *_items(fields)) for tool in owner.get("tools") or ()]
+        return expectations(fields, tools)
+
+    def _choices(self, reply: dict[str, Any]) -> list[Choice]:
+        items = reply["output"]
+        messages = [item["content"] for item in items if item["type"] == "message"]
+        calls = [
+            ToolCall(item["name"], item.get("arguments") or {})
+            if item["type"] in _NAMED_CALLS
+            else ToolCall("", {})
+            for item in items
+            if item["type"].endswith("_call")
+        ]
+        choice = Choice(
+            text="".join(part.get("text") or "" for part in messages[-1]) if messages else "",
+            calls=calls,
+            is_refused=any(part["type"] == "refusal" for parts in messages for part in parts),
+            is_cut=reply["status"] == "incomplete",
+        )
+        return [choice]
 
     def _content(self, reply: dict[str, Any]) -> Content:
         parts = [part for item in reply["output"] if item["type"] == "message" for part in item["content"]]

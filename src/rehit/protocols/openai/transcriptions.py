@@ -11,12 +11,13 @@ from blake3 import blake3
 from rehit.core.entry import Layer
 from rehit.core.reasons import Reason
 from rehit.protocols import sse
-from rehit.protocols.base import PLAIN, STREAM, Answer, Api, ParsedRequest, Unstorable
+from rehit.protocols.base import PLAIN, STREAM, Answer, Api, ParsedRequest, Unstorable, is_random
 from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
 from rehit.protocols.json_text import loads
 from rehit.protocols.multipart import form_parts
 from rehit.protocols.openai.provider import OpenAiApi
+from rehit.protocols.remote_content import is_url
 from rehit.protocols.text import MISSHAPEN, is_blank
 
 _TEXT_FORMATS = ("text", "srt", "vtt")
@@ -68,6 +69,13 @@ class TranscriptionsApi(OpenAiApi):
             canonical=canonical,
             headers=keyed_headers,
         )
+
+    def asks_for_sample(self, query: ParsedRequest, by_default: bool) -> bool:
+        # Without a temperature, these models decode greedily.
+        return is_random(query.body.get("temperature") or None, query.body.get("seed"), by_default=False)
+
+    def has_remote_content(self, query: ParsedRequest) -> bool:
+        return any(is_url(query.body.get(name)) for name in ("url", "file_url", "file"))
 
     def read(self, query: ParsedRequest, content_type: str, body: bytes) -> Answer | Unstorable:
         try:

@@ -90,8 +90,9 @@ def _scope(keyed: Keyed) -> dict[str, Any]:
         "address": context.address,
         "tenant": keyed.tenant,
         "namespace": context.scope.namespace,
-        "sample": context.controls.sample,
-        "headers": keyed.query.headers,
+        "sample": keyed.request.sample,
+        "end user": keyed.request.user,
+        "headers": keyed.query.headers | context.unknown_headers,
     }
 
 

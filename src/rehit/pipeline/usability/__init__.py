@@ -1,0 +1,1 @@
+"""Keeps answers that their callers cannot use out of the store."""
