@@ -32,7 +32,7 @@ class FakeReplica:
     def __init__(self, number):
         self.number, self.calls, self.bodies = number, [], []
         self.status, self.is_down, self.is_frozen = 200, False, False
-        self.pieces = None
+        self.pieces, self.headers, self.thawed = None, [], asyncio.Event()
 
     async def send(self, call):
         is_check = call.request.path == "/health"
@@ -41,12 +41,12 @@ class FakeReplica:
         if self.is_down:
             raise UnreachableError("cannot be reached")
         if self.is_frozen:
-            await asyncio.Event().wait()
+            await self.thawed.wait()
         if is_check:
             return Reply(404, [], b"")
         pieces = [b'{"id":"resp_%d"}' % self.number] if self.pieces is None else self.pieces
         self.bodies.append(Body(*pieces))
-        return Reply(self.status, [(b"replica", b"%d" % self.number)], self.bodies[-1])
+        return Reply(self.status, [(b"replica", b"%d" % self.number), *self.headers], self.bodies[-1])
 
     async def aclose(self):
         pass

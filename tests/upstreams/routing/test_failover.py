@@ -1,9 +1,10 @@
 import asyncio
 import threading
+import time
 
 import pytest
 
-from rehit.core.entry import Scope
+from rehit.core.entry import Scope, Selector
 from rehit.pipeline.exchange import Call, Request, UpstreamError
 from tests.support.gateway import Gateway, is_hit, text_of, wait_for
 from tests.support.provider import Provider
@@ -116,6 +117,57 @@ async def test_calls_that_wait_on_a_frozen_replica_move(make_fleet):
     fleet.replicas[0].is_frozen = True
     assert await fleet.ask("Be brief", "Hi") == 1
     assert (len(fleet.replicas[0].calls), fleet.column("in_flight")) == (1, [0, 0])
+
+
+async def test_a_call_on_a_replica_that_was_only_busy_finishes_there(make_fleet):
+    fleet = make_fleet(2, interval=0.01)
+    busy, other = fleet.replicas
+    busy.is_frozen, send = True, other.send
+
+    async def as_slow(call):
+        reply = await send(call)
+        if call.request.path != "/health":
+            await asyncio.Event().wait()
+        return reply
+
+    other.send = as_slow
+    asked = asyncio.create_task(fleet.ask("A long document", "Hi"))
+    await until(lambda: other.calls)
+    busy.thawed.set()
+    assert (await asked, len(busy.calls), fleet.column("in_flight")) == (0, 1, [0, 0])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        (b"retry-after", b"30"),
+        (b"retry-after-ms", b"30000"),
+        (b"retry-after", b"Fri, 01 Jan 2100 00:00:00 GMT"),
+    ],
+)
+async def test_retry_after_keeps_that_tenant_from_that_replica(make_fleet, monkeypatch, header):
+    fleet = make_fleet(2, "round-robin")
+    limited = fleet.replicas[0]
+    limited.status, limited.headers = 429, [header]
+    assert ({await fleet.ask("a", "Hi") for _ in range(6)}, len(limited.calls)) == ({1}, 1)
+    limited.status = 200
+    assert {await fleet.ask("a", "Hi", scope=Scope(tenant="other")) for _ in range(2)} == {0, 1}
+    later = time.monotonic() + 601
+    monkeypatch.setattr("rehit.upstreams.routing.replica.monotonic", lambda: later)
+    assert {await fleet.ask("a", "Hi") for _ in range(2)} == {0, 1}
+
+
+async def test_a_stored_response_is_found_after_a_restart_and_after_a_purge(make_fleet):
+    before = make_fleet(3, "round-robin")
+    for _ in range(3):
+        await before.send(before.call({"input": "Hi"}, "responses"))
+    await before.router.aclose()
+    continued = before.call({"input": "Go on", "previous_response_id": "resp_2"}, "responses")
+    after = make_fleet(3, "round-robin")
+    assert (await after.send(continued), after.column("requests")) == (2, [0, 0, 1])
+    after.store.purge(Selector())
+    after.replicas[0].status, after.replicas[1].is_down = 404, True
+    assert await after.send(continued) == 2
 
 
 async def test_a_note_that_waits_for_the_store_holds_up_no_other_call(make_fleet, monkeypatch):

@@ -2,9 +2,13 @@
 
 import asyncio
 import logging
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from time import monotonic, time
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Scope
-from rehit.pipeline.exchange import Call, Request, Upstream, UpstreamError, discard
+from rehit.pipeline.exchange import Call, Headers, Request, Upstream, UpstreamError, discard, header_value
 from rehit.upstreams.prompt_memory import Memory, Owner
 from rehit.upstreams.routing.options import HealthOptions
 from rehit.upstreams.routing.prompts import Prompt
@@ -16,6 +20,9 @@ FAILING = frozenset({500, 502, 503, 504, 529})
 _INDEX_BLOCKS = 50_000  # up to 25 million characters, more than a replica's KV cache holds
 _MAX_FAILURES = 3
 _MAX_TIMEOUTS = 2
+_TIMEOUTS_TO_FREEZE = 4  # SGLang's health check is silent during a long prefill, so two prove little
+_MAX_RESTING = 10_000
+_MAX_REST_SECONDS = 600
 
 
 class Replica:
@@ -26,7 +33,8 @@ class Replica:
         self.recent_calls = 0.0  # both `recent_` figures decay as the service takes more calls
         self.recent_chars = 0.0  # prompt characters that the replica had not cached
         self.prefixes: Memory[int] = Memory(_INDEX_BLOCKS)  # how many conversations share each
-        self.waits: set[asyncio.Timeout] = set()  # timeouts of the calls that could still fail over
+        self.on_frozen: set[asyncio.Event] = set()  # of the calls that another replica could also answer
+        self._resting_until: BoundedMap[tuple[str, str], float] = BoundedMap(_MAX_RESTING)
         self.num_calls = self.num_failures = self.prompt_chars = self.held_chars = 0
         self._failures_in_a_row = self._timeouts_in_a_row = 0
 
@@ -36,6 +44,14 @@ class Replica:
             self.prefixes.put(link, owner, max(1, (self.prefixes.get(link) or 0) + (not is_next_turn)))
         if prompt.hashes:
             self.prefixes.put(("end", prompt.hashes[-1]), owner, 1)
+
+    def is_resting(self, owner: Owner) -> bool:
+        return monotonic() < self._resting_until.get((owner.tenant, owner.model), 0)
+
+    def honour_retry_after(self, owner: Owner, headers: Headers) -> None:
+        """A limit is usually one account's on one model, so other callers still get this replica."""
+        if (seconds := _retry_after(headers)) > 0:
+            self._resting_until[owner.tenant, owner.model] = monotonic() + min(seconds, _MAX_REST_SECONDS)
 
     def succeeded(self) -> None:
         self._failures_in_a_row = 0
@@ -58,10 +74,9 @@ class Replica:
                 await discard(reply)
         except TimeoutError:
             self._timeouts_in_a_row += 1
-            if self._timeouts_in_a_row < _MAX_TIMEOUTS:
-                return True
-            self._mark_unhealthy("It does not answer health checks.")
-            return False
+            if self._timeouts_in_a_row >= _MAX_TIMEOUTS:
+                self._mark_unhealthy("It does not answer health checks.")
+            return self._timeouts_in_a_row < _TIMEOUTS_TO_FREEZE
         except UpstreamError as error:
             self.prefixes.clear()  # a restarted replica has an empty cache
             self._mark_unhealthy(str(error))
@@ -74,12 +89,19 @@ class Replica:
             log.warning("The replica %s is back.", self.name)
         return True
 
-    def give_up_waiting(self) -> None:
-        for wait in self.waits:
-            if not wait.expired():
-                wait.reschedule(0)
-
     def _mark_unhealthy(self, why: str) -> None:
         if self.is_healthy:
             log.warning("The replica %s gets no calls for now. %s", self.name, why)
         self.is_healthy = False
+
+
+def _retry_after(headers: Headers) -> float:
+    """In seconds, from any of the forms that the SDKs read."""
+    text = header_value(headers, b"retry-after")
+    with suppress(ValueError):
+        return float(header_value(headers, b"retry-after-ms")) / 1000
+    with suppress(ValueError):
+        return float(text)
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(text).timestamp() - time()
+    return 0
