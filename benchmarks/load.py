@@ -12,6 +12,7 @@ import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,19 +36,20 @@ ANSWER = {
 
 _NUMBER = "#" * 12
 _SCRIPT = """
-wrk.method = "POST"
-wrk.headers["Content-Type"] = "application/json"
-wrk.headers["Authorization"] = "Bearer %(key)s"
-wrk.body = [==[%(body)s]==]
-local before, after, number
-function init()
-  before, after = string.match(wrk.format(), "(.*)%(mark)s(.*)")
-  number = %(first)d
-  math.randomseed(%(seed)d)
-end
+local template = "%(request)s"
+local before, after = string.match(template, "(.*)%(mark)s(.*)")
+local number, answered = %(first)d, 0
+math.randomseed(%(seed)d)
 function request()
   number = %(next)s
-  return before .. string.format("%%012d", number) .. after
+  local digits = string.format("%%012d", number)
+  return (%(headers_vary)s and string.gsub(before, "%(mark)s", digits) or before) .. digits .. after
+end
+if %(count)d > 0 then
+  function response()
+    answered = answered + 1
+    if answered == %(count)d then os.exit(0) end
+  end
 end
 function done(summary, latency)
   local e = summary.errors
@@ -68,10 +70,14 @@ class Server(NamedTuple):
     url: str
     process: psutil.Process
     start_seconds: float
+    log: Path
 
     def resident_mb(self) -> float:
         family = [self.process, *self.process.children(recursive=True)]
         return sum(member.memory_info().rss for member in family) / 1e6
+
+    def cpu_seconds(self) -> float:
+        return sum(self.process.cpu_times()[:2])
 
 
 def request_body(number: int | None, size: int = 1024) -> bytes:
@@ -85,45 +91,84 @@ def request_body(number: int | None, size: int = 1024) -> bytes:
     return with_context(("Some context. " * size)[: size - len(with_context(""))])
 
 
-def post(url: str, body: bytes) -> Mapping[str, str]:
-    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {API_KEY}"}
-    with urllib.request.urlopen(urllib.request.Request(url + CHAT, body, headers), timeout=120) as reply:
+@cache
+def sdk_headers() -> dict[str, str]:
+    """What the installed OpenAI SDK sends with a chat request, in its order, less the host and the length."""
+    import httpx2
+    import openai
+
+    sent: list[httpx2.Request] = []
+    transport = httpx2.MockTransport(
+        lambda request: sent.append(request) or httpx2.Response(200, json=ANSWER)
+    )
+    client = openai.OpenAI(
+        api_key=API_KEY, base_url="http://sdk.test", http_client=httpx2.Client(transport=transport)
+    )
+    client.chat.completions.create(model="m", messages=[])
+    headers = {name.decode(): value.decode() for name, value in sent[0].headers.raw}
+    return {name: value for name, value in headers.items() if name not in ("Host", "Content-Length")}
+
+
+def raw_request(body: bytes, headers: Mapping[str, str] = {}, path: str = CHAT) -> bytes:
+    fields = {"Host": "127.0.0.1", **sdk_headers(), **headers, "Content-Length": len(body)}
+    lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+    return f"POST {path} HTTP/1.1\r\n{lines}\r\n".encode() + body
+
+
+def post(url: str, body: bytes, headers: Mapping[str, str] = {}) -> Mapping[str, str]:
+    request = urllib.request.Request(url + CHAT, body, {**sdk_headers(), **headers})
+    with urllib.request.urlopen(request, timeout=120) as reply:
         reply.read()
         return {name.lower(): value for name, value in reply.headers.items()}
 
 
 def wrk(
-    url: str, seconds: int, *, among: int | None = 1, size: int = 1024, connections: int = CONNECTIONS
+    url: str,
+    seconds: int,
+    *,
+    among: int | None = 1,
+    size: int = 1024,
+    connections: int = CONNECTIONS,
+    headers: Mapping[str, str] = {},
 ) -> Load:
     """Requests drawn at random among the first `among`; with None, each is one never sent before."""
-    unique = time.time_ns() // 1000 % 10**11 + 10**11
-    script = _SCRIPT % {
-        "key": API_KEY,
-        "body": request_body(None, size).decode(),
-        "mark": _NUMBER,
-        "first": unique,
-        "seed": unique % 2**31,
-        "next": "number + 1" if among is None else f"math.random(0, {among - 1})",
-    }
-    with tempfile.NamedTemporaryFile("w", suffix=".lua") as file:
-        file.write(script)
-        file.flush()
-        command = [
-            "wrk",
-            "-t1",
-            f"-c{connections}",
-            f"-d{seconds}s",
-            "--timeout",
-            "60s",
-            "-s",
-            file.name,
-            url + CHAT,
-        ]
-        output = subprocess.check_output(["taskset", "-c", str(CLIENT_CORE), *command], text=True)
+    output = _run_wrk(url, seconds, among, size, connections, headers)
     requests, microseconds, p50, p99, errors = map(int, output.rpartition("result")[2].split())
     if errors or not requests:
         raise RuntimeError(f"{errors} of {requests} requests to {url} failed")
     return Load(requests, requests / microseconds * 1e6, p50 / 1000, p99 / 1000)
+
+
+def send_distinct(url: str, count: int) -> None:
+    """Sends `count` new requests, each with an API key and a tag of its own."""
+    headers = {"Authorization": f"Bearer sk-{_NUMBER}", "Rehit-Tags": f"tag-{_NUMBER}"}
+    _run_wrk(url, 3600, None, 1024, CONNECTIONS, headers, count)
+
+
+def _run_wrk(
+    url: str,
+    seconds: int,
+    among: int | None,
+    size: int,
+    connections: int,
+    headers: Mapping[str, str],
+    count: int = 0,
+) -> str:
+    unique = time.time_ns() // 1000 % 10**11 + 10**11
+    script = _SCRIPT % {
+        "request": json.dumps(raw_request(request_body(None, size), headers).decode())[1:-1],
+        "mark": _NUMBER,
+        "first": unique,
+        "seed": unique % 2**31,
+        "next": "number + 1" if among is None else f"math.random(0, {among - 1})",
+        "headers_vary": str(any(_NUMBER in value for value in headers.values())).lower(),
+        "count": count,
+    }
+    with tempfile.NamedTemporaryFile("w", suffix=".lua") as file:
+        file.write(script)
+        file.flush()
+        command = f"taskset -c {CLIENT_CORE} wrk -t1 -c{connections} -d{seconds}s --timeout 60s -s".split()
+        return subprocess.check_output([*command, file.name, url + CHAT], text=True)
 
 
 def free_port() -> int:
@@ -151,7 +196,7 @@ def running(
                 if process.poll() is not None or time.perf_counter() > began + 300:
                     raise RuntimeError(f"{command[0]} did not start:\n{Path(log.name).read_text()[-3000:]}")
                 time.sleep(0.005)
-            yield Server(url, psutil.Process(process.pid), time.perf_counter() - began)
+            yield Server(url, psutil.Process(process.pid), time.perf_counter() - began, Path(log.name))
         finally:
             process.send_signal(signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):
@@ -197,13 +242,13 @@ def nginx(http: str, location: str, core: int = SERVER_CORE) -> Iterator[Server]
         configuration = f"""
             daemon off; master_process off; pid FOLDER/pid; error_log stderr;
             {"user root;" if os.geteuid() == 0 else ""}
-            events {{ worker_connections 4096; }}
+            events {{ worker_connections 4096; }} worker_rlimit_nofile 8192;
             http {{
                 access_log off; keepalive_requests 100000000; client_body_buffer_size 128k;
                 {" ".join(f"{kind}_temp_path FOLDER/{kind};" for kind in kinds)}
                 {http}
                 server {{
-                    listen 127.0.0.1:{port};
+                    listen 127.0.0.1:{port} backlog=4096;
                     location = /status {{ stub_status; }}
                     location / {{ {location} }}
                 }}

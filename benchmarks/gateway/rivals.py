@@ -1,6 +1,7 @@
 """The gateway's peers, set up to cache."""
 
 import json
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +9,10 @@ from pathlib import Path
 
 from benchmarks.load import ANSWER, API_KEY, Server, free_port, nginx, running
 from benchmarks.peers import peer_environment
+from benchmarks.report import ROOT
 
 LITELLM_VERSION = "1.108.22"
+PORTKEY_VERSION = "1.15.2"
 
 
 def install_litellm() -> Path:
@@ -34,7 +37,37 @@ def nginx_cache(upstream: str) -> Iterator[Server]:
 
 
 @contextmanager
-def litellm(upstream: str, rust_first: bool = False) -> Iterator[Server]:
+def nginx_relay(upstream: str) -> Iterator[Server]:
+    """Passes each chunk of a stream on as it comes, and stores nothing."""
+    with nginx("", f"proxy_pass {upstream}; proxy_http_version 1.1; proxy_buffering off;") as server:
+        yield server
+
+
+@contextmanager
+def portkey(upstream: str) -> Iterator[tuple[Server, dict[str, str]]]:
+    """Portkey's open gateway, with its defaults, and the headers that point a request at the upstream."""
+    folder = ROOT / ".peers" / "portkey"
+    package = folder / "node_modules" / "@portkey-ai" / "gateway"
+    if not package.exists():
+        install = [
+            "npm",
+            "install",
+            "--prefix",
+            folder,
+            "--ignore-scripts",
+            "--no-audit",
+            "--no-fund",
+            "--silent",
+        ]
+        subprocess.run([*install, f"@portkey-ai/gateway@{PORTKEY_VERSION}"], check=True)
+    port = free_port()
+    command = ["node", package / "build" / "start-server.js", f"--port={port}", "--headless"]
+    with running(command, port, "/", {"NODE_ENV": "production"}) as server:
+        yield server, {"x-portkey-provider": "openai", "x-portkey-custom-host": f"{upstream}/v1"}
+
+
+@contextmanager
+def litellm(upstream: str) -> Iterator[Server]:
     model = {"model": f"openai/{ANSWER['model']}", "api_base": f"{upstream}/v1", "api_key": "none"}
     configuration = {
         "model_list": [{"model_name": ANSWER["model"], "litellm_params": model}],
@@ -53,7 +86,6 @@ def litellm(upstream: str, rust_first: bool = False) -> Iterator[Server]:
         "LITELLM_TELEMETRY": "False",
         "LITELLM_LOG": "ERROR",
         "LITELLM_MODE": "PRODUCTION",
-        "LITELLM_RUST_FIRST": str(rust_first).lower(),
     }
     port = free_port()
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
