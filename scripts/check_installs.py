@@ -8,19 +8,32 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 UV = (sys.executable, "-m", "uv", "--quiet")
-TOOLS = ("anthropic", "hypothesis", "openai", "psutil", "pytest", "pytest-asyncio", "pytest-timeout")
+TOOLS = (
+    "anthropic",
+    "httpx2",
+    "hypothesis",
+    "openai",
+    "psutil",
+    "pytest",
+    "pytest-asyncio",
+    "pytest-timeout",
+)
 GATEWAY = (
     *(f"tests/gateway/test_{name}.py" for name in ("fast_path", "forwarding", "sdks", "streams")),
     "tests/gateway/http",
     "tests/upstreams/test_http.py",
 )
-WRAP = ("tests/library/clients", "tests/library/fingerprint/test_sdk_adapter.py")
+WRAP = ("tests/library/clients/test_wrap.py", "tests/library/clients/test_httpx_adapter.py")
+CLIENT_KEYS = "tests/library/fingerprint/test_sdk_adapter.py"
 
-SELECTION = "not (semantic or restart or hard_exit)"  # the first needs an extra, and the others are slow
+QUICK = "not (semantic or restart or hard_exit)"  # the first needs an extra, and the others are slow
+# What depends on the SDK's version: its types, streams, errors, copies and connection pools.
+SDK = "own_types or every_api or broken_stream or own_timeout or left_alone or loops or httpx_adapter"
 
 
 def floors() -> list[str]:
@@ -31,29 +44,39 @@ def floors() -> list[str]:
     return [line.replace(">=", "==", 1) for line in project["dependencies"]]
 
 
-# Each environment's requirements beside rehit and the tools, and its tests.
+# Each environment's requirements beside rehit and the tools, its tests, and which of those to run.
 ENVIRONMENTS = {
-    "newest": ([], GATEWAY + WRAP),
-    "floors": (floors(), GATEWAY + WRAP),
+    "newest": ([], (*GATEWAY, *WRAP, CLIENT_KEYS), QUICK),
+    "floors": (floors(), GATEWAY + WRAP, QUICK),
+    "openai-1": (["openai<2", "anthropic<1"], WRAP, SDK),
+    "openai-2": (["openai>=2,<3", "anthropic>=1,<2"], WRAP, SDK),
 }
 
 
 def passes(name: str) -> bool:
-    requirements, tests = ENVIRONMENTS[name]
-    print(f"Checking the {name} install", flush=True)
+    requirements, tests, selection = ENVIRONMENTS[name]
     with tempfile.TemporaryDirectory() as folder:
         python = f"{folder}/bin/python"
-        commands = (
+        pytest = (python, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", f"--basetemp={folder}/tests")
+        for command in (
             (*UV, "venv", "--python", sys.executable, folder),
             (*UV, "pip", "install", "--python", python, "--editable", ROOT, *TOOLS, *requirements),
-            (python, "-m", "pytest", "--quiet", "-k", SELECTION, *tests),
-        )
-        return all(subprocess.run(command, cwd=ROOT).returncode == 0 for command in commands)
+            (*pytest, "-k", selection, *tests),
+        ):
+            done = subprocess.run(
+                command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            )
+            if done.returncode:
+                break
+    print(f"The {name} install:\n{done.stdout}", flush=True)
+    return done.returncode == 0
 
 
 if __name__ == "__main__":
     names = sys.argv[1:] or list(ENVIRONMENTS)
     if unknown := set(names) - ENVIRONMENTS.keys():
         sys.exit(f"There is no environment {min(unknown)!r}; choose from {', '.join(ENVIRONMENTS)}.")
-    if failed := [name for name in names if not passes(name)]:
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(passes, names))
+    if failed := [name for name, passed in zip(names, results, strict=True) if not passed]:
         sys.exit(f"Failed on: {', '.join(failed)}")

@@ -104,3 +104,14 @@ def test_a_credential_that_a_subclass_adds_in_send_is_sent_and_keyed(cache, prov
 
     assert list(map(ask, "aba")) == ["answer 1", "answer 2", "answer 1"]
     assert [call.headers["x-team-key"] for call in provider.calls] == ["a", "b"]
+
+
+def test_only_the_sdks_own_http_library_is_needed(run_script, provider):
+    source = """
+        sys.modules[sys.argv[2]] = None
+        import openai
+
+        client = cache.wrap(openai.OpenAI(base_url=sys.argv[1], api_key="k"))
+        print(client.completions.create(model="m", prompt="a").model)
+    """
+    assert run_script(source, provider.url, {"httpx": "httpx2", "httpx2": "httpx"}[http.__name__]) == ["m"]

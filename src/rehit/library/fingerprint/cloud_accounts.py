@@ -3,8 +3,10 @@
 Whatever cannot be established here is left to the short-lived token. That costs hits, and shares nothing.
 """
 
-import sys
+import functools
+import importlib
 import weakref
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 # Where the versions of Anthropic's SDK keep the boto3 sessions that sign for its clients.
@@ -26,15 +28,23 @@ def aws_credentials_of(client: Any) -> list[Any]:
     """The botocore credentials that a client of boto3 or of Anthropic's SDK may have signed with."""
     if hasattr(type(client), "_get_credentials"):
         return list(filter(None, [client._get_credentials()]))
-    if not hasattr(client, "aws_secret_key"):
+    if not hasattr(client, "aws_secret_key") or getattr(client, "api_key", None):
         return []
     # The SDK remembers a session by these arguments, in this order.
     arguments = {"profile": getattr(client, "aws_profile", None), "region": client.aws_region}
     arguments |= {
         name: getattr(client, name) for name in ("aws_access_key", "aws_secret_key", "aws_session_token")
     }
-    getters = [getattr(sys.modules.get(name), "_get_session", None) for name in _ANTHROPIC_SIGNERS]
-    return list(filter(None, (getter(**arguments).get_credentials() for getter in getters if getter)))
+    return list(filter(None, (getter(**arguments).get_credentials() for getter in _session_getters())))
+
+
+@functools.cache
+def _session_getters() -> list[Any]:
+    getters = []
+    for name in _ANTHROPIC_SIGNERS:
+        with suppress(ImportError, AttributeError):
+            getters.append(importlib.import_module(name)._get_session)
+    return getters
 
 
 def aws_account(credentials: Any, keys: Any) -> Account:
