@@ -6,6 +6,7 @@ import rehit
 from rehit.admin.purging import purge, purge_and_report
 from rehit.core.entry import Selector
 from rehit.pipeline.request.credentials import user_tag
+from rehit.stores.documents import END_USERS_TAGGED
 from tests.stores.conftest import *  # noqa: F403
 from tests.stores.helpers import entry, files_of, keys_in
 
@@ -42,6 +43,7 @@ def test_all_stays_inside_the_namespace_of_a_cache(tmp_path, caplog):
 @every_store
 def test_erasing_an_end_user_takes_tagged_entries_and_those_that_only_name_the_user(kind, place, opened):
     store = opened(place(kind))
+    store.documents.update(END_USERS_TAGGED, lambda _: None)  # as in a store of 0.1.0
     named = [{"user": "ann"}, {"safety_identifier": "ann"}, {"metadata": {"user_id": "ann"}}, {"user": "bo"}]
     store.put_many([entry(f"old{n}", request=json.dumps(body).encode()) for n, body in enumerate(named)])
     store.put_many([entry("new", tags=(user_tag(store.secret, "ann"),)), entry("junk", request=b"[1")])

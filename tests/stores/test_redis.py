@@ -110,7 +110,7 @@ def test_a_purge_spares_other_namespaces_prefixes_and_foreign_keys_and_leaves_no
     assert neighbour.backing.get("a")
     assert all(own_redis.client.mget("foreign", "rehit:foreign", "rehit:{foreign}:e:k"))
     left = {name.split(b":")[2] for name in own_redis.client.keys("rehit:{[0-9]*")}
-    assert left <= {b"marks", b"feed", b"purges", b"counts"}
+    assert left <= {b"marks", b"feed", b"purges", b"counts", b"documents"}
 
 
 def test_entries_spread_over_a_cluster_and_a_purge_reaches_every_node(opened, place, redis_cluster):
@@ -294,3 +294,27 @@ def test_a_replica_takes_over_with_the_entries_and_the_purges(opened, redis_prog
 def test_a_policy_that_redis_does_not_follow_draws_a_warning(opened, place, caplog, policy, is_warned):
     opened(place("redis"), eviction=policy)
     assert ("always evicts by LRU" in caplog.text) == is_warned
+
+
+def test_an_idle_process_sends_almost_nothing_and_still_hears_of_changes(own_redis, opened):
+    idle, other = opened(own_redis.url), opened(own_redis.url)
+    heard = []
+    idle.subscribe(heard.append)
+    other.put(entry("k"))
+    other.close()
+    wait_for(lambda: heard)
+    idle._mirror.wanted_at = float("-inf")
+    before, began = own_redis.client.info("stats")["total_commands_processed"], time.monotonic()
+    time.sleep(1)
+    sent = own_redis.client.info("stats")["total_commands_processed"] - before
+    assert sent <= 8 + time.monotonic() - began
+    opened(own_redis.url).purge(Selector(key="k"))
+    wait_for(lambda: len(heard) > 1)
+    assert idle.get("k") is None
+
+
+def test_a_server_below_the_floor_is_refused_by_name(redis_server, opened, monkeypatch):
+    monkeypatch.setattr("rehit.stores.redis.session._OLDEST_REDIS", (99, 0))
+    version = redis_server.client.info("server")["redis_version"]
+    with pytest.raises(ConfigError, match=f"is on Redis {version}. rehit needs Redis 6.2"):
+        opened(redis_server.url)

@@ -10,12 +10,14 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from rehit.admin.end_users import missing_user_tags
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import InputError
 from rehit.core.keys import KEY_VERSION
 from rehit.core.prices import Usage
 from rehit.files.reading import read_rows
 from rehit.files.rows import Row
+from rehit.stores.changes.tombstones import with_tags
 from rehit.stores.identity import secret_fingerprint
 from rehit.stores.tiered.store import TieredStore
 
@@ -72,6 +74,7 @@ def import_store(store: TieredStore, path: Path) -> dict[str, int]:
         kept = [entry for entry in batch if entry.is_kept(now)]
         pairs = zip(kept, store.get_many([entry.key for entry in kept]), strict=True)
         new = [entry for entry, old in pairs if not old or old.created_at < entry.created_at]
+        new = [with_tags(entry, missing_user_tags(store.secret, entry)) for entry in new]
         taken = sum(store.restore(new))
         counts.update(
             imported=taken,

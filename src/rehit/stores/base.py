@@ -13,6 +13,10 @@ class StoreBusyError(StoreError):
     """Another process holds the store's lock. Trying again may work."""
 
 
+class StoreFullError(StoreError):
+    """The disk has no room for a write."""
+
+
 class Written(NamedTuple):
     """An entry was put, replaced, retagged, pinned or unpinned."""
 

@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from blake3 import blake3
@@ -14,8 +14,6 @@ from rehit.core.keys import fingerprint
 from rehit.stores.encryption import Keyring
 
 logger = logging.getLogger("rehit")
-
-FORMAT_VERSION = "1"
 
 _KEY = "key:"
 
@@ -57,12 +55,15 @@ def private_token(path: Path, token: str | None = None) -> str:
 
 
 def marks_to_add(
-    marks: Mapping[str, str], secret: bytes, keyring: Keyring | None, name: str
+    marks: Mapping[str, str], secret: bytes, keyring: Keyring | None, name: str, formats: Sequence[str]
 ) -> dict[str, str]:
-    """Check a store's marks (format, secret and key ids), and return the ones that it still lacks."""
-    if marks.get("format", FORMAT_VERSION) != FORMAT_VERSION:
+    """Check a store's marks (format, secret and key ids), and return the ones that it still lacks.
+
+    `formats` are the versions that can be read. A new store gets the last.
+    """
+    if marks.get("format", formats[-1]) not in formats:
         raise StoreError(f"{name} has format {marks['format']}, which this version of rehit does not read")
-    own = {"format": FORMAT_VERSION, "secret": secret_fingerprint(secret)}
+    own = {"format": formats[-1], "secret": secret_fingerprint(secret)}
     if marks.get("secret", own["secret"]) != own["secret"]:
         raise WrongSecretError(
             f"{name} was made with another secret. Set REHIT_SECRET to that one, or use another store"

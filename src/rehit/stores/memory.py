@@ -8,6 +8,7 @@ from itertools import islice
 
 import msgspec
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Entry, Selector
 from rehit.core.eviction.base import Policy, worth
 from rehit.core.eviction.registry import make_policy
@@ -17,6 +18,8 @@ from rehit.stores.changes.feed import MAX_REMOVALS, removals
 from rehit.stores.changes.tombstones import Tombstones, with_tags
 from rehit.stores.options import StoreOptions
 from rehit.stores.shares import excess_by_layer
+
+_MAX_LEASES = 500_000
 
 
 class _Account:
@@ -60,7 +63,8 @@ class MemoryStore(Store):
         self._layer_entries: Counter[str] = Counter()
         self._layer_bytes: Counter[str] = Counter()
         self._tombstones = Tombstones()
-        self._leases: dict[str, tuple[str, float]] = {}
+        self._leases: BoundedMap[str, tuple[str, float]] = BoundedMap(_MAX_LEASES)
+        self._lease_ends: list[tuple[float, str]] = []
         self._changes: deque[Change] = deque(maxlen=2 * MAX_REMOVALS)
         self._num_changes = 0
         self._counts: defaultdict[str, float] = defaultdict(float)
@@ -127,6 +131,9 @@ class MemoryStore(Store):
             if owner != holder and until > now:
                 return False
             self._leases[name] = (holder, now + seconds)
+            heappush(self._lease_ends, (now + seconds, name))
+            if len(self._lease_ends) > 2 * len(self._leases) + 64:
+                self._lease_ends = sorted((until, name) for name, (_, until) in self._leases.items())
             return True
 
     def release(self, name: str, holder: str) -> None:
@@ -161,7 +168,10 @@ class MemoryStore(Store):
         with self._lock:
             self._expire()
             now = self._clock()
-            self._leases = {name: lease for name, lease in self._leases.items() if lease[1] > now}
+            while self._lease_ends and self._lease_ends[0][0] <= now:
+                name = heappop(self._lease_ends)[1]
+                if name in self._leases and self._leases[name][1] <= now:
+                    del self._leases[name]
 
     def close(self) -> None:
         pass

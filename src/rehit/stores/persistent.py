@@ -10,6 +10,7 @@ from rehit.core.entry import Entry, Selector
 from rehit.core.errors import ConfigError
 from rehit.stores.base import Store
 from rehit.stores.changes.tombstones import with_tags
+from rehit.stores.documents import Documents
 from rehit.stores.records import RecordCodec
 
 _REKEY_ENTRIES = 64
@@ -17,6 +18,7 @@ _REKEY_ENTRIES = 64
 
 class PersistentStore(Store):
     codec: RecordCodec
+    documents: Documents
 
     @abstractmethod
     def rewrite(
@@ -30,6 +32,10 @@ class PersistentStore(Store):
     @abstractmethod
     def retire_old_keys(self) -> None:
         """Stop accepting the keyring's older keys, and clear away what was written under them."""
+
+    def has_no_news(self, cursor: str) -> bool:
+        """Whether the feed is known to end at the cursor, without asking the server again."""
+        return False
 
     def release(self, name: str, holder: str) -> None:
         self.release_many([(name, holder)])

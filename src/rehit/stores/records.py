@@ -43,7 +43,7 @@ class RecordCodec:
     def __init__(self, keyring: Keyring | None = None, compress: bool = False) -> None:
         self.keyring = keyring
         self.trusts_plain = keyring is None  # in an encrypted store, a plain record could be forged
-        self._compress = compress
+        self.compresses = compress
 
     def encode(self, entry: Entry) -> Record | None:
         """None if a field cannot be stored, such as text with a lone surrogate."""
@@ -86,7 +86,7 @@ class RecordCodec:
 
     def _encode(self, entry: Entry) -> Record:
         size = entry.size
-        if self._compress and entry.layer != Layer.KV:
+        if self.compresses and entry.layer != Layer.KV:
             zipped = zlib.compress(_fields(entry, entry.value))
             if len(zipped) + OVERHEAD_BYTES < size:
                 size = len(zipped) + OVERHEAD_BYTES

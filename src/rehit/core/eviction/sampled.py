@@ -16,6 +16,9 @@ class SampledPolicy:
         self._policy: Policy[str] = make_policy(name, capacity)
         self._ghosts = Ghosts()
 
+    def resize(self, capacity: int) -> None:
+        self._policy.capacity = capacity
+
     def added(self, key: str, size: int, cost: float, now: float) -> int:
         """A row is being written. Returns its initial hits, remembered if it was evicted before."""
         self._policy.observe(key, size, cost, now * 1000)

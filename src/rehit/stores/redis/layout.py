@@ -1,4 +1,4 @@
-"""The keys and values in Redis. A change to them needs a new identity.FORMAT_VERSION.
+"""The keys and values in Redis. A change to them needs a new version in FORMATS.
 
 Entries are spread over 16 shards. A shard's keys share a hash slot, so a script changes an entry and its
 bookkeeping in one step, on a cluster too. After `PREFIX:{TAG}:` a shard has:
@@ -11,8 +11,8 @@ bookkeeping in one step, on a cluster too. After `PREFIX:{TAG}:` a shard has:
     lru:OWNER:LAYER      keys by last use; OWNER is a tenant's label, or empty for everyone
     usage:OWNER          entries and bytes by layer
 
-The first shard also has `marks`, `feed` and `counts`. Purges match on the entries' own labels, so they are
-complete even if the server has evicted the bookkeeping.
+The first shard also has `marks`, `feed`, `counts` and `documents`. Purges match on the entries' own labels,
+so they are complete even if the server has evicted the bookkeeping.
 """
 
 from functools import lru_cache
@@ -23,6 +23,8 @@ from xxhash import xxh3_64_intdigest
 
 from rehit.core.entry import Entry, Selector
 from rehit.stores.records import Record
+
+FORMATS = ("1",)
 
 # Hash tags whose slots lie evenly over a cluster's range.
 TAGS = (18, 3, 65, 157, 19, 2, 64, 141, 111, 23, 70, 49, 107, 0, 66, 48)

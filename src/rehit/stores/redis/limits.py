@@ -1,5 +1,6 @@
 """Keeps a Redis store within its size limit, shares and quotas, by dropping what was used longest ago."""
 
+import math
 import threading
 import time
 from collections import Counter, deque
@@ -16,8 +17,10 @@ from rehit.stores.redis.layout import SHARDS, shard_of
 from rehit.stores.redis.nodes import Command
 from rehit.stores.redis.shards import Shards
 from rehit.stores.shares import excess_by_layer, low_water
+from rehit.stores.size_limit import SizeLimit
 
 _MAX_UNSAVED_USES = 200_000
+_IDLE_SECONDS = 600.0  # Redis drops expired entries itself, so an idle process seldom tidies their indexes
 
 
 class Usage(NamedTuple):
@@ -31,14 +34,15 @@ class Usage(NamedTuple):
 class Limits:
     """Measures what the store holds, and evicts the least recently used entries when it is too much."""
 
-    def __init__(self, shards: Shards, options: StoreOptions) -> None:
-        self._shards, self._options = shards, options
+    def __init__(self, shards: Shards, options: StoreOptions, limit: SizeLimit) -> None:
+        self._shards, self._options, self._limit = shards, options, limit
+        self._measured_at = time.monotonic()
         self._uses: deque[tuple[str, str, str, float]] = deque(maxlen=_MAX_UNSAVED_USES)
         self._latest = 0.0
         self._has_put = False
         self._evicting = threading.Lock()
         self._added_bytes = 0  # all that this process has put
-        self._full_at = 0  # the `_added_bytes` at which the store is full, by the last measurement
+        self._other_bytes = math.inf  # what the store held at the last measurement, less `_added_bytes`
         lifecycle.on_fork(child=self._reset_in_child)
 
     def _reset_in_child(self) -> None:
@@ -82,25 +86,28 @@ class Limits:
                 kind, _, layer = name.decode().partition(" ")
                 getattr(usage, kind)[unquote(layer)] += int(amount)
         if tenant is None:
-            self._full_at = added_before + self._options.max_bytes - usage.bytes.total()
+            self._other_bytes = usage.bytes.total() - added_before
+            self._measured_at = time.monotonic()
         return usage
 
     def after_put(self, tenants: Collection[str], num_bytes: int, now: float, removed: list[Removed]) -> None:
         self._added_bytes += num_bytes
         self._has_put = True
+        self._limit.note_write()
         for tenant in tenants:
             if quota := self._options.quota_of(tenant):
                 self._fit(tenant, quota, now, removed)
-        if self._added_bytes > self._full_at:
-            self._fit(None, self._options.max_bytes, now, removed)
+        if self._added_bytes + self._other_bytes > self._limit.max_bytes:
+            self._fit(None, self._limit.max_bytes, now, removed)
 
     def keep_up(self, now: float, removed: list[Removed]) -> None:
         """Only writers evict, because a process that just reads stats may have a smaller limit set."""
+        self._limit.renew()
         self.save_uses()
         if self._has_put:
             self._has_put = False
-            self._fit(None, self._options.max_bytes, now, removed)
-        else:
+            self._fit(None, self._limit.max_bytes, now, removed)
+        elif time.monotonic() - self._measured_at > _IDLE_SECONDS:
             self.measure(None, now, removed)
 
     def _fit(self, tenant: str | None, limit: int, now: float, removed: list[Removed]) -> None:
@@ -110,6 +117,8 @@ class Limits:
     def _evict(self, tenant: str | None, limit: int, now: float, removed: list[Removed]) -> None:
         shards = self._shards
         while (usage := self.measure(tenant, now, removed)).bytes.total() > limit:
+            if tenant is None and usage.bytes.total() <= (limit := self._limit.confirm()):
+                return
             self.save_uses()
             room = low_water(limit) - usage.pinned.total()
             has_candidates = False

@@ -32,6 +32,7 @@ class Node:
         self.fault: str | None = None
         self._address = address
         self._idle: dict[tuple[int, bool], list[Connection]] = {}  # by process id and `long_timeout`
+        self._blocked: dict[int, tuple[Command, Connection]] = {}  # by process id
 
     def call(self, commands: Sequence[Command], long_timeout: bool = False) -> list[Any]:
         """One round trip. A command that failed gives a StoreError in its place."""
@@ -66,6 +67,25 @@ class Node:
         idle.append(connection)
         return replies
 
+    def is_still_blocked(self, command: Command) -> bool:
+        """Keeps a blocking command waiting on a connection of its own. False once it has any reply."""
+        waiting, connection = self._blocked.pop(os.getpid(), (None, None))
+        try:
+            if self.fault or (connection and waiting and not connection.can_read() and waiting != command):
+                raise exceptions.ConnectionError("the wait is out of date")
+            connection = connection or self._connect(long_timeout=False)
+            if not waiting:
+                connection.send_packed_command(connection.pack_commands([command]), check_health=False)
+            has_reply = connection.can_read()
+            if has_reply:
+                connection.read_response()
+        except (exceptions.RedisError, OSError):
+            if connection:
+                connection.disconnect()
+            return False
+        self._blocked[os.getpid()] = (() if has_reply else command, connection)
+        return not has_reply
+
     def fail(self, error: Exception) -> None:
         self.fault = self.describe(error)
         self.close()
@@ -76,6 +96,8 @@ class Node:
         return f"Redis at {self.endpoint[0]}:{self.endpoint[1]}: {error}"
 
     def close(self) -> None:
+        if blocked := self._blocked.pop(os.getpid(), None):
+            blocked[1].disconnect()
         for idle in list(self._idle.values()):
             with suppress(IndexError):
                 while True:

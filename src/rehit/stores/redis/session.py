@@ -1,20 +1,24 @@
 """What a process must agree on with a Redis store before it uses it: marks, time, purges and the feed."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
+from time import monotonic
 
-from rehit.core.errors import StoreError
+from rehit.core.errors import ConfigError, StoreError
 from rehit.stores.base import Change, Lost, Purged
 from rehit.stores.changes.feed import FEED_SECONDS, FeedCodec
 from rehit.stores.changes.tombstones import REMEMBER_SECONDS
 from rehit.stores.encryption import Keyring
 from rehit.stores.identity import marks_to_add
 from rehit.stores.redis import scripts
-from rehit.stores.redis.layout import HOME, SHARDS
+from rehit.stores.redis.layout import FORMATS, HOME, SHARDS
 from rehit.stores.redis.shards import Shards
 from rehit.stores.redis.tombstones import LabelTombstones
 
 _FEED_PAGE = 200
+_CLOCK_SECONDS = 60.0
+_OLDEST_REDIS = (6, 2)  # for ZADD GT and XTRIM MINID
 
 
 class Session:
@@ -29,6 +33,7 @@ class Session:
         self.tombstones = LabelTombstones()
         self.skew = 0.0  # the server's time less this host's
         self.is_joined = False
+        self._compared_at = (0.0, 0.0)  # by the wall clock and the monotonic one
         self._shards, self._nodes, self._home = shards, shards.nodes, shards.layout.bases[HOME]
         self._name, self._secret, self._keyring, self._clock = name, secret, keyring, clock
         self._feed = FeedCodec(secret)
@@ -40,8 +45,9 @@ class Session:
         """Sync with the server. Runs at the start, and if it may have been emptied or rolled back."""
         self.is_joined = False
         self._nodes.restore_failed()
+        self._check_version()
         for _ in range(2):  # the second round sees who won, if two new processes raced
-            missing = marks_to_add(self.read_marks(), self._secret, self._keyring, self._name)
+            missing = marks_to_add(self.read_marks(), self._secret, self._keyring, self._name, FORMATS)
             if not missing:
                 break
             self._nodes.run([(HOME, ("HSETNX", self._home + "marks", *mark)) for mark in missing.items()])
@@ -57,8 +63,14 @@ class Session:
     def drop_marks(self, marks: Sequence[str]) -> None:
         self._nodes.run([(HOME, ("HDEL", self._home + "marks", mark)) for mark in marks])
 
+    def keep_time(self) -> None:
+        """Compare clocks again once a minute, and at once if this host's has been set."""
+        wall, steady = time.time() - self._compared_at[0], monotonic() - self._compared_at[1]
+        if steady > _CLOCK_SECONDS or abs(wall - steady) > 0.01:
+            self.set_clock()
+
     def set_clock(self) -> None:
-        before = time.time()
+        before, _ = self._compared_at = time.time(), monotonic()
         ((seconds, microseconds),) = self._nodes.run([(HOME, ("TIME",))], long_timeout=False)
         server = int(seconds) + int(microseconds) / 1e6
         # The true skew lies in this interval. An estimate inside it is not disturbed by a slow round trip.
@@ -101,6 +113,21 @@ class Session:
         self.join()  # after the new cursor is read, so that no purge falls between the two
         new_cursor = latest[0][0].decode() if latest else self.publish([])
         return new_cursor, [] if cursor is None else [*changes, Lost()]
+
+    def has_no_news(self, cursor: str) -> bool:
+        command = ("XREAD", "COUNT", 1, "BLOCK", 0, "STREAMS", self._home + "feed", cursor)
+        return self.is_joined and self._nodes.owners[HOME].is_still_blocked(command)
+
+    def _check_version(self) -> None:
+        (info,) = self._nodes.attempt([(HOME, ("INFO", "server"))])  # an ACL may forbid it
+        found = isinstance(info, bytes) and re.search(
+            r"redis_version:(\d+)\.(\d+)\S*", info.decode("latin-1")
+        )
+        if found and (int(found[1]), int(found[2])) < _OLDEST_REDIS:
+            version = found[0].partition(":")[2]
+            raise ConfigError(
+                f"{self._name} is on Redis {version}. rehit needs Redis 6.2 or later, or Valkey"
+            )
 
     def _learn(self, change: Change) -> Change:
         if not isinstance(change, Purged):

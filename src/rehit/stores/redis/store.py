@@ -16,12 +16,14 @@ from rehit.stores.persistent import PersistentStore
 from rehit.stores.records import RecordCodec
 from rehit.stores.redis import scripts
 from rehit.stores.redis.address import parse_address
+from rehit.stores.redis.documents import RedisDocuments
 from rehit.stores.redis.layout import HOME, Layout, pin_label, shard_of, stamp_of, unpack
 from rehit.stores.redis.limits import Limits
 from rehit.stores.redis.nodes import Nodes
 from rehit.stores.redis.puts import OVERTAKEN, PURGED, WRITTEN, Put, RecordWriter
 from rehit.stores.redis.session import Session
 from rehit.stores.redis.shards import Shards, by_shard
+from rehit.stores.size_limit import SizeLimit
 
 _MAINTENANCE_SECONDS = 1.0
 _READ_KEYS = 1000
@@ -40,13 +42,18 @@ class RedisStore(PersistentStore):
         self._nodes = Nodes(address, self._layout.bases)
         self._shards = Shards(self._nodes, self._layout)
         self._session = Session(self._shards, f"the store in {address}", secret, codec.keyring, options.clock)
-        self._limits = Limits(self._shards, options)
+        self.documents = RedisDocuments(self._shards)
+        self._limit = SizeLimit(
+            self.documents, options, lambda: sum(h.bytes for h in self.holdings().values())
+        )
+        self._limits = Limits(self._shards, options, self._limit)
         self._record_writer = RecordWriter(self._shards, self._session, self._limits, options.clock)
         self._resurfaced: set[str] = set()  # purged entries that a read found again
         self._maintained_at = time.monotonic()
 
     def open(self) -> None:
         self._session.join()
+        self._limit.renew()
 
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
         """On a cluster, the keys of a node that is down are misses."""
@@ -65,7 +72,9 @@ class RedisStore(PersistentStore):
         puts: dict[int, Put] = {}
         for index, entry in enumerate(entries):
             record = self.codec.encode(entry)
-            if record and record.size <= self._options.largest_entry(entry.tenant):
+            if record and record.size <= min(
+                self._options.largest_entry(entry.tenant), self._limit.max_bytes
+            ):
                 puts[index] = Put(entry, record, entry.created_at + self._session.skew)
         taken = self._record_writer.write_families(puts)
         written = [put for index, put in puts.items() if index in taken]
@@ -107,6 +116,7 @@ class RedisStore(PersistentStore):
         self._require_joined()
         if fault := self._nodes.fault:
             raise StoreError(f"Nothing was purged: {fault}")
+        self._session.set_clock()
         terms, now = self._layout.terms_of(selector), self._session.now()
         # The tombstone makes shards refuse late puts, and hides entries that are not yet removed.
         self._session.add_tombstones([(terms, now)])
@@ -141,6 +151,9 @@ class RedisStore(PersistentStore):
     def changes(self, cursor: str | None) -> tuple[str, list[Change]]:
         return self._session.changes(cursor)
 
+    def has_no_news(self, cursor: str) -> bool:
+        return self._session.has_no_news(cursor)
+
     def add_counts(self, amounts: Mapping[str, float]) -> None:
         self._require_joined()
         pairs = [part for name, amount in amounts.items() if math.isfinite(amount) for part in (name, amount)]
@@ -167,7 +180,7 @@ class RedisStore(PersistentStore):
         if time.monotonic() - self._maintained_at < _MAINTENANCE_SECONDS or not self._session.is_joined:
             return
         self._maintained_at = time.monotonic()
-        self._session.set_clock()
+        self._session.keep_time()
         self._session.tombstones.forget_old(self._session.now())
         resurfaced, self._resurfaced = self._resurfaced, set()
         for key, value in self._read(list(resurfaced), long_timeout=True).items():
@@ -182,6 +195,8 @@ class RedisStore(PersistentStore):
 
     def close(self) -> None:
         self._limits.save_uses()
+        if self._session.is_joined:
+            self._limit.withdraw()
         self._nodes.close()
 
     def _require_joined(self) -> None:

@@ -4,7 +4,7 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,12 +13,21 @@ from rehit.stores.base import Change, Purged, Removed, Written
 from rehit.stores.changes.feed import FeedCodec
 from rehit.stores.changes.tombstones import REMEMBER_SECONDS, Tombstones
 from rehit.stores.records import Record
+from rehit.stores.sqlite import parts, traces
 from rehit.stores.sqlite.database import insert_rows
-from rehit.stores.sqlite.schema import EVERYONE, as_json, tags_text
+from rehit.stores.sqlite.schema import EVERYONE, IN_LIST, as_json, tags_text
 
-IN_LIST = "IN (SELECT value FROM json_each(?))"
 
-Placed = tuple[int, Entry, Record, float, int, float]  # slot, entry, record, cost, hits, time of last use
+class Placed(NamedTuple):
+    """An entry on its way into a slot, with the history that eviction needs."""
+
+    slot: int
+    entry: Entry
+    record: Record
+    parts: str | None
+    cost: float
+    hits: int
+    used_at: float
 
 
 class Batch:
@@ -49,21 +58,23 @@ class Batch:
 
     def insert(self, placed: Sequence[Placed]) -> None:
         """Write entries, whose slots differ, in place of whatever those slots hold."""
-        slots = as_json([item[0] for item in placed])
+        slots = as_json([item.slot for item in placed])
         replaced = self.remove(f"id IN (SELECT entry FROM slots WHERE slot {IN_LIST})", (slots,))
         if replaced:
-            keys = {item[1].key for item in placed}
+            keys = {item.entry.key for item in placed}
             self.changes += (gone for gone in replaced if gone.key not in keys)
         (row_id,) = self.connection.execute("SELECT coalesce(max(id), 0) FROM entries").fetchone()
         scopes: dict[tuple[object, ...], int] = {}
         entry_rows, slot_rows = [], []
-        for slot, entry, (head, body, size), cost, hits, used_at in placed:
+        for slot, entry, (head, body, size), listed, cost, hits, used_at in placed:
             row_id += 1
             layer, pinned = entry.layer, entry.pinned
             labels = (entry.tenant, layer, entry.namespace, entry.model, tuple(entry.tags))
             scope = scopes.get(labels) or scopes.setdefault(labels, self._scope_id(*labels))
             expires = None if pinned else entry.keep_until
-            entry_rows.append((row_id, slot, entry.key, scope, entry.parent or None, expires, head, body))
+            entry_rows.append(
+                (row_id, slot, entry.key, scope, entry.parent or None, expires, head, body, listed)
+            )
             slot_rows.append((slot, row_id, scope, None if pinned else layer, size, cost, hits, used_at))
             usage = self._usage[entry.tenant, layer, pinned]
             usage[0] += 1
@@ -76,20 +87,24 @@ class Batch:
     def remove(self, condition: str, parameters: Sequence[object] = (), limit: int = -1) -> list[Removed]:
         """Delete the rows of `entries` that the condition matches. The caller announces them."""
         rows = self.rows(
-            "e.id, e.slot, e.key, e.scope, tenant, scopes.layer, slots.layer IS NULL, coalesce(size, 0)",
-            f"(SELECT id, slot, key, scope FROM entries WHERE {condition} LIMIT {limit}) AS e "
+            "e.id, e.slot, e.key, e.scope, tenant, scopes.layer, slots.layer IS NULL, coalesce(size, 0), "
+            "CAST(e.parts AS TEXT)",
+            f"(SELECT id, slot, key, scope, parts FROM entries WHERE {condition} LIMIT {limit}) AS e "
             "LEFT JOIN slots ON slots.slot = e.slot LEFT JOIN scopes ON scopes.id = e.scope",
             parameters,
         )
         if not rows:
             return []
-        for _, _, _, scope, tenant, layer, pinned, size in rows:
+        for _, _, _, scope, tenant, layer, pinned, size, _ in rows:
             self._left_scopes.add(scope)
             usage = self._usage[tenant or "", layer or "", bool(pinned)]
             usage[0] -= 1
             usage[1] -= size
         self.connection.execute(f"DELETE FROM entries WHERE id {IN_LIST}", (as_json([r[0] for r in rows]),))
         self.connection.execute(f"DELETE FROM slots WHERE slot {IN_LIST}", (as_json([r[1] for r in rows]),))
+        traces.note_deleted(self.connection, "entries", (row[0] for row in rows))
+        if lists := [row[8] for row in rows if row[8]]:
+            parts.release(self.connection, lists)
         return [Removed(row[2], row[5] or "") for row in rows]
 
     def erase(self, condition: str, parameters: Sequence[object] = (), limit: int = -1) -> list[Removed]:
@@ -99,6 +114,11 @@ class Batch:
             generation = self.remove(f"parent {IN_LIST}", (as_json([gone.key for gone in generation]),))
             removed = removed + generation
         return removed
+
+    def leave_free_pages_unzeroed(self) -> None:
+        """For a disk with no room to log the zeroes. The pages are cut off the file afterwards."""
+        self.connection.execute("INSERT OR IGNORE INTO unswept VALUES ('free pages', 0)")
+        self.connection.execute("PRAGMA secure_delete = FAST")
 
     def usage_of(self, tenant: str | None) -> list[Any]:
         """Rows of layer, pinned, entries and bytes, as they stand in this transaction."""
@@ -137,7 +157,7 @@ class Batch:
         ]
         insert_rows(
             self.connection,
-            "INSERT INTO usage VALUES {} ON CONFLICT DO UPDATE "
+            "INSERT INTO usage VALUES {} ON CONFLICT (tenant, layer, pinned) DO UPDATE "
             "SET entries = entries + excluded.entries, bytes = bytes + excluded.bytes",
             rows,
         )

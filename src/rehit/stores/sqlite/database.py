@@ -5,16 +5,17 @@ import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rehit.core.errors import StoreError
 from rehit.stores import lifecycle
-from rehit.stores.base import StoreBusyError
+from rehit.stores.base import StoreBusyError, StoreFullError
 
 logger = logging.getLogger("rehit")
 
@@ -22,6 +23,13 @@ _NUM_READERS = 4
 _MAX_ROWS = 256  # of one statement
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_FULL = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)  # a quota, or no room for `-shm`, gives the second
+
+# Closing any descriptor of a file drops all of this process's locks on it, SQLite's too. So a file that is
+# opened beside SQLite stays open while the process has a connection to it.
+_raw_files: dict[tuple[int, int] | None, BinaryIO] = {}
+_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_connecting = threading.RLock()
 
 
 class _Lane:
@@ -132,10 +140,27 @@ class Database:
                     raise StoreError(self._unready) from error
                 raise
 
+    def raw_file(self) -> BinaryIO:
+        """The file itself, unbuffered. Call this inside `writer`, and do not close it."""
+        with _connecting:
+            if self._file not in _raw_files:
+                file = self.path.open("r+b", buffering=0)
+                status = os.fstat(file.fileno())
+                _raw_files.setdefault((status.st_dev, status.st_ino), file)
+            if self._file not in _raw_files:
+                raise StoreError(f"{self.path} was moved or deleted")
+            return _raw_files[self._file]
+
     def close(self) -> None:
         with self._all_lanes():
             for lane in reversed(self._lanes):
                 lane.close()
+            with _connecting:
+                in_use = {
+                    other._file for other in _databases if any(lane.connection for lane in other._lanes)
+                }
+                for identity in _raw_files.keys() - in_use:
+                    _raw_files.pop(identity).close()
 
     def _before_fork(self) -> None:
         # SQLite tracks file locks by process: a child of an open file would believe it held the parent's.
@@ -187,13 +212,15 @@ class Database:
             raise StoreError(self._unready)
         if self._file != _identity(self.path):
             raise StoreError(f"{self.path} was moved or deleted")
-        lane.connection = sqlite3.connect(
-            f"{self.path.as_uri()}?mode=rw",
-            uri=True,
-            timeout=lane.wait_seconds,
-            isolation_level=None,
-            check_same_thread=False,
-        )
+        with _connecting:
+            _databases.add(self)
+            lane.connection = sqlite3.connect(
+                f"{self.path.as_uri()}?mode=rw",
+                uri=True,
+                timeout=lane.wait_seconds,
+                isolation_level=None,
+                check_same_thread=False,
+            )
         try:
             lane.connection.executescript(self._pragmas)
         except sqlite3.Error:
@@ -206,7 +233,8 @@ class Database:
         # A file emptied under an open connection reads as a sound database with no tables.
         if code in _DAMAGED or str(error).startswith("no such table"):
             self._damage = str(error)
-        return (StoreBusyError if code in _BUSY else StoreError)(f"{self.path}: {error}")
+        kind = StoreBusyError if code in _BUSY else StoreFullError if code in _FULL else StoreError
+        return kind(f"{self.path}: {error}")
 
     @contextmanager
     def _all_lanes(self) -> Iterator[None]:

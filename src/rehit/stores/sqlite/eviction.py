@@ -5,14 +5,16 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Entry
 from rehit.core.eviction.base import worth
 from rehit.core.eviction.sampled import ROWS_PER_VICTIM, SampledPolicy
 from rehit.stores.options import StoreOptions
 from rehit.stores.shares import excess_by_layer, low_water
-from rehit.stores.sqlite.batch import IN_LIST, Batch
+from rehit.stores.size_limit import SizeLimit
+from rehit.stores.sqlite.batch import Batch
 from rehit.stores.sqlite.database import insert_rows
-from rehit.stores.sqlite.schema import as_json, slot_of
+from rehit.stores.sqlite.schema import IN_LIST, as_json, slot_of
 
 _SEEN_WHOLE = 1000  # entries; a larger group is sampled
 _SAMPLE_ROWS = (320, 20_000)
@@ -27,20 +29,20 @@ class Evictor:
     Any thread may call `note_use`. The rest runs inside a write transaction, so in one thread at a time.
     """
 
-    def __init__(self, options: StoreOptions) -> None:
-        self._options = options
+    def __init__(self, options: StoreOptions, limit: SizeLimit) -> None:
+        self._options, self._limit = options, limit
         self._policy = SampledPolicy(options.eviction, options.max_bytes)
         self.uses: deque[tuple[int, int, float, float]] = deque(maxlen=_MAX_UNSAVED_USES)
-        self._hands: dict[tuple[str | None, str], int] = {}
+        self._hands: BoundedMap[tuple[str | None, str], int] = BoundedMap(1000)
         self._latest = 0.0
 
     def note_use(self, slot: int, entry: Entry) -> None:
-        self.uses.append((slot, entry.size, worth(entry.cost, entry.seconds), time.time()))
+        self.uses.append((slot, entry.size, worth(entry.cost, entry.seconds), self._now()))
 
     def history_for(self, slot: int, entry: Entry, size: int) -> tuple[float, int, float]:
         """The cost, hits and time of last use that a new row starts with."""
         cost = worth(entry.cost, entry.seconds)
-        now = self._latest = max(time.time(), self._latest + 1e-6)
+        now = self._now()
         return cost, self._policy.added(f"{slot:016x}", size, cost, now), now
 
     def save_uses(self, batch: Batch) -> None:
@@ -66,7 +68,14 @@ class Evictor:
         for tenant in tenants:
             if quota := self._options.quota_of(tenant):
                 self._fit(batch, tenant, quota, spared)
-        self._fit(batch, None, self._options.max_bytes, spared)
+        if sum(row[3] for row in batch.usage_of(None)) > self._limit.max_bytes:
+            self._fit(batch, None, self._limit.confirm(), spared)
+        self._policy.resize(self._limit.max_bytes)
+
+    def _now(self) -> float:
+        """Strictly rising, so that the order of uses is kept."""
+        self._latest = max(time.time(), self._latest + 2e-6)
+        return self._latest
 
     def _fit(self, batch: Batch, tenant: str | None, limit: int, spared: set[str]) -> None:
         usage = batch.usage_of(tenant)

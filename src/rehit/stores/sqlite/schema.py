@@ -1,4 +1,4 @@
-"""The tables of cache.sqlite. A change to them needs a new identity.FORMAT_VERSION.
+"""The tables of cache.sqlite. A change to them needs a new version in FORMATS, and a migration.
 
 A put touches one page at a random place, in `slots`; every other table and index grows at its end. Entries
 with equal labels share a row of `scopes`, so a tag on a million entries is stored once.
@@ -10,7 +10,10 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from rehit.core.entry import Selector
+from rehit.stores.documents import END_USERS_TAGGED
 
+FORMATS = ("1", "2")
+IN_LIST = "IN (SELECT value FROM json_each(?))"
 EVERYONE = ""  # in `usage`, the tenant whose rows are the sums of all
 
 # A typical answer with its request takes just over half of a 4 KB page, and would waste the rest.
@@ -20,10 +23,11 @@ PRAGMA synchronous = NORMAL;
 PRAGMA secure_delete = ON;
 PRAGMA temp_store = MEMORY;
 PRAGMA cache_size = -8192;
-PRAGMA journal_size_limit = 10000000;
+PRAGMA wal_autocheckpoint = 256;
+PRAGMA journal_size_limit = 2500000;
 """
 
-TABLES = """
+_FORMAT_1 = """
 CREATE TABLE marks (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
 -- By the hash of a key: where its entry is, and what eviction needs. `layer` is NULL if it is pinned.
@@ -54,6 +58,16 @@ INSERT INTO changes VALUES (1, random(), 0, x'');
 CREATE TABLE counts (name TEXT PRIMARY KEY, value REAL) WITHOUT ROWID;
 """
 
+_FORMAT_2 = """
+-- The ids of the parts of a long request, as JSON; see parts.py.
+ALTER TABLE entries ADD COLUMN parts TEXT;
+CREATE TABLE parts (id INTEGER PRIMARY KEY, head BLOB, body BLOB);
+CREATE TABLE part_uses (id INTEGER PRIMARY KEY, digest TEXT UNIQUE, uses INTEGER);
+-- Where rows were deleted since the last erasure; see traces.py.
+CREATE TABLE unswept (tree TEXT, block INTEGER, PRIMARY KEY (tree, block)) WITHOUT ROWID;
+CREATE TABLE documents (name TEXT PRIMARY KEY, data BLOB);
+"""
+
 
 def slot_of(key: str) -> int:
     """Two keys that share a slot replace each other; a record names its key, so neither is served wrongly."""
@@ -72,8 +86,17 @@ def read_marks(connection: sqlite3.Connection) -> dict[str, str] | None:
 
 
 def create_tables(connection: sqlite3.Connection) -> None:
-    for statement in TABLES.split(";\n"):
+    for statement in (_FORMAT_1 + _FORMAT_2).split(";\n"):
         connection.execute(statement)
+    connection.execute("INSERT INTO documents VALUES (?, 'done')", (END_USERS_TAGGED,))
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """From format 1 to 2. No entry is rewritten."""
+    for statement in _FORMAT_2.split(";\n"):
+        connection.execute(statement)
+    connection.execute("INSERT INTO unswept VALUES ('everything', 0)")
+    connection.execute("UPDATE marks SET value = '2' WHERE name = 'format'")
 
 
 def condition_for(selector: Selector) -> tuple[str, list[object]]:

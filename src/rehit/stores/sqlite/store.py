@@ -2,37 +2,42 @@
 
 import sqlite3
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from rehit.core.entry import Entry, Selector
-from rehit.core.errors import StoreError
-from rehit.stores.base import Change, Holding, Lost, Purged, Removed
-from rehit.stores.changes.feed import FeedCodec, removals
+from rehit.core.errors import ConfigError, StoreError
+from rehit.stores.base import Change, Holding, Lost, StoreFullError
+from rehit.stores.changes.feed import FeedCodec
 from rehit.stores.identity import marks_to_add, retired_marks
 from rehit.stores.options import StoreOptions
 from rehit.stores.persistent import PersistentStore
 from rehit.stores.records import RecordCodec
-from rehit.stores.sqlite import maintenance, schema
-from rehit.stores.sqlite.batch import IN_LIST, Batch, Placed
+from rehit.stores.size_limit import SizeLimit
+from rehit.stores.sqlite import maintenance, schema, traces
+from rehit.stores.sqlite.batch import Batch, Placed
 from rehit.stores.sqlite.database import Database, insert_rows
+from rehit.stores.sqlite.disk import Disk
+from rehit.stores.sqlite.documents import SqliteDocuments
 from rehit.stores.sqlite.eviction import Evictor
 from rehit.stores.sqlite.leases import Leases
-from rehit.stores.sqlite.schema import as_json, slot_of
+from rehit.stores.sqlite.parts import Parts
+from rehit.stores.sqlite.purge import Purge, erase_traces
+from rehit.stores.sqlite.schema import IN_LIST, as_json, slot_of
 
+_OLDEST_SQLITE = (3, 34)
 _RECORDS = "FROM slots JOIN entries ON id = entry WHERE slots.slot"
-_BYTES = "CAST(head AS BLOB), CAST(body AS BLOB)"  # whatever damage has made of them
-_GET_ONE = f"SELECT slots.slot, {_BYTES} {_RECORDS} = ?"
+_BYTES = "CAST(head AS BLOB), CAST(body AS BLOB), parts"  # whatever damage has made of them
+_GET_ONE = f"SELECT {_BYTES} {_RECORDS} = ?"
 _GET_MANY = f"SELECT slots.slot, {_BYTES} {_RECORDS} {IN_LIST}"
 _NO_FILE = "0:"  # a cursor
 _SCAN_ROWS = 200
-_PURGE_ROWS = 25_000
 _MAINTENANCE_SECONDS = 1.0
 _SAVE_USES_SECONDS = 5.0
+_MERGE_NOTES_SECONDS = 600.0
 
 
 class SqliteStore(PersistentStore):
@@ -49,28 +54,46 @@ class SqliteStore(PersistentStore):
         on_create: Callable[[], object] = lambda: None,
     ) -> None:
         """Nothing is opened until `open` or the first write. `on_create` runs before a new file is made."""
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise ConfigError(
+                f"A folder store needs SQLite 3.34 or later. Python has {sqlite3.sqlite_version}"
+            )
         self._options, self._clock = options, options.clock
         self._secret, self.codec, self._feed = secret, codec, FeedCodec(secret)
         self._on_create = on_create
         self._database = Database(folder / "cache.sqlite", self._prepare, schema.PRAGMAS, wait_seconds=1.0)
         self._leases = Leases(folder / "leases.sqlite", options.clock)
-        self._evictor = Evictor(options)
-        self._maintained_at = self._uses_saved_at = time.monotonic()
+        self._disk, self._parts = Disk(self._database.path), Parts(secret, codec)
+        self.documents = SqliteDocuments(self._database)
+        self._limit = SizeLimit(self.documents, options, lambda: sum(h.bytes for h in self._held().values()))
+        self._evictor = Evictor(options, self._limit)
+        self._maintained_at = self._uses_saved_at = self._merged_at = time.monotonic()
 
     def open(self) -> None:
-        self._database.ensure_open()
+        try:
+            self._database.ensure_open()
+        except StoreFullError:
+            self._disk.use_reserve()
+            self._database.ensure_open()
+        self._disk.keep_reserve()
+        self._limit.renew()
+
+    def get(self, key: str) -> Entry | None:
+        slot = slot_of(key)
+        for row in self._database.read(_GET_ONE, (slot,)):
+            if entry := self._decode(key, *row):
+                self._evictor.note_use(slot, entry)
+                return entry
+        return None
 
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
+        if len(keys) == 1:
+            return [self.get(keys[0])]
         slots = list(map(slot_of, keys))
-        if len(slots) == 1:
-            rows = self._database.read(_GET_ONE, slots)
-        else:
-            rows = self._database.read(_GET_MANY, (as_json(slots),))
-        records, now = {row[0]: row for row in rows}, self._clock()
+        rows = {row[0]: row[1:] for row in self._database.read(_GET_MANY, (as_json(slots),))}
         found: list[Entry | None] = [None] * len(keys)
         for index, slot in enumerate(slots):
-            row = records.get(slot)
-            if row and (entry := self.codec.decode(keys[index], row[1], row[2])) and entry.is_kept(now):
+            if slot in rows and (entry := self._decode(keys[index], *rows[slot])):
                 self._evictor.note_use(slot, entry)
                 found[index] = entry
         return found
@@ -82,23 +105,32 @@ class SqliteStore(PersistentStore):
     def put_many(self, entries: Sequence[Entry]) -> list[bool]:
         if not entries:
             return []
-        records = list(map(self.codec.encode, entries))
-        placed: dict[int, Placed] = {}
+        encoded = list(map(self._parts.encode, entries))
+        self._disk.require(sum(record.size for record, _, _ in encoded if record))
+        accepted: dict[int, int] = {}  # by slot, the index of its last entry
         taken = []
         with self._batch() as batch:
             tombstones = batch.tombstones_since(min(entry.created_at for entry in entries))
-            for entry, record in zip(entries, records, strict=True):
-                is_taken = record is not None and record.size <= self._options.largest_entry(entry.tenant)
+            for index, (entry, (record, _, _)) in enumerate(zip(entries, encoded, strict=True)):
+                largest = min(self._options.largest_entry(entry.tenant), self._limit.max_bytes)
+                is_taken = record is not None and record.size <= largest
                 if is_taken and tombstones.any_since(entry.created_at):
-                    is_taken = not tombstones.matches(entry, entry.created_at) and _has_parent(
-                        batch, entry, placed
-                    )
-                if is_taken and record:
-                    slot = slot_of(entry.key)
-                    placed[slot] = (slot, entry, record, *self._evictor.history_for(slot, entry, record.size))
+                    is_purged = tombstones.matches(entry, entry.created_at)
+                    is_taken = not is_purged and _has_parent(batch, entry, accepted)
+                if is_taken:
+                    accepted[slot_of(entry.key)] = index
                 taken.append(is_taken)
-            batch.insert(list(placed.values()))
-            self._evictor.make_room(batch, {item[1].tenant for item in placed.values()}, placed)
+            placed = []
+            for slot, index in accepted.items():
+                entry, (record, parts, order) = entries[index], encoded[index]
+                assert record is not None
+                listed = self._parts.acquire(batch.connection, parts, order)
+                placed.append(
+                    Placed(slot, entry, record, listed, *self._evictor.history_for(slot, entry, record.size))
+                )
+            batch.insert(placed)
+            self._evictor.make_room(batch, {item.entry.tenant for item in placed}, accepted)
+        self._limit.note_write()
         return taken
 
     def rewrite(
@@ -111,13 +143,16 @@ class SqliteStore(PersistentStore):
             query = f"SELECT slots.slot, id, {_BYTES}, cost, hits, used_at {_RECORDS} {IN_LIST}"
             rows = batch.connection.execute(query, (as_json(list(keys_by_slot)),)).fetchall()
             purged = []
-            for slot, row_id, head, body, cost, hits, used_at in rows:
-                old = self.codec.decode(keys_by_slot[slot], head, body)
-                entry = change(old) if old and old.is_kept(self._clock()) else None
+            for slot, row_id, head, body, listed, *history in rows:
+                old = self._decode(keys_by_slot[slot], head, body, listed)
+                entry = old and change(old)
                 if entry and tombstones and at is not None and tombstones.matches(entry, at):
                     purged.append(row_id)
-                elif entry and (record := self.codec.encode(entry)):
-                    placed.append((slot, entry, record, cost, hits, used_at))
+                elif entry:
+                    record, parts, order = self._parts.encode(entry)
+                    if record:
+                        listed = self._parts.acquire(batch.connection, parts, order)
+                        placed.append(Placed(slot, entry, record, listed, *history))
             batch.insert(placed)
             if purged:
                 batch.changes += batch.erase(f"id {IN_LIST}", (as_json(purged),))
@@ -129,18 +164,7 @@ class SqliteStore(PersistentStore):
             batch.changes += batch.remove(f"id IN (SELECT entry FROM slots WHERE slot {IN_LIST})", (slots,))
 
     def purge(self, selector: Selector) -> dict[str, int]:
-        self._database.ensure_open()
-        condition, parameters = schema.condition_for(selector)
-        removed: list[Removed] = []
-        with self._batch() as batch:
-            now = self._clock()
-            batch.add_tombstone(Purged(selector, now))
-            expired = batch.erase(f"{condition} AND +expires <= ?", [*parameters, now])
-            while some := batch.erase(condition, parameters, _PURGE_ROWS):
-                removed += some
-            batch.changes += removals(removed + expired)
-        maintenance.scrub(self._database, selector, bool(removed or expired))
-        return dict(Counter(gone.layer for gone in removed))
+        return Purge(selector, self._database, self._disk, self._batch, self._clock).run()
 
     def scan(self, selector: Selector) -> Iterator[Entry]:
         condition, parameters = schema.condition_for(selector)
@@ -180,7 +204,9 @@ class SqliteStore(PersistentStore):
 
     def add_counts(self, amounts: Mapping[str, float]) -> None:
         with self._database.transaction() as connection:
-            add = "INSERT INTO counts VALUES {} ON CONFLICT DO UPDATE SET value = value + excluded.value"
+            add = (
+                "INSERT INTO counts VALUES {} ON CONFLICT (name) DO UPDATE SET value = value + excluded.value"
+            )
             insert_rows(connection, add, list(amounts.items()))
 
     def counts(self) -> dict[str, float]:
@@ -191,8 +217,7 @@ class SqliteStore(PersistentStore):
         with suppress(StoreError):
             while self._expire() and time.monotonic() < deadline:
                 pass
-        query = "SELECT layer, sum(entries), sum(bytes) FROM usage WHERE tenant = ? GROUP BY layer"
-        return {layer: Holding(*held) for layer, *held in self._database.read(query, (schema.EVERYONE,))}
+        return self._held()
 
     def maintain(self) -> None:
         if self._database.has_vanished():
@@ -203,11 +228,19 @@ class SqliteStore(PersistentStore):
             self._save_uses()
         if now - self._maintained_at > _MAINTENANCE_SECONDS:
             self._maintained_at = now
+            self._limit.renew()
             if self._expire():
                 self._maintained_at = 0  # there may be more
-            maintenance.tidy(self._database)
+            maintenance.trim_feed(self._database)
+            maintenance.shrink_some(self._database, self._disk)
+            self._disk.keep_reserve()
             with suppress(StoreError):
-                self._leases.drop_lapsed()
+                if self._leases.drop_lapsed():
+                    self._maintained_at = 0
+        if now - self._merged_at > _MERGE_NOTES_SECONDS:
+            self._merged_at = now
+            with self._database.transaction() as connection:
+                traces.merge_notes(connection)
 
     def retire_old_keys(self) -> None:
         with self._database.transaction() as connection:
@@ -216,12 +249,12 @@ class SqliteStore(PersistentStore):
                 connection.execute(f"DELETE FROM marks WHERE name {IN_LIST}", (as_json(retired),))
         while self._expire():  # a scan skips expired entries, so they still have the old key
             pass
-        maintenance.warn_of_damaged_files(self._database, "Encryption")
-        maintenance.rebuild(self._database)
+        erase_traces(self._database, self._disk)
 
     def close(self) -> None:
         with suppress(StoreError):
             if not self._database.has_vanished():
+                self._limit.withdraw()
                 self._save_uses()
         self._database.close()
         self._leases.database.close()
@@ -229,16 +262,18 @@ class SqliteStore(PersistentStore):
     def _prepare(self, connection: sqlite3.Connection) -> None:
         def missing(marks: dict[str, str] | None) -> dict[str, str]:
             name = f"the store in {self._database.path.parent}"
-            return marks_to_add(marks or {}, self._secret, self.codec.keyring, name)
+            return marks_to_add(marks or {}, self._secret, self.codec.keyring, name, schema.FORMATS)
 
         seen = schema.read_marks(connection)  # a read first, so that a locked store still opens
-        if added := missing(seen):
+        if (added := missing(seen)) or (seen and seen["format"] == "1"):
             connection.execute("BEGIN IMMEDIATE")
             if (marks := schema.read_marks(connection)) != seen:  # another process wrote them
                 added = missing(marks)
             if marks is None:
                 self._on_create()
                 schema.create_tables(connection)
+            elif marks.get("format") == "1":
+                schema.migrate(connection)
             connection.executemany("INSERT INTO marks VALUES (?, ?)", added.items())
             connection.commit()
 
@@ -249,6 +284,16 @@ class SqliteStore(PersistentStore):
             yield batch
             batch.finish()
 
+    def _decode(self, key: str, head: bytes, body: bytes, parts: str | None) -> Entry | None:
+        entry = self.codec.decode(key, head, body)
+        if entry is None or not (self._clock() < entry.keep_until or entry.pinned):
+            return None
+        return entry if parts is None else self._parts.join(entry, parts, self._database.read)
+
+    def _held(self) -> dict[str, Holding]:
+        query = "SELECT layer, sum(entries), sum(bytes) FROM usage WHERE tenant = ? GROUP BY layer"
+        return {layer: Holding(*held) for layer, *held in self._database.read(query, (schema.EVERYONE,))}
+
     def _entries_at(self, ids: list[int], selector: Selector) -> Iterator[Entry]:
         query = f"SELECT key, {_BYTES} FROM entries WHERE id {IN_LIST} ORDER BY id DESC"
         start, count = 0, 8
@@ -257,9 +302,8 @@ class SqliteStore(PersistentStore):
             start += count
             largest = max((len(row[2] or b"") for row in rows), default=0)
             count = max(1, min(2 * count, _SCAN_ROWS, 16_000_000 // (largest + 1)))
-            for key, head, body in rows:
-                entry = self.codec.decode(key, head, body)
-                if entry and entry.is_kept(self._clock()) and selector.matches(entry):
+            for row in rows:
+                if (entry := self._decode(*row)) and selector.matches(entry):
                     yield entry
 
     def _expire(self) -> bool:
@@ -276,7 +320,7 @@ class SqliteStore(PersistentStore):
                 self._evictor.save_uses(batch)
 
 
-def _has_parent(batch: Batch, entry: Entry, placed: Mapping[int, Placed]) -> bool:
+def _has_parent(batch: Batch, entry: Entry, placed: Container[int]) -> bool:
     """After a purge, a missing parent is taken to have been purged."""
     if not entry.parent or (slot := slot_of(entry.parent)) in placed:
         return True

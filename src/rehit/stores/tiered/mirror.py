@@ -5,10 +5,12 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Entry, Selector
 from rehit.stores.base import Change, Lost, Purged, Store, Written
 from rehit.stores.changes.tombstones import Tombstones
 from rehit.stores.options import StoreOptions
+from rehit.stores.persistent import PersistentStore
 from rehit.stores.tiered.health import Health
 from rehit.stores.tiered.memory_tier import MemoryTier
 
@@ -16,6 +18,8 @@ from rehit.stores.tiered.memory_tier import MemoryTier
 TRUST_SECONDS = 0.8
 
 _MAX_UNDELIVERED = 500_000
+_CLOCK_JITTER_SECONDS = 0.05
+_REPEAT_SECONDS = 600.0
 
 
 class Mirror:
@@ -37,6 +41,11 @@ class Mirror:
         self._following = threading.Lock()
         self._cursor: str | None = None
         self._has_failed = False
+        self.wanted_at = float("-inf")  # when a read last relied on the feed, by the monotonic clock
+        self.purges_to_repeat: deque[Selector] = deque()
+        self._clock_reading = (self._clock(), time.monotonic())
+        self._stepped_back_from = float("-inf")
+        self._repeated: BoundedMap[Selector, float] = BoundedMap(1000)
 
     def add(self, entry: Entry) -> None:
         """Queue a put. The caller holds the lock."""
@@ -89,9 +98,17 @@ class Mirror:
         finally:
             self._following.release()
 
+    def has_no_news(self) -> bool:
+        """Whether reading the feed would bring nothing, as far as the store can tell for free."""
+        self._watch_clock()
+        backing, cursor = self._backing, self._cursor
+        return isinstance(backing, PersistentStore) and cursor is not None and backing.has_no_news(cursor)
+
     def apply(self, changes: Sequence[Change]) -> None:
         if not changes:
             return
+        self._watch_clock()
+        changes = [self._dated(change) if isinstance(change, Purged) else change for change in changes]
         with self.lock:
             for change in changes:
                 if isinstance(change, Purged):
@@ -122,6 +139,24 @@ class Mirror:
         self.pending_bytes = 0
         self.echoes.clear()
         self.trusted_until = 0.0
+
+    def _watch_clock(self) -> None:
+        (before, steady_before), now, steady = self._clock_reading, self._clock(), time.monotonic()
+        self._clock_reading = (now, steady)
+        if now < before - _CLOCK_JITTER_SECONDS:
+            self._stepped_back_from = max(self._stepped_back_from, before + steady - steady_before)
+
+    def _dated(self, purge: Purged) -> Purged:
+        """After the clock has stepped back, requests that began before a purge carry later times than it.
+
+        The purge is then dated after them, and run again, for what this process wrote before it heard of it.
+        """
+        if purge.at >= self._stepped_back_from:
+            return purge
+        if time.monotonic() > self._repeated.get(purge.selector, 0.0):  # or each repeat would cause another
+            self._repeated[purge.selector] = time.monotonic() + _REPEAT_SECONDS
+            self.purges_to_repeat.append(purge.selector)
+        return Purged(purge.selector, self._stepped_back_from)
 
     def _apply_purge(self, purge: Purged) -> None:
         selector = purge.selector

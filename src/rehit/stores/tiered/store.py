@@ -1,6 +1,7 @@
 """The store that every layer uses."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from time import time as wall_clock
@@ -13,7 +14,9 @@ from rehit.core.errors import InputError
 from rehit.stores import lifecycle
 from rehit.stores.base import Change, Holding, Purged, Store, StoreBusyError
 from rehit.stores.changes.tombstones import with_tags
+from rehit.stores.documents import Documents
 from rehit.stores.options import StoreOptions
+from rehit.stores.persistent import PersistentStore
 from rehit.stores.records import RecordCodec
 from rehit.stores.tiered.health import Health
 from rehit.stores.tiered.mirror import Mirror
@@ -45,6 +48,7 @@ class TieredStore(Store):
         self.codec = codec or RecordCodec()
         self.clock = options.clock
         self.counters = Counters()
+        self.documents = backing.documents if isinstance(backing, PersistentStore) else Documents()
         self.is_remote, self.is_shared = backing.is_remote, backing.is_shared
         self._health = Health(self.counters)
         self._mirror = Mirror(backing, options, self._health)
@@ -172,6 +176,11 @@ class TieredStore(Store):
         if changed and tags:
             self._writer.retags.append((changed, tuple(tags), self.clock() if at is None else at))
             self._queued()
+
+    def touch(self, entries: Sequence[Entry]) -> None:
+        """Queue a use of each entry. The store gets them in this order, after the puts queued so far."""
+        self._writer.touched.extend(entries)
+        self._queued()
 
     def set_pinned(self, key: str, pinned: bool) -> bool:
         retry_busy(self._writer.write)
@@ -326,6 +335,7 @@ class TieredStore(Store):
     def _catch_up(self) -> bool:
         """Read the feed now, because the watcher is behind, as after a pause or a fork."""
         self._threads.start()
+        self._mirror.wanted_at = time.monotonic()
         return "feed" not in self._health.problems and self._mirror.follow(0.25)
 
     def _sync(self) -> None:

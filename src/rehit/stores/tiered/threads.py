@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from rehit.stores.base import Change, Store
 from rehit.stores.tiered.health import Health
-from rehit.stores.tiered.mirror import Mirror
+from rehit.stores.tiered.mirror import TRUST_SECONDS, Mirror
 from rehit.stores.tiered.writer import Writer
 
 logger = logging.getLogger("rehit")
@@ -17,6 +17,8 @@ logger = logging.getLogger("rehit")
 _BATCH_SECONDS = 0.025
 _FOLLOW_SECONDS = 0.04
 _TICK_SECONDS = 0.25
+_IDLE_SECONDS = 3.0  # without a read
+_IDLE_FOLLOW_SECONDS = 4.0
 
 
 class StoreThreads:
@@ -89,6 +91,8 @@ class StoreThreads:
 
     def _write(self) -> float:
         """A lone put is written at once; under load, the pause that this returns lets a batch build up."""
+        if self._writer.used:
+            self._mirror.wanted_at = time.monotonic()
         is_written = self._writer.try_write()
         if time.monotonic() - self._ticked_at >= _TICK_SECONDS:
             self._ticked_at = time.monotonic()
@@ -103,9 +107,18 @@ class StoreThreads:
         return _BATCH_SECONDS if is_written else _TICK_SECONDS
 
     def _watch(self) -> float:
-        is_followed = self._mirror.follow()
+        is_followed = not self._is_feed_due() or self._mirror.follow()
         self.deliver()
         return _FOLLOW_SECONDS if is_followed else _TICK_SECONDS
+
+    def _is_feed_due(self) -> bool:
+        """A store that announces news is asked only to keep the memory tier trusted, and seldom when idle."""
+        mirror = self._mirror
+        if not mirror.has_no_news() or self._health.problems:
+            return True
+        is_idle = time.monotonic() - mirror.wanted_at > _IDLE_SECONDS
+        age = time.time() - (mirror.trusted_until - TRUST_SECONDS)
+        return not 0 <= age < (_IDLE_FOLLOW_SECONDS if is_idle else TRUST_SECONDS / 3)
 
 
 def _repeat(

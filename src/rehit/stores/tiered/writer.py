@@ -31,6 +31,7 @@ class Writer:
         self.lock = threading.RLock()  # one batch at a time, so that writes reach the store in order
         self.counting = threading.Lock()
         self.used: deque[Entry] = deque(maxlen=_MAX_QUEUED)
+        self.touched: deque[Entry] = deque(maxlen=_MAX_QUEUED)  # uses that keep their order, after the puts
         self.retags: deque[tuple[Sequence[str], Sequence[str], float]] = deque(maxlen=_MAX_QUEUED)
         self.releases: deque[tuple[str, str]] = deque(maxlen=_MAX_QUEUED)
         self._backing, self._mirror, self._counters, self._health = backing, mirror, counters, health
@@ -38,14 +39,18 @@ class Writer:
     def write(self) -> None:
         """Write what is queued now. Raises if the store fails; what was not written stays queued."""
         with self.lock:
-            num_releases, num_retags = len(self.releases), len(self.retags)
+            num_releases, num_retags, num_touched = len(self.releases), len(self.retags), len(self.touched)
             with self._mirror.lock:
                 entries = list(self._mirror.pending.values())
             try:
                 early_uses = self._pass_on_uses()
                 self._write_entries(entries)
                 self._backing.touch(early_uses)
+                self._backing.touch([self.touched.popleft() for _ in range(num_touched)])
                 self._write_tags(num_retags)
+                while repeats := self._mirror.purges_to_repeat:
+                    self._backing.purge(repeats[0])
+                    repeats.popleft()
             except Exception as error:
                 self._health.failed("write", error)
                 if not isinstance(error, StoreBusyError):
@@ -77,7 +82,7 @@ class Writer:
 
     def reset_in_child(self) -> None:
         self.lock, self.counting = threading.RLock(), threading.Lock()
-        for queue in (self.used, self.retags, self.releases):
+        for queue in (self.used, self.touched, self.retags, self.releases):
             queue.clear()
         self._counters.mark_saved(self._counters.unsaved())
 
