@@ -193,13 +193,13 @@ def test_depth_limit(padding):
         ("chat", {"tools": [{"type": "openrouter:datetime"}]}, "hosted-tool"),
         ("chat", {"tools": [*tool(), {"type": "custom"}]}, None),
         ("chat", {"headers": {"content-encoding": "gzip"}}, "encoded"),
-        ("responses", {"previous_response_id": "r"}, "stateful"),
+        ("responses", {"previous_response_id": "r"}, None),
         ("responses", {"previous_response_id": None, "background": False, "store": True}, None),
         ("responses", {"conversation": "c"}, "stateful"),
         ("responses", {"background": True}, "stateful"),
         ("responses", {"prompt": {"id": "p"}, "input": None}, "stateful"),
-        ("responses", {"input": [{"id": "msg_1"}]}, "stateful"),
-        ("responses", {"input": [{"type": "item_reference", "id": "i"}]}, "stateful"),
+        ("responses", {"input": [{"id": "msg_1"}]}, None),
+        ("responses", {"input": [{"type": "item_reference", "id": "i"}]}, None),
         ("responses", {"tools": [{"type": "tomorrows_tool"}]}, "hosted-tool"),
         (
             "responses",
@@ -233,7 +233,7 @@ def test_routes():
         CHAT.model_in("/v1/chat/completions"),
     ) == ("d", "")
     assert find_api("GET", "/v1/responses") is None
-    assert find_api("POST", "/v1/messages/count_tokens") is None
+    assert find_api("POST", "/v1/messages/batches") is None
     assert find_api("POST", "/v1/threads/t/messages").parse(b'{"role":"user","content":"Hi"}', {}) is None
     assert CHAT.parse(b"[]", {}) is None
 

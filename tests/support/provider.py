@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import hashlib
 import json
 import struct
 import threading
@@ -10,6 +9,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from aiohttp import web
+
+from tests.support.native_apis import builder_for, pieces_of, vector_of
 
 
 @dataclass
@@ -77,16 +78,6 @@ def chat_ending(model="m", usage=None, finish_reason="stop"):
     return [chat_chunk({}, finish_reason, model=model), *counted, event("[DONE]")]
 
 
-def vector_of(text, dimensions=8):
-    """Values that float32 holds exactly."""
-    digest = hashlib.shake_128(json.dumps(text).encode()).digest(dimensions)
-    return [byte / 256 for byte in digest]
-
-
-def _pieces(text):
-    return [text[start : start + 4] for start in range(0, len(text), 4)]
-
-
 def _wants_usage(request):
     return (request.get("stream_options") or {}).get("include_usage")
 
@@ -94,7 +85,7 @@ def _wants_usage(request):
 def _chat(request, text, model):
     if not request.get("stream"):
         return Scripted(chat_reply(text, model))
-    deltas = [{"role": "assistant", "content": ""}, *({"content": piece} for piece in _pieces(text))]
+    deltas = [{"role": "assistant", "content": ""}, *({"content": piece} for piece in pieces_of(text))]
     ending = chat_ending(model, USAGE if _wants_usage(request) else None)
     return streamed([*(chat_chunk(delta, model=model) for delta in deltas), *ending])
 
@@ -114,7 +105,9 @@ def _completion(request, text, model):
         return Scripted({**reply(text, "stop"), "usage": USAGE})
     counted = [{**reply("", None), "choices": [], "usage": USAGE}] if _wants_usage(request) else []
     return streamed(
-        map(event, [*(reply(piece, None) for piece in _pieces(text)), reply("", "stop"), *counted, "[DONE]"])
+        map(
+            event, [*(reply(piece, None) for piece in pieces_of(text)), reply("", "stop"), *counted, "[DONE]"]
+        )
     )
 
 
@@ -131,7 +124,7 @@ def _response(request, text, model):
         ("created", {"response": {**done, "status": "in_progress", "output": [], "usage": None}}),
         ("output_item.added", {"output_index": 0, "item": {**item, "status": "in_progress", "content": []}}),
         ("content_part.added", {**where, "part": {**part, "text": ""}}),
-        *(("output_text.delta", {**where, "delta": piece, "logprobs": []}) for piece in _pieces(text)),
+        *(("output_text.delta", {**where, "delta": piece, "logprobs": []}) for piece in pieces_of(text)),
         ("output_text.done", {**where, "text": text, "logprobs": []}),
         ("content_part.done", {**where, "part": part}),
         ("output_item.done", {"output_index": 0, "item": item}),
@@ -163,7 +156,7 @@ def _message(request, text, model):
         ("content_block_start", {"index": 0, "content_block": {"type": "text", "text": ""}}),
         *(
             ("content_block_delta", {"index": 0, "delta": {"type": "text_delta", "text": p}})
-            for p in _pieces(text)
+            for p in pieces_of(text)
         ),
         ("content_block_stop", {"index": 0}),
         ("message_delta", {"delta": ending, "usage": {"output_tokens": 5}}),
@@ -255,6 +248,8 @@ class Provider:
                 {"error": {"message": "This key is revoked", "type": "authentication_error"}}, 401
             )
         build = next((build for route, build in _ROUTES.items() if path.endswith(route)), None)
+        if build is None and seen.method == "POST" and (native := builder_for(path)):
+            return self._native_reply(seen, native)
         if build is None or seen.method != "POST" or "content-encoding" in seen.headers:
             return Scripted({"object": "list", "data": [], "call": len(self.calls)})
         request = seen.json
@@ -262,6 +257,13 @@ class Provider:
             return Scripted({"error": {"message": "model is required", "type": "invalid_request_error"}}, 400)
         text = self.answer(request) if self.answer else f"answer {len(self.calls)}"
         return build(request, text, self.version or request.get("model", "m"))
+
+    def _native_reply(self, seen, build):
+        if not seen.json:
+            return Scripted({"error": "the request is empty"}, 400)
+        text = self.answer(seen.json) if self.answer else f"answer {len(self.calls)}"
+        content_type, body = build(seen.json, text, seen.path)
+        return Scripted(body, content_type=content_type)
 
     async def _send(self, request, reply):
         headers = {"content-type": reply.content_type, **reply.headers}

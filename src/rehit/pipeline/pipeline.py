@@ -110,7 +110,7 @@ class Pipeline:
     def begin(self, request: Request, upstream: Upstream | ServiceSelector) -> Reply | Continuation:
         """The part of `handle` that needs no waiting: a plain hit, or else what finishes the request."""
         started = perf_counter()
-        api = find_api(request.method, request.path)
+        api = find_api(request.method, request.path, request.body)
         try:
             context = self.contexts.of(request, api)
             if context.cookies:

@@ -1,5 +1,6 @@
 """`Api`: all that the rest of rehit may know about a wire API."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ import msgspec
 from rehit.core.errors import InputError
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
-from rehit.protocols.framing import Framing
+from rehit.protocols.framing import Framing, StreamFilter
 from rehit.protocols.ignore import IgnoreRule
 
 MAX_DEPTH = 200
@@ -61,6 +62,7 @@ class Answer(msgspec.Struct, kw_only=True):
     usage: Usage | None = None
     version: str = ""  # the model that the reply says it came from
     echo: str | None = ""  # that of the request which it answered; None where that is not known
+    withheld: str = ""  # as JSON, the usage that was taken out of a stream whose client did not ask for it
     is_checked: bool = False  # it was found usable before it was stored
     reply: dict[str, Any] | None = None  # the plain reply, kept from reading it; never stored
 
@@ -101,7 +103,10 @@ class Api(ABC):
     framing: ClassVar[Framing | None] = None  # None if replies are never streams
 
     route: ClassVar[str]  # how the path ends
+    route_pattern: ClassVar[str] = ""  # a regular expression, where the path can also end in other ways
     version_prefix: ClassVar[str] = "/v1"
+    prefix_pattern: ClassVar[str] = PATH_PREFIX  # all that providers put in front of the route
+    markers: ClassVar[tuple[bytes, ...]] = ()  # what a body must hold, where several APIs share a route
     model_in_path: ClassVar[re.Pattern[str] | None] = None  # its first group is the model's name
 
     header_names: ClassVar[tuple[str, ...]] = (*ANSWER_HEADERS, "content-encoding")  # all that `parse` reads
@@ -120,11 +125,24 @@ class Api(ABC):
 
     def serves(self, path: str) -> bool:
         """Whether the path is this API's under any prefix. It has no query string or final slash."""
-        return path.endswith(self.route)
+        return (
+            bool(re.search(f"{self.route_pattern}$", path))
+            if self.route_pattern
+            else path.endswith(self.route)
+        )
 
     def is_provider_route(self, path: str) -> bool:
         """Like `serves`, but only under a prefix that providers use. This guards the gateway's own key."""
-        return re.fullmatch(PATH_PREFIX + re.escape(self.route), path) is not None
+        pattern = self.prefix_pattern + (self.route_pattern or re.escape(self.route))
+        return self.serves(path) and re.fullmatch(pattern, path) is not None
+
+    def plain_target(self, path: str, query_string: str) -> tuple[str, str]:
+        """Where the same request goes when it asks for no stream. Keys use this, so both forms share one."""
+        return path, query_string
+
+    def with_model(self, path: str, model: str) -> str:
+        """The path of a plain request to another model, where the body does not name the model."""
+        return path
 
     def model_in(self, path: str) -> str:
         match = self.model_in_path and self.model_in_path.search(path)
@@ -135,7 +153,12 @@ class Api(ABC):
         return Resemblance.NONE
 
     def parse(
-        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule] = (), path: str = ""
+        self,
+        body: bytes,
+        headers: Mapping[str, str],
+        ignore: Sequence[IgnoreRule] = (),
+        path: str = "",
+        query_string: str = "",
     ) -> ParsedRequest | None:
         """None if the body has another API's shape. Raises BadRequest.
 
@@ -193,8 +216,22 @@ class Api(ABC):
         """Reads the object in which a reply gives its token counts."""
         return None
 
+    def usage_request(
+        self, query: ParsedRequest, service: str, query_string: str, is_known_to_comply: bool
+    ) -> tuple[dict[str, Any], StreamFilter] | None:
+        """A body that also asks for a stream's usage, and the filter for its reply. None if unsafe."""
+        return None
+
     def is_stream(self, content_type: str) -> bool:
         return self.framing is not None and self.framing.is_stream(content_type)
+
+    def is_relayed(self, query: ParsedRequest, content_type: str) -> bool:
+        """Whether a 200 reply must reach the caller piece by piece, as it arrives."""
+        return self.is_stream(content_type)
+
+    def expiry(self, answer: Answer, now: float) -> float:
+        """When something that a new answer refers to, such as a signed URL, stops working."""
+        return math.inf
 
     def is_ending(self, tail: bytes) -> bool:
         """Whether the last 64 KB of a stream so far hold its final event."""

@@ -11,7 +11,7 @@ from rehit.core.errors import ConfigError
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _KEY_HEADERS = ("authorization", "api-key", "x-api-key", "x-goog-api-key", "cookie")
-_QUESTION_FIELDS = ("messages", "input", "inputs", "prompt", "file")
+_QUESTION_FIELDS = ("messages", "input", "inputs", "prompt", "file", "contents", "texts", "instances")
 
 
 class IgnoreRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -70,7 +70,9 @@ def without_text(content: Any, role: Any, rules: Sequence[IgnoreRule]) -> Any:
         kind = content.get("type")
         if kind == "tool_result" and "content" in content:
             return content | {"content": without_text(content["content"], "tool", rules)}
-        if kind in ("text", "input_text", "output_text") and "text" in content:
+        if kind is None and "parts" in content:
+            return content | {"parts": without_text(content["parts"], role, rules)}
+        if kind in ("text", "input_text", "output_text", None) and "text" in content:
             return content | {"text": without_text(content["text"], role, rules)}
     return content
 

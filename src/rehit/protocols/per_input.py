@@ -29,7 +29,7 @@ class PerInputApi(Api):
     """
 
     def inputs(self, query: ParsedRequest) -> list[Any]:
-        """Each is a text or a list of token ids."""
+        """Each is a text, a list of token ids, or an object."""
         inputs: list[Any] = query.canonical.get(self.prompt_field, [])
         return inputs
 
@@ -48,7 +48,8 @@ class PerInputApi(Api):
     def share_tokens(self, query: ParsedRequest, positions: Sequence[int], total: int) -> list[int]:
         """Divide a batch's token count among its inputs by their length. The shares add up to it."""
         inputs = self.inputs(query)
-        lengths = [len(inputs[position]) for position in positions]
+        items = (inputs[position] for position in positions)
+        lengths = [len(dumps(item) if type(item) is dict else item) for item in items]
         whole, so_far, given, shares = sum(lengths) or 1, 0, 0, []
         for length in lengths:
             so_far += length

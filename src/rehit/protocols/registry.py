@@ -3,12 +3,33 @@
 import re
 from typing import Any
 
+from rehit.protocols.anthropic.count_tokens import CountTokensApi
 from rehit.protocols.anthropic.messages import MessagesApi
 from rehit.protocols.base import PATH_NAME, PATH_PREFIX, Api
+from rehit.protocols.bedrock.converse import ConverseApi
+from rehit.protocols.bedrock.invoke import InvokeApi
+from rehit.protocols.bedrock.invoke_chat import BedrockClaudeApi, NovaApi
+from rehit.protocols.bedrock.provider import BedrockCountApi
+from rehit.protocols.cohere.chat import CohereChatApi
+from rehit.protocols.cohere.embed import CohereEmbedApi
+from rehit.protocols.gemini.embeddings import BatchEmbedApi, EmbedApi, PredictEmbeddingsApi
+from rehit.protocols.gemini.generate import GeminiApi
+from rehit.protocols.gemini.others import (
+    GeminiCountApi,
+    ImagenApi,
+    VertexClaudeApi,
+    VertexClaudeCountApi,
+    VertexMistralApi,
+)
+from rehit.protocols.generic.rerank import RerankApi
 from rehit.protocols.kserve.infer import KServeApi
+from rehit.protocols.ollama.embeddings import OllamaEmbedApi, OllamaEmbeddingApi
+from rehit.protocols.ollama.text import OllamaChatApi, OllamaGenerateApi
 from rehit.protocols.openai.chat import ChatApi
+from rehit.protocols.openai.checks import InputTokensApi, ModerationsApi
 from rehit.protocols.openai.completions import CompletionsApi
 from rehit.protocols.openai.embeddings import EmbeddingsApi
+from rehit.protocols.openai.media import ImagesApi, SpeechApi
 from rehit.protocols.openai.responses import ResponsesApi
 from rehit.protocols.openai.transcriptions import TranscriptionsApi
 from rehit.protocols.per_input import PerInputApi
@@ -19,22 +40,51 @@ APIS: list[Api] = [
     ChatApi(),
     CompletionsApi(),
     ResponsesApi(),
+    ConverseApi(),
     MessagesApi(),
+    OllamaEmbeddingApi(),
     EmbeddingsApi(),
     TranscriptionsApi(),
     KServeApi(),
+    GeminiApi(),
+    BatchEmbedApi(),
+    EmbedApi(),
+    GeminiCountApi(),
+    PredictEmbeddingsApi(),
+    ImagenApi(),
+    VertexClaudeCountApi(),
+    VertexClaudeApi(),
+    VertexMistralApi(),
+    BedrockClaudeApi(),
+    NovaApi(),
+    InvokeApi(),
+    BedrockCountApi(),
+    OllamaChatApi(),
+    OllamaGenerateApi(),
+    OllamaEmbedApi(),
+    CohereChatApi(),
+    CohereEmbedApi(),
+    RerankApi(),
+    ModerationsApi(),
+    InputTokensApi(),
+    CountTokensApi(),
+    SpeechApi(),
+    ImagesApi(),
 ]
 
-_MODEL_LIST = re.compile(rf"{PATH_PREFIX}/models(/{PATH_NAME}){{0,2}}")
+_MODEL_LIST = re.compile(rf"({PATH_PREFIX}|/v1beta)/models(/{PATH_NAME}){{0,2}}|/api/(tags|version)")
 _UNCACHED_ROUTES = ("/models", "/audio")
 
 
-def find_api(method: str, path: str) -> Api | None:
-    """The API of a cached route, under any prefix. The body still has to have that API's shape."""
+def find_api(method: str, path: str, body: bytes = b"") -> Api | None:
+    """The API of a cached route, under any prefix. The body still has to have that API's shape.
+
+    A few routes carry several formats, such as Bedrock's /invoke. With no body, the general one wins.
+    """
     if method == "POST":
         path = path.partition("?")[0].removesuffix("/")
         for api in APIS:
-            if api.serves(path):
+            if api.serves(path) and (not api.markers or all(marker in body for marker in api.markers)):
                 return api
     return None
 
@@ -73,8 +123,9 @@ def stored_reply_in(path: str) -> str:
     return next(filter(None, (api.stored_reply_in(path) for api in APIS)), "")
 
 
-def embeddings_beside(api: TextApi, path: str) -> tuple[PerInputApi, str]:
+def embeddings_beside(api: TextApi, path: str, model: str = "") -> tuple[PerInputApi, str]:
     """The embeddings API of the server that answers `api` at `path`, and its path there."""
     embeddings = api_named(api.embeddings_api)
     assert isinstance(embeddings, PerInputApi)
-    return embeddings, path.rstrip("/").removesuffix(api.route) + embeddings.route
+    path = api.plain_target(path.rstrip("/"), "")[0].removesuffix(api.route) + embeddings.route
+    return embeddings, embeddings.with_model(path, model)

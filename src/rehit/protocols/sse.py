@@ -18,6 +18,9 @@ class ServerSentEvents(Framing):
     def could_be_stream(self, body: bytes) -> bool:
         return not body[:64].lstrip().startswith(b"{")
 
+    def ends_cleanly(self, body: bytes) -> bool:
+        return _with_plain_newlines(body[-4:]).endswith(b"\n\n")
+
     def events(self, body: bytes) -> Events:
         return parse_events(body)
 

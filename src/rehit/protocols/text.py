@@ -76,7 +76,9 @@ class TextApi(Api):
     shapers: ClassVar[Mapping[str, Callable[[Any], Any]]]  # by field, what gives its canonical form
     is_chat: ClassVar[bool] = True  # False if the model continues a text, and does not answer turns
     sampling_fields: ClassVar[tuple[str, str, str, str]] = ("temperature", "top_p", "top_k", "seed")
-    usage_field: ClassVar[str] = "usage"
+    tools_field: ClassVar[str] = "tools"
+    usage_field: ClassVar[str] = "usage"  # empty if the counts are fields of the reply itself
+    version_field: ClassVar[str] = "model"
     prompt_cache: ClassVar[PromptCache | None] = None
     embeddings_api: ClassVar[str] = "embeddings"  # the name of the API that embeds text on the same server
 
@@ -91,7 +93,7 @@ class TextApi(Api):
         model, stream = model_name(fields.get("model")), self._asks_for_stream(fields, path)
         canonical = self._canonical(fields)
         if ignore:
-            canonical = self._ignoring(canonical, rules_for(ignore, model))
+            canonical = self._ignoring(canonical, rules_for(ignore, model or self.model_in(path)))
         keyed_headers = identity_headers(headers)
         is_usual = is_exact and (stream is None or type(stream) is bool)
         return ParsedRequest(
@@ -100,7 +102,7 @@ class TextApi(Api):
             identity=identity_of(keyed_headers, canonical),
             form=self._form(fields, bool(stream)),
             stream=bool(stream),
-            bypass=self._bypass(fields, model) if is_usual else Reason.UNUSUAL,
+            bypass=self._bypass(fields, model or self.model_in(path)) if is_usual else Reason.UNUSUAL,
             canonical=canonical,
             headers=keyed_headers,
             echo=self._echo(fields),
@@ -116,9 +118,11 @@ class TextApi(Api):
                     return Unstorable(Reason.MALFORMED)
                 assembly = self._assemble(events, query.body)
                 reply, fault = assembly.reply, assembly.fault
+                if not fault and not self.framing.ends_cleanly(body):
+                    fault = Reason.UNFINISHED
             else:
                 reply, fault = loads(body), None
-            usage = self.usage(reply.get(self.usage_field))
+            usage = self.usage(reply.get(self.usage_field) if self.usage_field else reply)
             fault = fault or (Reason.ERROR if reply.get("error") else self._fault(reply))
         except MISSHAPEN:
             return Unstorable(Reason.MALFORMED)
@@ -131,7 +135,7 @@ class TextApi(Api):
             content_type=content_type or JSON_TYPE,
             form=query.form if is_stream == query.stream else self._form(query.body, is_stream),
             usage=usage,
-            version=model_name(reply.get("model")),
+            version=model_name(reply.get(self.version_field)),
             echo=query.echo,
             reply=reply,
         )
@@ -178,6 +182,11 @@ class TextApi(Api):
         """
         return {"model": model, self.prompt_field: [self._turn("user", question)]}
 
+    def question_target(self, path: str, query_string: str, model: str) -> tuple[str, str]:
+        """Where `question_body` goes, given the path and query of a caller's own request."""
+        path, query_string = self.plain_target(path, query_string)
+        return self.with_model(path, model), query_string
+
     def follow_up_body(self, query: ParsedRequest, answer: str, question: str) -> dict[str, Any]:
         """The request that a client would send next, after getting `answer`. Only for chat APIs."""
         turns = query.body[self.prompt_field]
@@ -195,7 +204,7 @@ class TextApi(Api):
     def prefix(self, query: ParsedRequest) -> list[Segment]:
         """The prompt that the upstream gets, in the order in which a model reads it."""
         fields = self._canonical(query.body)
-        tools = fields.get("tools") or fields.get("functions")
+        tools = fields.get(self.tools_field) or fields.get("functions")
         segments = [Segment("tools", "tools", dumps(tools).decode())] if tools else []
         return segments + [segment(label, turn) for label, turn in self._labelled_turns(fields)]
 
@@ -314,8 +323,17 @@ class TextApi(Api):
     def _choices(self, reply: dict[str, Any]) -> list[Choice]:
         """What each alternative in a plain reply holds."""
 
-    @abstractmethod
-    def _content(self, reply: dict[str, Any]) -> Content: ...
+    def _content(self, reply: dict[str, Any]) -> Content:
+        choices = self._choices(reply)
+        calls = [call for choice in choices for call in choice.calls]
+        return Content(
+            text="\n".join(choice.text for choice in choices),
+            calls=tuple(
+                f"{name}({given if type(given) is str else dumps(given).decode()})" for name, given in calls
+            ),
+            refused=any(choice.is_refused for choice in choices),
+            num_choices=len(choices),
+        )
 
     @abstractmethod
     def _reply(
@@ -336,6 +354,8 @@ def only_client_tools(owner: dict[str, Any], runs_on_client: Callable[[Any], boo
 def _turn_ignoring(turn: Any, rules: Sequence[IgnoreRule]) -> Any:
     if not isinstance(turn, dict):
         return without_text(turn, "user", rules)
+    if "parts" in turn:
+        return without_text(turn, "assistant" if turn.get("role") == "model" else "user", rules)
     name, role = ("content", turn["role"]) if "role" in turn else ("output", "tool")
     return turn | {name: without_text(turn[name], role, rules)} if name in turn else turn
 

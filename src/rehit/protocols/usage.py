@@ -3,6 +3,7 @@
 from typing import Any
 
 from rehit.core.prices import Usage
+from rehit.protocols.base import field_at
 
 
 def input_tokens(usage: Usage) -> int:
@@ -10,6 +11,6 @@ def input_tokens(usage: Usage) -> int:
 
 
 def token_count(counts: Any, name: str) -> int:
-    """0 where the count is missing, or is not a plausible number."""
-    value = counts.get(name) if type(counts) is dict else None
-    return int(value) if type(value) in (int, float) and 0 < value < 1e15 else 0  # type: ignore[arg-type,operator]
+    """0 where the count is missing, or is not a plausible number. Dots lead into objects."""
+    value = field_at(counts, name)
+    return int(value) if type(value) in (int, float) and 0 < value < 1e15 else 0

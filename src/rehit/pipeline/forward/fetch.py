@@ -12,9 +12,12 @@ from rehit.pipeline.background import Background
 from rehit.pipeline.exchange import Chunks, Reply, UpstreamError, discard, header_value
 from rehit.pipeline.forward.miss_recorder import Miss, MissRecorder
 from rehit.pipeline.forward.shared_reply import SharedReply
+from rehit.pipeline.forward.stream_usage import send_asking_for_usage
 from rehit.pipeline.reply.answers import answer_headers
 from rehit.pipeline.single_flight import Lease
 from rehit.protocols.base import Answer, Unstorable
+from rehit.protocols.framing import StreamFilter
+from rehit.protocols.json_text import loads
 
 log = logging.getLogger("rehit")
 
@@ -33,6 +36,7 @@ class Fetch(SharedReply):
         self.miss = miss
         self._recorder = recorder
         self._api = miss.state.request.api
+        self._usage_filter: StreamFilter | None = None
         self._callbacks: list[Callable[[Miss], None]] | None = []
 
     def start(self, background: Background, lease: Lease | None = None) -> None:
@@ -71,7 +75,7 @@ class Fetch(SharedReply):
 
     async def _call(self) -> None:
         state, began = self.miss.state, perf_counter()
-        reply = await state.upstream.send(state.call)
+        reply, self._usage_filter = await send_asking_for_usage(state)
         try:
             if reply.status == 200:
                 await self._recorder.note_reply(state, 200, reply.headers)
@@ -81,7 +85,7 @@ class Fetch(SharedReply):
 
     async def _relay(self, reply: Reply, began: float) -> None:
         content_type = header_value(reply.headers, b"content-type")
-        if reply.status == 200 and self._api.is_stream(content_type):
+        if reply.status == 200 and self._api.is_relayed(self.miss.state.query, content_type):
             self.begin(reply.status, reply.headers)
             await self._relay_stream(content_type, reply.body, began)
             return
@@ -146,6 +150,10 @@ class Fetch(SharedReply):
             return Unstorable(Reason.MALFORMED)
 
     async def _settle(self, outcome: Answer | Unstorable, began: float) -> None:
+        if self._usage_filter and (withheld := self._usage_filter.withheld):
+            outcome.usage = self._api.usage(loads(withheld))
+            if isinstance(outcome, Answer):
+                outcome.withheld = withheld
         await self._recorder.record(self.miss, outcome, perf_counter() - began)
         self._announce()
 

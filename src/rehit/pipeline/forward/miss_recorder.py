@@ -123,8 +123,13 @@ class MissRecorder:
             return None
         if state.upstream.service != state.request.service:  # it changed during the call
             return None
+        now = self._store.clock()
+        if (expiry := state.request.api.expiry(answer, now)) <= now:
+            miss.unstored_because = Reason.EXPIRED
+            return None
         cost = self._ledger.cost(state.query.model, answer.version, answer.usage)
         meta = answer_meta(state.request.api, answer)
         entry = self._writer.entry(state, key, answer.body, meta, state.call.request.body, cost, seconds)
         parent = "" if key == state.request.key else state.request.key
-        return replace(entry, tags=tuple(miss.tags), parent=parent)
+        times = {name: min(getattr(entry, name), expiry) for name in ("fresh_until", "keep_until")}
+        return replace(entry, tags=tuple(miss.tags), parent=parent, **times)

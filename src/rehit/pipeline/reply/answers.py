@@ -21,6 +21,7 @@ def answer_meta(api: Api, answer: Answer) -> dict[str, Any]:
         "version": answer.version,
         "checked": CHECKS_VERSION,
         **({"echo": answer.echo} if answer.echo else {}),
+        **({"withheld": answer.withheld} if answer.withheld else {}),
     }
 
 
@@ -38,6 +39,7 @@ def stored_answer(entry: Entry) -> Answer | None:
             usage=usage,
             version=meta["version"],
             echo=meta.get("echo", "" if "checked" in meta else None),
+            withheld=meta.get("withheld", ""),
             is_checked="checked" in meta,
         )
     except (KeyError, TypeError, AttributeError):

@@ -148,7 +148,10 @@ class Contexts:
         placement = self._groups.place(account, credentials)
         marks = dict.fromkeys(credential_tag(self._secret, value) for _, value in credentials)
         query_string, _ = split_query(request.query_string, self._credential_headers)
-        lines = [f"{request.path}?{query_string}" if query_string else request.path]
+        path, query_string = (
+            api.plain_target(request.path, query_string) if api else (request.path, query_string)
+        )
+        lines = [f"{path}?{query_string}" if query_string else path]
         lines += (f"{name}: {headers[name]!a}" for name in self._vary_headers if name in headers)
         return Context(
             digest=digest,

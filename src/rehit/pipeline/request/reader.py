@@ -66,7 +66,7 @@ class RequestReader:
 
     def parse(self, request: Request, api: Api, context: Context) -> ParsedRequest | None:
         """None if the body has another API's shape. Raises BadRequest."""
-        return api.parse(request.body, context.headers, self._ignore, request.path)
+        return api.parse(request.body, context.headers, self._ignore, request.path, request.query_string)
 
     def key(
         self, request: Request, api: Api, context: Context, query: ParsedRequest, service: str

@@ -17,7 +17,16 @@ from rehit.protocols.text import Assembly, TextApi, is_blank, only_client_tools
 from rehit.protocols.usable import Choice, Expectations, ToolCall
 
 _STATE_FIELDS = ("container", "thread", "resumption", "fallback_credit_token")
-_CLIENT_TOOLS = ("bash_", "text_editor_", "memory_", "computer")
+# Tool search runs at the provider, but only over the request's own tools.
+_CLIENT_TOOLS = (
+    "bash_",
+    "text_editor_",
+    "memory_",
+    "computer",
+    "browser_toolset_",
+    "wait_",
+    "tool_search_tool_",
+)
 _FINISHED = (
     "end_turn",
     "tool_use",
@@ -74,7 +83,7 @@ class MessagesApi(AnthropicApi, TextApi):
         return Resemblance.DISTINCT if "system" in body or is_claude else Resemblance.SHAPE
 
     def question_body(self, model: str, question: str) -> dict[str, Any]:
-        return super().question_body(model, question) | {"max_tokens": 64}  # this API requires a limit
+        return super().question_body(model, question) | {"max_tokens": 4096}  # required, and thinking counts
 
     def is_ending(self, tail: bytes) -> bool:
         tail = tail[-512:]
@@ -86,7 +95,7 @@ class MessagesApi(AnthropicApi, TextApi):
         is_continued = field_at(fields, "diagnostics.previous_message_id")
         if is_continued or any(fields.get(name) is not None for name in _STATE_FIELDS):
             return Reason.STATEFUL
-        if fields.get("mcp_servers") or not only_client_tools(fields, _runs_on_client):
+        if fields.get("mcp_servers") or not only_client_tools(fields, runs_on_client):
             return Reason.HOSTED_TOOL
         return Reason.PREWARM if fields.get("max_tokens") == 0 else None
 
@@ -128,6 +137,8 @@ class MessagesApi(AnthropicApi, TextApi):
         blocks, reason = reply["content"], reply.get("stop_reason")
         if reason not in _FINISHED:
             return Reason.UNFINISHED
+        if any(map(_is_hosted_call, blocks)):
+            return Reason.HOSTED_TOOL  # a turn can add tools that the request's list does not show
         has_substance = any(
             block["type"] not in _THOUGHTS and not (block["type"] == "text" and is_blank(block["text"]))
             for block in blocks
@@ -148,13 +159,15 @@ class MessagesApi(AnthropicApi, TextApi):
 
     def _expectations(self, fields: dict[str, Any]) -> Expectations:
         tools = {tool.get("name"): tool.get("input_schema") for tool in fields.get("tools") or ()}
+        # A toolset does not name its tools, and a turn can add more.
+        is_open = None in tools or any(map(_adds_tools, fields["messages"]))
         choice = field_at(fields, "tool_choice.type")
         if choice in ("tool", "none"):
             tools = {name: tools[name] for name in tools if name == fields["tool_choice"].get("name")}
         schema = field_at(fields, "output_config.format.schema") or field_at(fields, "output_format.schema")
         return Expectations(
             schema=schema,
-            tools=tools,
+            tools=None if is_open else tools,
             needs_call=choice in ("any", "tool"),
             has_token_limit="max_tokens" in fields,
         )
@@ -205,11 +218,21 @@ class MessagesApi(AnthropicApi, TextApi):
         }
 
 
-def _runs_on_client(tool: Any) -> bool:
+def runs_on_client(tool: Any) -> bool:
     if type(tool) is not dict:
         return False
     kind = tool.get("type")
     return kind in (None, "custom") or (type(kind) is str and kind.startswith(_CLIENT_TOOLS))
+
+
+def _adds_tools(turn: dict[str, Any]) -> bool:
+    content = turn.get("content")
+    return type(content) is list and any(block.get("type") == "tool_addition" for block in content)
+
+
+def _is_hosted_call(block: dict[str, Any]) -> bool:
+    is_search = str(block.get("name")).startswith("tool_search_tool_")
+    return block["type"] in ("server_tool_use", "mcp_tool_use") and not is_search
 
 
 def _add_delta(block: dict[str, Any], pieces: defaultdict[str, list[str]], delta: dict[str, Any]) -> bool:

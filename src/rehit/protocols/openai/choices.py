@@ -8,10 +8,11 @@ from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
 from rehit.protocols import sse
 from rehit.protocols.base import PLAIN, STREAM, Answer, ParsedRequest, field_at
-from rehit.protocols.framing import Events
+from rehit.protocols.framing import Events, StreamFilter
 from rehit.protocols.json_text import loads
 from rehit.protocols.openai.chunks import fold
 from rehit.protocols.openai.provider import OpenAiApi
+from rehit.protocols.openai.stream_usage import UsageFilter, takes_usage_option
 from rehit.protocols.text import Assembly, TextApi
 from rehit.protocols.usable import Choice, ToolCall
 from rehit.protocols.usage import input_tokens
@@ -36,6 +37,22 @@ class ChoicesApi(OpenAiApi, TextApi):
     def is_ending(self, tail: bytes) -> bool:
         tail = tail[-256:]
         return b"[DONE]" in tail and any(data.rstrip() == b"[DONE]" for _, data in sse.parse_events(tail))
+
+    def usage_request(
+        self, query: ParsedRequest, service: str, query_string: str, is_known_to_comply: bool
+    ) -> tuple[dict[str, Any], StreamFilter] | None:
+        options = query.body.get("stream_options") or {}
+        if query.form != STREAM or query.bypass or type(options) is not dict:
+            return None
+        if not (is_known_to_comply or takes_usage_option(service, query_string)):
+            return None
+        return query.body | {"stream_options": options | {"include_usage": True}}, UsageFilter()
+
+    def _assembled(self, answer: Answer) -> Assembly:
+        assembly = super()._assembled(answer)
+        if answer.withheld:
+            assembly.reply["usage"] = loads(answer.withheld)
+        return assembly
 
     def _canonical(self, fields: dict[str, Any]) -> dict[str, Any]:
         canonical = super()._canonical(fields)
@@ -72,6 +89,8 @@ class ChoicesApi(OpenAiApi, TextApi):
                 return Reason.ERROR
             if reason not in _FINISHED:
                 return Reason.UNFINISHED
+            if field_at(choice, "message.executed_tools"):  # Groq ran a tool of its own
+                return Reason.HOSTED_TOOL
             if self._is_empty(choice):
                 return Reason.EMPTY
         return None
@@ -80,7 +99,7 @@ class ChoicesApi(OpenAiApi, TextApi):
         if query.form == STREAM_WITH_USAGE and answer.usage is None:
             return None
         if query.stream and answer.form != PLAIN:
-            return self.framing.content_type, _with_usage_moved(answer.body, query.form == STREAM_WITH_USAGE)
+            return self.framing.content_type, _with_usage_moved(answer, query.form == STREAM_WITH_USAGE)
         return super()._convert(query, answer)
 
     def _stream(self, reply: dict[str, Any], form: str) -> list[bytes] | None:
@@ -143,15 +162,16 @@ def _wants_usage(fields: dict[str, Any]) -> bool:
     return bool(field_at(fields, "stream_options.include_usage"))
 
 
-def _with_usage_moved(body: bytes, wants_usage: bool) -> bytes:
+def _with_usage_moved(answer: Answer, wants_usage: bool) -> bytes:
     """The same chunks, with the usage in one chunk of its own at the end, or nowhere."""
     events: list[bytes] = []
     usage_chunk: dict[str, Any] = {}
-    for name, data in sse.parse_events(body):
+    withheld = answer.withheld and loads(answer.withheld)
+    for name, data in sse.parse_events(answer.body):
         if name == b"ping" or data.rstrip() == b"[DONE]":
             continue
         chunk = loads(data)
-        if usage := chunk.pop("usage", None):
+        if usage := chunk.pop("usage", None) or withheld:
             usage_chunk = {n: chunk[n] for n in _ON_EVERY_CHUNK if n in chunk} | {
                 "choices": [],
                 "usage": usage,

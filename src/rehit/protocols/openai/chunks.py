@@ -25,10 +25,12 @@ class _Folder:
         self.envelope: dict[str, Any] = {}
         self.choices: dict[int, dict[str, Any]] = {}
         self.is_whole = True
+        self.has_choices = False
         self._calls: dict[tuple[int, Any], dict[str, Any]] = {}
 
     def add(self, chunk: dict[str, Any]) -> None:
         envelope = self.envelope
+        self.has_choices |= "choices" in chunk
         for name, value in chunk.items():
             if name in _PER_CHUNK or (name in envelope and envelope[name] == value):
                 continue
@@ -147,7 +149,9 @@ def fold(events: Events, kind: str, num_choices: int, wants_usage: bool) -> Asse
             folder.add(chunk)
     choices = [_finished(folder.choices[index]) for index in sorted(folder.choices)]
     reply = {"id": "", "object": kind, **folder.envelope, "choices": choices}
-    if not fault and not is_done:
+    if not fault and not is_done and folder.envelope and not folder.has_choices:
+        fault = Reason.MALFORMED  # another format, such as llama.cpp's own, whose ending is not known here
+    elif not fault and not is_done:
         # Some servers never send [DONE]. Their clients have the whole answer, so that is no cut.
         has_all = len(choices) >= num_choices and all(choice.get("finish_reason") for choice in choices)
         fault = Reason.UNFINISHED if has_all and (reply.get("usage") or not wants_usage) else Reason.CUT

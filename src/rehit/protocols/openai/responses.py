@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Any, Final
 
+from msgspec.structs import replace
+
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
 from rehit.protocols import sse
 from rehit.protocols.base import PLAIN, STREAM, Answer, ParsedRequest, Resemblance, field_at
 from rehit.protocols.canonical import COMMON_SHAPERS, canonical_turns
-from rehit.protocols.conversation import Content
+from rehit.protocols.conversation import Content, Conversation
 from rehit.protocols.framing import Events
 from rehit.protocols.json_text import dumps, loads
 from rehit.protocols.openai.choices import is_searching_model
@@ -22,10 +24,16 @@ from rehit.protocols.usage import input_tokens
 # Ends the form of a request with `store: false`: its reply's id cannot be a `previous_response_id`.
 _UNSTORED: Final = "+unstored"
 
-_STATE_FIELDS = ("previous_response_id", "conversation", "background", "prompt")
-_CLIENT_TOOLS = ("function", "custom", "local_shell", "apply_patch")
+# A response or an item never changes, so a request that names one by its id needs no place here.
+_STATE_FIELDS = ("conversation", "background", "prompt")
+# Tool search may run at the provider, but only over the request's own tools.
+_CLIENT_TOOLS = ("function", "custom", "local_shell", "apply_patch", "tool_search")
 _NAMED_CALLS = ("function_call", "custom_tool_call")
-_HOSTED_CALLS = ("clock_call", "web_search_call", "file_search_call", "code_interpreter_call", "mcp_call")
+_HOSTED_CALLS = frozenset(
+    {"clock_call", "web_search_call", "x_search_call", "file_search_call", "code_interpreter_call", "program"}
+    | {"image_generation_call", "mcp_call", "mcp_list_tools", "mcp_approval_request", "shell_call_output"}
+    | {"video_metadata_call", "video_read_call"}
+)
 _ENDINGS = {
     "response.completed": None,
     "response.incomplete": None,
@@ -78,6 +86,11 @@ class ResponsesApi(OpenAiApi, TextApi):
         previous = query.body.get("previous_response_id")
         return previous if isinstance(previous, str) else ""
 
+    def conversation(self, query: ParsedRequest) -> Conversation:
+        """A request that names earlier turns only by their ids has a history that cannot be read here."""
+        conversation = super().conversation(query)
+        return replace(conversation, is_agent_turn=conversation.is_agent_turn or _is_chained(query.body))
+
     def is_ending(self, tail: bytes) -> bool:
         if not tail.endswith((b"\n", b"\r")):
             return False
@@ -87,7 +100,9 @@ class ResponsesApi(OpenAiApi, TextApi):
         return any(data == b"[DONE]" or _SUCCESSFUL_ENDING.search(data) for _, data in events)
 
     def _has_shape(self, fields: dict[str, Any]) -> bool:
-        return type(fields.get("input")) in (str, list) or any(map(fields.get, _STATE_FIELDS))
+        return type(fields.get("input")) in (str, list) or any(
+            map(fields.get, (*_STATE_FIELDS, "previous_response_id"))
+        )
 
     def _canonical(self, fields: dict[str, Any]) -> dict[str, Any]:
         canonical = super()._canonical(fields)
@@ -108,7 +123,7 @@ class ResponsesApi(OpenAiApi, TextApi):
 
     def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
         items = _items(fields)
-        if any(map(fields.get, _STATE_FIELDS)) or any(map(_is_reference, items)):
+        if any(map(fields.get, _STATE_FIELDS)):
             return Reason.STATEFUL
         if field_at(fields, "prompt_cache_options.prewarm"):
             return Reason.PREWARM
@@ -129,7 +144,7 @@ class ResponsesApi(OpenAiApi, TextApi):
             if kind in ("error", "response.error") or event.get("error"):
                 return Assembly(reply, Reason.ERROR)
             if kind == "response.output_item.done":
-                finished_items[event["output_index"]] = event["item"]
+                finished_items[event.get("output_index", len(finished_items))] = event["item"]
             elif kind in _ENDINGS and fault in (Reason.CUT, None):
                 reply, fault = event["response"], _ENDINGS[kind]
         if not fault and not reply.get("output"):  # some servers do not repeat the items at the end
@@ -203,7 +218,7 @@ class ResponsesApi(OpenAiApi, TextApi):
             if item["type"] in _NAMED_CALLS
             else ToolCall("", {})
             for item in items
-            if item["type"].endswith("_call")
+            if item["type"].endswith("_call") and item.get("execution") != "server"
         ]
         choice = Choice(
             text="".join(part.get("text") or "" for part in messages[-1]) if messages else "",
@@ -258,6 +273,10 @@ def _items(fields: dict[str, Any]) -> list[dict[str, Any]]:
     return [item for item in items if type(item) is dict] if type(items) is list else []
 
 
+def _is_chained(fields: dict[str, Any]) -> bool:
+    return bool(fields.get("previous_response_id")) or any(map(_is_reference, _items(fields)))
+
+
 def _is_reference(item: dict[str, Any]) -> bool:
     kind = item.get("type")
     return kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
@@ -269,8 +288,6 @@ def _runs_on_client(tool: Any) -> bool:
         return only_client_tools(tool, _runs_on_client)
     if kind == "shell":
         return bool(field_at(tool, "environment.type") == "local")
-    if kind == "tool_search":
-        return bool(tool.get("execution") == "client")
     return kind in _CLIENT_TOOLS or (type(kind) is str and kind.startswith("computer"))
 
 

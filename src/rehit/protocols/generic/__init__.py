@@ -1,0 +1,1 @@
+"""Kinds of API that several providers have, each with its own field names."""

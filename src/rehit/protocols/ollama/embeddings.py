@@ -1,0 +1,32 @@
+"""POST /api/embed, and the older /api/embeddings"""
+
+from typing import Any
+
+from rehit.core.entry import Layer
+from rehit.core.reasons import Reason
+from rehit.protocols.generic.vectors import JsonRowsApi, vector_fault
+from rehit.protocols.generic.whole import WholeRequestApi
+from rehit.protocols.ollama.provider import OllamaApi
+
+
+class OllamaEmbedApi(OllamaApi, JsonRowsApi):
+    """Ollama's embeddings."""
+
+    name = "ollama-embed"
+    route = "/api/embed"
+    harmless = frozenset({"keep_alive"})
+    token_fields = ("prompt_eval_count",)
+
+
+class OllamaEmbeddingApi(OllamaApi, WholeRequestApi):
+    """Ollama's embedding of one prompt. Other servers have OpenAI's embeddings at the same path."""
+
+    name = "ollama-embedding"
+    route = "/api/embeddings"
+    markers = (b'"prompt"',)
+    layer = Layer.EMBEDDING
+    prompt_field = "prompt"
+    harmless = frozenset({"keep_alive"})
+
+    def _fault(self, reply: dict[str, Any]) -> Reason | None:
+        return vector_fault(reply["embedding"])
