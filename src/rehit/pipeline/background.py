@@ -2,10 +2,31 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from typing import Any
+import os
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
 
 log = logging.getLogger("rehit")
+
+Result = TypeVar("Result")
+
+LARGE_BYTES = 1 << 18  # work on a body longer than this would hold up other clients
+_LARGE_AT_ONCE = 2  # each takes several times its body's size in memory
+
+
+async def run_sized(num_bytes: int, work: Callable[..., Result], *arguments: Any) -> Result:
+    """Does work on this many bytes: at once if they are few, and otherwise in a thread."""
+    if num_bytes <= LARGE_BYTES:
+        return work(*arguments)
+    return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), work, *arguments)
+
+
+@cache
+def _threads(process_id: int) -> ThreadPoolExecutor:
+    """A pool for each process, since a fork's child inherits no threads."""
+    return ThreadPoolExecutor(_LARGE_AT_ONCE, "rehit-large")
 
 
 class Background:

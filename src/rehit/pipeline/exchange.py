@@ -1,8 +1,9 @@
 """Requests and replies as the pipeline sees them, whichever server or client carries them."""
 
+import io
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from typing import Any, Protocol, Self
 
 import msgspec
 
@@ -13,12 +14,29 @@ from rehit.protocols.base import Api, ParsedRequest
 Headers = list[tuple[bytes, bytes]]  # names in lower case
 
 
+class RepeatedHeaders(list[tuple[bytes, bytes]]):
+    """Headers that a client's requests share, and that nobody changes. `memo` keeps what they imply.
+
+    A changed copy is a plain list, so it can never be taken for these.
+    """
+
+    __slots__ = ("memo",)
+
+    def __init__(self, headers: Headers) -> None:
+        super().__init__(headers)
+        self.memo: dict[Hashable, Any] = {}
+
+
 class UpstreamError(RehitError):
     """The upstream could not be reached, or broke off. The message holds no credential."""
 
     def __init__(self, message: str, status: int = 502) -> None:
         super().__init__(message)
         self.status = status
+
+    def copy(self) -> Self:
+        """For keeping, or for raising what was kept. A raised error holds its frames, and their requests."""
+        return type(self)(str(self), self.status)
 
 
 class UnreachableError(UpstreamError):
@@ -111,6 +129,9 @@ async def whole_body(reply: Reply) -> bytes:
     if isinstance(reply.body, bytes):
         return reply.body
     try:
-        return b"".join([chunk async for chunk in reply.body])
+        held = io.BytesIO()  # it grows in place, where a join would copy a long body all at once
+        async for chunk in reply.body:
+            held.write(chunk)
+        return held.getvalue()
     finally:
         await reply.body.aclose()

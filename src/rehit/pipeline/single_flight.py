@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from typing import Generic, TypeVar
 
+from rehit.core.bounded import BoundedMap
 from rehit.stores.changes.listeners import on_purge
 from rehit.stores.lifecycle import on_fork
 from rehit.stores.tiered.store import TieredStore
@@ -23,6 +24,7 @@ Found = TypeVar("Found")
 LEASE_SECONDS = 3.0  # another process takes over this long after the holder dies
 _NOTICE_SECONDS = 3.0  # long enough for each waiter in turn to see the notice
 _PATIENCE_SECONDS = 600.0
+_MAX_DOUBTED = 4096
 
 
 class SingleFlight(Generic[Work]):
@@ -34,7 +36,7 @@ class SingleFlight(Generic[Work]):
     def __init__(self, store: TieredStore, lease_seconds: float = LEASE_SECONDS) -> None:
         self.store = store
         self.lease_seconds = lease_seconds
-        self._is_renewing = False
+        self._doubted: BoundedMap[str, bool] = BoundedMap(_MAX_DOUBTED)
         self._reset()
         on_fork(child=self._reset)
         on_purge(store, self._forget_all)
@@ -56,7 +58,14 @@ class SingleFlight(Generic[Work]):
 
     def lease(self, name: str, is_alive: Callable[[], bool] = lambda: True) -> "Lease":
         """A lease that is not yet taken. Once taken, it is renewed for as long as `is_alive` says so."""
-        return Lease(self, name, is_alive)
+        lease = Lease(self, name, is_alive)
+        if self._doubted.pop(name, False):
+            lease.patience_seconds = 0
+        return lease
+
+    def doubt(self, name: str) -> None:
+        """A caller gave up on this computation. It may have hung, so the retry waits for no other process."""
+        self._doubted[name] = True
 
     def start_renewing(self, lease: "Lease") -> None:
         with self._lock:
@@ -95,6 +104,7 @@ class Lease:
 
     def __init__(self, flights: SingleFlight[Work], name: str, is_alive: Callable[[], bool]) -> None:
         self.name, self.is_alive = name, is_alive
+        self.patience_seconds = _PATIENCE_SECONDS  # how long `held` waits for another process
         self.holder = os.urandom(8).hex()
         self._flights, self._store = flights, flights.store
 
@@ -104,6 +114,11 @@ class Lease:
 
     async def atake(self) -> bool:
         return self._taken(await self._store.alease(self.name, self.holder, self._flights.lease_seconds))
+
+    def doubt(self) -> None:
+        """Lets the lease run out, since its holder's work may have hung."""
+        self.is_alive = lambda: False
+        self._flights.doubt(self.name)
 
     def release(self) -> None:
         if self._stop_renewing():
@@ -122,7 +137,7 @@ class Lease:
         A holder whose answer could not be stored leaves a notice, so that the others do not queue in turn.
         """
         notice = f"{self.name}:unstored"
-        deadline, pause, has_waited = time.monotonic() + _PATIENCE_SECONDS, 0.01, False
+        deadline, pause, has_waited = time.monotonic() + self.patience_seconds, 0.01, False
         try:
             while not await self.atake():
                 await asyncio.sleep(pause * random.uniform(0.5, 1))

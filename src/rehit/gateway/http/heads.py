@@ -6,7 +6,7 @@ from http import HTTPStatus
 import httptools
 from msgspec import Struct
 
-from rehit.pipeline.exchange import Headers, Request
+from rehit.pipeline.exchange import Headers, RepeatedHeaders, Request
 from rehit.upstreams.client.headers import HOP_BY_HOP, end_to_end
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -71,7 +71,7 @@ def parse_head(raw: bytes) -> Head:
     before, is_found, _ = raw.lower().partition(b"\r\ncontent-length: ")
     start = len(before) + len(is_found)
     return Head(
-        Request(method, path, query_string, end_to_end(fields.headers, _FRAMING), b""),
+        Request(method, path, query_string, RepeatedHeaders(end_to_end(fields.headers, _FRAMING)), b""),
         length,
         is_http_1_0=version == "1.0",
         keep_alive=b"close" not in options and (version == "1.1" or b"keep-alive" in options),

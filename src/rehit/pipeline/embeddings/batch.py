@@ -1,5 +1,6 @@
 """One request to a per-input API: which inputs are stored, the call for the others, and the reply's body."""
 
+import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
 from time import perf_counter
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from rehit.core.entry import Entry
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
+from rehit.pipeline.background import run_sized
 from rehit.pipeline.decide import Bypass, Decision, Forward, Refuse, Serve, ServeAndRefresh, miss
 from rehit.pipeline.exchange import Call, Reply, UpstreamError, whole_body
 from rehit.pipeline.forward.entry_writer import EntryWriter
@@ -22,6 +24,8 @@ from rehit.protocols import json_text
 from rehit.protocols.base import Unstorable
 from rehit.protocols.per_input import PerInputApi, Rows
 from rehit.stores.tiered.store import TieredStore
+
+_STEP = 128  # inputs that are looked up before other clients get a turn
 
 
 class CallResult(Struct):
@@ -77,9 +81,13 @@ class Batch:
         for tenant in state.request.context.placement.reads:
             is_own, wanted = tenant == state.call.scope.tenant, self.missing()
             keys = wanted if is_own else [state.key_in(tenant, self._identities[key]) for key in wanted]
-            for key, entry in zip(wanted, await self._store.aget_many(keys), strict=True):
-                if entry is not None:
-                    await self._consider(key, entry, is_own)
+            for start in range(0, len(keys), _STEP):
+                if start:
+                    await asyncio.sleep(0)
+                entries = await self._store.aget_many(keys[start : start + _STEP])
+                for key, entry in zip(wanted[start : start + _STEP], entries, strict=True):
+                    if entry is not None:
+                        await self._consider(key, entry, is_own)
         self.drop_old_versions()
 
     async def stored_meanwhile(self, keys: list[str]) -> CallResult | None:
@@ -124,7 +132,7 @@ class Batch:
         await self._recorder.note_reply(state, reply.status, reply.headers, body)
         if reply.status != 200:
             return CallResult(reply, state.call.request.body)
-        fresh = api.read_rows(state.query, len(keys), body)
+        fresh = await run_sized(len(body), api.read_rows, state.query, len(keys), body)
         if isinstance(fresh, Unstorable):
             # An unknown shape may be just what the caller expects, if it answers the whole request.
             if fresh.reason == Reason.MALFORMED and keys != self.keys:
@@ -137,7 +145,8 @@ class Batch:
         self._recorder.note_accepted(state)
         self._paid_for.update(keys)
         self._ledger.spent(api.layer, state.query.model, fresh.version, fresh.usage)
-        return CallResult(reply, rows=self._entries(keys, fresh, (perf_counter() - began) / len(keys)))
+        seconds_each = (perf_counter() - began) / len(keys)
+        return CallResult(reply, rows=await run_sized(len(body), self._entries, keys, fresh, seconds_each))
 
     async def keep(self, rows: Iterable[Entry]) -> None:
         if self.state.call.scope.may_store and (
@@ -146,7 +155,7 @@ class Batch:
             identities = [self._identities[entry.key] for entry in entries]
             self.stored = await self._writer.put(self.state, entries, identities, self.replaces)
 
-    def body(self) -> bytes:
+    async def body(self) -> bytes:
         """The reply's body. This also counts the rows that the request did not pay for as saved."""
         state, fresh, counters = self.state, self._fresh, self._store.counters
         reused = [entry for key, entry in self.rows.items() if key not in self._paid_for]
@@ -160,7 +169,9 @@ class Batch:
         counters.add("embedding_inputs", num_computed, outcome="computed")
         rows = [self.rows[key] for key in self.keys]
         beyond_fresh = tokens_in(rows) - (fresh.usage.total if fresh and fresh.usage else 0)
-        return self.api.build(state.query, [row.value for row in rows], fresh, version, beyond_fresh)
+        vectors = [row.value for row in rows]
+        size = sum(map(len, vectors))
+        return await run_sized(size, self.api.build, state.query, vectors, fresh, version, beyond_fresh)
 
     async def _decide(self, entry: Entry, is_own: bool) -> Decision:
         is_readable = self.api.is_vector(entry.value)

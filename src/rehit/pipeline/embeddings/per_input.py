@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
+from weakref import WeakSet
 
 from blake3 import blake3
 
@@ -33,6 +34,7 @@ class PerInputCache:
     _background: Background
     _forgone: ForgoneHits
     _batch: Callable[[RequestState], Batch]
+    _doubted: WeakSet[asyncio.Task[CallResult]] = field(default_factory=WeakSet)
 
     async def answer(self, state: RequestState) -> Reply:
         batch = self._batch(state)
@@ -42,7 +44,7 @@ class PerInputCache:
             return await self._shadow(batch)
         if not batch.missing():
             self._revalidate(batch)
-            return self._hit(batch)
+            return await self._hit(batch)
         if not isinstance(forward := batch.miss(), Forward):
             meter.miss(perf_counter() - state.started, Reason.ONLY_IF_CACHED)
             return replies.not_cached(batch.api)
@@ -51,13 +53,13 @@ class PerInputCache:
         if reply and reply.status in SERVER_FAILURES and batch.fallbacks:
             await batch.take_fallbacks()
             if not batch.missing():
-                return self._hit(batch, is_fallback=True)
+                return await self._hit(batch, is_fallback=True)
         own, detail = batch.own_reply, reason
         if reply is None:
             self._forgone.note(state.request, Usage(input=tokens_in(batch.rows.values())))
             if not all(batch.api.is_usable(row.value) for row in batch.rows.values()):
                 detail = Reason.UNUSABLE
-        reply = reply or Reply(200, own.headers if own else [replies.JSON_HEADER], batch.body())
+        reply = reply or Reply(200, own.headers if own else [replies.JSON_HEADER], await batch.body())
         meter.miss(perf_counter() - state.started, reason if own else Reason.COLLAPSED)
         member = status.forwarded(
             status.forward_word(reason), detail, batch.keys[0], stored=batch.stored, collapsed=own is None
@@ -77,7 +79,12 @@ class PerInputCache:
             if own := [key for key in batch.missing() if key not in joined]:
                 calls.add(self._start(batch, own, may_share and not batch.own_reply))
             for call in calls:
-                result = await asyncio.shield(call)
+                try:
+                    result = await asyncio.shield(call)
+                except asyncio.CancelledError:  # the caller may have timed out, so its retry must not join
+                    self._doubted.add(call)
+                    self._in_flight.doubt(_lease_name(own))
+                    raise
                 if not result.rows and result.asked == batch.state.call.request.body:
                     return result.reply
                 batch.take(result)
@@ -87,7 +94,8 @@ class PerInputCache:
 
     def _calls_for(self, batch: Batch, keys: list[str]) -> "dict[str, asyncio.Task[CallResult]]":
         account = batch.state.request.context.account
-        return {key: call for key in keys if (call := self._in_flight.get((key, account)))}
+        calls = ((key, self._in_flight.get((key, account))) for key in keys)
+        return {key: call for key, call in calls if call and call not in self._doubted}
 
     def _start(self, batch: Batch, keys: list[str], may_share: bool) -> "asyncio.Task[CallResult]":
         call = self._background.start(self._fetch(batch, keys, may_share))
@@ -111,7 +119,7 @@ class PerInputCache:
 
         if not (self._options.leases and may_share):
             return await fetch_and_keep()
-        lease = self._in_flight.lease(blake3("".join(keys).encode()).hexdigest(20))
+        lease = self._in_flight.lease(_lease_name(keys))
         async with lease.held(partial(batch.stored_meanwhile, keys), lambda: batch.stored) as found:
             return found or await fetch_and_keep()
 
@@ -123,8 +131,8 @@ class PerInputCache:
             renewal.replaces = True
             self._start(renewal, keys, may_share=True)
 
-    def _hit(self, batch: Batch, is_fallback: bool = False) -> Reply:
-        body, now, rows = batch.body(), self._store.clock(), batch.rows.values()
+    async def _hit(self, batch: Batch, is_fallback: bool = False) -> Reply:
+        body, now, rows = await batch.body(), self._store.clock(), batch.rows.values()
         kind = "stale" if is_fallback or not all(row.is_fresh(now) for row in rows) else "exact"
         if kind == "exact" and all(row.pinned for row in rows):
             kind = "pinned"
@@ -148,3 +156,7 @@ class PerInputCache:
         return Reply(
             reply.status, status.added_to(reply.headers, status.forwarded("bypass", reason)), reply.body
         )
+
+
+def _lease_name(keys: list[str]) -> str:
+    return blake3("".join(keys).encode()).hexdigest(20)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 from msgspec.structs import replace
@@ -21,6 +22,8 @@ from rehit.pipeline.request.state import RequestState
 from rehit.pipeline.single_flight import SingleFlight
 
 SERVER_FAILURES = frozenset({500, 502, 503, 504, 529})
+
+_STREAM_PATIENCE_SECONDS = 1.0  # another process's stream cannot be relayed, so waiting for it is silence
 
 
 @dataclass(eq=False)
@@ -41,6 +44,9 @@ class Forwarder:
         fetch = joined or self._start(state, forward)
         fetch.miss.tags.update(dict.fromkeys(state.call.scope.tags))
         reply = await _reply(state, fetch)
+        if fetch.successor:
+            joined = fetch = fetch.successor
+            reply = await _reply(state, fetch)
         if (
             joined
             and 400 <= reply.status < 500
@@ -102,10 +108,17 @@ class Forwarder:
         fetch = Fetch(Miss(state, forward, dict.fromkeys(state.call.scope.tags)), self._recorder)
         if forward.store_as:
             name = _flight_name(state, forward)
+            if (doubted := self._in_flight.get(name)) and doubted.is_doubted:
+                fetch.miss.tags.update(doubted.miss.tags)
+                fetch.when_settled(partial(_take_over, doubted, fetch))
             self._in_flight.add(name, fetch)
             fetch.when_settled(lambda _: self._in_flight.remove(name, fetch))
-        needs_lease = self._uses_leases and forward.may_share
-        fetch.start(self._background, self._in_flight.lease(forward.store_as) if needs_lease else None)
+        lease = self._in_flight.lease(forward.store_as) if self._uses_leases and forward.may_share else None
+        if lease:
+            fetch.on_doubt = lease.doubt
+            if state.query.stream:
+                lease.patience_seconds = min(lease.patience_seconds, _STREAM_PATIENCE_SECONDS)
+        fetch.start(self._background, lease)
         return fetch
 
     def _count_miss(self, state: RequestState, miss: Miss, reason: Reason) -> None:
@@ -113,6 +126,12 @@ class Forwarder:
         self._counters.meter(layer).miss(perf_counter() - state.started, reason)
         if reason is Reason.COLLAPSED and answer is not None:
             self._ledger.saved(layer, state.query.model, answer.version, answer.usage, 0.0)
+
+
+def _take_over(doubted: Fetch, retry: Fetch, miss: Miss) -> None:
+    """Those who still wait on a call that may have hung get the retry's answer."""
+    if miss.stored:
+        doubted.give_way(retry)
 
 
 def _flight_name(state: RequestState, forward: Forward) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from typing import Self
 
 from rehit.pipeline.exchange import Headers, UpstreamError
@@ -14,6 +15,9 @@ class SharedReply:
 
     A body that outgrows `max_bytes` is no longer held or joined: from then on the slowest listener sets
     the pace, and memory stays bounded. When the last listener leaves, the call is abandoned.
+
+    A caller who leaves may have timed out on a call that hangs. So until more of the reply comes, the call
+    is doubted: nobody joins it, and the retry makes a call of its own.
     """
 
     def __init__(self, max_bytes: int) -> None:
@@ -24,7 +28,10 @@ class SharedReply:
         self.error: UpstreamError | None = None
         self.done = False
         self.overflowed = False
-        self.abandoned = False
+        self.is_doubted = False
+        self.on_doubt: Callable[[], None] | None = None
+        self.successor: Self | None = None  # a later call for the same answer, which came first
+        self._is_abandoned = False
         self._max_bytes = max_bytes
         self._chunks: list[bytes] = []
         self._size = 0
@@ -33,7 +40,7 @@ class SharedReply:
 
     @property
     def joinable(self) -> bool:
-        return not (self.done or self.overflowed or self.abandoned)
+        return not (self.done or self.overflowed or self.is_doubted or self._is_abandoned)
 
     def listen(self) -> "Listener":
         listener = Listener(self, self._chunks)
@@ -42,14 +49,22 @@ class SharedReply:
 
     def begin(self, status: int, headers: Headers) -> None:
         """The reply will be relayed in chunks."""
-        self.status, self.headers = status, headers
+        self.status, self.headers, self.is_doubted = status, headers, False
         self._wake()
 
     def complete(self, status: int, headers: Headers, body: bytes) -> None:
         self.status, self.headers, self.body = status, headers, body
         self.finish()
 
+    def give_way(self, successor: Self) -> None:
+        """Abandons a call that has sent nothing. Its callers find `successor` set, and listen to that."""
+        if not (self.status or self.done) and self.task is not None:
+            self.successor = successor
+            self.finish(UpstreamError("Another call has answered."))
+            self.task.cancel()
+
     async def feed(self, chunk: bytes) -> None:
+        self.is_doubted = False
         self._size += len(chunk)
         if self._size > self._max_bytes:
             self.overflowed = True
@@ -67,8 +82,9 @@ class SharedReply:
 
     def finish(self, error: UpstreamError | None = None) -> None:
         if not self.done:
-            self.done, self.error = True, error
+            self.done, self.error = True, error and error.copy()
             self._wake()
+            self._listeners.clear()  # they refer to this reply, and a cycle would keep the request in memory
 
     def make_room(self) -> None:
         if self._room is not None and not self._room.done():
@@ -77,8 +93,13 @@ class SharedReply:
     def leave(self, listener: "Listener") -> None:
         self._listeners.discard(listener)
         self.make_room()
-        if not self._listeners and not self.done and self.task is not None:
-            self.abandoned = True
+        if self.done:
+            return
+        self.is_doubted = True
+        if self.on_doubt:
+            self.on_doubt()
+        if not self._listeners and self.task is not None:
+            self._is_abandoned = True
             self.task.cancel()
 
     def _wake(self) -> None:
@@ -101,7 +122,7 @@ class Listener:
         try:
             while not reply.status:
                 if reply.error is not None:
-                    raise reply.error
+                    raise reply.error.copy()
                 await self._wait()
         except BaseException:
             reply.leave(self)
@@ -114,11 +135,12 @@ class Listener:
         reply = self._reply
         while not self._unread:
             if reply.done:
-                raise reply.error or StopAsyncIteration
+                raise reply.error.copy() if reply.error else StopAsyncIteration
             await self._wait()
         chunk = self._unread.popleft()
         self.backlog -= len(chunk)
-        reply.make_room()
+        if reply.overflowed:
+            reply.make_room()
         return chunk
 
     async def aclose(self) -> None:

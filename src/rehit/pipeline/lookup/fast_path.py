@@ -2,10 +2,13 @@
 
 from time import perf_counter
 
+from msgspec import Struct
+
 from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Entry
+from rehit.core.prices import Usage
 from rehit.pipeline.decide import Serve, decide
-from rehit.pipeline.exchange import Reply, ServiceSelector, Upstream
+from rehit.pipeline.exchange import Headers, Reply, ServiceSelector, Upstream
 from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.lookup.refresh import Refresher
 from rehit.pipeline.reply import replies
@@ -16,7 +19,19 @@ from rehit.pipeline.usability.check import Usability
 from rehit.stores.tiered.store import TieredStore
 
 _MAX_REMEMBERED = 16_384
-_MAX_ANSWER_BYTES = 1 << 18  # a longer answer is sent at the pace of its client
+
+
+class _Known(Struct, gc=False):
+    """What a request's bytes led to. It holds no prompt and no answer."""
+
+    request: KeyedRequest
+    selected: Upstream | None
+    # These are set by a hit, and hold for as long as the entry has these very `meta` and `tags` objects.
+    meta: object = None
+    tags: object = None
+    version: str = ""
+    usage: Usage | None = None
+    headers: Headers = []
 
 
 class FastPath:
@@ -38,7 +53,7 @@ class FastPath:
         self._checks = checks
         self._refresher = refresher
         self._ledger = ledger
-        self._known: BoundedMap[bytes, tuple[KeyedRequest, Upstream | None]] = BoundedMap(_MAX_REMEMBERED)
+        self._known: BoundedMap[bytes, _Known] = BoundedMap(_MAX_REMEMBERED)
         self._is_hitting = False
 
     def remember(
@@ -46,44 +61,54 @@ class FastPath:
     ) -> None:
         """`selected` is the upstream that a service selector chose, if there is one."""
         self._is_hitting = was_hit
-        self._known[digest] = (request, selected)
+        self._known[digest] = _Known(request, selected)
 
     def recall(self, digest: bytes, upstream: Upstream | ServiceSelector, started: float) -> Reply | None:
         """A hit in the memory tier, on bytes that were seen before."""
         known = self._known.get(digest)
-        if known is None or (entry := self._store.peek(known[0].key)) is None:
+        if known is None or (entry := self._store.peek(known.request.key)) is None:
             return None
-        request, selected = known
-        if getattr(selected or upstream, "service", None) != request.service:
+        if getattr(known.selected or upstream, "service", None) != known.request.service:
             return None
-        return self._hit(request, entry, started)
+        return self._hit(known, entry, started)
 
     def look_up(self, digest: bytes, request: KeyedRequest, started: float) -> Reply | None:
         """A hit in a local store. A miss here reads the store twice, so it is tried only after a hit."""
         if not self._is_hitting or self._store.is_remote:
             return None
-        entry = self._store.get(request.key)
-        reply = None if entry is None else self._hit(request, entry, started)
-        self.remember(digest, request, None, reply is not None)
+        entry, known = self._store.get(request.key), _Known(request, None)
+        reply = None if entry is None else self._hit(known, entry, started)
+        self._is_hitting = reply is not None
+        if self._store.options.memory_bytes:  # `recall` looks only there
+            self._known[digest] = known
         return reply
 
-    def _hit(self, request: KeyedRequest, entry: Entry, started: float) -> Reply | None:
-        answer, now, tags = stored_answer(entry), self._store.clock(), request.scope.tags
+    def _hit(self, known: _Known, entry: Entry, started: float) -> Reply | None:
+        request, now = known.request, self._store.clock()
+        is_prepared = entry.meta is known.meta and entry.tags is known.tags
+        if not (is_prepared or self._prepare(known, entry)) or self._refresher.is_watching(entry, now):
+            return None
+        candidate = self._checks.plain_candidate(request, entry, now)
+        if candidate is None or type(decision := decide(request, candidate, now)) is not Serve:
+            return None
+        layer = request.api.layer
+        self._ledger.saved(layer, entry.model, known.version, known.usage, entry.seconds)
+        self._store.counters.meter(layer).hit(perf_counter() - started, decision.kind)
+        return replies.hit(known.headers.copy(), entry.value, entry, entry.key, decision.kind, now)
+
+    def _prepare(self, known: _Known, entry: Entry) -> bool:
+        """False if there is more to do than to send the stored bytes."""
+        request, answer = known.request, stored_answer(entry)
         if (
             answer is None
             or answer.form != request.form
             or (answer.echo != request.echo and request.api.echo_fields)
             or not (answer.is_checked or self._usability.known(entry, answer))
-            or len(answer.body) > _MAX_ANSWER_BYTES
-            or (entry.tags != tags and not set(entry.tags).issuperset(tags))
-            or self._refresher.is_watching(entry, now)
+            or (entry.tags != request.scope.tags and not set(entry.tags).issuperset(request.scope.tags))
         ):
-            return None  # there is more to do than to send the stored bytes
-        candidate = self._checks.plain_candidate(request, entry, now)
-        if candidate is None or type(decision := decide(request, candidate, now)) is not Serve:
-            return None
-        api = request.api
-        self._ledger.saved(api.layer, entry.model, answer.version, answer.usage, entry.seconds)
-        self._store.counters.meter(api.layer).hit(perf_counter() - started, decision.kind)
-        headers = answer_headers(api, answer.content_type, answer.body)
-        return replies.hit(headers, answer.body, entry, entry.key, decision.kind, now)
+            return False
+        known.version, known.usage = answer.version, answer.usage
+        known.headers = answer_headers(request.api, answer.content_type, answer.body)
+        # An unchecked answer may be served only because it is pinned, which can change.
+        known.meta, known.tags = entry.meta if answer.is_checked else None, entry.tags
+        return True

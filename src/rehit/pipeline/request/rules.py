@@ -9,6 +9,7 @@ from typing import Any
 
 from rehit.core.errors import ConfigError
 from rehit.core.loading import load_function
+from rehit.core.patterns import Pattern
 from rehit.pipeline.options import Exclusion, Screen
 from rehit.protocols.screening import strings_in
 
@@ -53,7 +54,7 @@ class _Rule:
             raise ConfigError("an [[exclude]] rule needs a pattern, model, path, namespace or function")
         self._exclusion = exclusion
         try:
-            self._pattern = None if exclusion.pattern is None else re.compile(exclusion.pattern)
+            self._pattern = None if exclusion.pattern is None else Pattern(exclusion.pattern)
         except re.error as error:
             raise ConfigError(f"exclude.pattern {exclusion.pattern!r} is not valid: {error}") from None
         self.reads_answers = exclusion.where == "answer" or (
@@ -68,8 +69,12 @@ class _Rule:
     def matches(self, subject: _Subject) -> bool:
         if self._exclusion.where not in ("both", "request" if subject.answer is None else "answer"):
             return False
-        if self._pattern and not any(map(self._pattern.search, subject.texts)):
-            return False
+        try:
+            if self._pattern and not any(map(self._pattern.is_in, subject.texts)):
+                return False
+        except TimeoutError:
+            log.warning("The pattern %r took too long; the request is not cached.", self._exclusion.pattern)
+            return True
         try:
             return self._screen is None or bool(self._screen(subject.body, subject.answer))
         except Exception as error:

@@ -15,7 +15,7 @@ from rehit.core.reasons import Reason
 from rehit.protocols.base import ParsedRequest, Resemblance, Unstorable
 from rehit.protocols.canonical import bypassed, identity_headers, identity_of, is_encoded, model_name
 from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields
-from rehit.protocols.json_text import dumps, load_request, loads
+from rehit.protocols.json_text import dumps, dumps_with_rows, load_request, loads
 from rehit.protocols.openai.provider import OpenAiApi
 from rehit.protocols.per_input import PerInputApi, Rows
 from rehit.protocols.text import MISSHAPEN
@@ -90,8 +90,9 @@ class EmbeddingsApi(OpenAiApi, PerInputApi):
             )
             if len(rows) != count or by_index.keys() != set(range(count)):
                 return Unstorable(Reason.UNFINISHED if len(rows) < count else Reason.MALFORMED, usage)
+            rows.clear()  # so that each row is freed once it is packed, and not all of them at the end
             is_float32 = "encoding_format" not in query.canonical
-            vectors = [_packed(by_index[index], is_float32) for index in range(count)]
+            vectors = [_packed(by_index.pop(index), is_float32) for index in range(count)]
         except (*MISSHAPEN, OverflowError):
             return Unstorable(Reason.MALFORMED)
         return Rows(vectors, usage, model_name(reply.get("model")), reply)
@@ -120,14 +121,15 @@ class EmbeddingsApi(OpenAiApi, PerInputApi):
         version: str = "",
         tokens: int = 0,
     ) -> bytes:
-        data = [_row(vector, index, query.form == "base64") for index, vector in enumerate(vectors)]
-        reply = {"object": "list", "data": data, "model": version or query.model}
+        rows = (_row(vector, index, query.form == "base64") for index, vector in enumerate(vectors))
+        reply = {"object": "list", "data": None, "model": version or query.model}
         if fresh:
             reply |= fresh.envelope
             tokens += fresh.usage.total if fresh.usage else 0
         usage = reply.get("usage")
         counts = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return dumps(reply | {"usage": usage | counts if isinstance(usage, dict) else counts})
+        reply["usage"] = usage | counts if isinstance(usage, dict) else counts
+        return dumps_with_rows(reply, "data", rows)
 
 
 def _inputs(fields: dict[str, Any]) -> list[Any]:

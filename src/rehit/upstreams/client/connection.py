@@ -67,8 +67,7 @@ class Response:
         if self.error is not None:
             if self.on_broken:
                 self.on_broken(self.error)
-            # A new error, since raising the kept one would tie it to these frames in a cycle.
-            raise type(self.error)(str(self.error), self.error.status)
+            raise self.error.copy()
         self._waiter = self._connection.loop.create_future()
         return self._waiter
 
