@@ -1,7 +1,5 @@
 """The pipeline: a request goes in, and a stored or fresh reply comes out."""
 
-import logging
-from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 
@@ -10,8 +8,7 @@ from msgspec.structs import replace
 
 from rehit.core.entry import Entry, Layer
 from rehit.core.reasons import Reason
-from rehit.pipeline.background import Background
-from rehit.pipeline.decide import Bypass, Decision, Forward, Refuse, Serve, ServeAndRefresh, miss
+from rehit.pipeline.background import LARGE_BYTES, Background, run_sized
 from rehit.pipeline.embeddings.batch import Batch
 from rehit.pipeline.embeddings.per_input import PerInputCache
 from rehit.pipeline.exchange import (
@@ -22,39 +19,38 @@ from rehit.pipeline.exchange import (
     ServiceSelector,
     Upstream,
     UpstreamError,
-    discard,
 )
 from rehit.pipeline.forward.entry_writer import EntryWriter
-from rehit.pipeline.forward.forwarder import SERVER_FAILURES, Forwarder
-from rehit.pipeline.forward.miss_recorder import Miss, MissRecorder
+from rehit.pipeline.forward.forwarder import Forwarder
+from rehit.pipeline.forward.miss_recorder import MissRecorder
+from rehit.pipeline.full_path import FullPath
 from rehit.pipeline.lookup.credential_check import CredentialCheck
 from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.lookup.fast_path import FastPath
 from rehit.pipeline.lookup.forgone import ForgoneHits
-from rehit.pipeline.lookup.lookup import Found, Lookup, Resolution
+from rehit.pipeline.lookup.lookup import Lookup
 from rehit.pipeline.lookup.refresh import Refresher
 from rehit.pipeline.lookup.versions import Versions
 from rehit.pipeline.matcher import Matcher
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply import replies, status
-from rehit.pipeline.reply.answers import answer_headers
 from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.context import Context
 from rehit.pipeline.request.cookies import UpstreamCookies
-from rehit.pipeline.request.reader import RequestReader
+from rehit.pipeline.request.reader import KeyedRequest, RequestReader
 from rehit.pipeline.request.state import RequestState
-from rehit.pipeline.samples import RunSamples, SampleNumber
+from rehit.pipeline.samples import RunSamples
 from rehit.pipeline.shadow import Shadow
 from rehit.pipeline.single_flight import SingleFlight
 from rehit.pipeline.usability.check import Usability
-from rehit.protocols.base import Api, BadRequest
+from rehit.protocols.base import Api, BadRequest, ParsedRequest
 from rehit.protocols.per_input import PerInputApi
 from rehit.protocols.registry import find_api
 from rehit.stores.tiered.store import TieredStore
 
-log = logging.getLogger("rehit")
-
 _DRAIN_SECONDS = 10.0
+
+_Parsed = tuple[ParsedRequest, KeyedRequest, Upstream]
 
 
 class Pipeline:
@@ -70,21 +66,20 @@ class Pipeline:
         self._reader = RequestReader(store.secret, options)
         self.contexts = self._reader.contexts
         background = self.background = Background()
-        ledger = self._ledger = Ledger(store.counters, options.prices)
+        ledger = Ledger(store.counters, options.prices)
         credentials = self._credentials = CredentialCheck(
             options, background, self.contexts.without_credentials
         )
         versions = Versions(store, options.retire_versions)
         checks = EntryChecks(store, versions, credentials)
-        writer = self._writer = EntryWriter(store, options, self._reader.rules, versions, background)
+        writer = EntryWriter(store, options, self._reader.rules, versions, background)
         usability = self._usability = Usability()
-        forgone = self._forgone = ForgoneHits(store, options.ttl)
+        forgone = ForgoneHits(store, options.ttl)
         cookies = self._cookies = UpstreamCookies(store)
-        self._samples = RunSamples(store, background)
-        self._lookup = Lookup(store, checks, usability, matcher)
+        lookup = Lookup(store, checks, usability, matcher)
         recorder = MissRecorder(
             store,
-            self._lookup,
+            lookup,
             writer,
             ledger,
             credentials,
@@ -93,14 +88,27 @@ class Pipeline:
             cookies,
             options.max_answer_bytes,
         )
-        self._forwarder = Forwarder(
+        forwarder = Forwarder(
             store.counters, SingleFlight(store), recorder, ledger, background, options.leases
         )
         batch = partial(Batch, store, checks, writer, ledger, recorder)
         self._per_input = PerInputCache(store, options, SingleFlight(store), background, forgone, batch)
-        self._refresher = Refresher(options.refresh)
-        self._fast_path = FastPath(store, checks, self._refresher, ledger, usability)
+        refresher = Refresher(options.refresh)
+        self._fast_path = FastPath(store, checks, refresher, ledger, usability)
         self._shadow = Shadow(store.counters, ledger, background, matcher) if options.shadow else None
+        samples = RunSamples(store, background)
+        self._full_path = FullPath(
+            store,
+            lookup,
+            self._fast_path,
+            forwarder,
+            writer,
+            ledger,
+            refresher,
+            samples,
+            forgone,
+            self._shadow,
+        )
 
     async def handle(self, request: Request, upstream: Upstream | ServiceSelector) -> Reply:
         """If the reply's body is chunks, the caller must close them."""
@@ -119,25 +127,14 @@ class Pipeline:
                 context = self.contexts.of(request, api, upstream_cookies)
             if api is None:
                 return partial(self._pass_through, request, context, _selected(upstream, request, ""))
-            digest = context.digest + blake3(request.body).digest()
-            if reply := self._fast_path.recall(digest, upstream, started):
-                return reply
-            query = self._reader.parse(request, api, context)
-            if query is None:
-                return partial(self._pass_through, request, context, _selected(upstream, request, ""))
-            selected = _selected(upstream, request, query.model)
+            if len(request.body) > LARGE_BYTES:
+                return partial(self._answer_large, request, api, context, upstream, started)
+            digest = _digest(request, context)
+            return self._fast_path.recall(digest, upstream, started) or self._begin_parsed(
+                request, context, self._parse(request, api, context, upstream), digest, upstream, started
+            )
         except BadRequest as error:
             return partial(_refuse, api, error)
-        keyed = self._reader.key(request, api, context, query, selected.service)
-        is_per_input = isinstance(api, PerInputApi) and not keyed.bypass
-        is_plain = not (keyed.bypass or keyed.is_sampled or is_per_input or self._shadow)
-        if is_plain and selected is upstream and (reply := self._fast_path.look_up(digest, keyed, started)):
-            return reply
-        call = Call(_outgoing(request), keyed.scope, api, query, self._store.clock())
-        state = RequestState(keyed, query, call, selected, started)
-        if is_per_input:
-            return partial(self._per_input.answer, state)
-        return partial(self._finish, state, digest if is_plain else b"", selected is not upstream)
 
     def may_change(self, request: Request, entry: Entry) -> bool:
         """Whether the request carries a working credential of the tenant that owns the entry."""
@@ -149,131 +146,62 @@ class Pipeline:
         if self._matcher is not None:
             await self._matcher.aclose()
 
+    def _parse(
+        self, request: Request, api: Api, context: Context, upstream: Upstream | ServiceSelector
+    ) -> _Parsed | None:
+        """None if the body has another API's shape. It changes nothing, so it may run in a thread."""
+        if (query := self._reader.parse(request, api, context)) is None:
+            return None
+        selected = _selected(upstream, request, query.model)
+        return query, self._reader.key(request, api, context, query, selected.service), selected
+
+    def _begin_parsed(
+        self,
+        request: Request,
+        context: Context,
+        parsed: _Parsed | None,
+        digest: bytes,
+        upstream: Upstream | ServiceSelector,
+        started: float,
+    ) -> Reply | Continuation:
+        if parsed is None:
+            return partial(self._pass_through, request, context, _selected(upstream, request, ""))
+        query, keyed, selected = parsed
+        is_per_input = isinstance(keyed.api, PerInputApi) and not keyed.bypass
+        is_plain = not (keyed.bypass or keyed.is_sampled or is_per_input or self._shadow)
+        if is_plain and selected is upstream and (reply := self._fast_path.look_up(digest, keyed, started)):
+            return reply
+        call = Call(_outgoing(request), keyed.scope, keyed.api, query, self._store.clock())
+        state = RequestState(keyed, query, call, selected, started)
+        if is_per_input:
+            return partial(self._per_input.answer, state)
+        return partial(self._full_path.answer, state, digest if is_plain else b"", selected is not upstream)
+
+    async def _answer_large(
+        self,
+        request: Request,
+        api: Api,
+        context: Context,
+        upstream: Upstream | ServiceSelector,
+        started: float,
+    ) -> Reply:
+        """As `begin`, but the body is hashed and parsed in a thread, while other clients are served."""
+        size = len(request.body)
+        digest = await run_sized(size, _digest, request, context)
+        if reply := self._fast_path.recall(digest, upstream, started):
+            return reply
+        try:
+            parsed = await run_sized(size, self._parse, request, api, context, upstream)
+            begun = self._begin_parsed(request, context, parsed, digest, upstream, started)
+        except BadRequest as error:
+            return await _refuse(api, error)
+        return begun if isinstance(begun, Reply) else await begun()
+
     async def _with_cookies_known(
         self, request: Request, context: Context, upstream: Upstream | ServiceSelector
     ) -> Reply:
         await self._cookies.look_up(context)
         return await self.handle(request, upstream)
-
-    async def _finish(self, state: RequestState, digest: bytes, was_selected: bool) -> Reply:
-        """The full path: look up, and then do what was decided."""
-        decision, found = await self._find(state)
-        request = state.request
-        if digest:
-            selected = state.upstream if was_selected else None
-            self._fast_path.remember(digest, request, selected, isinstance(decision, Serve))
-        if (
-            request.is_sampled
-            and request.context.controls.run
-            and not (request.bypass or isinstance(decision, Serve))
-        ):
-            numbered = partial(request.numbered, identity=state.query.identity)
-            if sample := await self._samples.take(request.context.controls.run, lambda k: numbered(k).key):
-                state.request, state.is_numbered = numbered(sample.number), True
-                return await self._answer_sample(state, sample)
-        return await self._act(state, decision, found)
-
-    async def _find(self, state: RequestState) -> Resolution:
-        try:
-            return await self._lookup.find(state)
-        except Exception:
-            log.exception("A look-up failed; the request goes upstream.")
-            return Resolution(miss(replace(state.request, key=""), Reason.STORE_ERROR))
-
-    async def _answer_sample(self, state: RequestState, sample: SampleNumber) -> Reply:
-        """The number is used up by a hit or by a stored answer. Anything else gives it back."""
-
-        def settle(call: Miss) -> None:
-            self._samples.settle(sample, call.stored or call.collapsed)
-
-        try:
-            decision, found = await self._find(state)
-            reply = await self._act(state, decision, found, settle)
-        except BaseException:
-            self._samples.settle(sample, is_used=False)
-            raise
-        if not isinstance(decision, Forward):
-            self._samples.settle(sample, isinstance(decision, Serve))
-        return reply
-
-    async def _act(
-        self,
-        state: RequestState,
-        decision: Decision,
-        found: Found | None,
-        then: Callable[[Miss], None] | None = None,
-    ) -> Reply:
-        request = state.request
-        match decision:
-            case Bypass():
-                self._forgone.explain(request, decision.reason)
-                return await self._forwarder.bypass(state, Forward(decision.reason))
-            case Refuse():
-                if not request.bypass:
-                    meter = self._store.counters.meter(request.api.layer)
-                    meter.miss(perf_counter() - state.started, Reason.ONLY_IF_CACHED)
-                return replies.not_cached(request.api)
-            case Forward() if self._shadow:
-                return await self._forwarder.bypass(state, replace(decision, reason=Reason.SHADOW_MISS), then)
-            case Forward():
-                reason = self._forgone.explain(request, decision.reason)
-                return await self._forward(state, replace(decision, reason=reason), found, then)
-        assert found is not None
-        if self._shadow:
-            comparison = self._shadow.comparison(state, found, decision.kind)
-            return await self._forwarder.bypass(state, Forward(Reason.SHADOW_HIT), comparison)
-        self._call_in_background(state, decision, found)
-        return self._hit(state, found, decision.kind)
-
-    async def _forward(
-        self,
-        state: RequestState,
-        forward: Forward,
-        fallback: Found | None,
-        then: Callable[[Miss], None] | None,
-    ) -> Reply:
-        reply = await self._forwarder.miss(state, forward, then)
-        if not (forward.has_fallback and fallback and reply.status in SERVER_FAILURES):
-            return reply
-        if await self._store.aget_many((fallback.entry.key,)) == [None]:  # it was purged during the call
-            return reply
-        await discard(reply)
-        return self._hit(state, fallback, "stale")
-
-    def _hit(self, state: RequestState, found: Found, kind: str) -> Reply:
-        entry, match, api = found.entry, state.match, state.request.api
-        headers = answer_headers(api, found.content_type, found.body)
-        key = state.request.key if entry is state.previous else entry.key
-        if match is not None and entry is match.entry:
-            match.served()
-            if match.similarity is not None:
-                headers.append((b"rehit-similarity", b"%.4f" % match.similarity))
-        self._writer.tag(state, (entry,))
-        self._ledger.saved(api.layer, entry.model, found.answer.version, found.answer.usage, entry.seconds)
-        self._store.counters.meter(api.layer).hit(perf_counter() - state.started, kind)
-        return replies.hit(headers, found.body, entry, key, kind, self._store.clock())
-
-    def _call_in_background(self, state: RequestState, decision: Serve, found: Found) -> None:
-        """Starts the upstream call that a hit may need: an audit, a revalidation or an early renewal."""
-        controls, entry, now = state.request.context.controls, found.entry, self._store.clock()
-        if controls.only_if_cached or controls.no_store:
-            return
-        if state.match is not None and state.match.audit_behind:
-            self._forwarder.call_in_background(state, state.request.key, "audit")
-        elif isinstance(decision, ServeAndRefresh):
-            self._forwarder.call_in_background(state, entry.key, "revalidate")
-        elif (
-            entry is state.previous
-            and self._refresher.is_watching(entry, now)
-            and self._refresher.is_due(entry, now)
-        ):
-            usage = found.answer.usage
-            tokens = usage.total if usage else (len(state.call.request.body) + len(entry.value)) / 4
-            money = self._ledger.cost(state.query.model, found.answer.version, usage)
-            if not self._forwarder.is_fetching(state, entry.key) and self._refresher.afford(
-                tokens, money, now
-            ):
-                self._forwarder.call_in_background(state, entry.key, "refresh")
 
     async def _pass_through(self, request: Request, context: Context, upstream: Upstream) -> Reply:
         self._store.counters.meter(Layer.ANSWER).bypass(Reason.ROUTE)
@@ -285,6 +213,10 @@ class Pipeline:
             await self._cookies.record(context, reply.headers, self._store.clock(), may_store=True)
         reply.headers = status.added_to(reply.headers, status.forwarded("bypass", Reason.ROUTE))
         return reply
+
+
+def _digest(request: Request, context: Context) -> bytes:
+    return context.digest + blake3(request.body).digest()
 
 
 def _selected(upstream: Upstream | ServiceSelector, request: Request, model: str) -> Upstream:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
 
 from rehit.core.errors import ConfigError
+from rehit.core.patterns import multiline_pattern
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _KEY_HEADERS = ("authorization", "api-key", "x-api-key", "x-goog-api-key", "cookie")
@@ -62,7 +64,8 @@ def without_text(content: Any, role: Any, rules: Sequence[IgnoreRule]) -> Any:
     if isinstance(content, str):
         for rule in rules:
             if rule.pattern and role in rule.roles:
-                content = re.sub(rule.pattern, "", content, flags=re.MULTILINE)
+                with suppress(TimeoutError):  # the text then stays in the key, which costs only a miss
+                    content = multiline_pattern(rule.pattern).removed_from(content)
         return content
     if isinstance(content, list):
         return [without_text(part, role, rules) for part in content]

@@ -1,6 +1,7 @@
 """The list of APIs, and which of them a request belongs to."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from rehit.protocols.anthropic.count_tokens import CountTokensApi
@@ -73,6 +74,7 @@ APIS: list[Api] = [
 ]
 
 _MODEL_LIST = re.compile(rf"({PATH_PREFIX}|/v1beta)/models(/{PATH_NAME}){{0,2}}|/api/(tags|version)")
+_MAX_REMEMBERED_PATH = 512
 _UNCACHED_ROUTES = ("/models", "/audio")
 
 
@@ -82,11 +84,18 @@ def find_api(method: str, path: str, body: bytes = b"") -> Api | None:
     A few routes carry several formats, such as Bedrock's /invoke. With no body, the general one wins.
     """
     if method == "POST":
-        path = path.partition("?")[0].removesuffix("/")
-        for api in APIS:
-            if api.serves(path) and (not api.markers or all(marker in body for marker in api.markers)):
+        for api in _remembered_apis_at(path) if len(path) < _MAX_REMEMBERED_PATH else _apis_at(path):
+            if not api.markers or all(marker in body for marker in api.markers):
                 return api
     return None
+
+
+def _apis_at(path: str) -> list[Api]:
+    path = path.partition("?")[0].removesuffix("/")
+    return [api for api in APIS if api.serves(path)]
+
+
+_remembered_apis_at = lru_cache(maxsize=1024)(_apis_at)
 
 
 def api_named(name: str) -> Api | None:
@@ -112,6 +121,7 @@ def is_model_list(path: str) -> bool:
     return _MODEL_LIST.fullmatch(path) is not None
 
 
+@lru_cache(maxsize=64)
 def lacks_version(path: str) -> bool:
     """Whether the path is a known route that should have /v1 in front of it."""
     routes = (api.route for api in APIS if api.version_prefix == "/v1")

@@ -8,11 +8,13 @@ import time
 from base64 import b64encode
 from collections import deque
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
+from rehit.core.bounded import BoundedMap
 from rehit.core.errors import ConfigError
 from rehit.files.json_rows import parse_json
 from rehit.pipeline.exchange import Chunks, Reply, Request, header_value
@@ -34,13 +36,14 @@ MAX_WAITING_BYTES = 64_000_000
 
 _FLUSH_SECONDS = 0.2
 _BYTES_PER_EXCHANGE = 1000  # besides its bodies
+_MAX_REMEMBERED, _MAX_REMEMBERED_BYTES = 1024, 16_000
 _STEERING = (
     "cache-control",
     *(f"rehit-{name}" for name in "namespace sample run match max-error tags ttl".split()),
 )
 
 
-class _Exchange(NamedTuple):
+class _Exchange(msgspec.Struct):
     api: Api
     request: Request
     reply: Reply
@@ -69,6 +72,7 @@ class Recorder:
         self._waiting: deque[_Exchange] = deque()
         # Each count has one writer, so they need no lock.
         self._bytes_taken = self._bytes_done = self.num_dropped = 0
+        self._hit_lines: BoundedMap[tuple[bytes, bytes, bytes, str], bytes] = BoundedMap(_MAX_REMEMBERED)
         self._warnings: set[str] = set()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rehit-record", daemon=True)
@@ -76,22 +80,14 @@ class Recorder:
 
     def watch(self, request: Request, reply: Reply, started: float) -> Reply:
         """Queues the exchange, and returns the reply to send. `started` is `perf_counter()` on arrival."""
-        api = find_api(request.method, request.path)
+        api = find_api(request.method, request.path, request.body)
         if api is None:
             return reply
 
-        def take(body: bytes) -> None:
-            size = len(request.body) + len(body) + _BYTES_PER_EXCHANGE
-            if self._bytes_taken - self._bytes_done + size > MAX_WAITING_BYTES:
-                self.num_dropped += 1
-                return
-            self._bytes_taken += size
-            seconds = time.perf_counter() - started
-            self._waiting.append(_Exchange(api, request, reply, body, time.time(), seconds, size))
-
         if isinstance(reply.body, bytes):
-            take(reply.body)
+            self._take(api, request, reply, started, reply.body)
             return reply
+        take = partial(self._take, api, request, reply, started)
         return Reply(reply.status, reply.headers, _TeedBody(reply.body, take, self._options.max_answer_bytes))
 
     def close(self) -> None:
@@ -99,6 +95,15 @@ class Recorder:
         if not self._closing.is_set():
             self._closing.set()
             self._thread.join(10)
+
+    def _take(self, api: Api, request: Request, reply: Reply, started: float, body: bytes) -> None:
+        size = len(request.body) + len(body) + _BYTES_PER_EXCHANGE
+        if self._bytes_taken - self._bytes_done + size > MAX_WAITING_BYTES:
+            self.num_dropped += 1
+            return
+        self._bytes_taken += size
+        seconds = time.perf_counter() - started
+        self._waiting.append(_Exchange(api, request, reply, body, time.time(), seconds, size))
 
     def _run(self) -> None:
         while not self._closing.wait(_FLUSH_SECONDS):
@@ -111,8 +116,8 @@ class Recorder:
         for _ in range(len(self._waiting)):
             exchange = self._waiting.popleft()
             try:
-                if record := self._describe(exchange):
-                    lines.append(dumps(msgspec.to_builtins(record)) + b"\n")
+                if rest := self._rest_of_line(exchange):
+                    lines.append(b'{"rehit_log":%d,"time":%.3f,%b\n' % (LOG_VERSION, exchange.time, rest))
             except Exception as error:
                 self._warn(f"A request could not be recorded ({type(error).__name__}).")
             self._bytes_done += exchange.size
@@ -120,6 +125,22 @@ class Recorder:
             self._warn("Requests arrive faster than they can be recorded, so the log leaves some out.")
         if lines:
             self._append(gzip.compress(b"".join(lines), 1) if self._is_packed else b"".join(lines))
+
+    def _rest_of_line(self, exchange: _Exchange) -> bytes:
+        """All that follows the time. A repeated hit has the same, so it is not parsed again."""
+        request, served, name = exchange.request, header_value(exchange.reply.headers, status.NAME), None
+        if served.startswith("rehit; hit") and exchange.size < _MAX_REMEMBERED_BYTES:
+            name = (self._contexts.of(request, exchange.api).digest, request.body, exchange.body, served)
+            if rest := self._hit_lines.get(name):
+                return rest
+        if (record := self._describe(exchange)) is None:
+            return b""
+        fields = msgspec.to_builtins(record)
+        del fields["rehit_log"], fields["time"]
+        rest = dumps(fields)[1:]
+        if name:
+            self._hit_lines[name] = rest
+        return rest
 
     def _append(self, data: bytes) -> None:
         try:

@@ -8,7 +8,7 @@ from functools import partial
 from time import perf_counter
 
 from rehit.core.reasons import Reason
-from rehit.pipeline.background import Background
+from rehit.pipeline.background import Background, run_sized
 from rehit.pipeline.exchange import Chunks, Reply, UpstreamError, discard, header_value
 from rehit.pipeline.forward.miss_recorder import Miss, MissRecorder
 from rehit.pipeline.forward.shared_reply import SharedReply
@@ -22,6 +22,7 @@ from rehit.protocols.json_text import loads
 log = logging.getLogger("rehit")
 
 _TAIL_BYTES = 64 * 1024
+_SLOW_SECONDS = 1.0  # a plain reply that takes longer to arrive is relayed as it comes
 _TRAILER_SECONDS = 1.0  # how long a stream may stay open after its final event
 
 
@@ -69,6 +70,7 @@ class Fetch(SharedReply):
             self.finish(error)
 
     def _end(self, _: object) -> None:
+        self.task = None  # a cancelled task holds its frames, and they hold this object
         self._announce()
         if not self.done:
             self.finish(UpstreamError("The call to the upstream was given up."))
@@ -91,18 +93,18 @@ class Fetch(SharedReply):
             return
         body = reply.body if isinstance(reply.body, bytes) else await self._gather(reply, reply.body)
         if reply.status == 200:
-            await self._settle(self._read(content_type, body), began)
+            await self._settle(await self._read(content_type, body), began)
         else:
             await self._recorder.note_reply(self.miss.state, reply.status, reply.headers, body or b"")
         self._announce()
-        if body is None:
+        if body is None or self.status:
             self.finish()
         else:
             self.complete(reply.status, reply.headers, body)
 
     async def _relay_stream(self, content_type: str, body: bytes | Chunks, began: float) -> None:
         if isinstance(body, bytes):
-            last, outcome = body, self._read(content_type, body)
+            last, outcome = body, await self._read(content_type, body)
         else:
             last, outcome = await self._feed_until_ending(content_type, body)
         await self._settle(outcome, began)
@@ -115,36 +117,50 @@ class Fetch(SharedReply):
         """Returns the chunks from the final event on, unsent: the entry must be there when they arrive."""
         tail, chunks = b"", aiter(body)
         async for chunk in chunks:
-            tail = tail[-_TAIL_BYTES:] + chunk
+            tail = (
+                chunk if tail.endswith(b"\n\n") else tail[-_TAIL_BYTES:] + chunk
+            )  # whole events are dropped
             # `is_ending` is only a quick guess, which an answer's own text can mislead.
             if not self.overflowed and self._api.is_ending(tail):
-                outcome = self._read(content_type, self.held() + chunk)
+                outcome = await self._read(content_type, self.held() + chunk)
                 if isinstance(outcome, Answer):
                     if trailer := await _trailer(chunks):
-                        outcome = self._read(content_type, self.held() + chunk + trailer)
+                        outcome = await self._read(content_type, self.held() + chunk + trailer)
                     return chunk + trailer, outcome
             await self.feed(chunk)
-        return b"", self._read(content_type, None if self.overflowed else self.held())
+        return b"", await self._read(content_type, None if self.overflowed else self.held())
 
     async def _gather(self, reply: Reply, body: Chunks) -> bytes | None:
-        """The whole body, or None if it was too long to hold and has been relayed in chunks."""
-        held, size = [], 0
-        async for chunk in body:
-            held.append(chunk)
-            size += len(chunk)
-            if size > self._max_bytes:
-                if not self.status:
-                    self.begin(reply.status, reply.headers)
-                await self.feed(b"".join(held))
-                held.clear()
-        return None if self.status else b"".join(held)
+        """The whole body, or None if it was too long to hold.
 
-    def _read(self, content_type: str, body: bytes | None) -> Answer | Unstorable:
+        The body is also relayed as it comes if it is that long, or slow, or begins with blank lines. Some
+        upstreams send those while they work, so that the client does not time out.
+        """
+        held: list[bytes] = []
+        size, slow_at = 0, perf_counter() + _SLOW_SECONDS
+        async for chunk in body:
+            size += len(chunk)
+            if not self.status:
+                held.append(chunk)
+                is_slow = (len(held) == 1 and chunk.isspace()) or perf_counter() > slow_at
+                if size <= self._max_bytes and not (is_slow and reply.status == 200):
+                    continue
+                self.begin(reply.status, reply.headers)
+                if self.on_doubt:  # callers who wait in other processes would hear nothing of this
+                    self.on_doubt()
+                chunk = b"".join(held)
+                held.clear()
+            await self.feed(chunk)
+        if self.status:
+            return None if self.overflowed else self.held()
+        return await run_sized(size, b"".join, held)
+
+    async def _read(self, content_type: str, body: bytes | None) -> Answer | Unstorable:
         """A body of None was too long to hold."""
         if body is None:
             return Unstorable(Reason.TOO_LARGE)
         try:
-            return self._api.read(self.miss.state.query, content_type, body)
+            return await run_sized(len(body), self._api.read, self.miss.state.query, content_type, body)
         except Exception:
             log.exception("An answer could not be read.")
             return Unstorable(Reason.MALFORMED)

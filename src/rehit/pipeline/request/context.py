@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Layer, Scope
 from rehit.core.keys import derive_key, fingerprint
-from rehit.pipeline.exchange import Request
+from rehit.pipeline.exchange import RepeatedHeaders, Request
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.request.controls import Controls, read_controls
 from rehit.pipeline.request.credentials import (
@@ -27,6 +27,7 @@ from rehit.pipeline.request.headers import is_harmless
 from rehit.protocols.base import Api, BadRequest
 
 _MAX_REMEMBERED = 8192
+_MAX_REMEMBERED_BYTES = 8192
 _MAX_CREDENTIALS = 128
 
 
@@ -73,6 +74,16 @@ class Contexts:
         self, request: Request, api: Api | None, upstream_cookies: frozenset[str] = frozenset()
     ) -> Context:
         """Leaves out the named cookies. Raises BadRequest for a wrong control header on a cached route."""
+        headers = request.headers
+        if upstream_cookies or not isinstance(headers, RepeatedHeaders):
+            return self._of(request, api, upstream_cookies)
+        name = (self, api, request.method, request.path, request.query_string)
+        context: Context | None = headers.memo.get(name)
+        if context is None:
+            context = headers.memo[name] = self._of(request, api, upstream_cookies)
+        return context
+
+    def _of(self, request: Request, api: Api | None, upstream_cookies: frozenset[str]) -> Context:
         matters = self._matters[api]
         pieces = [f"{request.method} {request.path}?{request.query_string}".encode()]
         for header in request.headers:
@@ -84,10 +95,13 @@ class Contexts:
         if upstream_cookies:
             pieces += (b"", *sorted(name.encode(errors="replace") for name in upstream_cookies))
         # HTTP allows a line break in none of the pieces.
-        digest = blake3(b"\n".join(pieces)).digest()
+        text = b"\n".join(pieces)
+        digest = blake3(text).digest()
         context = self._remembered.get(digest)
         if context is None:
-            context = self._remembered[digest] = self._build(digest, request, api, upstream_cookies)
+            context = self._build(digest, request, api, upstream_cookies)
+            if len(text) <= _MAX_REMEMBERED_BYTES:
+                self._remembered[digest] = context
         return context
 
     def credentials(self, request: Request) -> Credentials:
