@@ -1,23 +1,25 @@
-"""Drives the real semantic cache without HTTP and with remembered embeddings, so that many orders are affordable."""
+"""Drives the real pipeline without HTTP and with remembered embeddings, so that many orders are affordable."""
 
+import asyncio
 import json
-import random
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.report import ROOT
-from benchmarks.semantic.traffic import Asked, Wording
-from rehit.core.entry import FOREVER, Entry, Layer, Scope
+from rehit.core.prices import Usage
+from rehit.pipeline.exchange import Call, Reply, Request, header_value, whole_body
+from rehit.pipeline.options import PipelineOptions
+from rehit.pipeline.pipeline import Pipeline
 from rehit.semantic.embedders.base import Embedder
-from rehit.semantic.embedders.factory import Models, open_embedder
-from rehit.semantic.lookup.cache import SemanticCache
+from rehit.semantic.embedders.factory import open_embedder
+from rehit.semantic.factory import open_matcher
 from rehit.semantic.options import SemanticOptions
-from rehit.semantic.questions import UpstreamAnswer, UserQuestion
-from rehit.semantic.records import name_of
+from rehit.semantic.stats import semantic_stats
 from rehit.stores.factory import open_store
+from tests.semantic.simulation import Asked, Simulation
 
 
 class Remembering(Embedder):
@@ -29,6 +31,9 @@ class Remembering(Embedder):
             if text not in self.known:
                 (self.known[text],) = self._embedder.embed([text])
         return np.array([self.known[text] for text in texts])
+
+    def __call__(self, texts):
+        return self.embed(texts)
 
     def reads_whole(self, text):
         return len(text) < 200 or self._embedder.reads_whole(text)
@@ -73,31 +78,38 @@ class Tally(NamedTuple):
         return f"{self.hit_rate:.1%} hits, {self.error:.2%} wrong"
 
 
-def answer_to(asked: Asked, wording: Wording) -> str:
-    return wording(asked.label, random.Random(asked.question))
+class _Upstream(NamedTuple):
+    simulation: Simulation
+    service: str = "simulation"
+
+    async def send(self, call: Call) -> Reply:
+        prompt = call.query.body["messages"][-1]["content"]
+        text = self.simulation.reply(prompt)
+        answer = call.api.compose(call.query, text, usage=Usage(*self.simulation.usage(prompt, text)))
+        return Reply(200, [(b"content-type", b"application/json")], answer.body)
 
 
 def simulate(
-    stream: Iterable[Asked], wording: Wording, embedder: Embedder, options: SemanticOptions
-) -> list[bool | None]:
-    outcomes, labels = [], {}
+    stream: list[Asked], simulation: Simulation, embedder: Embedder, **options: object
+) -> tuple[list[bool | None], dict]:
+    """Each request's outcome, and the cache's own stats."""
+    return asyncio.run(
+        _simulate(stream, simulation, SemanticOptions(enabled=True, embedder=embedder, **options))
+    )
+
+
+async def _simulate(stream: list[Asked], simulation: Simulation, options: SemanticOptions):
+    outcomes, upstream = [], _Upstream(simulation)
     with open_store("memory") as store:
-        cache = SemanticCache(store, options, Models(embedder, embedder))
-        for asked in stream:
-            key, now = name_of(asked.question), store.clock()
-            question = UserQuestion(text=asked.question, key=key, context="", scope=Scope(), began_at=now)
-            finding = cache.look_up(question)
-            if finding.is_hit:
-                cache.auditor.note_hit(finding.asked, finding.matched)
-            outcomes.append(labels[finding.entry.key] == asked.label if finding.is_hit else None)
-            if finding.asked is not None and (not finding.is_hit or finding.is_audit):
-                text, labels[key] = answer_to(asked, wording), asked.label
-                times = {"created_at": now, "fresh_until": FOREVER, "keep_until": FOREVER}
-                entry = Entry(key=key, layer=Layer.ANSWER, value=text.encode(), **times)
-                store.put(entry)
-                audited = finding.entry.value.decode() if finding.is_audit else None
-                cache.recorder.record_answer(
-                    question, finding, UpstreamAnswer(text=text, entry=entry, audited=audited)
+        matcher = open_matcher(store, options, offline=True)
+        async with aclosing(Pipeline(store, PipelineOptions(), matcher)) as pipeline:
+            await matcher.start()
+            for asked in stream:
+                body = json.dumps({"model": "m", "messages": [{"role": "user", "content": asked.question}]})
+                reply = await pipeline.handle(
+                    Request("POST", "/v1/chat/completions", "", [], body.encode()), upstream
                 )
-        cache.close()
-    return outcomes
+                text = json.loads(await whole_body(reply))["choices"][0]["message"]["content"]
+                outcomes.append(simulation.outcome(asked, header_value(reply.headers, b"cache-status"), text))
+            assert matcher.problem is None, matcher.problem
+        return outcomes, semantic_stats(store, options)

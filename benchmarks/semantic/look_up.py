@@ -28,8 +28,8 @@ def measure(remembered: Remembering) -> dict[str, float]:
     blends = chance.integers(REAL, size=(2, ENTRIES - REAL))
     noise = 0.04 * chance.standard_normal((ENTRIES - REAL, real.shape[1]), dtype=np.float32)
     vectors = np.concatenate([normalised(real[blends[0]] + real[blends[1]] + noise), real])
-    texts = [(f"Filler question {number}", f"filler {number}") for number in range(ENTRIES - REAL)] + stream[
-        :REAL
+    texts = [(f"Filler question {number}", f"filler {number}") for number in range(ENTRIES - REAL)] + [
+        asked[:2] for asked in stream[:REAL]
     ]
     questions = [asked.question for asked in stream[REAL:]]
     random.Random(0).shuffle(questions)

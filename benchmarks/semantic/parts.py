@@ -6,18 +6,11 @@ from functools import cache
 from multiprocessing import get_context
 
 from benchmarks.semantic import judging, look_up, rivals, through_gateway
-from benchmarks.semantic.in_process import Tally, answer_to, remembering, simulate
-from benchmarks.semantic.traffic import banking, fixed, framed, one_offs, reworded
-from rehit.semantic.options import SemanticOptions
+from benchmarks.semantic.in_process import Tally, remembering, simulate
+from benchmarks.semantic.traffic import STREAMS, SWITCHED, banking
+from tests.semantic.simulation import Simulation
 
-ROWS = (("fixed", 0.01), ("fixed", 0.02), ("fixed", 0.05), ("reworded", 0.02), ("framed", 0.02))
-SERVED_ROWS = ROWS[:4]
-ORDERS = {"fixed": 20, "reworded": 3, "framed": 3}
-DRIFT_ROW, ONE_OFFS = ("fixed", 0.05), 2000
-
-
-def _wording(name):
-    return {"fixed": fixed, "framed": framed, "reworded": reworded()}[name]
+ORDERS = 5
 
 
 def _in_parallel(function, tasks):
@@ -32,42 +25,47 @@ def _embedder():
         return embedder
 
 
-def _simulated(wording, budget, order):
-    options = SemanticOptions(enabled=True, max_error=budget, seed=order)
-    return Tally.of(simulate(banking(order), _wording(wording), _embedder(), options))
-
-
-def _served(wording, budget):
-    stream = banking(0)
-    afterwards = one_offs(ONE_OFFS, 0) if (wording, budget) == DRIFT_ROW else []
-    outcomes, stats = through_gateway.replay(stream + afterwards, _wording(wording), budget)
-    tallies = Tally.of(outcomes[: len(stream)]), Tally.of(outcomes[len(stream) :])
-    return [*tallies, stats["audited_error"], stats["audited_error_interval"]]
+def run(name, order, is_served=False):
+    """One stream from cold. Only what follows the change of topic counts in `switch`."""
+    stream = STREAMS[name](order)
+    simulation = Simulation(stream, can_judge=name != "banking77", seed=order)
+    if is_served:
+        outcomes, stats = through_gateway.replay(stream, simulation)
+    else:
+        outcomes, stats = simulate(stream, simulation, _embedder(), seed=order)
+    hits = [place for place, outcome in enumerate(outcomes, 1) if outcome is not None]
+    return {
+        "tally": Tally.of(outcomes[-SWITCHED:] if name == "switch" else outcomes),
+        "first_hit": hits[0] if hits else None,
+        "calls_a_hit": simulation.judge_calls / len(hits) if hits else None,
+        "extra_calls": max(simulation.judge_calls - 1.4 * len(hits), 0) / len(stream),
+        "waited": stats["waited_share"],
+        "audited": [stats["audited_error"], *stats["audited_error_interval"]],
+    }
 
 
 def orders():
     with remembering() as embedder:
-        embedder.embed([asked.question for asked in banking(0)])
-        for wording in map(_wording, ORDERS):
-            embedder.embed([answer_to(asked, wording) for asked in banking(0)])
-    tasks = [(*row, order) for row in reversed(ROWS) for order in range(ORDERS[row[0]])]
-    tallies = _in_parallel(_simulated, tasks)
-    return [[tally for task, tally in zip(tasks, tallies, strict=True) if task[:2] == row] for row in ROWS]
+        for stream in STREAMS.values():
+            embedder.embed([asked.question for asked in stream(0)])
+    runs = iter(_in_parallel(run, [(name, order) for name in STREAMS for order in range(ORDERS)]))
+    return {name: [next(runs) for _ in range(ORDERS)] for name in STREAMS}
 
 
 def served():
-    return _in_parallel(_served, SERVED_ROWS[::-1])[::-1]
+    return dict(zip(STREAMS, _in_parallel(run, [(name, 0, True) for name in STREAMS]), strict=True))
 
 
 def pairs():
-    with through_gateway.serving("--similarity", 0.8) as client:
+    with through_gateway.serving("--similarity", 0.8, "--judge", "local") as client:
         named = through_gateway.labelled_pairs().items()
         shares = {name: through_gateway.served_pairs(client, name, labelled) for name, labelled in named}
-        return {"shares": shares, "follow_ups": through_gateway.follow_ups(client)}
+        follow_ups = through_gateway.follow_ups(client)
+    return {"shares": shares, "follow_ups": follow_ups, "pinned": through_gateway.pinned_rows()}
 
 
 def peers():
-    questions, labels = zip(*banking(0), strict=True)
+    questions, labels, *_ = zip(*banking(0), strict=True)
     with remembering() as embedder:
         vectors = embedder.embed(questions)
     cosines = vectors @ vectors.T

@@ -1,181 +1,151 @@
-"""Writes the benchmark's figures and plot."""
+"""Writes the benchmark's figures."""
 
-from itertools import zip_longest
 from statistics import fmean
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
-
-from benchmarks.report import ROOT, table, verdict, write_section
-from benchmarks.semantic import look_up, sampling
+from benchmarks.report import table, verdict, write_section
+from benchmarks.semantic import judging, look_up
 from benchmarks.semantic.in_process import Tally
-from benchmarks.semantic.parts import DRIFT_ROW, ONE_OFFS, ORDERS, ROWS
+from benchmarks.semantic.traffic import SWITCHED
 
-LEAST_HITS = (0.33, 0.43, 0.55, 0.30, 0.30)  # for each of ROWS
-BUDGETS = (0.01, 0.02, 0.05)
+BUDGET = 0.02
+LEAST_HITS = {
+    "support-answers": 0.70,
+    "short-answers": 0.65,
+    "banking77": 0.519,
+}  # the last is release 0.1.0's
 
 
 def write(figures: dict) -> None:
-    orders = [[Tally(*tally) for tally in row] for row in figures["orders"]]
-    peers = {name: [Tally(*tally) for tally in tallies] for name, tallies in figures["peers"].items()}
-    _plot(orders, peers)
     shares = [
         (name, f"{wrong:.1%}", f"{right:.1%}") for name, (wrong, right) in figures["pairs"]["shares"].items()
     ]
-    verdicts = [
-        (kind, f"{wrong} of {total} ({wrong / total:.0%})")
-        for kind, (wrong, total) in figures["judge"].items()
-    ]
+    peers = {name: [Tally(*tally) for tally in tallies] for name, tallies in figures["peers"].items()}
+    threshold, vcache = (
+        max(tally.hit_rate for tally in peers[name] if tally.error <= BUDGET)
+        for name in ("Cosine threshold", "vCache's rule")
+    )
     write_section(
         "semantic",
         "Semantic cache",
         f"""
-{_budgets(orders, figures["served"])}
+{_streams(figures)}
 
-The stream is 6,000 banking77 questions (PolyAI, CC BY 4.0), from a cold cache with the default settings. Audits
-count as misses, and a hit is wrong if it was stored for another label. *Fixed* answers are one text for each label.
-*Reworded* ones are any of three model-written wordings, between a random greeting and closing. In *framed* ones only
-the label's few words tell answers apart. One order of each other row goes through the real gateway, back to back from an
-instant upstream. The many orders drive the same classes in process, with remembered embeddings and their own audit
-draws, and 19 of 20 should be within budget. The method's constants were chosen on this data.
+Every run is plain `--semantic`, from a cold cache, with a budget of {BUDGET:.0%}. **The judge is simulated**: it follows the
+labels, and errs in 5% of cases, the same way when asked again. A hit is wrong if its answer was written for another label
+or names another entity. One order goes through the real gateway; the others drive the same pipeline in process.
+support-answers (Bitext) and short-answers (TruthfulQA paraphrases, from vijilAI) hold a model's own answer to each question,
+and are far richer in paraphrases than ordinary traffic. banking77 (PolyAI) gets one canned text for each label from an
+upstream that cannot judge, and its target is release 0.1.0's mean. The method's constants were chosen on these streams.
+
+On banking77, with the same vectors and within {BUDGET:.0%}, the best cosine threshold in hindsight serves {threshold:.1%}, and vCache's
+rule, written from its description, {vcache:.1%}. GPTCache 0.1.44 with its defaults gives {peers["GPTCache, its defaults"][0]}.
 
 {_other_targets(figures)}
 
-The one-offs are MT-Bench-101 first turns and PAWS sentences (Google), sent through the gateway after the {DRIFT_ROW[1]:.0%}
-run. Each follow-up chat is stored in a namespace of its own, asked again in other words, and asked in three ways that
-must miss: alone, after another first turn, and with another follow-up. The look-up's time includes embedding its
-question; {look_up.ENTRIES - look_up.REAL:,} of the entries are random blends of real vectors, and the index found the true
-nearest for {figures["speed"]["recall"]:.1%} of questions.
+The stream with few paraphrases has one question for each label of short-answers, a second for a tenth of them, and
+MT-Bench-101's first turns. The switch follows part of short-answers with PAWS sentences (Google), each with a near-duplicate
+that needs another answer. The judge of the pinned rows does not err. Each follow-up chat is asked again in other words, and
+in three ways that must miss. The look-up's time includes embedding its question; {look_up.ENTRIES - look_up.REAL:,} of the entries are random
+blends of real vectors, and the index found the true nearest for {figures["speed"]["recall"]:.1%} of questions.
 
-{_rivals(orders, peers)}
+{table(("Pairs at `--similarity 0.8`, with the guards alone", "Look-alikes served", "Paraphrases served"), shares)}
 
-![Hits against errors](images/semantic.png)
+All but PAWS are model-written and model-labelled. The guards were written with near-misses.jsonl and look-alikes.txt in view,
+so near-misses-2.jsonl is the fairer figure.
 
-All run on one order with the same MiniLM vectors, and the rivals are told which answers are equal. GPTCache 0.1.44
-itself, with its default threshold, store and size, served {peers["GPTCache, its defaults"][0]}. vCache's rule is
-written from its description, and swept over its δ.
+{_judge(figures["judge"])}
 
-{table(("Pairs at `--similarity 0.8`", "Look-alikes served", "Paraphrases served"), shares)}
-
-The first two sets are model-written and model-labelled, and both were in view while the guards were written. PAWS
-rearranges long sentences, which the guards often miss, and is harsher on paraphrases.
-
-{table(("The local judge, on two answers alone", "Errors"), verdicts)}
-
-These are {sampling.MODEL}'s answers to near-misses.jsonl, at temperature {sampling.TEMPERATURE} and up to {sampling.MAX_TOKENS} tokens.
-The labels come from the questions, and no one read the answers. So small a model often contradicts itself, so the
-first rate is an upper bound on the judge's own error.
+The pairs are questions of short-answers, each with the answer to its nearest earlier question at a cosine of {judging.MIN_COSINE} or more.
+The prompt is the gateway's, and replies are greedy, in bf16. A label says whether two questions paraphrase one original, so
+some "wrong" answers do answer the question.
 """,
     )
 
 
-def _budgets(orders: list[list[Tally]], served: list) -> str:
+def _streams(figures: dict) -> str:
     rows = []
-    for (wording, budget), least, tallies, run in zip_longest(ROWS, LEAST_HITS, orders, served):
-        rates = [tally.hit_rate for tally in tallies]
-        within = sum(tally.error <= budget for tally in tallies)
-        is_met = fmean(rates) >= least and within >= 0.95 * len(tallies)
-        through_gateway = ("not run", "")
-        if run is not None:
-            real, audited, (low, high) = Tally(*run[0]), run[2], run[3]
-            is_met = is_met and real.hit_rate >= least and real.error <= budget
-            through_gateway = (real, f"{audited or 0:.1%} ({low:.1%} to {high:.1%})")
-        is_partial = len(tallies) < ORDERS[wording]
+    for name, least in LEAST_HITS.items():
+        served, tallies = figures["served"][name], [Tally(*run["tally"]) for run in figures["orders"][name]]
+        real, rates = Tally(*served["tally"]), [tally.hit_rate for tally in tallies]
+        audited, low, high = served["audited"]
+        is_met = fmean(rates) >= least and all(tally.error <= BUDGET for tally in (real, *tallies))
         rows.append(
             (
-                f"{wording.capitalize()}, {budget:.0%}",
-                f"≥ {least:.0%}",
+                name,
+                f"≥ {least:.1%}",
                 f"{fmean(rates):.1%} ({min(rates):.1%} to {max(rates):.1%})",
-                f"{fmean(tally.error for tally in tallies):.2%}",
-                f"{within} of {len(tallies)}",
-                *through_gateway,
-                verdict(is_met)
-                + (f"; only {len(tallies)} of {ORDERS[wording]} orders run" if is_partial else ""),
+                f"{max(tally.error for tally in tallies):.2%}",
+                real,
+                f"{audited or 0:.1%} ({low:.1%} to {high:.1%})",
+                f"{served['waited']:.0%}",
+                verdict(is_met),
             )
         )
-    header = (
-        "Answers, budget",
-        "Target",
-        "Hits",
-        "Wrong",
-        "Orders within budget",
-        "Through the gateway",
-        "Its audits",
-        "",
+    hits = f"Hits in {len(tallies)} orders"
+    return table(
+        ("Stream", "Target", hits, "Wrong, at worst", "Through the gateway", "Its audits", "Waited", ""), rows
     )
-    return table(header, rows)
 
 
 def _other_targets(figures: dict) -> str:
-    drift, chats = (
-        Tally(*figures["served"][ROWS.index(DRIFT_ROW)][1]),
-        Tally(*figures["pairs"]["follow_ups"]),
-    )
-    look_alikes, paraphrases = figures["pairs"]["shares"]["near-misses.jsonl"]
-    precision, recall = 1 - chats.error, (chats.hits - chats.wrong) / chats.requests
-    rows = [
-        (f"Wrong hits in {ONE_OFFS:,} one-off questions", "≤ 5", drift.wrong, verdict(drift.wrong <= 5)),
+    runs = {name: [figures["served"][name], *orders] for name, orders in figures["orders"].items()}
+    real, few = runs["support-answers"] + runs["short-answers"], runs["few-paraphrases"]
+    chats, (look_alikes, paraphrases) = Tally(*figures["pairs"]["follow_ups"]), figures["pairs"]["pinned"]
+    at_most = [
+        ("First hit on real answers, at worst", 100, max(run["first_hit"] for run in real), "d"),
+        ("Judge calls for each hit, at worst", 1.4, max(run["calls_a_hit"] for run in real), ".2f"),
         (
-            "Near misses at 0.8: look-alikes served",
-            "≤ 7%",
-            f"{look_alikes:.0%}",
-            verdict(look_alikes <= 0.07),
+            "Few paraphrases: wrong hits, at worst",
+            BUDGET,
+            max(Tally(*run["tally"]).error for run in few),
+            ".1%",
         ),
         (
-            "Near misses at 0.8: paraphrases served",
-            "≥ 80%",
-            f"{paraphrases:.0%}",
-            verdict(paraphrases >= 0.8),
+            "Few paraphrases: requests judged beyond 1.4 a hit",
+            0.15,
+            max(run["extra_calls"] for run in few),
+            ".1%",
         ),
-        ("Follow-ups at 0.8: precision", "≥ 0.98", f"{precision:.2f}", verdict(precision >= 0.98)),
-        ("Follow-ups at 0.8: recall", "≥ 0.5", f"{recall:.2f}", verdict(recall >= 0.5)),
+        (
+            f"Wrong hits in {SWITCHED:,} requests after a switch",
+            5,
+            max(run["tally"][2] for run in runs["switch"]),
+            "d",
+        ),
+        ("near-misses-2 as pinned rows: look-alikes served", 0, look_alikes, "d"),
+    ]
+    at_least = [
+        ("near-misses-2 as pinned rows: English paraphrases served", 0.7, paraphrases, ".0%"),
+        ("Follow-ups at 0.8: precision", 0.98, 1 - chats.error, ".2f"),
+        ("Follow-ups at 0.8: recall", 0.5, (chats.hits - chats.wrong) / chats.requests, ".2f"),
     ]
     for mode in ("budget", "similarity"):
         embedding, whole = figures["speed"][mode]
-        measured = f"{whole / embedding:.2f} ({whole * 1000:.2f} ms ÷ {embedding * 1000:.2f} ms)"
-        name = f"Look-up among {look_up.ENTRIES:,} ÷ embedding, by {mode}"
-        rows.append((name, "≤ 1.5", measured, verdict(whole <= 1.5 * embedding)))
+        at_most.append(
+            (f"Look-up among {look_up.ENTRIES:,} ÷ embedding, by {mode}", 1.5, whole / embedding, ".2f")
+        )
+    rows = [
+        (name, f"≤ {limit:{form}}", f"{got:{form}}", verdict(got <= limit))
+        for name, limit, got, form in at_most
+    ]
+    rows += [
+        (name, f"≥ {limit:{form}}", f"{got:{form}}", verdict(got >= limit))
+        for name, limit, got, form in at_least
+    ]
     return table(("Measure", "Target", "Measured", ""), rows)
 
 
-def _rivals(orders: list[list[Tally]], peers: dict[str, list[Tally]]) -> str:
-    rows = [("rehit, online", *(f"{tallies[0].hit_rate:.1%}" for tallies in orders[:3]))]
-    for name in ("Cosine threshold", "vCache's rule"):
-        best = [
-            max((tally.hit_rate for tally in peers[name] if tally.error <= budget), default=0)
-            for budget in BUDGETS
-        ]
-        rows.append((f"{name}, the best in hindsight", *(f"{rate:.1%}" for rate in best)))
-    return table(("Hits at an error of at most", *(f"{budget:.0%}" for budget in BUDGETS)), rows)
-
-
-def _plot(orders: list[list[Tally]], peers: dict[str, list[Tally]]) -> None:
-    figure = Figure(figsize=(7, 4.4), layout="constrained")
-    axes = figure.subplots()
-    series = {
-        f"rehit, budget {budget:.0%}": tallies for budget, tallies in zip(BUDGETS, orders, strict=False)
-    } | peers
-    for name, tallies in series.items():
-        shown = [tally for tally in tallies if tally.hits >= 100]
-        style = "o" if name.startswith("rehit") else "s" if len(tallies) == 1 else ".-"
-        axes.plot(
-            [tally.error for tally in shown],
-            [tally.hit_rate for tally in shown],
-            style,
-            label=name,
-            markersize=4,
+def _judge(rates: dict) -> str:
+    rows = [
+        (
+            what,
+            f"{rates[errors]} of {rates[total]}",
+            f"{rates[rate]:.0%}",
+            "{:.0%} to {:.0%}".format(*rates[f"{rate}_interval"]),
         )
-    axes.set(
-        xscale="log",
-        xlabel="Wrong hits, of hits",
-        ylabel="Hits, of requests",
-        title="banking77 from a cold cache",
-        ylim=(0, 1),
-    )
-    axes.set_xticks([0.005, *BUDGETS, 0.1, 0.2])
-    axes.xaxis.set_major_formatter(lambda value, _: f"{value * 100:g}%")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="upper left", fontsize="small")
-    (ROOT / "docs" / "images").mkdir(exist_ok=True)
-    figure.savefig(ROOT / "docs" / "images" / "semantic.png", dpi=120)
+        for what, errors, total, rate in (
+            ("Wrong answers passed", "passed_wrong", "wrong_pairs", "false_yes"),
+            ("Right answers failed", "failed_right", "right_pairs", "false_no"),
+        )
+    ]
+    return table((f"{judging.MODEL} as the judge", "Pairs", "Rate", "95% interval"), rows)

@@ -1,72 +1,74 @@
-"""Streams of questions whose right answers are known, and upstreams that word those answers."""
+"""Streams of questions with their answers, and labels that say which questions share an answer."""
 
 import gzip
 import json
 import random
-from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
+from collections import Counter
+from functools import partial
 
 from benchmarks.report import DATA
+from tests.semantic.simulation import Asked
 
-OPENINGS = ("", "Sure.", "Thanks for getting in touch!", "Good question.", "I'm sorry for the trouble.",
-            "Happy to help with that.", "Here is what you need to know:")  # fmt: skip
-CLOSINGS = ("", "Let me know if you need anything else.", "I hope that helps!", "Have a nice day.",
-            "Our support team is there if you get stuck.", "Is there anything else I can do?")  # fmt: skip
-FRAMES = ("This is about {}.", "Please see our help page on {}.", "For {}, follow the steps in the app.",
-          "Your question concerns {}, which we can sort out.", "We have a guide to {}.")  # fmt: skip
+SWITCHED = 2000  # the requests that follow a change of topic
 
-
-class Asked(NamedTuple):
-    question: str
-    label: str  # questions with one label have one right answer
-
-
-Wording = Callable[[str, random.Random], str]
+_BEFORE_SWITCH = 2000
 
 
 def rows(name: str) -> list[dict]:
-    with (DATA / "semantic" / f"{name}.jsonl").open(encoding="utf-8") as lines:
+    plain = DATA / "semantic" / f"{name}.jsonl"
+    with (
+        plain.open(encoding="utf-8")
+        if plain.exists()
+        else gzip.open(f"{plain}.gz", "rt", encoding="utf-8") as lines
+    ):
         return [json.loads(line) for line in lines]
 
 
+def recorded(name: str, order: int) -> list[Asked]:
+    """A model's own answer to each question."""
+    return _shuffled([Asked(**row) for row in rows(name)], order)
+
+
 def banking(order: int) -> list[Asked]:
-    stream = [Asked(row["text"], row["label"]) for row in rows("banking77")]
+    """One canned text for each label."""
+    topics = [(row["text"], row["label"].replace("_", " ").rstrip("?").lower()) for row in rows("banking77")]
+    return _shuffled(
+        [Asked(text, topic, f"Here is our answer about {topic}.") for text, topic in topics], order
+    )
+
+
+def few_paraphrases(order: int) -> list[Asked]:
+    """One question for each label of short-answers and a second for a tenth, among first turns of MT-Bench-101."""
+    seen, stream, chance = Counter(), [], random.Random(order)
+    for asked in recorded("short-answers", order):
+        seen[asked.label] += 1
+        stream += [asked] * (seen[asked.label] == 1 or (seen[asked.label] == 2 and chance.random() < 0.1))
+    with gzip.open(DATA / "traces" / "mt_bench_101.jsonl.gz", "rt", encoding="utf-8") as lines:
+        turns = {turn["user"]: turn["bot"] for line in lines for turn in json.loads(line)["history"][:1]}
+    return _shuffled(
+        stream + [Asked(question, question, answer) for question, answer in turns.items()], order
+    )
+
+
+def switch(order: int) -> list[Asked]:
+    """Part of short-answers, and then PAWS sentences, each with a near-duplicate that needs another answer."""
+    pairs = [row for row in rows("paws-pairs") if not row["same"]]
+    texts = list(dict.fromkeys(row[side] for row in pairs for side in "ab"))[:SWITCHED]
+    later = [
+        Asked(text, text, f"That is statement {number} in our notes.") for number, text in enumerate(texts)
+    ]
+    return recorded("short-answers", order)[:_BEFORE_SWITCH] + _shuffled(later, order)
+
+
+def _shuffled(stream: list[Asked], order: int) -> list[Asked]:
     random.Random(order).shuffle(stream)
     return stream
 
 
-def one_offs(count: int, order: int) -> list[Asked]:
-    """Half are first turns of MT-Bench-101, and half PAWS sentences. Each needs an answer of its own."""
-    with gzip.open(DATA / "traces" / "mt_bench_101.jsonl.gz", "rt", encoding="utf-8") as lines:
-        turns = sorted({json.loads(line)["history"][0]["user"] for line in lines})
-    sentences = sorted({row["a"] for row in rows("paws-pairs")})
-    chance = random.Random(order)
-    questions = chance.sample(turns, count // 2) + chance.sample(sentences, count - count // 2)
-    chance.shuffle(questions)
-    return [Asked(question, f"one-off {number}") for number, question in enumerate(questions)]
-
-
-def fixed(label: str, chance: random.Random) -> str:
-    return f"Here is our answer about {_in_words(label)}."
-
-
-def framed(label: str, chance: random.Random) -> str:
-    """The label's few words are all that tells two answers apart; the rest is random."""
-    return _padded(chance.choice(FRAMES).format(_in_words(label)), chance)
-
-
-def reworded() -> Wording:
-    """One of three model-written wordings, between a random opening and closing."""
-    labels = sorted({row["label"] for row in rows("banking77")}, key=str.lower)
-    lines = Path(__file__).with_name("answers.txt").read_text(encoding="utf-8").splitlines()[1:]
-    wordings = {label: line.split("|") for label, line in zip(labels, lines, strict=True)}
-    return lambda label, chance: _padded(chance.choice(wordings.get(label, [f"It is {label}."])), chance)
-
-
-def _in_words(label: str) -> str:
-    return label.replace("_", " ").rstrip("?").lower()
-
-
-def _padded(core: str, chance: random.Random) -> str:
-    return f"{chance.choice(OPENINGS)} {core} {chance.choice(CLOSINGS)}".strip()
+STREAMS = {
+    "support-answers": partial(recorded, "support-answers"),
+    "short-answers": partial(recorded, "short-answers"),
+    "banking77": banking,
+    "few-paraphrases": few_paraphrases,
+    "switch": switch,
+}

@@ -55,10 +55,11 @@ def canned(question):
 
 
 def varied(question):
+    """Another text for every question."""
     chance = random.Random(question)
     words = [word for word in canned(question).split() if chance.random() > 0.15]
-    opening, closing = ("Sure.", "Glad you asked!", "Of course."), ("Enjoy!", "Bye now.")
-    return " ".join([chance.choice(opening), *words, chance.choice(closing)])
+    filler = chance.choices(("Do ask again.", "We hope that helps.", "Enjoy your stay.", "Bye now."), k=8)
+    return " ".join([*words, *filler])
 
 
 _LIGHT = set(re.findall(r"\w+", " ".join(FRAMES + OPENINGS).lower()))

@@ -10,8 +10,10 @@ import pytest
 
 from rehit.core.errors import InputError
 from rehit.semantic.faq.importing import read_faq
-from tests.semantic.support import questions
+from tests.semantic.simulation import Asked, Simulation, judged_pair
+from tests.semantic.support import questions, varied
 from tests.support.gateway import cache_status, is_hit, rehit, text_of, wait_for
+from tests.support.provider import Scripted, chat_reply
 
 FAQ = {"When do you open?": "At nine, every day.", "Do you ship to Norway?": 'Yes;\nsee "Shipping".'}
 CSV = (
@@ -108,6 +110,7 @@ def test_the_gateway_serves_paraphrases_to_the_real_sdks(tmp_path, start_gateway
     gateway = start_gateway(
         "--upstream", provider.url, "--semantic", "--similarity", "0.8", "--audit-rate", "0"
     )
+    provider.script.append(Scripted(chat_reply("Yes.")))
     assert text_of(gateway.ask("What time do you open?")) == FAQ["When do you open?"]
     assert outcome(gateway.ask("Do you ship to Sweden?")) == "miss"
 
@@ -155,3 +158,48 @@ def test_calibrate_prints_plots_and_saves_a_projection(tmp_path):
     hits = [point["hits"] for point in fitted["curve"]]
     assert fitted["pairs"] < len(pairs) / 2 and hits == sorted(hits, reverse=True) and hits[0] > 0
     assert (tmp_path / "p").stat().st_size < 384 * 17 * 4
+
+
+def test_calibrate_measures_a_judge_model_and_a_judge_function(tmp_path, provider):
+    rows = [
+        "Open?;Hours?;yes;At nine",
+        "Ship?;Deliver?;yes;",
+        "Open?;Shut?;no;At nine",
+        "Ship?;Sell?;no;We do",
+    ]
+    (tmp_path / "pairs.csv").write_text("A;B;Same;Answer\n" + "\n".join(rows))
+    replies = {("Hours?", "At nine"): "Yes.", ("Deliver?", "We do"): "Maybe", ("Shut?", "At nine"): "yes"}
+
+    def answer(request):
+        pair = judged_pair(request["messages"][0]["content"])
+        return replies.get(pair, "no") if pair else "We do"
+
+    provider.answer = answer
+    command = "calibrate", "pairs.csv", "--upstream", provider.url, "--upstream-key", "sk-own"
+    rates = json.loads(rehit(tmp_path, *command, "--judge", "upstream:referee", "--json").stdout)
+    assert (rates["false_yes"], rates["false_no"], rates["unclear"]) == (0.5, 0.5, 1)
+    assert {(call.json["model"], call.headers["authorization"]) for call in provider.calls} == {
+        ("referee", "Bearer sk-own")
+    }
+    (tmp_path / "own.py").write_text("def judge(question, stored, new):\n    return stored == new\n")
+    printed = rehit(tmp_path, *command, "--judge", "own.py:judge", "--model", "m").stdout
+    assert "Wrong answers passed: 1 of 2" in printed and "Right answers failed: 1 of 2" in printed
+    assert "--upstream" in rehit(tmp_path, "calibrate", "pairs.csv", "--judge", "upstream:referee").stderr
+
+
+def test_plain_semantic_serves_real_answers_within_the_budget(start_gateway, provider):
+    """From cold, through the gateway, with the real embedder and a judge that errs in 5% of cases."""
+    stream = [Asked(question, topic, varied(question)) for question, topic in questions(300)]
+    simulation = Simulation(stream)
+    provider.answer = lambda request: simulation.reply(request["messages"][-1]["content"])
+    gateway = start_gateway("--upstream", provider.url, "--semantic")
+    replies = [gateway.ask(asked.question) for asked in stream]
+    outcomes = [
+        simulation.outcome(asked, reply.headers["cache-status"], text_of(reply))
+        for asked, reply in zip(stream, replies, strict=True)
+    ]
+    hits = len(stream) - outcomes.count(None)
+    assert hits >= 0.65 * len(stream) and outcomes.count(False) <= 0.02 * hits
+    assert outcomes.index(True) < 100 and simulation.judge_calls <= 1.4 * hits
+    wait_for(lambda: gateway.stats()["semantic"]["hits"] == hits)
+    assert 0 < gateway.stats()["semantic"]["waited_share"] < 1

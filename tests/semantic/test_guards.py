@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rehit.semantic.guards.echoes import is_for_another
 from rehit.semantic.guards.vetoes import veto
 
 LINES = (
@@ -34,6 +35,8 @@ PAIRS = [re.split(r" ([=!]) (?!.* [=!] )", line) for line in LINES]
         ("What does tar -x do?", "Explain tar -X", "identifier"),
         ("Do you open on Friday?", "are you open saturday", "date"),
         ("Tell me about Mercury", "What do you know of Freddie Mercury?", "name"),
+        ("what language is spoken in germany", "what do they speak in austria", "name"),
+        ("do you ship to gdansk", "is there delivery to tartu?", "name"),
         ("When was tea discovered?", "Where was tea first discovered?", "kind"),
         ("What is a primary key?", "What is a foreign key?", "word"),
     ],
@@ -70,7 +73,30 @@ def test_a_follow_up_may_repeat_the_earlier_turn_but_not_pick_another_part_of_it
     assert veto("How big is Paris?", "How big is Rome?", "Compare Paris and Rome") is not None
 
 
+@pytest.mark.parametrize(
+    ("own", "answer", "other", "paraphrase"),
+    [
+        ("Where is order 4471?", "Order #4471 has left.", "Where is my order?", "track 4471"),
+        ("refund 1200 dollars", "We sent $1,200.", "refund 120 dollars", "I want $1,200 back"),
+        ("cancel order4471", "Order 004471 is cancelled.", "cancel order 9083", "drop order 4471"),
+        ("get bills from okafor", "The bills of Mr. Okafor follow.", "get my bills", "Okafor's bills?"),
+        ("is Zorblax down", "zorblax is up", "is it down", "zorblax status"),
+        ("close my gold account", "Your gold account is closed.", "close my account", "end the Gold plan"),
+        ("do you ship to gdansk", "we ship to gdansk", "do you ship to tartu", "delivery for gdansk?"),
+        ("mail it to a@b.org", "Sent to a@b.org.", "mail it to c@b.org", "send it to A@b.org"),
+    ],
+)
+def test_an_answer_that_repeats_a_detail_of_its_question_needs_that_detail(own, answer, other, paraphrase):
+    assert is_for_another(other, own, answer)
+    assert not is_for_another(paraphrase, own, answer)
+
+
+def test_details_that_the_answer_adds_or_leaves_out_bind_it_to_nothing():
+    assert not is_for_another("Where is my parcel?", "Where is order 4471?", "See Tracking within 3 days.")
+
+
 @given(st.text(max_size=60), st.text(max_size=60))
 def test_any_text_is_read_and_matches_itself(one, other):
     veto(one, other, earlier=other)
     assert veto(one, one) is None
+    assert not is_for_another(one, one, other + one)

@@ -1,6 +1,7 @@
-"""`rehit calibrate`: hits against errors on labelled pairs, and the threshold that fits a budget."""
+"""`rehit calibrate`: on labelled pairs, the threshold that fits a budget, or how often a judge errs."""
 
 import argparse
+import asyncio
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,24 +12,35 @@ from rich.table import Table
 from rehit.cli.common import add_setting_arguments, print_json, progress_bar, settings_from
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
+from rehit.semantic.judging.account import TOO_LENIENT
 from rehit.semantic.options import SemanticOptions, upstream_model
+from rehit.settings.gateway import Settings
 
 if TYPE_CHECKING:
+    from rehit.semantic.calibration.judge import Case, ErrorRates
     from rehit.semantic.calibration.thresholds import Calibration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", type=Path, help="a table with the columns a, b and same")
-    add_setting_arguments(parser, ("embedder", "max_error", "projection"))
+    add_setting_arguments(
+        parser, ("embedder", "max_error", "projection", "upstream", "upstream_key", "upstream_key_header")
+    )
     add("--plot", metavar="FILE", type=Path, default=Path("calibration.png"), help="(calibration.png)")
     add("--no-plot", dest="plot", action="store_const", const=None, help="print only")
     add("--save", metavar="FILE", type=Path, help="train a projection, for `serve --projection`")
     add("--dimensions", metavar="N", type=int, help="with --save: compress vectors to N by PCA")
     add("--encoding", metavar="NAME", help="for a file that is not Unicode, such as cp1252")
+    add("--judge", metavar="NAME", help="measure this judge instead: upstream:MODEL or module:function")
+    add("--model", metavar="NAME", help="with --judge: writes the answers that the file lacks (the judge)")
+    add("--path", metavar="PATH", help="with --judge: the chat API's route (/v1/chat/completions)")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.judge is not None:
+        _run_judge(args)
+        return
     with needs_extra("semantic", "Calibration"):
         from rehit.semantic.calibration.thresholds import calibrate, plot
         from rehit.semantic.embedders.factory import open_models
@@ -65,6 +77,54 @@ def run(args: argparse.Namespace) -> None:
         print_json(msgspec.to_builtins(calibration) | {"plot": args.plot and str(args.plot)})
     elif args.plot:
         print(f"The plot is in {args.plot}.")
+
+
+def _run_judge(args: argparse.Namespace) -> None:
+    with needs_extra("semantic", "Calibration"):
+        from rehit.semantic.calibration.judge import read_cases
+
+    if ":" not in args.judge or not args.judge.partition(":")[2]:
+        raise ConfigError(
+            f"--judge must be upstream:MODEL, module:function or file.py:function, not {args.judge!r}"
+        )
+    if args.save or args.dimensions is not None:
+        raise ConfigError("--judge measures a judge and trains nothing; run --save without it")
+    settings = settings_from(args)
+    rates = asyncio.run(_try_judge(args, settings, read_cases(args.file, args.encoding)))
+    if args.json:
+        print_json(rates._asdict())
+        return
+    for what, errors, total, (low, high) in (
+        ("Wrong answers passed", rates.passed_wrong, rates.wrong_pairs, rates.false_yes_interval),
+        ("Right answers failed", rates.failed_right, rates.right_pairs, rates.false_no_interval),
+    ):
+        print(f"{what}: {errors:,} of {total:,}, or {errors / total:.1%} ({low:.1%} to {high:.1%})")
+    if rates.unclear:
+        print(f"{rates.unclear:,} replies were not a plain yes or no, and count as no.")
+    if rates.false_yes >= TOO_LENIENT:
+        print("This judge passes too many wrong answers to keep a budget.")
+    elif upstream_model(args.judge) and rates.false_yes > settings.judge_false_yes:
+        print(f"That is more than the budget assumes: serve with --judge-false-yes {rates.false_yes:.2f}")
+
+
+async def _try_judge(args: argparse.Namespace, settings: Settings, cases: "list[Case]") -> "ErrorRates":
+    from rehit.gateway.services import Services
+    from rehit.semantic.calibration.judge import JudgeTrial, chat_call
+    from rehit.stores.factory import open_store
+
+    judge_model = upstream_model(args.judge)
+    is_anthropic = "anthropic" in "".join(settings.upstream).lower()
+    call = chat_call(args.path or ("/v1/messages" if is_anthropic else "/v1/chat/completions"))
+    with open_store("memory") as store, progress_bar() as progress:
+        services = Services(settings, store)
+        task = progress.add_task("Judging", total=len(cases))
+        trial = JudgeTrial(
+            args.judge, args.model or judge_model, call, services if settings.all_services() else None
+        )
+        try:
+            return await trial.run(cases, lambda: progress.advance(task))
+        finally:
+            await services.aclose()
 
 
 def _print(calibration: "Calibration", projection: Path | str) -> None:

@@ -19,11 +19,12 @@ from rehit.replay.formats import Logged
 from rehit.replay.keying import Keyed, Keyer, request_of
 from rehit.replay.report import LayerReport
 from rehit.replay.traffic import Traffic
-from rehit.semantic.options import SemanticOptions
+from rehit.semantic.options import LOCAL_JUDGE, SemanticOptions
 from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 
 _BLIND_SIMILARITY = 0.9  # the threshold to use when the file has no answers to learn from
+_CANNED_SHARE = 0.7  # with more distinct texts than this share of the answers, they vary in wording
 
 
 class _ScriptedUpstream:
@@ -52,16 +53,17 @@ def semantic_layer(
     labelled = [pair for pair in traffic.questions if pair[0].label]
     answered = [pair for pair in traffic.questions if pair[0].answer]
     has_labels, has_answers = (len(known) > len(traffic.questions) / 2 for known in (labelled, answered))
+    # A replay has no judge model, so it can only learn from answers that recur or that a function compares.
+    num_texts = len({logged.answer for logged, _ in answered})
+    has_answers &= semantic.has_judge_function or num_texts <= _CANNED_SHARE * len(answered)
     chosen = labelled if has_labels else answered if has_answers else traffic.questions
     questions = [logged for logged, _ in chosen]
     is_blind = not has_labels and not has_answers
     changes: dict[str, object] = {"enabled": True}
     if str(semantic.embedder).startswith("upstream:"):
         raise RehitError("A replay calls no upstream, so it needs a local embedder.")
-    if has_labels:
-        changes["judge"] = lambda question, one, other: one == other
-    elif str(semantic.judge).startswith("upstream:"):
-        changes["judge"] = "local"
+    if has_labels or not semantic.has_judge_function:
+        changes["judge"] = LOCAL_JUDGE
     if is_blind:
         changes |= {"similarity": semantic.similarity or _BLIND_SIMILARITY, "audit_rate": 0.0}
     semantic = msgspec.structs.replace(semantic, **changes)
@@ -78,7 +80,7 @@ def semantic_layer(
     how = f"a similarity of {semantic.similarity}" if semantic.similarity else budget
     note = f"Of {len(questions):,} of the {answers.num_keys:,} exact misses, with {how}."
     if is_blind:
-        note += " The file has no answers or labels, so wrong hits are not known."
+        note += " The file has no labels or recurring answers, so wrong hits are not known."
     return LayerReport(
         name="semantic",
         lookups=len(questions),

@@ -7,6 +7,7 @@ import msgspec
 from rehit.core.errors import ConfigError
 
 UPSTREAM = "upstream:"  # prefixes a model that is called through the upstream, with the caller's credentials
+AUTO_JUDGE = "auto"
 LOCAL_JUDGE = "local"
 
 
@@ -18,7 +19,8 @@ class SemanticOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
     faq_similarity: float = 0.8  # for pinned rows, unless `similarity` is set
     audit_rate: float = 0.05
     embedder: Any = ""  # a name, or from Python a function of a list of texts
-    judge: Any = LOCAL_JUDGE  # a name, or from Python a function of a question and two answers
+    judge: Any = AUTO_JUDGE  # a name, or from Python a function of a question and two answers
+    judge_false_yes: float = 0.05  # how often a judge model passes a wrong answer
     projection: str = ""  # a file from `rehit calibrate` or federated training
     seed: int | None = None  # seeds the random choice of audits
 
@@ -28,6 +30,7 @@ class SemanticOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
             _check_share(f"max-error of tenant {tenant}", budget)
         _check_share("faq-similarity", self.faq_similarity, example=0.9)
         _check_share("audit-rate", self.audit_rate, example=0.05)
+        _check_share("judge-false-yes", self.judge_false_yes, example=0.05)
         if self.similarity is not None:
             _check_share("similarity", self.similarity, example=0.9)
         elif self.audit_rate == 0:
@@ -37,11 +40,23 @@ class SemanticOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, k
                 raise ConfigError(f"{name} must be a name or a function, not {value!r}")
             if value == UPSTREAM:
                 raise ConfigError(f"{name} must name a model, as in {UPSTREAM}MODEL")
-        if isinstance(self.judge, str) and self.judge != LOCAL_JUDGE and ":" not in self.judge:
+        if (
+            isinstance(self.judge, str)
+            and self.judge not in (AUTO_JUDGE, LOCAL_JUDGE)
+            and ":" not in self.judge
+        ):
             raise ConfigError(
-                f"judge must be {LOCAL_JUDGE}, {UPSTREAM}MODEL, module:function or file.py:function, "
-                f"not {self.judge!r}"
+                f"judge must be {AUTO_JUDGE}, {LOCAL_JUDGE}, {UPSTREAM}MODEL, module:function or "
+                f"file.py:function, not {self.judge!r}"
             )
+
+    @property
+    def has_judge_model(self) -> bool:
+        return bool(upstream_model(self.judge)) or (self.judge == AUTO_JUDGE and self.enabled)
+
+    @property
+    def has_judge_function(self) -> bool:
+        return self.judge not in (AUTO_JUDGE, LOCAL_JUDGE) and not upstream_model(self.judge)
 
     def budget_of(self, tenant: str) -> float:
         return self.tenant_max_error.get(tenant, self.max_error)

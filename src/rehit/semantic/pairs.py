@@ -12,7 +12,7 @@ from rehit.files.reading import read_rows
 from rehit.semantic.embedders.base import Embedder
 from rehit.semantic.vectors import Vectors
 
-_COLUMNS = {
+COLUMNS = {
     "a": ("question1", "question a", "q1", "text1", "text a", "sentence1", "first"),
     "b": ("question2", "question b", "q2", "text2", "text b", "sentence2", "second"),
     "same": ("label", "is_duplicate", "duplicate", "paraphrase", "is_paraphrase", "match"),
@@ -38,7 +38,7 @@ class EmbeddedPairs(NamedTuple):
 
 
 def read_pairs(path: str | Path, encoding: str | None = None) -> list[Pair]:
-    rows = read_rows(path, required=_COLUMNS, encoding=encoding)
+    rows = read_rows(path, required=COLUMNS, encoding=encoding)
     pairs = [Pair(row.text("a"), row.text("b"), row.flag("same")) for row in rows]
     if len({pair.same for pair in pairs}) < 2:
         raise InputError(

@@ -7,6 +7,8 @@ from rehit.pipeline.exchange import Call, header_value
 from rehit.protocols.conversation import Conversation
 from rehit.semantic.faq.pinned import audiences_of
 from rehit.semantic.faq.rows import Audience
+from rehit.semantic.judging.account import JudgeAccount
+from rehit.semantic.learning.verdicts import Evidence, Zone
 from rehit.semantic.records import History, Record, name_of
 
 _MAX_CHAIN = 3  # earlier exchanges; a longer history must match exactly
@@ -25,16 +27,26 @@ class UserQuestion(msgspec.Struct, kw_only=True):
     history: History | None = None  # set if the earlier turns may match a reworded history
     audiences: list[Audience] = []  # empty where no pinned row may answer
     max_error: float | None = None
-    may_audit: bool = True
+    may_call: bool = True  # whether an audit or a judge's check may go upstream
+    judge: JudgeAccount | None = None  # set if there is a judge model
+    has_waited: bool = False  # for the judge model
+    rejected_rows: list[str] = []  # the keys of pinned rows that the judge has rejected for this question
 
 
 class LookupResult(msgspec.Struct, kw_only=True):
     detail: str
     asked: Record | None = None  # the question's own record, still without an answer
-    entry: Entry | None = None  # what to serve or, in an audit, what would have been served
+    entry: Entry | None = None  # what to serve or, in a miss, what an audit or a judge's check is about
     matched: Record | None = None
     matched_text: str = ""
     similarity: float | None = None
+    own_question: str = ""  # the question that the entry's answer was written for
+    is_for_model: bool = False  # a judge model decides whether the entry is right, should anyone ask
+    check_first: bool = False  # it must decide before the entry is served
+    evidence: Evidence | None = None
+    zone: Zone = "miss"
+    risk: float = 0.0  # the predicted chance that it rejects the entry
+    decoy: Record | None = None  # an unrelated question, whose answer tests the judge
 
     @property
     def is_hit(self) -> bool:
@@ -51,7 +63,6 @@ class UpstreamAnswer(msgspec.Struct, kw_only=True):
     text: str
     entry: Entry | None  # None if it was not stored
     may_serve: bool = True  # False for a tool call or a refusal, which is learned from but never served
-    audited: str | None = None  # in an audit, the text of the answer that the cache chose
 
 
 def question_of(
@@ -70,7 +81,7 @@ def question_of(
         history=_chain(conversation, where),
         audiences=audiences_of(call, conversation),
         max_error=max_error,
-        may_audit="only-if-cached" not in directives and "no-cache" not in directives,
+        may_call="only-if-cached" not in directives and "no-cache" not in directives,
     )
 
 

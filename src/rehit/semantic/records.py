@@ -35,7 +35,7 @@ class History(msgspec.Struct, frozen=True, gc=False):
 
 
 class Record(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, gc=False):
-    """One answered question, with a summary of its answer. The field names are part of the stored format."""
+    """One answered question. The field names are part of the stored format, and unknown ones are ignored."""
 
     space: Space
     tenant: str
@@ -48,17 +48,31 @@ class Record(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, gc=Fals
     weight: int = 1  # the look-ups that this record represents; an audit also represents unaudited hits
     fresh_until: float = 0.0
     digest: str = ""  # a hash of the answer's text; empty in a complaint, which has no answer
-    gist: bytes = b""  # the answer as the local judge reads it
-    facts: tuple[str, ...] = ()
+    echoes: tuple[
+        str, ...
+    ] = ()  # the numbers, names and identifiers that the answer repeats from its question
+    source: str = (
+        ""  # in a route, the key of the other question's answer that a judge model passed for this one
+    )
     group: str = ""  # records of one group have answers that say the same thing
     is_judged: bool = True
-    was_wrong: bool | None = None  # the verdict, in an audit
+    was_wrong: bool | None = None  # the verdict, in an audit or a judge model's check
+    features: tuple[float, ...] = ()  # of the candidate that a judge model checked
+    needed_check: bool = False
     history: History | None = None
 
     @property
     def earlier(self) -> str:
         """The question that this one follows, if any."""
         return self.history.asked[-1] if self.history else ""
+
+    @property
+    def with_earlier(self) -> str:
+        return f"{self.earlier}\n{self.question}" if self.history else self.question
+
+    @property
+    def answer_key(self) -> str:
+        return self.source or self.key
 
 
 def record_key(question_key: str) -> str:
@@ -67,6 +81,10 @@ def record_key(question_key: str) -> str:
 
 def name_of(*parts: str | bytes) -> str:
     return derive_key(Layer.SEMANTIC, "", "", *parts)[:24]
+
+
+def digest_of(answer: str) -> str:
+    return name_of("answer", " ".join(answer.split()))
 
 
 def entry_of(

@@ -14,6 +14,29 @@ from rehit.semantic.records import entry_of, name_of, value_of
 from rehit.stores.base import Store
 
 _STATUS_TAG = f"{INTERNAL_TAG}semantic-standing"
+_ENOUGH_TO_TELL = 200
+_NOT_CANNED = "Answers seldom repeat word for word, which the local judge needs; use --judge auto."
+ADVICE = {
+    "dissimilar": (
+        "Few questions resemble an earlier one with the same model, parameters, prompt, history and user; "
+        "if one of those varies needlessly, leave it out with an ignore rule or --share-users."
+    ),
+    "learning": "Too few similar questions have been answered; more traffic or a larger --max-error helps.",
+    "guarded": "Similar questions differ in a name, number or other detail; only exact caching helps them.",
+    "risky": (
+        "Similar questions too often need different answers; "
+        "a better --embedder or a larger --max-error would help."
+    ),
+    "rejected": "The judge rejects the stored answers; test it with `rehit calibrate`, or try another.",
+    "unprofitable": "Checking costs more than its hits save; a cheaper --judge upstream:MODEL would help.",
+    "too-long": "The questions are longer than the embedder reads; name one that reads more with --embedder.",
+    "unknown-script": (
+        "The embedder cannot read the questions' script; "
+        "--embedder sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2 reads about fifty languages."
+    ),
+    "embedder-error": "The embedder is failing; /rehit/health has the cause, and --embedder names another.",
+    "judge-error": "The judge gives no usable verdicts; name one that can with --judge upstream:MODEL.",
+}
 
 
 class TenantStatus(msgspec.Struct, frozen=True):
@@ -25,6 +48,9 @@ class TenantStatus(msgspec.Struct, frozen=True):
     labels: int
     audits: int
     audits_wrong: int
+    judge: str = "local"  # or model, or function
+    canned: bool = False
+    notice: str = ""  # why the judge model is not serving hits
 
 
 def publish_status(store: Store, status: TenantStatus, latest_key: str) -> None:
@@ -55,7 +81,17 @@ def semantic_stats(store: Store, options: SemanticOptions | None = None) -> dict
     wrong, prompted_wrong = (count("audits", kind=kind, verdict="wrong") for kind in ("audit", "retry"))
     audits = wrong + count("audits", kind="audit", verdict="right")
     has_budget = options is not None and options.enabled and options.similarity is None
+    look_ups = {outcome: count("look_ups", outcome=outcome) for outcome in ("hit", "other", *ADVICE)}
+    saved_money, spent_money = money("saved"), (money("audit"), money("helper"))
+    has_prices = saved_money is not None and None not in spent_money
     return {
+        "look_ups": (total := sum(look_ups.values())),
+        "hits": look_ups["hit"],
+        "waited_share": count("waits") / total if total else None,
+        "saved_tokens": count("saved_tokens"),
+        "net_tokens": count("saved_tokens") - count("audit_tokens") - count("helper_tokens"),
+        "net_money": (saved_money or 0) - sum(filter(None, spent_money)) if has_prices else None,
+        "advice": _advice(look_ups, list(tenants.values())),
         "learning": any(tenant["learning"] for tenant in tenants.values()) if tenants else has_budget,
         "audits": audits,
         "audits_wrong": wrong,
@@ -73,6 +109,23 @@ def semantic_stats(store: Store, options: SemanticOptions | None = None) -> dict
         "judge_failures": count("failures", part="judge"),
         "tenants": tenants,
     }
+
+
+def outcome_label(detail: str) -> str:
+    """The label under which a look-up is counted."""
+    return "hit" if detail in ("semantic", "pinned") else detail if detail in ADVICE else "other"
+
+
+def _advice(look_ups: dict[str, int], tenants: list[dict[str, Any]]) -> str | None:
+    """One sentence on why the judge is idle or nothing hits, and what would help."""
+    if notice := next((tenant["notice"] for tenant in tenants if tenant["notice"]), None):
+        return str(notice)
+    reason = max(ADVICE, key=look_ups.__getitem__)
+    if look_ups["hit"] or not look_ups[reason]:
+        return None
+    if reason == "learning" and look_ups[reason] >= _ENOUGH_TO_TELL and not any(t["canned"] for t in tenants):
+        return _NOT_CANNED if any(tenant["judge"] == "local" for tenant in tenants) else ADVICE["risky"]
+    return ADVICE[reason]
 
 
 def _error(wrong: int, audits: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from rehit.core.counters import Counters
-from rehit.core.prices import Price, Usage, cost_of
+from rehit.core.prices import Price, Usage, cost_of, find_price
 from rehit.pipeline.exchange import Call, Request, Upstream, UpstreamError, header_value, whole_body
 from rehit.protocols.base import Answer, Api, ParsedRequest
 from rehit.protocols.json_text import dumps
@@ -22,7 +22,6 @@ _BODY_HEADERS = (
     b"idempotency-key",
     b"x-idempotency-key",
 )
-_JUDGE_SECONDS = 60
 _EMBED_SECONDS = 5
 
 
@@ -32,33 +31,35 @@ class UpstreamCalls:
     def __init__(self, counters: Counters, prices: Mapping[str, Price]) -> None:
         self._counters, self._prices = counters, prices
 
+    def price(self, model: str) -> Price | None:
+        return find_price(self._prices, model)
+
     def count(self, purpose: str, model: str, usage: Usage | None) -> None:
-        """`purpose` is `audit`, or `helper` for a judge model or an embedder behind the upstream."""
+        """`purpose` is `saved` for a hit, `audit`, or `helper` for a judge model or an upstream embedder."""
         self._counters.add(f"semantic_{purpose}_tokens", usage.total if usage else 0)
         if (money := cost_of(self._prices, model, usage)) is None:
             self._counters.add(f"semantic_{purpose}_unpriced")
         else:
             self._counters.add(f"semantic_{purpose}_money", money)
 
-    async def ask(self, call: Call, upstream: Upstream, model: str, prompt: str) -> str:
-        """The model's reply, on the API that the call itself uses."""
-        api = call.api
+    async def ask(
+        self, call: Call, upstream: Upstream, model: str, prompt: str, seconds: float
+    ) -> tuple[str, Usage | None]:
+        """The model's reply, or an empty string, and its usage. It uses the API that the call uses."""
+        api, request = call.api, call.request
         assert isinstance(api, TextApi)
+        target = api.question_target(request.path, request.query_string, model)
         fields = api.question_body(model, prompt)
-        query, content_type, body = await _send(
-            call, upstream, api, call.request.path, fields, _JUDGE_SECONDS
-        )
+        query, content_type, body = await _send(call, upstream, api, target, fields, seconds)
         answer = api.read(query, content_type, body)
         self.count("helper", model, answer.usage)
-        text = api.answer_text(answer) if isinstance(answer, Answer) else None
-        if text is None:
-            raise UpstreamError(f"{model} gave no text")
-        return text
+        return (isinstance(answer, Answer) and api.answer_text(answer)) or "", answer.usage
 
     async def embed(self, call: Call, upstream: Upstream, model: str, texts: list[str]) -> list[Any]:
         assert isinstance(call.api, TextApi)
         api, path = embeddings_beside(call.api, call.request.path)
-        query, _, body = await _send(call, upstream, api, path, api.inputs_body(model, texts), _EMBED_SECONDS)
+        target, fields = (path, call.request.query_string), api.inputs_body(model, texts)
+        query, _, body = await _send(call, upstream, api, target, fields, _EMBED_SECONDS)
         rows = api.read_rows(query, len(texts), body)
         self.count("helper", model, rows.usage)
         if not isinstance(rows, Rows):
@@ -67,11 +68,16 @@ class UpstreamCalls:
 
 
 async def _send(
-    call: Call, upstream: Upstream, api: Api, path: str, fields: dict[str, Any], timeout_seconds: float
+    call: Call,
+    upstream: Upstream,
+    api: Api,
+    target: tuple[str, str],
+    fields: dict[str, Any],
+    timeout_seconds: float,
 ) -> tuple[ParsedRequest, str, bytes]:
     headers = [header for header in call.request.headers if header[0] not in _BODY_HEADERS]
-    request = Request("POST", path, call.request.query_string, headers, dumps(fields))
-    query = api.parse(request.body, {}, path=path)
+    request = Request("POST", *target, headers, dumps(fields))
+    query = api.parse(request.body, {}, path=request.path)
     assert query is not None
     scope = msgspec.structs.replace(call.scope, may_store=False)
     async with asyncio.timeout(timeout_seconds):

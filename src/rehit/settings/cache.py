@@ -66,8 +66,11 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_error: Annotated[float, Flag("SHARE", "the share of semantic hits that may be wrong (0.02)")] = 0.02
     similarity: Annotated[float | None, Flag("COSINE", "a fixed threshold in place of --max-error")] = None
     embedder: Annotated[str, Flag("NAME", "a hub model, a folder or upstream:MODEL (MiniLM)")] = ""
-    judge: Annotated[str, Flag("NAME", "local, upstream:MODEL or module:function (local)")] = "local"
-    audit_rate: Annotated[float, Flag("SHARE", "the share of semantic hits checked upstream (0.05)")] = 0.05
+    judge: Annotated[str, Flag("NAME", "auto, local, upstream:MODEL or module:function (auto)")] = "auto"
+    judge_false_yes: Annotated[float, Flag("SHARE", "how often the judge passes a wrong answer (0.05)")] = (
+        0.05
+    )
+    audit_rate: Annotated[float, Flag("SHARE", "the share of semantic hits that are audited (0.05)")] = 0.05
     projection: Annotated[str, Flag("FILE", "a fitted matcher, from calibration or federated training")] = ""
     faq_similarity: float = 0.8
     seed: int | None = None  # seeds the random choice of hits to audit

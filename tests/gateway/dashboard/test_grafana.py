@@ -10,7 +10,17 @@ DASHBOARD = json.loads((Path(__file__).parents[3] / "deploy" / "grafana-dashboar
 
 
 def test_every_query_names_real_metrics_and_labels(start_gateway, provider):
-    flags = "--upstream", provider.url, "--semantic", "--similarity", 0.7, "--audit-rate", 1
+    flags = (
+        "--upstream",
+        provider.url,
+        "--semantic",
+        "--similarity",
+        0.7,
+        "--audit-rate",
+        1,
+        "--judge",
+        "local",
+    )
     gateway = start_gateway(*flags, config="[prices]\nm = {input = 1}")
     provider.answer = lambda _: "Open the app and choose a new password."
     for text in ("How do I reset my password?", "Please, what is the way to reset my password?"):

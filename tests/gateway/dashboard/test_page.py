@@ -83,7 +83,9 @@ def test_browses_pins_and_purges_and_keeps_text_as_text(open_page, gateway, prov
 
 def test_shows_a_semantic_hits_two_questions_and_marks_it_wrong(open_page, start_gateway, provider):
     provider.answer = lambda _: "Open the app and choose a new password."
-    gateway = start_gateway("--upstream", provider.url, "--semantic", "--similarity", 0.7, "--audit-rate", 1)
+    gateway = start_gateway(
+        "--upstream", provider.url, "--semantic", "--similarity", 0.7, "--audit-rate", 1, "--judge", "local"
+    )
     stored, asked = (
         "How do I reset my <b>password</b>?",
         "Please, what is the way to reset my <b>password</b>?",

@@ -40,7 +40,7 @@ class Worker:
         request = Request("POST", "/v1/chat/completions", "", raw, json.dumps(body).encode())
         reply = await self.pipeline.handle(request, self.desk.upstream)
         await asyncio.sleep(0)  # a hit is logged behind its reply
-        assert reply.status == 200
+        assert reply.status == 200, reply.status
         said = json.loads(await whole_body(reply))["choices"][0]["message"]["content"]
         got = dict(reply.headers)
         status = dict(part.partition("=")[::2] for part in got[b"cache-status"].decode().split("; "))

@@ -6,7 +6,7 @@ import pytest
 
 from rehit.admin.purging import purge
 from rehit.core.prices import Price
-from tests.semantic.support import canned, questions, topic_of, varied, word_vectors
+from tests.semantic.support import canned, questions, topic_of, word_vectors
 
 TRAFFIC = questions(800)
 WARM_UP, LATER = TRAFFIC[:400], TRAFFIC[400:]
@@ -23,7 +23,9 @@ def hit_rate(replies):
 @pytest.fixture
 async def start(desk):
     desk.answer_with(canned)
-    return lambda **options: desk.start(**{"embedder": word_vectors, "max_error": 0.05} | options)
+    return lambda **options: desk.start(
+        **{"embedder": word_vectors, "max_error": 0.05, "judge": "local"} | options
+    )
 
 
 async def test_it_says_that_it_is_learning_then_hits_and_shows_its_audits(start):
@@ -60,18 +62,21 @@ async def test_what_is_learned_is_per_tenant_survives_a_restart_and_is_purged(st
         assert {got.detail for got in await drive(each, traffic)} == {"learning"}
 
 
-async def test_answers_that_vary_in_wording_still_hit(start, desk):
-    desk.answer_with(varied)
-    replies = await drive(await start(), TRAFFIC[:600])
-    topics = {varied(question): topic for question, topic in TRAFFIC}
-    # Over the whole run, since a rebuild that takes a chance wording for another answer pauses the hits.
-    assert hit_rate(replies[100:]) > 0.5
-    assert all(topics[got.text] == topic for got, (_, topic) in zip(replies, TRAFFIC, strict=False))
+async def test_canned_answers_choose_the_local_judge_and_hit_as_often(start, provider):
+    local = hit_rate(await drive(await start(), WARM_UP, key="sk-two"))
+    worker = await start(judge="auto")
+    assert hit_rate(await drive(worker, WARM_UP)) >= local - 0.02 > 0.3
+    assert sum(b"<question>" in call.body for call in provider.calls) <= 5
+    stats = worker.stats()
+    assert {tenant["judge"] for tenant in stats["tenants"].values()} == {"local"}
+    assert stats["advice"] is None and worker.matcher.problem is None
 
 
-async def test_answers_that_never_agree_never_hit(start, provider):
+async def test_answers_that_vary_never_hit_under_the_local_judge_and_stats_say_why(start, provider):
     provider.answer = None
-    assert not hit_rate(await drive(await start(), WARM_UP))
+    worker = await start()
+    assert not hit_rate(await drive(worker, WARM_UP[:250]))
+    assert "--judge auto" in worker.stats()["advice"]
 
 
 async def test_it_stops_when_answers_turn_unpredictable(start, desk):

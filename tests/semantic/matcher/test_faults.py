@@ -6,7 +6,7 @@ import threading
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.semantic.records import record_key
 from tests.semantic.support import word_vectors
-from tests.support.provider import Scripted, chat_reply
+from tests.support.provider import Scripted
 
 STORED, PARAPHRASE, THIRD = (
     f"{frame} the rooftop pool." for frame in ("Tell me about", "Describe", "Explain")
@@ -74,25 +74,6 @@ async def test_a_failing_judge_means_exact_caching_until_it_recovers(desk):
     is_broken = False
     assert (await worker.ask("Hi! " + THIRD)).detail == "judge-error"
     assert (await worker.ask("Hello. " + THIRD)).is_hit and worker.matcher.problem is None
-
-
-async def test_a_judge_model_is_asked_with_the_callers_credentials(desk, provider):
-    worker = await desk.start(similarity=0.8, embedder=word_vectors, judge="upstream:referee", audit_rate=1)
-    provider.script.extend(Scripted(chat_reply(text)) for text in ("Upstairs.", "On the roof.", "Yes."))
-    await worker.ask(STORED)
-    await worker.ask(PARAPHRASE)
-    await worker.pipeline.aclose()
-    asked, stats = provider.calls[2], worker.stats()
-    assert (asked.json["model"], asked.headers["authorization"]) == ("referee", "Bearer sk-one")
-    assert all(
-        text in asked.json["messages"][0]["content"] for text in (PARAPHRASE, "Upstairs.", "On the roof.")
-    )
-    assert (stats["audits"], stats["audits_wrong"], stats["judge_calls"], stats["helper_tokens"]) == (
-        1,
-        0,
-        1,
-        15,
-    )
 
 
 async def test_an_embedder_behind_the_upstream(desk, provider, monkeypatch):

@@ -107,13 +107,13 @@ async def test_a_follow_up_on_a_long_reply_needs_that_very_reply(worker):
 
 
 async def test_an_answer_replaced_behind_the_matchers_back_is_not_served(worker, desk, provider):
-    await worker.ask(STORED)
+    await worker.ask(STORED, tools=TOOLS)
     provider.script.append(Scripted(chat_reply(None, finish_reason="tool_calls", tool_calls=[CALL])))
     exact_only = await desk.start(enabled=False)
-    await exact_only.ask(STORED, {"cache-control": "no-cache"})
+    await exact_only.ask(STORED, {"cache-control": "no-cache"}, tools=TOOLS)
     exact_only.store.flush()
     worker.store.flush()
-    assert not (await worker.ask(PARAPHRASE)).is_hit
+    assert not (await worker.ask(PARAPHRASE, tools=TOOLS)).is_hit
 
 
 async def test_no_store_leaves_nothing(worker):
@@ -146,7 +146,7 @@ async def test_records_are_shared_and_go_with_their_entries(worker, desk):
 async def test_feedback_removes_the_answer_and_its_copies_stay_away(worker, desk):
     desk.answer_with(lambda _: "Turn it off and on again.")
     await worker.ask(STORED)
-    await worker.ask(THIRD, {"rehit-match": "exact"})
+    await worker.ask(THIRD, {"cache-control": "no-cache"})
     hit = await worker.ask(PARAPHRASE)
     desk.now += 1
     entry = worker.store.get(hit.key)
@@ -157,8 +157,50 @@ async def test_feedback_removes_the_answer_and_its_copies_stay_away(worker, desk
     assert worker.stats()["feedback_wrong"] == 1
 
 
+async def test_no_question_gets_an_answer_again_after_it_was_marked_wrong(worker, desk):
+    desk.answer_with(lambda _: "Turn it off and on again.")
+    key = (await worker.ask(STORED)).key
+    paraphrases = [PARAPHRASE[:-1] + ending for ending in ("?", "", "??", "?!", ".", " please?", "? Thanks")]
+    assert {(await worker.ask(question)).key for question in paraphrases} == {key}
+    desk.now += 1
+    take_feedback(worker.store, worker.store.get(key), False, lambda: purge(worker.store, key=key))
+    desk.now += 1
+    for question in (STORED, *paraphrases[1:]):  # the same text is stored again, under several keys
+        assert not (await worker.ask(question)).is_hit
+    for each in (worker, await desk.start(similarity=0.8)):
+        assert not (await each.ask(paraphrases[0], {"cache-control": "no-store"})).is_hit
+    assert (await worker.ask("How do I reset my password, please?")).is_hit
+
+
+async def test_a_request_that_must_match_exactly_teaches_nothing(worker):
+    await worker.ask(STORED, {"rehit-match": "exact"})
+    assert not list(worker.store.scan(Selector(layer=Layer.SEMANTIC)))
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked"),
+    [
+        ("what language is spoken in germany", "what do they speak in austria"),
+        (
+            "How much paracetamol can I take in a single dose?",
+            "How much paracetamol can I take over a whole day?",
+        ),
+    ],
+)
+async def test_look_alikes_in_other_words_miss(desk, stored, asked):
+    worker = await desk.start(similarity=0.5)
+    await worker.ask(stored)
+    assert (await worker.ask(asked))[:2] == (False, "guarded")
+
+
+async def test_a_script_that_the_embedder_lacks_is_named_as_the_cause(desk):
+    worker = await desk.start(embedder="")
+    assert (await worker.ask("怎样注销信用卡并且退还余额")).detail == "unknown-script"
+    assert "multilingual" in worker.stats()["advice"]
+
+
 async def test_an_audit_serves_the_hit_and_checks_behind_it(desk, provider):
-    worker = await desk.start(similarity=0.8, audit_rate=1)
+    worker = await desk.start(similarity=0.8, audit_rate=1, judge="local")
     first = await worker.ask(STORED)
     assert (await worker.ask(PARAPHRASE))[:3] == (True, "semantic", first.text)
     await worker.pipeline.aclose()

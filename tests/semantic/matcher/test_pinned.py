@@ -26,7 +26,7 @@ async def is_pinned(worker, question, **options):
 @pytest.fixture
 async def worker(desk):
     """One that has had feedback on the row, which was then imported again."""
-    worker = await desk.start()
+    worker = await desk.start(judge="local")
     pin(worker, {ROW: ANSWER})
     assert await is_pinned(worker, LIKE_IT)
     hit = await worker.ask(MISMATCHED, {"rehit-namespace": "ann"})
@@ -41,7 +41,7 @@ async def worker(desk):
 async def test_a_mismatched_question_does_not_get_the_answer_again(worker, desk):
     assert not (await worker.ask(MISMATCHED, {"rehit-namespace": "ann"})).is_hit
     desk.now += 365 * 86_400
-    for each in (worker, await desk.start()):
+    for each in (worker, await desk.start(judge="local")):
         assert not await is_pinned(each, MISMATCHED, temperature=0.5)
         assert not await is_pinned(each, LIKE_IT)
         assert await is_pinned(each, LIKE_THE_ROW)

@@ -42,6 +42,10 @@ class Embedder(ABC):
     def reads_whole(self, text: str) -> bool:
         """False if some of the text would have no effect on its vector."""
 
+    def knows_script(self, text: str) -> bool:
+        """False if the model's vocabulary lacks many of the text's characters."""
+        return True
+
     @cached_property
     def space(self) -> Space:
         total = self._probes.sum(axis=0)

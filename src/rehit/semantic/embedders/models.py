@@ -67,9 +67,11 @@ class ModelEmbedder(Embedder):
     def reads_whole(self, text: str) -> bool:
         if len(text) > self._max_tokens * _MAX_CHARACTERS_A_TOKEN:
             return False
-        ids = self._token_ids(text)
-        unknown = sum(token in self._unknown for token in ids)
-        return len(ids) <= self._max_tokens and unknown * 5 <= len(ids)
+        return len(self._token_ids(text)) <= self._max_tokens and self.knows_script(text)
+
+    def knows_script(self, text: str) -> bool:
+        ids = self._token_ids(text[: self._max_tokens * _MAX_CHARACTERS_A_TOKEN])
+        return sum(token in self._unknown for token in ids) * 5 <= len(ids)
 
     def _embed(self, text: str) -> Any:
         ids = self._token_ids(text)

@@ -88,5 +88,8 @@ class ProjectedEmbedder(Embedder):
     def embed(self, texts: Sequence[str]) -> Vectors:
         return self._projection(self._embedder.embed(texts))
 
+    def knows_script(self, text: str) -> bool:
+        return self._embedder.knows_script(text)
+
     def reads_whole(self, text: str) -> bool:
         return self._embedder.reads_whole(text)

@@ -48,8 +48,14 @@ class FaqIndex:
         return any(audience in self._indexes for audience in audiences)
 
     def find(
-        self, audiences: list[Audience], question: str, vector: Vectors, min_cosine: float
+        self,
+        audiences: list[Audience],
+        question: str,
+        vector: Vectors,
+        min_cosine: float,
+        rejected: list[str] | None,
     ) -> tuple[Row, float] | None:
+        """`rejected` is None unless a judge will check the row. Without one, two close rows are a miss."""
         near: dict[str, tuple[Row, float]] = {}
         with self._lock:
             for index in filter(None, map(self._indexes.get, audiences)):
@@ -64,10 +70,10 @@ class FaqIndex:
                 break
             if best and row.answer == best[0].answer:
                 continue
-            if row.answer in vetoed or veto(question, row.question):
+            if row.answer in vetoed or row.key in (rejected or ()) or veto(question, row.question):
                 vetoed.add(row.answer)
             elif best:
-                return None
+                return None if rejected is None else best
             else:
                 best = row, cosine
         return best

@@ -16,7 +16,8 @@ from rehit.protocols.base import Answer
 from rehit.protocols.conversation import Conversation
 from rehit.protocols.text import TextApi
 from rehit.semantic.faq.rows import ANY, FAQ_PREFIX, FAQ_ROWS, Audience, faq_key, faq_row, tidied
-from rehit.semantic.judging.judges import open_judge
+from rehit.semantic.judging.function import FunctionJudge
+from rehit.semantic.judging.model import ModelJudges
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.upstream_calls import UpstreamCalls
 from rehit.stores.base import Change, Lost, Written
@@ -48,7 +49,10 @@ class PinnedMatcher:
     def __init__(self, store: TieredStore, options: SemanticOptions, prices: Mapping[str, Price]) -> None:
         self._store = store
         self._upstream_calls = UpstreamCalls(store.counters, prices)
-        self._judge = open_judge(options.judge, self._upstream_calls)
+        self._function = FunctionJudge(options.judge) if options.has_judge_function else None
+        self._models = (
+            ModelJudges(options, self._upstream_calls, store.counters) if options.has_judge_model else None
+        )
         self._may_have_rows: bool | None = None  # None until the store has been asked
         self._unsubscribe = store.subscribe(self._on_change)
 
@@ -74,11 +78,14 @@ class PinnedMatcher:
     async def same_answer(self, call: Call, upstream: Upstream, one: str, other: str) -> bool | None:
         if one.split() == other.split():
             return True
-        if self._judge is None:
-            return None
-        question = conversation.question if (conversation := conversation_of(call)) else ""
+        conversation = conversation_of(call)
+        question, turns = (conversation.question, conversation.turns) if conversation else ("", [])
+        if self._models is not None and question:
+            judge = self._models.for_call(call, upstream, turns)
+            judge.account.note_look_up()
+            return await judge.ask(question, one, must_pay=False) if judge.account.is_working else None
         try:
-            return await self._judge(call, upstream, question, one, other)
+            return await self._function.is_same(question, one, other) if self._function else None
         except Exception as error:
             log.warning("The judge failed: %s", error)
             self._store.counters.add("semantic_failures", part="judge")

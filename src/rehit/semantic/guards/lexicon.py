@@ -16,6 +16,8 @@ def sets(section: str) -> list[list[str]]:
 
 
 NEGATIONS = frozenset(words("negations"))
+NAMES = frozenset(words("names"))
+PLANS = frozenset(words("plans"))
 PHRASES = {
     " ".join(rule[: rule.index(">")]): " ".join(rule[rule.index(">") + 1 :]) for rule in sets("phrases")
 }

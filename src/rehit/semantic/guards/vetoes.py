@@ -35,6 +35,13 @@ _LONE_CONTRASTS = _places("lone contrasts")
 _SYNONYMS = {word: {number for number, _ in places} for word, places in _places("synonyms").items()}
 _DATES = stems(lexicon.words("dates"))
 _LANGUAGES_AND_FORMS = stems(lexicon.words("languages and forms"))
+_NAMES = stems(list(lexicon.NAMES))
+_PERIODS = stems(lexicon.words("periods"))
+# A singular noun without an article that ends a phrase such as "in …" or "ship to …" is mostly a name.
+_BARE_NOUN = re.compile(
+    r"\b(in|from|at|near|named|called|(?:ship|deliver|send|fl[iy]|travel|mov|go|train|transfer|pay)\w* to)"
+    r" ([^\W\d_]{3,})(?<!ing)(?<![^s]s)(?=\s*(?:[.,?!]|$)| (\w+))"
+)
 _KINDS = {
     word: {kind for kind in KIND_WORDS if word in KIND_WORDS[kind]} for word in chain(*KIND_WORDS.values())
 }
@@ -70,14 +77,37 @@ def vetoes(asked: str, stored: str, earlier: str = "") -> Iterator[Veto]:
     for kind, marked in (("date", _DATES), ("language", _LANGUAGES_AND_FORMS)):
         if ours & marked or theirs & marked:
             yield Veto(kind, ours & marked)
-    if ours & UNITS and theirs & UNITS:
+    asks_amount = "how-many" in one.vocabulary | other.vocabulary
+    if (ours & UNITS and theirs & UNITS) or (asks_amount and (ours | theirs) & _PERIODS):
         yield Veto("unit", ours & UNITS)
-    if _unmatched_names(one, other) or _unmatched_names(other, one):
-        yield Veto("name", ours & one.names)
+    swapped = swapped_names(asked, stored)
+    if swapped or (ours | theirs) & _NAMES or _unmatched_names(one, other) or _unmatched_names(other, one):
+        yield Veto("name", ours & (one.names | _NAMES | stems(list(swapped))))
     if _kinds_differ(_kinds(one), _kinds(other)):
         yield Veto("kind", ours & _KINDS.keys())
     if edit := _edited(one, other, ours, theirs):
         yield edit
+
+
+def swapped_names(one: str, other: str) -> set[str]:
+    """Returns the likely names in `one`, whatever their case, in whose place `other` has another."""
+    ours, theirs = _bare_nouns(one, other), _bare_nouns(other, one)
+    return {
+        name
+        for marker, name in ours
+        if any(marker == its and not _alike(stem(name), stem(rival)) for its, rival in theirs)
+    }
+
+
+def _bare_nouns(text: str, other: str) -> list[tuple[str, str]]:
+    """Returns the bare nouns that the other text lacks, each with its preposition."""
+    return [
+        (marker.rpartition(" ")[2], noun)
+        for marker, noun, after in _BARE_NOUN.findall(text.lower())
+        if stem(noun) in parse(text).content
+        and stem(noun) not in parse(other).vocabulary
+        and (not after or stem(after) not in parse(text).content)
+    ]
 
 
 def _without_repeats(

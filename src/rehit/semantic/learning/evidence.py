@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rehit.semantic.guards.echoes import lacks
 from rehit.semantic.guards.vetoes import vetoes
 from rehit.semantic.learning.groups import Group, terms_of
 from rehit.semantic.records import Record
@@ -26,6 +27,15 @@ class Neighbours(NamedTuple):
     groups: list[Group]
     cosines: list[float]
     vectors: Vectors
+
+    def select(self, rows: list[int]) -> "Neighbours":
+        records, groups, cosines = self.records, self.groups, self.cosines
+        return Neighbours(
+            [records[row] for row in rows],
+            [groups[row] for row in rows],
+            [cosines[row] for row in rows],
+            self.vectors[rows],
+        )
 
 
 class Candidate(NamedTuple):
@@ -90,13 +100,14 @@ def weigh(asked: Record, vector: Vectors, near: Neighbours, whiten: Whitening | 
 def _screen(asked: Record, near: Neighbours, group: Group) -> tuple[int | None, str]:
     """Runs the guards against the group's nearest questions.
 
-    A veto that is not firm can be overruled in two ways. Either the upstream's answers have shown such vetoes
+    A veto that is not firm can be overruled in two ways. Either the labels have shown such vetoes
     to be needless for this group, or the group's other questions use the disputed words and one passes.
     """
     if near.records[0].role == "complaint":
         return None, ""
     pairs = enumerate(zip(near.groups, near.records, strict=True))
     rows = [row for row, (other, record) in pairs if other is group and record.fresh_until > asked.time]
+    rows = [row for row in rows if not lacks(asked.with_earlier, near.records[row].echoes)]
     for row in rows[:_MEMBERS_TRIED]:
         all_vetoes = list(vetoes(asked.question, near.records[row].question, asked.earlier))
         upheld = [veto for veto in all_vetoes if veto.is_firm or not group.overrules(veto.kind)]

@@ -9,7 +9,7 @@ import numpy as np
 from rehit.semantic.guards.parsing import parse
 from rehit.semantic.index import Index
 from rehit.semantic.records import Record
-from rehit.semantic.vectors import Vectors, Whitening, unpacked
+from rehit.semantic.vectors import Vectors, unpacked
 
 _NEEDLESS_VETOES = 2
 _MAX_COUNTED = 500  # only this many members count toward a group's statistics
@@ -25,15 +25,13 @@ def terms_of(question: str) -> frozenset[str]:
 class Group:
     """The questions whose answers say the same thing. Statistics are computed lazily, then kept current."""
 
-    __slots__ = ("_answers", "_questions", "_terms", "_vetoes", "facts", "members", "name")
+    __slots__ = ("_questions", "_terms", "_vetoes", "members", "name")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.members: dict[Record, None] = {}
-        self.facts: tuple[str, ...] = ()
         self._questions: Vectors | None = None
         self._terms: Counter[str] | None = None
-        self._answers: Vectors | None = None
         self._vetoes: dict[str, int] | None = None  # by kind: needless vetoes minus justified ones
 
     def __len__(self) -> int:
@@ -41,9 +39,7 @@ class Group:
 
     def add(self, record: Record, vector: Vectors) -> None:
         self.members[record] = None
-        self.facts = self.facts or record.facts
         if len(self) <= _MAX_COUNTED:
-            self._answers = None if len(self) < 8 or len(self) % 8 == 0 else self._answers
             if self._questions is not None:
                 self._questions += vector
             if self._terms is not None:
@@ -51,8 +47,7 @@ class Group:
 
     def remove(self, record: Record) -> None:
         del self.members[record]
-        self.facts = next((member.facts for member in self._counted() if member.facts), ())
-        self._questions = self._terms = self._answers = None
+        self._questions = self._terms = None
 
     @property
     def counted(self) -> int:
@@ -79,13 +74,6 @@ class Group:
         if self._terms is None:
             self._terms = Counter(term for member in self._counted() for term in terms_of(member.question))
         return self._terms
-
-    def mean_answer(self, whiten: Whitening) -> Vectors | None:
-        """Returns the mean whitened gist. Caching it is safe, since a new whitening makes new groups."""
-        if self._answers is None:
-            gists = [member.gist for member in self._counted()[-64:] if member.gist]
-            self._answers = whiten(unpacked(gists)).mean(axis=0) if gists else None
-        return self._answers
 
     def _counted(self) -> list[Record]:
         return list(islice(self.members, _MAX_COUNTED))

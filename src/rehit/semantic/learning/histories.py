@@ -4,8 +4,6 @@ The two histories must be equally long, each earlier question a paraphrase, and 
 identical. (MeanCache compares only the questions, but "double it" depends on what was answered.)
 """
 
-from collections.abc import Callable
-
 from rehit.semantic.embedders.base import Embedder
 from rehit.semantic.guards.vetoes import veto
 from rehit.semantic.index import Index
@@ -13,6 +11,8 @@ from rehit.semantic.records import History, Record
 from rehit.semantic.vectors import Vectors, unpacked
 
 _TRIED = 4
+_SHORT_CHARACTERS = 200
+_NEAR_COPY_COSINE = 0.85
 
 
 class HistoryIndex:
@@ -45,7 +45,7 @@ def is_same_chain(
     theirs: History,
     embedder: Embedder,
     min_cosine: float,
-    same_answer: Callable[[str, str], bool],
+    local_embedder: Embedder,
 ) -> bool:
     reworded = [pair for pair in zip(ours.asked, theirs.asked, strict=True) if pair[0] != pair[1]]
     if any(veto(*pair) for pair in reworded):
@@ -53,4 +53,16 @@ def is_same_chain(
     # With one earlier question, the history's vector is that question's, and was already compared.
     if len(ours.asked) > 1 and any(float(a @ b) < min_cosine for a, b in map(embedder.embed, reworded)):
         return False
-    return all(same_answer(*pair) for pair in zip(ours.replied, theirs.replied, strict=True))
+    return all(
+        _is_near_copy(local_embedder, *pair) for pair in zip(ours.replied, theirs.replied, strict=True)
+    )
+
+
+def _is_near_copy(embedder: Embedder, one: str, other: str) -> bool:
+    """A long reply must be equal, since a follow-up such as "translate it" depends on its very text."""
+    if one.split() == other.split():
+        return True
+    if max(len(one), len(other)) > _SHORT_CHARACTERS or veto(one, other):
+        return False
+    ours, theirs = embedder.embed([one, other])
+    return float(ours @ theirs) >= embedder.scaled(_NEAR_COPY_COSINE)

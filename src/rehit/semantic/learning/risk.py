@@ -109,17 +109,25 @@ def logistic(scores: Numbers) -> Numbers:
     return 1 / (1 + np.exp(-np.clip(scores, -50, 50)))  # type: ignore[no-any-return]
 
 
-def fit_logistic(features: Numbers, outcomes: Numbers) -> tuple[Numbers, float]:
-    """Weights and bias by Newton's method, with a unit ridge on the standardised features."""
+def fit_logistic(
+    features: Numbers,
+    outcomes: Numbers,
+    offsets: Numbers | float = 0.0,
+    ridge: float = 1.0,
+    bias_ridge: float = 0.1,
+) -> tuple[Numbers, float]:
+    """Weights and bias by Newton's method, with a ridge on the standardised features."""
     mean, spread = features.mean(axis=0), np.maximum(features.std(axis=0), 0.01)
     design = np.column_stack([(features - mean) / spread, np.ones(len(features))])
-    ridge = np.diag([*np.ones(len(mean)), 0.1])
-    weights = np.zeros(len(ridge))
+    penalty = np.diag([*np.full(len(mean), ridge), bias_ridge])
+    weights = np.zeros(len(penalty))
     for _ in range(20):
-        chances = logistic(design @ weights)
-        curvature = (design.T * (chances * (1 - chances))) @ design + ridge
-        step = np.linalg.solve(curvature, design.T @ (chances - outcomes) + ridge @ weights)
-        weights -= step
+        chances = logistic(design @ weights + offsets)
+        curvature = (design.T * (chances * (1 - chances))) @ design + penalty
+        step = np.linalg.solve(curvature, design.T @ (chances - outcomes) + penalty @ weights)
+        weights -= step / max(
+            1, np.abs(step).max() / 2
+        )  # a full step can overshoot when the offsets are far off
         if np.abs(step).max() < 0.02:
             break
     return weights[:-1] / spread, float(weights[-1] - weights[:-1] @ (mean / spread))

@@ -4,20 +4,24 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
+from msgspec.structs import replace
+
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.semantic.embedders.base import Embedder
-from rehit.semantic.learning.learner import TRAINING_RECORDS, Learner
-from rehit.semantic.learning.wording import CANNED, Cluster, WordingModel, fit_wording
-from rehit.semantic.options import SemanticOptions
+from rehit.semantic.judging.account import JudgeAccount
+from rehit.semantic.learning.learner import Learner
+from rehit.semantic.learning.risk import MIN_LABELS
+from rehit.semantic.options import AUTO_JUDGE, SemanticOptions
 from rehit.semantic.records import RECORD_PREFIX, Record, record_key, value_of
 from rehit.semantic.stats import TenantStatus, publish_status
 from rehit.stores.changes.follower import Follower, Later
 from rehit.stores.tiered.store import TieredStore
 
-_FIRST_REBUILD = 60
+_MIN_REBUILD_CHANGES = 60
 _REBUILD_GROWTH = 0.4
 _PURGE_WEIGHT = 5  # a purged record counts as this many new ones toward the next rebuild
 _PUBLISH_EVERY = 20
+_FIRST_QUESTIONS = 200  # a tenant with more questions and still few verdicts lacks paraphrases, not time
 
 
 class Tenant:
@@ -29,18 +33,17 @@ class Tenant:
         self.records: dict[str, Record] = {}
         self.verdicts: Counter[bool] = Counter()  # the random audits' verdicts; True is wrong
         self.published: TenantStatus | None = None
-        self.is_judge_failing = False
+        self.is_judge_failing = False  # of a judge function
+        self.judge: JudgeAccount | None = None  # of the judge model that the latest request used
         self._scaled, self._later = scaled, later
         self._learner: Learner | None = None
-        self._until_rebuild = _FIRST_REBUILD
+        self._changes_since_purge = 0  # stays 0 until the learner holds traces of a purged record
         self._is_rebuilding = False
-        self._was_purged = False  # since the last rebuild
 
     @property
     def learner(self) -> Learner:
         if self._learner is None:
-            records = self._begin_rebuild()
-            self._learner = self._replay(records, *self._fit_wording(records))
+            self._learner = self._replay(self.records.values())
         return self._learner
 
     def add(self, record: Record) -> str:
@@ -49,7 +52,7 @@ class Tenant:
         group = self._learner.add(record) if self._learner else ""
         self.records[record.key] = record
         self.count(record, 1)
-        self._until_rebuild -= 1
+        self._changes_since_purge += bool(self._changes_since_purge)
         return group
 
     def remove(self, key: str, is_purge: bool) -> None:
@@ -57,38 +60,30 @@ class Tenant:
             self.count(record, -1)
             if self._learner:
                 self._learner.remove(key, is_purge)
-            self._until_rebuild -= _PURGE_WEIGHT * is_purge
-            self._was_purged |= is_purge
+                self._changes_since_purge += _PURGE_WEIGHT * is_purge
 
     def count(self, record: Record, step: int) -> None:
         if record.role == "audit" and record.was_wrong is not None:
             self.verdicts[record.was_wrong] += step
 
     def rebuild_if_due(self) -> None:
-        """Rebuilds the learner once enough records have changed. The old learner serves meanwhile."""
-        if self._until_rebuild <= 0 and self._learner and not self._is_rebuilding:
+        """Rebuilds the learner after a purge, to forget its traces. The old one serves meanwhile."""
+        is_due = self._changes_since_purge >= max(_MIN_REBUILD_CHANGES, _REBUILD_GROWTH * len(self.records))
+        if is_due and self._learner and not self._is_rebuilding:
             self._is_rebuilding = True
             if self._later:
                 self._later(self._rebuild)
             else:
                 self._rebuild()
 
-    def _begin_rebuild(self) -> list[Record]:
-        self._until_rebuild = max(_FIRST_REBUILD, int(_REBUILD_GROWTH * len(self.records)))
-        return sorted(self.records.values(), key=lambda record: record.time)
+    def _replay(self, records: Iterable[Record]) -> Learner:
+        return Learner(self._scaled, sorted(records, key=lambda record: record.time))
 
     def _rebuild(self) -> None:
         try:
             with self.lock:
-                records, current = self._begin_rebuild(), self.learner
-                must_forget, self._was_purged = self._was_purged, False
-            wording, clusters = self._fit_wording(records)
-            if wording is None and not must_forget:
-                return
-            if wording is CANNED and not must_forget and current.wording in (None, CANNED):
-                current.wording = wording  # the groups stay as they are
-                return
-            learner = self._replay(records, wording, clusters)
+                records, self._changes_since_purge = list(self.records.values()), 0
+            learner = self._replay(records)
             with self.lock:
                 for key in learner.records.keys() - self.records.keys():
                     learner.remove(key, is_purge=True)
@@ -98,31 +93,6 @@ class Tenant:
                 self._learner = learner
         finally:
             self._is_rebuilding = False
-
-    def _fit_wording(self, records: list[Record]) -> tuple[WordingModel | None, list[Cluster]]:
-        return fit_wording([record for record in records[-TRAINING_RECORDS:] if record.gist], self._scaled)
-
-    def _replay(
-        self, records: list[Record], wording: WordingModel | None, clusters: list[Cluster]
-    ) -> Learner:
-        """Adds the records in order, so that each label uses only earlier ones, as in live traffic."""
-        groups, ignoring_facts, taken = dict[str, str](), set(), set()
-        for members, ignores_facts in sorted(clusters, key=lambda cluster: -len(cluster.members)):
-            # A group keeps its old name where possible, since older records refer to that name.
-            context, known = members[0].context, Counter(member.group or member.digest for member in members)
-            name = next(
-                (name for name, _ in known.most_common() if (context, name) not in taken), members[0].key
-            )
-            taken.add((context, name))
-            groups.update((member.key, name) for member in members)
-            if ignores_facts:
-                ignoring_facts.add(name)
-        learner = Learner(self._scaled, wording, ignoring_facts)
-        for record in records[:-TRAINING_RECORDS]:
-            learner.add_without_label(record)
-        for record in records[-TRAINING_RECORDS:]:
-            learner.add(record, groups.get(record.key, ""), is_replay=True)
-        return learner
 
 
 class Tenants:
@@ -156,16 +126,31 @@ class Tenants:
         if not tenant.records:
             return
         budget = self._options.budget_of(tenant.name) if self._options.similarity is None else None
+        learner = tenant.learner
+        account = None if learner.is_canned and self._options.judge == AUTO_JUDGE else tenant.judge
+        if account is not None:
+            labels = len(learner.verdicts.labels)
+            is_learning = (
+                labels < MIN_LABELS and len(tenant.records) < _FIRST_QUESTIONS and not account.notice
+            )
+        else:
+            labels, is_learning = (
+                len(learner.risk.labels),
+                budget is not None and learner.risk.cut_off(budget) == 0,
+            )
         status = TenantStatus(
-            learning=budget is not None and tenant.learner.cut_off(budget) == 0,
+            learning=budget is not None and is_learning,
             max_error=budget,
             questions=len(tenant.records),
-            labels=len(tenant.learner.risk.labels),
+            labels=labels,
             audits=tenant.verdicts.total(),
             audits_wrong=tenant.verdicts[True],
+            judge="model" if account else "function" if self._options.has_judge_function else "local",
+            canned=learner.is_canned,
+            notice=account.notice if account else "",
         )
         last = tenant.published
-        has_changed = last is None or (last.learning, last.audits) != (status.learning, status.audits)
+        has_changed = last is None or status != replace(last, questions=status.questions, labels=labels)
         is_stale = last and abs(status.questions - last.questions) >= min(_PUBLISH_EVERY, last.questions / 10)
         if is_forced or has_changed or is_stale:
             tenant.published = status

@@ -1,4 +1,4 @@
-"""Decides which would-be hits are checked against the upstream."""
+"""Decides which would-be hits are audited, and which misses a judge model labels."""
 
 import random
 
@@ -9,6 +9,7 @@ from rehit.semantic.vectors import unpacked
 
 RETRY_COSINE = 0.7
 
+_EXPLORE_RATE, _HOPELESS_RATE, _HOPELESS_RISK = 0.1, 0.03, 0.7
 _RETRY_SECONDS = 60
 _MAX_CONTEXTS = 10_000
 _RETRY_BURST = 10  # retries that may be audited in a row
@@ -44,6 +45,12 @@ class Auditor:
             debt = self._retry_debt.get(asked.context, 0)
             if debt < _RETRY_BURST * _HITS_A_RETRY:
                 asked.role, self._retry_debt[asked.context] = "retry", debt + _HITS_A_RETRY
+
+    def explores(self, risk: float, is_cold: bool) -> bool:
+        """Whether a judge model should check a candidate that was too risky to try, only to learn from it."""
+        return self._rng.random() < (
+            _HOPELESS_RATE if risk > _HOPELESS_RISK else 1 if is_cold else _EXPLORE_RATE
+        )
 
     def _is_retry(self, asked: Record, matched: Record, last: Record, last_matched: Record) -> bool:
         if asked.time - last.time > _RETRY_SECONDS or asked.key == last.key:

@@ -6,12 +6,12 @@ from functools import partial
 
 import msgspec
 
-from rehit.core.entry import FOREVER, Entry, Scope
-from rehit.semantic.records import Record, entry_of, name_of, value_of
+from rehit.core.entry import FOREVER, Entry, Layer, Scope, Selector
+from rehit.semantic.records import RECORD_PREFIX, Record, entry_of, name_of, value_of
 from rehit.stores.base import Store
 
+_ASKED_PREFIX = "asked-"
 _RECENT = 100
-_PER_ANSWER = 4
 _KEEP_SECONDS = 86_400
 
 
@@ -38,7 +38,7 @@ class HitLog:
         until = min(hit.time + _KEEP_SECONDS, FOREVER if served.pinned else served.keep_until)
         entry = partial(entry_of, scope=scope, model=hit.model, parent=hit.key, since=hit.time, until=until)
         hit_key = f"hit-{next(self._slots) % _RECENT}"
-        asked_key = asked_keys(hit.key)[int(name_of(asked.key), 16) % _PER_ANSWER]
+        asked_key = f"{_ASKED_PREFIX}{name_of(asked.key)}-{hit.key}"
         await self._store.aput_many([entry(hit_key, hit), entry(asked_key, asked)])
 
 
@@ -49,6 +49,12 @@ def recent_hits(store: Store, limit: int = 50) -> list[Hit]:
     return sorted(hits, key=lambda hit: -hit.time)[:limit]
 
 
-def asked_keys(answer_key: str) -> list[str]:
-    """Returns the keys that may hold the records of the latest questions that were given this answer."""
-    return [f"asked-{slot}-{answer_key}" for slot in range(_PER_ANSWER)]
+def questions_given(store: Store, answer_key: str) -> list[tuple[Entry, Record]]:
+    """Returns the questions that lead to this answer or got it within a day, newest first."""
+    entries = store.scan(Selector(key=answer_key, layer=Layer.SEMANTIC))
+    found = {
+        record.key: (entry, record)
+        for entry in entries
+        if entry.key.startswith((_ASKED_PREFIX, RECORD_PREFIX)) and (record := value_of(entry, Record))
+    }
+    return sorted(found.values(), key=lambda pair: -pair[1].time)

@@ -1,13 +1,17 @@
-"""The two rules that choose a stored question: a risk that fits the budget, or a fixed similarity."""
+"""The rules that choose a stored question: a risk that fits the budget, with or without a judge model's
+check, or a fixed similarity.
+"""
 
 from typing import NamedTuple
 
 from rehit.semantic.embedders.base import Embedder
-from rehit.semantic.guards.vetoes import veto
+from rehit.semantic.guards.echoes import lacks
+from rehit.semantic.guards.vetoes import veto, vetoes
 from rehit.semantic.learning.evidence import Neighbours
 from rehit.semantic.learning.learner import Learner
+from rehit.semantic.learning.verdicts import Evidence, guess
 from rehit.semantic.records import Record
-from rehit.semantic.vectors import Vectors
+from rehit.semantic.vectors import Vectors, unpacked
 
 _TRIED = 4
 _FOLLOW_UP_COSINE = 0.45  # the lowest cosine between two follow-ups without their earlier turn
@@ -17,6 +21,7 @@ _SHORT_TURN_WORDS = 20  # a longer turn would dominate the vector that it shares
 class Choice(NamedTuple):
     record: Record
     similarity: float
+    evidence: Evidence | None = None  # set if a judge model's verdicts decide
 
 
 def within_budget(learner: Learner, asked: Record, vector: Vectors, budget: float) -> Choice | str:
@@ -24,7 +29,7 @@ def within_budget(learner: Learner, asked: Record, vector: Vectors, budget: floa
     near, candidate = learner.assess(asked, vector)
     if candidate is not None and candidate.is_servable:
         learner.risk.note_look_up(candidate.features)
-    cut_off = learner.cut_off(budget)
+    cut_off = learner.risk.cut_off(budget)
     if cut_off == 0 and budget > 0:
         return "learning"
     if near is None or candidate is None:
@@ -35,6 +40,44 @@ def within_budget(learner: Learner, asked: Record, vector: Vectors, budget: floa
     if not is_familiar or learner.risk.risk(candidate.features) > cut_off:
         return "risky"
     return Choice(near.records[candidate.row], near.cosines[candidate.row])
+
+
+def for_the_judge(embedder: Embedder, learner: Learner, asked: Record, vector: Vectors) -> Choice | str:
+    """Returns the likeliest question that no firm veto rules out, or the reason for a miss. Hold the lock."""
+    near = learner.neighbours(asked.context, vector)
+    if near is None:
+        return "dissimilar"
+    first, nearest_cosine = near.records[0], near.cosines[0]
+    if first.role == "complaint":
+        return "guarded"
+    if first.key == asked.key and first.source and first.fresh_until > asked.time:
+        return Choice(first, nearest_cosine)  # the judge has passed this very pair
+    rows = [
+        row
+        for row, record in enumerate(near.records)
+        if record.fresh_until > asked.time and not lacks(asked.with_earlier, record.echoes)
+    ]
+    allowed = near.select(rows) if rows else None
+    candidate = learner.candidate(asked, vector, allowed)
+    if allowed is None or candidate is None:
+        return "guarded" if rows[:1] != [0] and learner.is_related(nearest_cosine) else "dissimilar"
+    group = candidate.groups[0]
+    row = allowed.groups.index(group) if candidate.row is None else candidate.row
+    record = allowed.records[row]
+    found = list(vetoes(asked.question, record.question, asked.earlier))
+    if any(each.is_firm for each in found):
+        return "guarded"
+    own = learner.records.get(record.source, record)
+    features = [
+        guess((candidate.cosine - embedder.baseline) / (1 - embedder.baseline), bool(found)),
+        *candidate.features,
+        float(unpacked([own.vector])[0] @ vector),
+        nearest_cosine,
+        float(bool(found)),
+        float(any(each.kind != "word" for each in found)),
+        float(len(group) == 1),
+    ]
+    return Choice(record, allowed.cosines[row], Evidence(features, needs_check=not candidate.is_servable))
 
 
 def above_threshold(embedder: Embedder, asked: Record, near: Neighbours, threshold: float) -> Choice | str:
