@@ -115,3 +115,15 @@ def test_only_the_sdks_own_http_library_is_needed(run_script, provider):
         print(client.completions.create(model="m", prompt="a").model)
     """
     assert run_script(source, provider.url, {"httpx": "httpx2", "httpx2": "httpx"}[http.__name__]) == ["m"]
+
+
+def test_two_unix_sockets_behind_one_url_are_two_services(cache, provider):
+    class ToTheProvider(http.HTTPTransport):
+        handle_request = staticmethod(http.HTTPTransport().handle_request)
+
+    def ask(path):
+        http_client = http.Client(transport=ToTheProvider(uds=path))
+        client = cache.wrap(openai.OpenAI(base_url=provider.url, api_key="k", http_client=http_client))
+        return client.chat.completions.create(**asking()).choices[0].message.content
+
+    assert list(map(ask, "aba")) == ["answer 1", "answer 2", "answer 1"]

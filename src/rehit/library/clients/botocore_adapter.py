@@ -68,6 +68,7 @@ class _Sender:
     session: Any
     original: Any
     wait_seconds: float | None
+    socket_path: str = ""
 
     @contextmanager
     def send(self, request: HttpRequest) -> Iterator[tuple[int, Headers, Iterator[bytes]]]:

@@ -1,6 +1,7 @@
 """All that rehit uses of the private parts of httpx and httpx2, and of their connection pools."""
 
 import copy
+import os
 import sys
 from typing import Any
 
@@ -48,6 +49,11 @@ def with_transport(http_client: Any, transport: Any) -> Any:
 def has_connections(transport: Any) -> bool:
     pool = getattr(transport, "_pool", None)
     return bool(getattr(pool, "connections", None)) or any(map(has_connections, _inside(transport).values()))
+
+
+def socket_path_of(transport: Any) -> str:
+    path = getattr(getattr(transport, "_pool", None), "_uds", None)
+    return os.path.abspath(path) if path else "".join(map(socket_path_of, _inside(transport).values()))
 
 
 def with_empty_pool(transport: Any) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from rehit.library.clients.connections import Connections
-from rehit.library.clients.httpx_adapter import library_of, transport_of, with_transport
+from rehit.library.clients.httpx_adapter import library_of, socket_path_of, transport_of, with_transport
 from rehit.library.clients.owners import is_signed
 from rehit.library.clients.upstreams import HttpRequest
 from rehit.library.clients.wrapping import Answer, Relay, Wrapping, is_cached
@@ -83,6 +83,10 @@ class _Sender:
     def wait_seconds(self) -> float | None:
         timeouts = self.original.extensions.get("timeout", {})
         return None if timeouts.get("read") is None else timeouts["read"] + (timeouts.get("connect") or 0)
+
+    @property
+    def socket_path(self) -> str:
+        return socket_path_of(self.transport)
 
     @contextmanager
     def send(self, request: HttpRequest) -> Iterator[tuple[int, Headers, Iterator[bytes]]]:

@@ -36,6 +36,10 @@ class Sender(Protocol):
     def wait_seconds(self) -> float | None:
         """How long to wait for an identical call in flight: as long as this request's own timeouts."""
 
+    @property
+    def socket_path(self) -> str:
+        """The Unix socket that the request goes through, if any. The URL then names no service."""
+
     def send(self, request: HttpRequest) -> AbstractContextManager[tuple[int, Headers, Iterator[bytes]]]:
         """Gives the status, the headers and the decoded body."""
 

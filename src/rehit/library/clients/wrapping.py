@@ -128,9 +128,8 @@ class Wrapping:
         url, base = urlsplit(request.url), urlsplit(self.base_url)
         prefix = _service_prefix(url.path, base.path if url[:2] == base[:2] else "")
         root = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{prefix}"
-        service = (
-            self.service if self.service and request.url.startswith(self.base_url) else service_root(root)
-        )
+        is_named = request.url.startswith(self.base_url)
+        service = self.service if self.service and is_named else service_root(root) + sender.socket_path
         headers = owner.lasting_headers(self.pipeline.store.secret) if owner else request.headers
         given = {name for name, _ in headers} - {b"rehit-tags"}
         headers = [*headers, *(header for header in self.controls if header[0] not in given)]
