@@ -1,6 +1,7 @@
 """`rehit.Cache`: the library's entry point."""
 
 import functools
+import inspect
 import logging
 import os
 import re
@@ -11,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 import msgspec
 
 from rehit.admin import purging
-from rehit.core.entry import Layer
+from rehit.core.entry import INTERNAL_TAG, Layer
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
 from rehit.core.units import parse_ttl
 from rehit.library.checks import checked_namespace, checked_tags, is_async
-from rehit.library.fingerprint.identity import versioned
-from rehit.library.fingerprint.origins import qualified_name
+from rehit.library.fingerprint.functions import SUBJECT
+from rehit.library.fingerprint.origins import outline, qualified_name
+from rehit.library.fingerprint.values import plain_digest
 from rehit.library.functions.batch import run_async_batch, run_batch
 from rehit.library.functions.computation import LEASE_SECONDS, Computation
 from rehit.library.functions.memoize import AsyncMemo, Decorator, Memoized, Parameters, Result, SyncMemo
@@ -117,11 +119,11 @@ class Cache:
         retries: int = 0,
         match: str = "exact",
     ) -> Any:
-        """Cache a function's results, sync or async. The function gains `refresh` and `batch`.
+        """Cache a function's results, sync or async. It gains `refresh`, `invalidate`, `clear` and `batch`.
 
-        `version` replaces the fingerprint of its code and captured values. `ignore` names arguments
-        to leave out of the key. A result that fails `validate` is tried `retries` times more, and is
-        returned but not stored. `match` may be "image" or "audio".
+        `version` stands for its code and for captured objects that cannot be hashed. `ignore` names
+        arguments to leave out of the key. A result that fails `validate` is tried `retries` times more, and
+        is returned but not stored. `match` may be "image" or "audio".
         """
         tags = checked_tags(tags)
 
@@ -129,7 +131,10 @@ class Cache:
             if not callable(function) or isinstance(function, classmethod | staticmethod):
                 raise ConfigError(f"memoize takes a function, and its options by name; got {function!r}")
             section = self._section(Layer.FUNCTION, qualified_name(function), ttl, tags)
-            kind, batch = (AsyncMemo, run_async_batch) if is_async(function) else (SyncMemo, run_batch)
+            if section.model.endswith("<lambda>"):  # lambdas share a name, and `clear` must tell them apart
+                section.tags += (f"{INTERNAL_TAG}lambda:{plain_digest(outline(function)).hex()}",)
+            is_awaited = is_async(function) or inspect.isasyncgenfunction(function)
+            kind, batch = (AsyncMemo, run_async_batch) if is_awaited else (SyncMemo, run_batch)
             memo: Any = kind(
                 function,
                 section,
@@ -142,8 +147,8 @@ class Cache:
             )
             wrapper = memo.wrapper()
             wrapper.refresh, wrapper.batch = memo.refresh, functools.partial(batch, memo)
-            if version is not None:
-                versioned[wrapper] = memo.identity.digest()
+            wrapper.invalidate, wrapper.clear = memo.invalidate, memo.clear
+            setattr(wrapper, SUBJECT, memo.identity.subject)
             return wrapper
 
         return decorate if function is None else decorate(function)
@@ -167,8 +172,8 @@ class Cache:
     ) -> Any:
         """Cache the vectors of a function from n items to an (n, d) array, or of a SentenceTransformer.
 
-        `model` names all that decides the vectors. Each `role`, such as "query" or "document", has entries
-        of its own. `match` may be "near-duplicate", "sentences", "image" or "audio".
+        `model` stands for the code and for what cannot be hashed. Each `role`, such as "query", has
+        entries of its own. `match` may be "near-duplicate", "sentences", "image" or "audio".
         """
         with needs_extra("embeddings", "cache.embedder"):
             from rehit.library.vectors.embedder import AsyncEmbedder, Embedder
@@ -186,7 +191,7 @@ class Cache:
         /,
         *,
         name: str,
-        min_similarity: float = 0.95,
+        min_similarity: float = 1,
         version: object = None,
         index: str = "flat",
         capacity: int = 2000,
@@ -194,9 +199,10 @@ class Cache:
         ttl: Duration = None,
         tags: Iterable[str] = (),
     ) -> Any:
-        """Cache a search from a query vector to documents, for queries within a cosine of an earlier one.
+        """Cache a search from a query vector to documents.
 
-        `name` and `version` name the corpus. `index` is "flat" or "lsh", and holds `capacity` queries.
+        `name` and `version` name the corpus. With a `min_similarity` below 1, a query within that cosine of
+        an earlier one gets its documents; `index` is then "flat" or "lsh", and holds `capacity` queries.
         `rerank(vector, documents)` is applied to every result, stored or new.
         """
         with needs_extra("embeddings", "cache.retriever"):

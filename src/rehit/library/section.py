@@ -1,6 +1,8 @@
 """Store access for one memoised function, embedder, retriever or training cache."""
 
 import asyncio
+import functools
+import json
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,9 +10,12 @@ from typing import Any, TypeVar
 
 import msgspec
 from blake3 import blake3
+from msgspec.structs import replace
 
-from rehit.core.entry import ANONYMOUS, Entry, Layer
+from rehit.core.entry import ANONYMOUS, INTERNAL_TAG, Entry, Layer
 from rehit.core.keys import KEY_BYTES, derive_key
+from rehit.library import reads
+from rehit.library.reads import Reads
 from rehit.stores.tiered.store import TieredStore
 
 _Record = TypeVar("_Record", bound=msgspec.Struct)
@@ -20,6 +25,9 @@ refreshing_since: ContextVar[float] = ContextVar("refreshing_since", default=-1.
 
 # Work that took longer is written through, so that even a killed process keeps it.
 WORTH_A_WRITE_SECONDS = 0.002
+
+_READS_VERSION = b"\1"
+_MAX_READ_SETS = 8
 
 
 def write_through(store: TieredStore) -> None:
@@ -52,12 +60,58 @@ class Section:
         return lambda last: blake3(last, key=seed).hexdigest(KEY_BYTES)
 
     def get(self, key: str) -> Entry | None:
-        return self._used(self.store.peek(key) or self.store.get(key))
+        entry = self._used(self.store.peek(key) or self.store.get(key))
+        if entry is None or entry.layer != Layer.READS:
+            return entry
+        return self._follow([entry])[0]
 
     async def aget(self, key: str) -> Entry | None:
-        return self._used(self.store.peek(key) or (await self.store.aget_many((key,)))[0])
+        entry = self._used(self.store.peek(key) or (await self.store.aget_many((key,)))[0])
+        if entry is None or entry.layer != Layer.READS:
+            return entry
+        return (await asyncio.to_thread(self._follow, [entry]))[0]
 
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
+        found = self._fresh(keys)
+        if rows := [row for row, entry in enumerate(found) if entry and entry.layer == Layer.READS]:
+            for row, entry in zip(rows, self._follow([found[row] for row in rows]), strict=True):
+                found[row] = entry
+        return found
+
+    def traced(self, entries: Sequence[Entry], found: Reads) -> list[Entry]:
+        """The entries to store, so that the results are served only while what was read is unchanged.
+
+        Each result moves to a key that covers what was read. Its own key gets the names of those reads.
+        """
+        if not found.names:
+            return list(entries)
+        moved, pointers = [], []
+        for entry, old in zip(entries, self.store.get_many([entry.key for entry in entries]), strict=True):
+            known = [names for names in _read_sets(old) if names != found.names][: _MAX_READ_SETS - 1]
+            value = _READS_VERSION + json.dumps([found.names, *known]).encode()
+            moved.append(replace(entry, key=self._traced_key(entry.key, found.digest), parent=entry.key))
+            pointers.append(replace(entry, layer=Layer.READS, value=value, request=None, meta={}))
+        return moved + pointers
+
+    def own_tags(self) -> tuple[str, ...]:
+        return tuple(tag for tag in self.tags if tag.startswith(INTERNAL_TAG))
+
+    def _traced_key(self, key: str, digest: str) -> str:
+        return blake3(f"{key} {digest}".encode()).hexdigest(KEY_BYTES)
+
+    def _follow(self, pointers: Sequence[Any]) -> list[Entry | None]:
+        """For each list of reads, the result that was stored for their present state."""
+        digest_of = functools.cache(reads.digest_of)
+        choices = [(row, names) for row, pointer in enumerate(pointers) for names in _read_sets(pointer)]
+        keys = [self._traced_key(pointers[row].key, digest_of(names)) for row, names in choices]
+        results: list[Entry | None] = [None] * len(pointers)
+        for (row, names), entry in zip(choices, self._fresh(keys), strict=True):
+            if entry and results[row] is None:
+                results[row] = entry
+                reads.inherit(names)
+        return results
+
+    def _fresh(self, keys: Sequence[str]) -> list[Entry | None]:
         now = self.clock()
         found = [
             entry if entry and self._is_fresh(entry, now) else None for entry in self.store.get_many(keys)
@@ -119,3 +173,16 @@ class Section:
 
     def _lacks_tags(self, entry: Entry) -> bool:
         return any(tag not in entry.tags for tag in self.tags)
+
+
+def _read_sets(pointer: Entry | None) -> list[tuple[str, ...]]:
+    """The lists of reads in an entry, latest first. A function may read other files in another state."""
+    is_pointer = pointer and pointer.layer == Layer.READS and pointer.value[:1] == _READS_VERSION
+    try:
+        return (
+            [tuple(map(str, names)) for names in json.loads(pointer.value[1:])]
+            if pointer and is_pointer
+            else []
+        )
+    except (ValueError, TypeError):
+        return []

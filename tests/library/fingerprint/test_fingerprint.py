@@ -130,7 +130,7 @@ PROGRAM = {
         class Rule:
             words: set = dataclasses.field(default_factory=set)
             def weight(self):
-                return 0.5
+                return 0.5 * len(max(self.words))
 
         RULE = Rule({"red", "green", "blue"})
 
@@ -292,18 +292,11 @@ def test_an_installed_decorator_counts_by_its_plain_arguments():
     assert len({function_digest(package["using"](model, str.upper)) for model in "aab"}) == 2
 
 
-def test_a_compiled_module_is_named_as_unstable_and_its_class_has_a_digest():
-    import torch
-
+def test_a_class_with_a_computed_docstring_has_a_digest():
     class Proxy:
         __doc__ = property(lambda self: "another's")
 
     assert value_digest(Proxy) != value_digest(Point)
-    compiled = torch.compile(torch.nn.Linear(1, 1), backend="eager")
-    assert value_digest(type(compiled)) != value_digest(torch.nn.Linear)
-    for digest in (value_digest, function_digest):
-        with pytest.raises(UnstableValueError, match="an object of type OptimizedModule"):
-            digest(compiled)
 
 
 def test_a_schema_built_inside_a_package_counts_by_its_fields():

@@ -4,6 +4,7 @@ import inspect
 import io
 import pickle
 import shutil
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -167,30 +168,24 @@ def test_a_method_counts_its_object(cache):
 def test_a_result_that_cannot_be_stored_is_returned_with_a_warning(cache):
     @cache.memoize
     def count(limit):
-        yield from range(limit)
+        return iter(range(limit))
 
     for _ in range(2):
-        with pytest.warns(rehit.CacheWarning, match="count was not cached.*generator") as caught:
+        with pytest.warns(rehit.CacheWarning, match="count was not cached.*range_iterator") as caught:
             assert list(count(3)) == [0, 1, 2]
     assert caught[0].filename == __file__
 
 
 def test_a_captured_object_without_a_hash_warns_and_is_never_shared(cache):
-    class Model:
-        def __init__(self, answer):
-            self.answer = answer
+    def bind(answer, **options):
+        database = sqlite3.connect(":memory:")
+        database.execute(f"create view answers as select '{answer}'")
+        return cache.memoize(lambda: database.execute("select * from answers").fetchone()[0], **options)
 
-    def bind(model, **options):
-        return cache.memoize(lambda: model.answer, **options)
-
-    with pytest.warns(rehit.CacheWarning, match=r"model \(an object of type .*Model\).*version="):
-        first, second = bind(Model("a")), bind(Model("b"))
+    with pytest.warns(rehit.CacheWarning, match=r"database \(an object of type Connection\).*version="):
+        first, second = bind("a"), bind("b")
     assert (first(), second(), first()) == ("a", "b", "a") and cache.stats()["hits"] == 1
-    assert [bind(Model(answer), version=version)() for answer, version in ("a1", "b1", "c2")] == [
-        "a",
-        "a",
-        "c",
-    ]
+    assert [bind(answer, version=version)() for answer, version in ("a1", "b1", "c2")] == ["a", "a", "c"]
 
 
 def test_nameless_and_bound_functions_of_one_version_stay_apart(cache):
@@ -205,17 +200,6 @@ def test_a_function_follows_the_memoised_functions_that_it_calls(cache):
         return cache.memoize(lambda x: inner(x) + many([x])[0])
 
     assert [build(*arguments)(1) for arguments in ((1, None), (2, None), (3, "a"), (4, "b"))] == [2, 4, 6, 8]
-
-
-def test_captured_values_are_read_once_at_decoration(cache):
-    def bind(factors):
-        return cache.memoize(lambda x: x * factors[0])
-
-    factors = [2]
-    double = bind(factors)
-    assert (double(5), bind([3])(5)) == (10, 15)
-    factors.append("later")
-    assert double(5) == bind([2])(5) == 10 and cache.stats()["hits"] == 2
 
 
 SCRIPT = """

@@ -127,9 +127,12 @@ def test_classes_come_from_the_annotation_and_are_not_validated_twice():
     assert (back["plan"].price, back["plan"].model_fields_set) == (10, plan.model_fields_set)
 
 
-def test_a_stored_name_selects_nothing_outside_the_annotation():
-    assert codec(Plan).decode(codec(Span).encode(Span(1), "It")) is MISSING
-    forged = b"\1" + msgspec.msgpack.encode(msgspec.msgpack.Ext(2, msgspec.msgpack.encode(["this.s", {}])))
+@pytest.mark.parametrize(
+    "label",
+    ["this.s", "this.Thing()", "subprocess.Popen()", "tempfile._TemporaryFileCloser(close,delete,name)"],
+)
+def test_a_stored_name_imports_nothing_and_selects_no_class_with_behaviour(label):
+    forged = b"\1" + msgspec.msgpack.encode(msgspec.msgpack.Ext(2, msgspec.msgpack.encode([label, {}])))
     assert codec(Plan).decode(forged) is MISSING and "this" not in sys.modules
 
 
@@ -146,8 +149,8 @@ def test_a_class_whose_fields_changed_is_a_miss():
 def test_what_cannot_come_back_is_refused_with_the_reason():
     loop = []
     loop.append(loop)
-    cases = [(Step("a"), "return annotation"), (iter([]), "list_iterator"), (loop, "holds itself")]
-    for value, reason in [*cases, (np.array([None]), "dtype object"), (Mood.CALM, "Mood")]:
+    cases = [(iter([]), "list_iterator"), (loop, "holds itself"), (np.zeros(1, "i4,i4"), "dtype")]
+    for value, reason in [*cases, (object(), "object"), (ValueError("a"), "ValueError")]:
         with pytest.warns(rehit.CacheWarning, match=f"It was not cached.*{reason}"):
             assert codec().encode(value, "It") is None
 

@@ -9,6 +9,7 @@ import rehit
 from rehit.library.vectors.proximity import Proximity
 
 DIMENSIONS = 32
+NEAR = {"min_similarity": 0.95}
 
 
 class Corpus:
@@ -36,7 +37,7 @@ def near(vector, cosine, seed=0):
 
 
 def test_a_near_query_shares_documents_and_a_far_one_does_not(cache, corpus):
-    retrieve, query = cache.retriever(corpus.search, name="docs", min_similarity=0.95), corpus.vectors[0]
+    retrieve, query = cache.retriever(corpus.search, name="docs", version=1, **NEAR), corpus.vectors[0]
     documents = retrieve(query)
     assert retrieve(query.tolist()) == retrieve(near(query, 0.96)) == documents and corpus.searches == 1
     retrieve(near(query, 0.94)), retrieve(-query)
@@ -45,7 +46,7 @@ def test_a_near_query_shares_documents_and_a_far_one_does_not(cache, corpus):
 
 
 def test_arguments_names_and_versions_are_never_matched_loosely(cache, corpus):
-    retrieve, query = cache.retriever(corpus.search, name="docs", version=1), corpus.vectors[0]
+    retrieve, query = cache.retriever(corpus.search, name="docs", version=1, **NEAR), corpus.vectors[0]
     assert [len(retrieve(query, k=k)) for k in (5, 7, 5)] == [5, 7, 5] and corpus.searches == 2
     cache.retriever(corpus.search, name="other", version=1)(query, k=5)
     assert corpus.searches == 3
@@ -59,20 +60,23 @@ def test_arguments_names_and_versions_are_never_matched_loosely(cache, corpus):
 
 
 def test_a_purge_and_the_ttl_reach_near_queries(cache, corpus):
-    retrieve, query = cache.retriever(corpus.search, name="docs", tags=["docs"]), corpus.vectors[0]
+    retrieve, query = (
+        cache.retriever(corpus.search, name="docs", tags=["docs"], version=1, **NEAR),
+        corpus.vectors[0],
+    )
     retrieve(query)
     assert cache.purge(tag="docs") == 1
     retrieve(near(query, 0.99))
-    brief = cache.retriever(corpus.search, name="brief", ttl="20ms")
+    brief = cache.retriever(corpus.search, name="brief", version=1, **NEAR, ttl="20ms")
     brief(query), time.sleep(0.03), brief(near(query, 0.99))
     assert corpus.searches == 4
 
 
 def test_another_handle_learns_of_earlier_and_later_queries(cache, corpus, tmp_path):
-    retrieve = cache.retriever(corpus.search, name="docs")
+    retrieve = cache.retriever(corpus.search, name="docs", version=1, **NEAR)
     retrieve(corpus.vectors[0]), cache._store.flush()
     with rehit.Cache(tmp_path / "store") as other:
-        theirs = other.retriever(corpus.search, name="docs")
+        theirs = other.retriever(corpus.search, name="docs", version=1, **NEAR)
         theirs(near(corpus.vectors[0], 0.99))
         retrieve(corpus.vectors[1]), cache._store.flush(), other._store.flush()
         theirs(near(corpus.vectors[1], 0.99))
@@ -87,7 +91,7 @@ def test_reranked_results_keep_their_recall(cache, corpus, index, most_searches)
         return sorted(ids, key=lambda id: -units[id] @ vector)[:5]
 
     retrieve = cache.retriever(
-        lambda vector: corpus.search(vector, 20), name="docs", index=index, rerank=best
+        lambda vector: corpus.search(vector, 20), name="docs", version=1, **NEAR, index=index, rerank=best
     )
     queries = [near(corpus.vectors[number % 40], 0.99, seed=number) for number in range(400)]
     found = [retrieve(query) for query in queries]
@@ -120,13 +124,13 @@ async def test_an_async_search(cache, corpus):
     async def search(vector):
         return corpus.search(vector)
 
-    retrieve = cache.retriever(search, name="docs")
+    retrieve = cache.retriever(search, name="docs", version=1, **NEAR)
     assert await retrieve(corpus.vectors[3]) == await retrieve(near(corpus.vectors[3], 0.99))
     assert corpus.searches == 1
 
 
 def test_odd_vectors_never_match_and_wrong_ones_are_named(cache):
-    retrieve = cache.retriever(lambda vector: str(vector), name="docs")
+    retrieve = cache.retriever(lambda vector: str(vector), name="docs", **NEAR)
     for vector in ([1, 0], [0, 0], [np.nan, 0], [np.inf, 0], [1, 0, 0]):
         assert retrieve(vector) == str(vector)
     for wrong in ("a question", np.ones((2, 2)), [], None):

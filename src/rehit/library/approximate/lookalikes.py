@@ -10,7 +10,7 @@ import pathlib
 import threading
 import weakref
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -18,8 +18,8 @@ import numpy as np
 
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.library.fingerprint import UnstableValueError, value_digest
+from rehit.library.fingerprint.arguments import describe_argument
 from rehit.library.fingerprint.foreign import is_instance
-from rehit.library.fingerprint.identity import describe_argument
 from rehit.library.section import Section
 from rehit.stores.changes.follower import Follower
 from rehit.stores.lifecycle import on_fork
@@ -72,8 +72,11 @@ class LookAlikes:
         if self._lock.locked():  # by a thread that is gone, perhaps halfway through a change
             self._lock, self._groups, self._group_of = threading.Lock(), {}, {}
 
-    def probe(self, identity: str, value: Any) -> Probe | None:
-        """The sketches to search with, or None if the value holds nothing of this medium."""
+    def probe(self, identity: str, value: Any, digest_of: Callable[..., str] | None = None) -> Probe | None:
+        """The sketches to search with, or None if the value holds nothing of this medium.
+
+        `digest_of(value, describe)` hashes a value that holds code or objects, and is empty for plain data.
+        """
         found: list[Sketch] = []
 
         def describe(item: Any) -> Any:
@@ -86,8 +89,12 @@ class LookAlikes:
             found.extend(sketches)
             return "sketched", [sketch.kind for sketch in sketches]
 
+        outline = describe(value) if isinstance(value, str) else value
         try:
-            outline = describe(value) if isinstance(value, str) else value
+            if digest_of is not None and (digest := digest_of(value, describe)):
+                outline = digest
+            elif digest_of is not None:
+                found.clear()
             group = value_digest((self._match, identity, outline), describe)
         except UnstableValueError:
             return None

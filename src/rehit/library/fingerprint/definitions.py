@@ -10,7 +10,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from rehit.library.fingerprint.values import without_addresses
+from rehit.library.fingerprint.origins import globals_of
+from rehit.library.fingerprint.values import field_names, plain_digest, without_addresses
 
 
 def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -20,11 +21,38 @@ def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from code_objects(constant)
 
 
-def bytecode(code: types.CodeType) -> tuple[Any, ...]:
-    constants = [... if isinstance(item, types.CodeType) else item for item in code.co_consts]
+def function_digest(function: types.FunctionType) -> bytes:
+    return plain_digest(
+        (_code_digest(function.__code__), description(function), printed_annotations(function))
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _code_digest(function_code: types.CodeType) -> bytes:
+    return plain_digest([_bytecode(code) for code in code_objects(function_code)])
+
+
+def _bytecode(code: types.CodeType) -> tuple[Any, ...]:
     arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_names, code.co_varnames, code.co_freevars
+    constants = _printed_constant(code.co_consts)
     return sys.implementation.cache_tag, code.co_code, code.co_exceptiontable, constants, arguments, names
+
+
+def _printed_constant(constant: Any) -> Any:
+    if isinstance(constant, tuple):
+        return tuple(map(_printed_constant, constant))
+    if isinstance(constant, frozenset):
+        return frozenset(map(_printed_constant, constant))
+    if isinstance(constant, types.CodeType):
+        return []
+    return constant if isinstance(constant, str | bytes | int) else [repr(constant)]
+
+
+def is_built(kind: type) -> bool:
+    """Whether a schema was built at run time, as by `make_dataclass`, so that its name says too little."""
+    is_named = kind.__qualname__.partition(".")[0] in globals_of(kind.__module__)
+    return not is_named and field_names(kind) is not None
 
 
 def description(code: Any) -> str:
@@ -44,20 +72,24 @@ def printed_annotations(function: types.FunctionType) -> str:
     return re.sub(rf"\b{re.escape(str(function.__module__))}\.", "", printed)
 
 
-def members(kind: type) -> Iterator[tuple[str, Any]]:
-    """What the class's author wrote, without what dataclasses, Pydantic and the like have added."""
+def declarations(kind: type) -> Iterator[tuple[str, Any]]:
+    """A class's docstring and its fields' types and defaults, which count as code."""
     yield "__doc__", description(kind)
     yield "__annotations__", inspect.get_annotations(kind)
     for name, field in getattr(kind, "__pydantic_fields__", {}).items():
-        yield name, (field.annotation, without_addresses(repr(field)))
+        yield f"field {name}", (field.annotation, without_addresses(repr(field)))
     for name, field in getattr(kind, "__dataclass_fields__", {}).items():
         defaults = field.default, field.default_factory
-        yield name, [default for default in defaults if default is not dataclasses.MISSING]
+        yield f"field {name}", [default for default in defaults if default is not dataclasses.MISSING]
     for field in getattr(kind, "__attrs_attrs__", ()):
-        yield field.name, getattr(field.default, "factory", field.default)
+        yield f"field {field.name}", getattr(field.default, "factory", field.default)
     yield "defaults", getattr(kind, "__struct_defaults__", None) or getattr(kind, "_field_defaults", None)
+
+
+def members(kind: type) -> Iterator[tuple[str, Any]]:
+    """What the class's author wrote, without what dataclasses, Pydantic and the like have added."""
     is_enum = issubclass(kind, enum.Enum)
-    for name, member in vars(kind).items():
+    for name, member in list(vars(kind).items()):
         if isinstance(member, staticmethod | classmethod):
             member = member.__func__
         if isinstance(member, property):

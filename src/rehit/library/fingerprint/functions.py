@@ -1,28 +1,28 @@
-"""Hashes a function by what it does: its bytecode, and the values, functions and classes that it names.
+"""Hashes a function by what it does: its bytecode, and the values, functions and classes that it uses.
 
 File paths and line numbers are left out. A program's own code is followed through its modules;
 an installed package counts by name and version.
 """
 
-import dis
 import functools
-import importlib
 import importlib.util
-import inspect
 import sys
 import types
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rehit.library.fingerprint import definitions, origins
+from rehit.library.fingerprint import definitions, objects, origins, usage
+from rehit.library.fingerprint.graph import NOTHING, SCALARS, Node, Rules, Subject
+from rehit.library.fingerprint.usage import WHOLE, Usage, Uses
 from rehit.library.fingerprint.values import Describe, UnstableValueError, Walker, field_names
+from rehit.library.fingerprint.walk import DataWalk
+from rehit.library.fingerprint.watch import ABSENT, reference
 
-_UNBOUND = object()
-# Objects of these modules carry no data that a result could depend on.
-_INERT_MODULES = frozenset({"logging", "_thread", "threading", "asyncio.locks", "concurrent.futures.thread"})
-_class_digests: "weakref.WeakKeyDictionary[type, bytes]" = weakref.WeakKeyDictionary()
+SUBJECT = "__rehit_subject__"  # the attribute by which a memoised function names what it wraps
+
+_OUTLINE = Rules(unhashable=False, globals=False)
+_class_digests: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 
 
 def value_digest(value: Any, describe: Describe | None = None) -> str:
@@ -35,216 +35,275 @@ def value_digest(value: Any, describe: Describe | None = None) -> str:
 def function_digest(function: Callable[..., Any], describe: Describe | None = None) -> str:
     """Raises UnstableValueError, whose message lists what the function captures that has no hash."""
     fingerprint = FunctionFingerprint(function, describe)
-    digest = fingerprint.finish()
     if fingerprint.unstable:
-        raise UnstableValueError(", ".join(fingerprint.unstable))
-    return digest
+        raise UnstableValueError(", ".join(fingerprint.unstable[:3]))
+    return fingerprint.finish()
 
 
 class ValueHasher(Walker):
-    """Hashes data. A class is hashed once, by its own members; a function, by all that it refers to."""
+    """Hashes data. A class is hashed once, by its own members; a function, by all that it uses."""
+
+    def _add_rare(self, value: Any, depth: int) -> None:
+        (self._add_code if type(value) is Subject else super()._add_rare)(value, depth)
 
     def _add_code(self, value: Any, depth: int) -> None:
         if not isinstance(value, type):
             self._write(b"f" + function_digest(value, self._describe).encode())
             return
         if (digest := _class_digests.get(value)) is None:
-            digest = _class_digests[value] = _ClassOutline(value).finish().encode()
-        self._write(b"k" + digest)
+            digest = _class_digests[value] = _class_digest(value)
+        self._write(b"k" + digest.encode())
 
 
-class FunctionFingerprint(Walker):
-    """Hashes a function and everything that it refers to.
+def _class_digest(kind: type) -> str:
+    # A schema is read even where its program is installed as a package; an array's class is not.
+    home = "" if field_names(kind) is None else origins.package_of(kind.__module__)
+    if definitions.is_built(kind) or origins.is_own(origins.globals_of(kind.__module__), home):
+        return CodeWalk(_OUTLINE, home).node(kind).digest.hex()
+    return origins.installed_class_digest(kind)
 
-    The constructor reads the names that are bound now. `finish` reads the rest, such as a helper further down
-    the file. The digest is incomplete while `unstable` lists anything.
-    """
+
+class FunctionFingerprint:
+    """A function's hash when first asked for. It is incomplete if `unstable` lists anything."""
 
     def __init__(self, function: Any, describe: Describe | None = None) -> None:
-        super().__init__(describe)
-        self.unstable: list[str] = []
-        self._root = function
-        self._home = origins.package_of(getattr(function, "__module__", None))
-        self._numbers: dict[int, tuple[int, Any]] = {}  # holds each object, so that no id is reused
-        self._queue: deque[Any] = deque()
-        self._late: deque[tuple[str, Callable[[], Any], set[str]]] = deque()
-        self._capture("the function", function)
-        self._drain()
+        self._function, self._describe = function, describe
+
+    @functools.cached_property
+    def _root(self) -> Node:
+        return CodeWalk(Rules(), "", self._describe).node(self._function)
+
+    @property
+    def unstable(self) -> list[str]:
+        return self._root.complaints()
 
     def finish(self) -> str:
-        while self._late:
-            label, look_up, names = self._late.popleft()
-            value = look_up()
-            self._capture(label, ... if value is _UNBOUND else value, names)
-            self._drain()
-        return self.hexdigest()
+        return self._root.digest.hex()
 
-    def _add_code(self, value: Any, depth: int) -> None:
-        if id(value) not in self._numbers:
-            self._numbers[id(value)] = len(self._numbers), value
-            self._queue.append(value)
-        self._write(b"#%d;" % self._numbers[id(value)][0])
 
-    def _add_rare(self, value: Any, depth: int) -> None:
-        if type(value).__module__ in _INERT_MODULES and "local" not in type(value).__name__:
-            self.add(type(value).__name__)
-        elif callable(value) and not inspect.isfunction(value) and (name := self._installed_name(value)):
-            self.add(name)
-        else:
-            super()._add_rare(value, depth)
+class CodeWalk(DataWalk):
+    """One pass over all that a function reaches."""
 
-    def _installed_name(self, value: Any) -> tuple[str | None, str, str] | None:
-        """Compiled functions are of many types, but each is found under its own name in its module."""
-        module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
-        if not (isinstance(module, str) and isinstance(name, str)):
-            return None
-        namespace = origins.globals_of(module)
-        is_installed = namespace.get(name) is value and not self._is_read(namespace)
-        return (origins.name_in_keys(module), name, origins.release_of(module)) if is_installed else None
-
-    def _drain(self) -> None:
-        while self._queue:
-            value = self._queue.popleft()
-            if isinstance(value, types.FunctionType):
-                self._read_function(value)
-            elif isinstance(value, type):
-                self._read_class(value)
-            elif isinstance(value, types.ModuleType):
-                self._read_module(value, None)
-            else:
-                self.add(origins.qualified_name(value))
-                if not isinstance(value.__self__, types.ModuleType):
-                    self._capture(value.__qualname__, value.__self__)
-
-    def _capture(self, label: str, value: Any, names: set[str] | None = None) -> None:
-        """Hash a captured value. For a module, only the attributes in `names` count."""
-        self.add(label)
-        if issubclass(type(value), types.ModuleType):
-            self._read_module(value, names)
-            return
-        try:
-            self.add(value)
-        except Exception as error:  # a proxy object may raise anything when it is looked at
-            cause = error if isinstance(error, UnstableValueError) else f"reading it raised {error!r}"
-            if (complaint := f"{label} ({cause})") not in self.unstable:
-                self.unstable.append(complaint)
-
-    def _is_read(self, namespace: Mapping[str, Any]) -> bool:
-        package = origins.package_of(namespace.get("__name__"))
-        is_home = package == self._home and package != "rehit" and package not in sys.stdlib_module_names
-        return is_home or not origins.is_installed(namespace)
-
-    def _read_function(self, function: types.FunctionType) -> None:
-        code, namespace = function.__code__, function.__globals__
-        if not self._is_read(namespace):
-            module = namespace.get("__name__")
-            self.add((origins.name_in_keys(module), code.co_qualname, origins.release_of(module)))
-            if hasattr(function, "__wrapped__"):
-                self._capture(function.__name__, function.__wrapped__)
-                # A decorator's plain arguments count. The rest of its closure is internal state.
-                captured = map(_contents, function.__closure__ or ())
-                self.add([item for item in captured if type(item) in (str, int, float, bool)])
-            else:
-                self._read_closure(function, set())
-            return
-        codes = list(definitions.code_objects(code))
-        names = {name for each in codes for name in each.co_names}
-        self.add([definitions.bytecode(each) for each in codes])
-        self.add((definitions.description(function), definitions.printed_annotations(function)))
-        self._capture(f"a default of {function.__name__}", (function.__defaults__, function.__kwdefaults__))
-        self._capture(f"an attribute of {function.__name__}", vars(function))
-        self._read_closure(function, names)
-        self._read_globals(function, codes, names)
-
-    def _read_closure(self, function: types.FunctionType, names: set[str]) -> None:
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._read_name(function, name, functools.partial(_contents, cell), names)
-
-    def _read_globals(
-        self, function: types.FunctionType, codes: list[types.CodeType], names: set[str]
+    def __init__(
+        self, rules: Rules, home: str, describe: Describe | None = None, earlier: dict[Any, Any] | None = None
     ) -> None:
-        namespace = function.__globals__
-        loaded: dict[str, None] = {}
-        for each in codes:
-            steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
-            for index, step in enumerate(steps):
-                if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                    loaded[step.argval] = None
-                elif step.opname == "IMPORT_NAME":
-                    module = "." * steps[index - 2].argval + step.argval
-                    load = functools.partial(self._import_own, module, namespace, steps[index - 1].argval)
-                    self._late.append((module, load, names))
-        for name in loaded:
-            if name not in ("__name__", "__file__"):
-                self._read_name(function, name, functools.partial(namespace.get, name, _UNBOUND), names)
+        super().__init__(rules, home, describe, earlier or {})
+        self.usages: list[Usage] = []
+        self.may_import = True
+        self.keeps_results = False  # whether something reached has a cache of its own
+        self.without_defaults: Any = None
 
-    def _read_name(self, function: Any, name: str, look_up: Callable[[], Any], names: set[str]) -> None:
-        # While it is being decorated, a function's own name still means its previous definition.
-        value = _UNBOUND if function is self._root and name == function.__name__ else look_up()
-        if value is _UNBOUND:
-            self._late.append((name, look_up, names))
-        else:
-            self._capture(name, value, names)
+    def _bulk_digest(self) -> Callable[[Any], bytes]:
+        return _data_digest
 
-    def _import_own(self, name: str, namespace: Mapping[str, Any], members: tuple[str, ...] | None) -> Any:
-        """A module that a function imports in its body, if it is the program's own."""
+    def _definition(self, value: Any, uses: Uses) -> Node | None:
+        kind = type(value)
+        if kind is Subject:
+            return self._subject(value)
+        if kind is types.MethodType:
+            return self.bound(value.__func__, value.__self__)
+        if kind is types.FunctionType:
+            return self._function(value)
+        if issubclass(kind, types.ModuleType):
+            return self._module(value, uses)
+        if issubclass(kind, type):
+            return self._class(value, uses)
+        if kind is types.BuiltinFunctionType:
+            owner = ABSENT if isinstance(value.__self__, types.ModuleType | None) else value.__self__
+            bound = self.node(owner, frozenset({(value.__name__,)}))
+            return self._installed(value.__module__, value.__qualname__, {"__self__": bound})
+        self.keeps_results |= hasattr(kind, "cache_info")
+        if (name := objects.compiled_name(value)) and not self._is_own(origins.globals_of(name[0])):
+            return self._installed(*name, {})
+        return None
+
+    def bound(self, function: Any, owner: Any) -> Node:
+        """A method of an object, of which only the parts that the method uses count."""
+        subject = _subject_of(function)
+        plain = subject.function if subject else function
+        is_own = isinstance(plain, types.FunctionType) and self._is_own(plain.__globals__)
+        uses = usage.first_argument_uses(plain) if is_own else WHOLE
+        return self._parent(b"", {"__func__": self.node(function), "self": self.node(owner, uses)})
+
+    def _subject(self, subject: Subject) -> Node:
+        outer, inside = self._rules, self._is_inside_a_package
+        self._rules = Rules(*(ours and theirs for ours, theirs in zip(outer, subject.rules, strict=True)))
+        self._is_inside_a_package = False
+        try:
+            function = self.node(subject.function, frozenset({("__call__",)}))
+            return self._parent((subject.version or "").encode(), {"": function})
+        finally:
+            self._rules, self._is_inside_a_package = outer, inside
+
+    def _installed(self, module: str | None, name: str, children: dict[Any, Node]) -> Node:
+        return self._parent(
+            self._code((module, name, origins.release_of(module))), children, is_definition=True
+        )
+
+    def _function(self, function: types.FunctionType) -> Node:
+        watch, namespace = self.watch, function.__globals__
+        code = watch.attribute(function, "__code__")
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        attributes = watch.pairs(vars(function))
+        if subject := _subject_of(function):
+            added = [
+                (name, item) for name, item in attributes.items() if not callable(item) and name != SUBJECT
+            ]
+            children = {"": self.node(subject)} | self._children(added)
+            return self._parent(b"", children, function, is_definition=True)
+        if not self._is_own(namespace):
+            held = {name: objects.value_of(cell) for name, cell in cells.items()}
+            if "__wrapped__" in attributes:  # a decorator's plain arguments count, and not its state
+                held = {name: item for name, item in held.items() if type(item) in (str, int, float, bool)}
+            children = self._children(held.items()) | {"": self.node(attributes.get("__wrapped__", ABSENT))}
+            return self._installed(namespace.get("__name__"), code.co_qualname, children)
+        inside, self._is_inside_a_package = self._is_inside_a_package, False
+        try:
+            return self._own_function(function, cells, attributes)
+        finally:
+            self._is_inside_a_package = inside
+
+    def _own_function(
+        self, function: types.FunctionType, cells: dict[str, Any], attributes: dict[str, Any]
+    ) -> Node:
+        watch, namespace, used = self.watch, function.__globals__, usage.usage_of(function.__code__)
+        self.usages.append(used)
+        self.words |= used.words
+        children, places = self._children(attributes.items()), {}
+        defaults = watch.attribute(function, "__defaults__"), watch.attribute(function, "__kwdefaults__")
+        if any(defaults) and function is not self.without_defaults:
+            children["a default"] = self.node(defaults)
+        for name, cell in cells.items():
+            children[name] = self._child(name, watch.probe(objects.value_of, cell), used.of_local(name))
+            places[name] = reference(cell)
+        wanted = dict(used.globals) if self._rules.globals else {}
+        if not wanted.keys().isdisjoint(("globals", "eval", "exec")):
+            wanted = {
+                name: WHOLE for name in watch.items(namespace.keys()) if not name.startswith("_")
+            } | wanted
+        for name, uses in wanted.items():
+            if uses and name != "__name__":  # a script's name depends on how it is run
+                slot = f"global {name}" if name in children else name
+                children[slot] = self._child(name, watch.probe(namespace.get, name, ABSENT), uses)
+                places[slot] = reference(namespace)
+        for name, members, alias in used.imports if self._rules.globals else ():
+            uses = frozenset((member,) for member in members) or (used.of_local(alias) if alias else WHOLE)
+            children[name, members] = self._imported(name, namespace, members, uses)
+        watch.attribute(function, "__doc__")
+        written = definitions.function_digest(function) if self._rules.code else b""
+        return self._parent(written, children, function, places=places, is_definition=True)
+
+    def _imported(
+        self, name: str, namespace: Mapping[str, Any], members: tuple[str, ...], uses: Uses
+    ) -> Node:
+        """A module that a function imports in its body. Only the program's own is imported here."""
+        if not self.may_import:
+            self.watch.never()
+            return NOTHING
         try:
             name = importlib.util.resolve_name(name, namespace.get("__package__"))
             package = origins.package_of(name)
-            spec = importlib.util.find_spec(package)
-            if spec is None:
-                return _UNBOUND
-            path = spec.origin if spec.has_location else None
-            found = {"__name__": package, "__file__": path, "__path__": spec.submodule_search_locations or ()}
-            return __import__(name, fromlist=members or ()) if self._is_read(found) else _UNBOUND
-        except (ImportError, ValueError):
-            return _UNBOUND
+            if not self._is_own(origins.unloaded_globals(package)):
+                if package in sys.stdlib_module_names and name in sys.modules:
+                    return self._parent(b"", self._settings(sys.modules[name], uses))
+                return Node(self._code(origins.distribution_release(package)))
+            self.watch.probe(sys.modules.get, name) if name in sys.modules else self.watch.never()
+            return self.node(__import__(name, fromlist=members), uses)
+        except Exception:  # the function meets the same error, if it gets that far
+            return NOTHING
 
-    def _read_module(self, module: types.ModuleType, names: set[str] | None) -> None:
+    def _module(self, module: types.ModuleType, uses: Uses) -> Node:
+        namespace, watch = vars(module), self.watch
+        if not self._is_own(namespace):
+            return self._installed(module.__name__, "", self._settings(module, uses))
+        steps = usage.steps_of(uses)
+        if () in uses or "__dict__" in steps or "__getattr__" in namespace:
+            items = {name: item for name, item in watch.pairs(namespace).items() if not name.startswith("__")}
+            children = self._children(sorted(items.items()))
+        else:
+            found = {step: watch.probe(namespace.get, step, ABSENT) for step in steps}
+            children = {step: self._child(step, found[step], usage.below(uses, step)) for step in steps}
+        return self._parent(self._code("module"), children, namespace, is_definition=True)
+
+    def _settings(self, module: types.ModuleType, uses: Uses) -> dict[Any, Node]:
+        """The plain values that are read from an installed module, such as `sys.argv`."""
         namespace = vars(module)
-        if not self._is_read(namespace):
-            self.add((module.__name__, origins.release_of(module.__name__)))
-            return
-        wanted = sorted(namespace.keys() & (names or ()))
-        if names is None or not wanted or names & {"getattr", "vars", "__dict__"}:
-            if names is not None:
-                self._add_code(module, 0)  # queued, so that modules that import each other are read once
-                return
-            wanted = sorted(name for name in namespace if not name.startswith("__"))
-        for name in wanted:
-            label, value = f"{module.__name__}.{name}", namespace[name]
-            if isinstance(value, types.ModuleType) and value.__name__ != label:
-                self._add_code(value, 0)
-            else:
-                self._capture(label, value, names)
+        return {
+            step: self.node(self.watch.probe(namespace.get, step), usage.below(uses, step))
+            for step in usage.steps_of(uses)
+            if step in namespace
+            and step != "path"
+            and (type(namespace[step]) in SCALARS or type(namespace[step]) is list)
+        }
 
-    def _read_class(self, kind: type) -> None:
-        self.add(origins.qualified_name(kind))
-        namespace = origins.globals_of(kind.__module__)
-        # A schema built at run time, as by `make_dataclass`, is not identified by its name alone.
-        is_built = field_names(kind) is not None and kind.__qualname__.partition(".")[0] not in namespace
-        if not is_built and not self._is_read(namespace):
-            self.add(origins.release_of(kind.__module__))
-            return
-        self.add(kind.__bases__)
-        for name, member in definitions.members(kind):
-            self._capture(f"{kind.__name__}.{name}", member)
+    def _class(self, kind: type, uses: Uses) -> Node:
+        name = origins.qualified_name(kind)
+        if not definitions.is_built(kind) and not self._is_own(origins.globals_of(kind.__module__)):
+            return self._installed(kind.__module__, name, {})
+        children = None if "__call__" in usage.steps_of(uses) else self._members(kind, kind, uses)
+        if children is None:
+            self.watch.pairs(vars(kind))
+            children = {("base", index): self.node(base) for index, base in enumerate(kind.__bases__)}
+            inside, self._is_inside_a_package = self._is_inside_a_package, False
+            children |= self._children(definitions.declarations(kind) if self._rules.code else ())
+            children |= self._children(definitions.members(kind))
+            self._is_inside_a_package = inside
+        return self._parent(self._code(name), children, kind, is_definition=True)
+
+    def _members(self, value: Any, kind: type, uses: Uses) -> dict[Any, Node] | None:
+        steps, watch = usage.steps_of(uses), self.watch
+        if () in uses or any(type(step) is not str for step in steps) or objects.intercepts_attributes(kind):
+            return None
+        attributes = {} if value is kind else watch.attribute(value, "__dict__")
+        found = {
+            step: self._look_up(value, kind, {} if attributes is ABSENT else attributes, str(step))
+            for step in steps
+        }
+        if None in found.values():
+            return None
+        children = {}
+        for step, (item, owner) in found.items():  # type: ignore[misc]
+            is_method = owner is not ABSENT
+            children[step] = (
+                self.bound(item, owner) if is_method else self._child(step, item, usage.below(uses, step))
+            )
+        return children
+
+    def _look_up(self, value: Any, kind: type, attributes: Any, name: str) -> tuple[Any, Any] | None:
+        """An attribute without running any code, and the object that it is bound to. None if that fails."""
+        watch, member = self.watch, ABSENT
+        stored = watch.probe(attributes.get, name, ABSENT)
+        for base in kind.__mro__:
+            if (member := watch.probe(vars(base).get, name, ABSENT)) is not ABSENT:
+                break
+        if isinstance(member, functools.cached_property):
+            self.keeps_results = True
+            member = property(member.func)
+        if isinstance(member, types.MemberDescriptorType) and value is not kind:
+            return watch.attribute(value, name), ABSENT
+        if stored is not ABSENT and not hasattr(type(member), "__set__"):
+            return stored, ABSENT
+        if isinstance(member, staticmethod):
+            return member.__func__, ABSENT
+        if not hasattr(type(member), "__get__"):
+            is_hidden = member is ABSENT and (value is kind or hasattr(kind, "__getattr__"))
+            return None if is_hidden else (member, ABSENT)
+        if isinstance(member, classmethod):
+            member, value = member.__func__, kind
+        elif value is kind:
+            value = ABSENT
+        function = member.fget if isinstance(member, property) else member
+        is_own = isinstance(function, types.FunctionType) and (
+            _subject_of(function) or self._is_own(function.__globals__)
+        )
+        return (function, value) if is_own else None
 
 
-class _ClassOutline(FunctionFingerprint):
-    """A class without the globals that its methods name, which may differ from one moment to the next."""
-
-    def _is_read(self, namespace: Mapping[str, Any]) -> bool:
-        # A schema is read even where its program is installed as a package; an array's class is not.
-        is_record = field_names(self._root) is not None
-        return super()._is_read(namespace) if is_record else not origins.is_installed(namespace)
-
-    def _read_globals(self, *_: Any) -> None:
-        pass
+def _subject_of(function: Any) -> Subject | None:
+    """What a memoised function wraps. `functools.wraps` copies the attribute to other decorators."""
+    subject = vars(function).get(SUBJECT) if isinstance(function, types.FunctionType) else None
+    return subject if subject and subject.function is vars(function).get("__wrapped__") else None
 
 
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _UNBOUND
+def _data_digest(state: Any) -> bytes:
+    return bytes.fromhex(value_digest(state))

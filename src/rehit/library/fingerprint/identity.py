@@ -1,225 +1,233 @@
-"""What a key says about a function and about a call's arguments."""
+"""A function's identity at each call: its code and all that it captures, without its own side effects."""
 
-import functools
-import hashlib
-import inspect
-import io
+import asyncio
 import os
-import pathlib
 import threading
-import weakref
-from collections.abc import Callable, Collection
-from typing import Any
-
-from blake3 import blake3
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
 
 from rehit.core.errors import ConfigError
-from rehit.library.fingerprint import FunctionFingerprint, UnstableValueError, ValueHasher, value_digest
-from rehit.library.fingerprint.origins import qualified_name
+from rehit.library import reads
+from rehit.library.fingerprint import origins
+from rehit.library.fingerprint.effects import Effects
+from rehit.library.fingerprint.functions import CodeWalk, value_digest
+from rehit.library.fingerprint.graph import Node, Rules, Subject
 from rehit.library.fingerprint.sdk_adapter import describe_client
-from rehit.library.fingerprint.values import Describe
+from rehit.library.fingerprint.usage import Usage
+from rehit.library.fingerprint.values import Describe, UnstableValueError
 from rehit.library.notices import warn
 
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+VERSIONED = Rules(code=False, unhashable=False)
 
-# The identities of the memoised functions that were given a version.
-versioned: "weakref.WeakKeyDictionary[Callable[..., Any], str]" = weakref.WeakKeyDictionary()
+_MAX_REMEMBERED_READS = 256
+_CALLED = frozenset({("__call__",)})
+
+_running: ContextVar[tuple["Tracker", ...]] = ContextVar("running", default=())
+_lock = threading.RLock()  # held to record side effects, and never while the program's code runs
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def describe_captured(value: Any) -> Any:
-    """Keys an SDK client by its service and account, and a versioned function by its version."""
-    return versioned.get(value) if inspect.isfunction(value) else describe_client(value)
+class Snapshot(NamedTuple):
+    holds: Callable[[], bool]  # whether the snapshot is still true
+    digest: str
+    unstable: list[str]
+    words: set[str]
+    usages: list[Usage]
+    kept: dict[Any, Any]
+    effects: Effects
 
 
-def describe_argument(value: Any) -> Any:
-    """Keys a file by its current content."""
-    if isinstance(value, pathlib.Path):
+class Tracker:
+    """Keeps the hash of whatever `root` walks up to date. It is hashed again only when something changes."""
+
+    def __init__(
+        self,
+        name: str,
+        root: Callable[[CodeWalk], Node],
+        rules: Rules,
+        home: str,
+        describe: Describe | None = None,
+        usages: Sequence[Usage] = (),
+    ) -> None:
+        self.name, self.rules, self.home = name, rules, home
+        self.runs: list[Run] = []
+        self.keeps_results = False
+        self.earlier_reads: set[str] = set()
+        self._root, self._usages = root, usages
+        self._describe = describe_client if describe is None else _either(describe, describe_client)
+        self._snapshot: Snapshot | None = None
+
+    def current(self) -> Snapshot:
+        snapshot = self._snapshot
+        if snapshot is not None and snapshot.holds():
+            return snapshot
+        for outer in _running.get():  # what they have changed so far must be on record first
+            if outer is not self:
+                outer._update()
+        return self._update()
+
+    def _update(self, may_import: bool = True) -> Snapshot:
+        while (old := self._snapshot) is None or not old.holds():
+            walk = CodeWalk(self.rules, self.home, self._describe, old.kept if old else None)
+            walk.may_import = may_import
+            with reads.unrecorded():
+                root = Node(b"", {"": self._root(walk)}, self.rules)
+            with _lock:
+                if self._snapshot is not old:
+                    continue
+                effects = Effects(self.name, root, [*walk.usages, *self._usages])
+                if old and (runs := self.runs.copy()):
+                    effects.record_since(old.effects, all(run.is_alone for run in runs) and _is_alone())
+                digest = self._digest_of(effects.digest(), walk.words)
+                unstable = root.complaints(effects.stand_ins)
+                new = Snapshot(
+                    walk.watch.holds, digest, unstable, walk.words, walk.usages, walk.kept, effects
+                )
+                self.keeps_results |= walk.keeps_results or effects.fills_a_cache
+                self._snapshot = new
+            self._report(unstable)
+            return new
+        return old
+
+    def _digest_of(self, captured: bytes, words: set[str]) -> str:
+        return captured.hex()
+
+    def _report(self, unstable: list[str]) -> None:
+        pass
+
+
+class FunctionIdentity(Tracker):
+    """Identifies a function, or any object, in keys. Ask for `digest` at each call, and compute in a `Run`.
+
+    A `version` stands for the code and for what cannot be hashed; plain captured values still count.
+    Without one, what cannot be hashed equals only itself, and a warning names `option` as the way out.
+    `also` is another function that counts, and `rules` replaces what a version stands for. The package
+    `home` is read as the program's own code even if it is installed.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        version: object = None,
+        *,
+        also: Any = None,
+        option: str = "version",
+        describe: Describe | None = None,
+        warns: bool = True,
+        rules: Rules | None = None,
+        counts_defaults: bool = True,
+        home: str = "",
+    ) -> None:
+        rules = rules or (Rules() if version is None else VERSIONED)
         try:
-            if not value.is_file():
-                return None
-            with value.open("rb") as file:
-                return "path", str(value), _content_digest(file)
-        except OSError:
-            return None
-    if isinstance(value, io.BytesIO | io.BufferedReader) and not value.closed and value.seekable():
-        position = value.tell()
-        value.seek(0)
-        digest = _content_digest(value)
-        value.seek(position)
-        return "file", position, digest
-    return describe_captured(value)
+            outline = origins.outline(function) if rules.names else None
+            self._label = value_digest((outline, version))
+        except UnstableValueError as error:
+            raise ConfigError(f"{option} must be plain data, such as text, but it holds {error}") from None
+        self.subject = Subject(function, None if version is None else self._label, rules)
 
+        def root(walk: CodeWalk) -> Node:
+            walk.without_defaults = None if counts_defaults or rules.code else function
+            parts = {"the function": walk.node(function, _CALLED if callable(function) else frozenset({()}))}
+            if also is not None and rules.code:
+                parts["validate"] = walk.node(also)
+            return Node(b"", parts, rules)
 
-def argument_digest(value: Any, subject: str, describe: Describe = describe_argument) -> str:
-    try:
-        return value_digest(value, describe)
-    except UnstableValueError as error:
-        raise UnstableValueError(
-            f"{subject} has no stable key: it holds {error}. "
-            "Pass plain data, or give the class a __cache_key__() method."
-        ) from None
+        super().__init__(origins.qualified_name(function), root, rules, home, describe)
+        self._option, self._warns = option, warns
+        self._reported: set[str] = set()
+        # An early look, for the warning. An import now could meet a module that is half loaded.
+        self._update(may_import=False)
 
-
-def _content_digest(file: Any) -> bytes:
-    return hashlib.file_digest(file, blake3).digest()  # type: ignore[type-var]
-
-
-def _outline(function: Any) -> Any:
-    """What tells a function from another of the same version: its name, and whatever is bound to it."""
-    if isinstance(function, functools.partial):
-        keywords = {name: _digest_if_stable(value) for name, value in sorted(function.keywords.items())}
-        return _outline(function.func), [_digest_if_stable(value) for value in function.args], keywords
-    name = qualified_name(function)
-    if name.endswith("<lambda>") and (code := getattr(inspect.unwrap(function), "__code__", None)):
-        constants = list(map(_digest_if_stable, code.co_consts))
-        return name, code.co_code, code.co_names, code.co_freevars, constants
-    owner = getattr(function, "__self__", None if hasattr(function, "__qualname__") else function)
-    return name, _digest_if_stable(owner)
-
-
-def _digest_if_stable(value: Any) -> str | None:
-    try:
-        return None if inspect.ismodule(value) else value_digest(value, describe_captured)
-    except UnstableValueError:
-        return None
-
-
-class FunctionIdentity:
-    """Identifies a function in keys: by name and version, or else by name, code and captured values."""
-
-    def __init__(self, function: Any, version: object, *, also: Any = None, option: str = "version") -> None:
-        self.name = qualified_name(function)
-        self._option = option
-        self._lock = threading.RLock()
-        self._digest = ""
-        self._num_reported = 0
-        if version is not None:
-            try:
-                self._digest = value_digest((_outline(function), version))
-            except UnstableValueError as error:
-                raise ConfigError(f"version must be plain data, such as text, but it holds {error}") from None
-            return
-        parts = [function] if also is None else [function, also]
-        self._fingerprints = [FunctionFingerprint(part, describe_captured) for part in parts]
-        self._report()
+    @property
+    def unstable(self) -> list[str]:
+        """What the function captures that has no stable hash."""
+        return self.current().unstable
 
     def digest(self) -> str:
-        if not self._digest:
-            with self._lock:
-                if not self._digest:
-                    digests = [fingerprint.finish() for fingerprint in self._fingerprints]
-                    # What could not be hashed may differ in the next process, or the next closure.
-                    salt = os.urandom(16) if self._unstable() else b""
-                    self._digest = value_digest((self.name, digests, salt))
-                    self._report()
-        return self._digest
+        return self.current().digest
 
-    def _unstable(self) -> list[str]:
-        return [complaint for fingerprint in self._fingerprints for complaint in fingerprint.unstable]
+    def start(self) -> "Run":
+        return Run([(self, self.digest())])
 
-    def _report(self) -> None:
-        unstable = self._unstable()
-        if len(unstable) > self._num_reported:
-            self._num_reported = len(unstable)
+    def _digest_of(self, captured: bytes, words: set[str]) -> str:
+        # A version and nothing else gives the key of release 0.1.0, which did not note what was read.
+        is_bare = not captured and words.isdisjoint(("open", "getenv", "environ", "read_text", "read_bytes"))
+        return self._label if is_bare else value_digest((self._label, captured))
+
+    def _report(self, unstable: list[str]) -> None:
+        if self._warns and not self._reported.issuperset(unstable):
+            self._reported.update(unstable)
             warn(
                 f"{self.name} captures what has no stable hash: {', '.join(unstable[:3])}. Its results are "
-                f'reused only until this process ends. To keep them, pass {self._option}="…" and change '
-                "that whenever the results would."
+                "reused only with the same object, until this process ends. To keep them, pass "
+                f'{self._option}="…" and change that whenever the results would.'
             )
 
 
-def _signature_of(function: Callable[..., Any]) -> tuple[inspect.Signature, bool]:
-    """The signature, and whether it is borrowed from beneath a decorator, which may add or fill arguments."""
-    try:
-        declared = inspect.signature(function)
-    except ValueError:  # some built-in functions have none
-        return inspect.signature(lambda *args, **kwargs: None), False
-    try:
-        own = inspect.signature(function, follow_wrapped=False)
-    except ValueError:  # a compiled wrapper, such as functools.cache
-        return declared, True
-    if all(item.kind is not item.VAR_POSITIONAL for item in own.parameters.values()):
-        return own, False
-    return declared, list(own.parameters) != list(declared.parameters)
+class Run:
+    """One computation. Enter it whenever the function's code runs, and `finish` it before storing a result.
+
+    `seen` holds each tracker with the digest that the key has. `texts` may name files that are read.
+    """
+
+    def __init__(self, seen: Sequence[tuple[Tracker, str]], texts: Iterable[str] = ()) -> None:
+        self.digest = seen[0][1]
+        self.is_alone = False
+        self._seen = seen
+        self._trackers = tuple(tracker for tracker, _ in seen)
+        words = set(texts).union(*(tracker.current().words for tracker in self._trackers))
+        self._recorder = reads.Recorder(words, partial(origins.is_own, home=self._trackers[0].home))
+        self._is_sound = True
+
+    def __enter__(self) -> None:
+        for tracker, digest in self._seen:
+            self._is_sound &= tracker.current().digest == digest
+        self.is_alone = _is_alone()
+        for tracker in self._trackers:
+            tracker.runs.append(self)
+        self._outer = _running.get()
+        _running.set(tuple(dict.fromkeys((*self._outer, *self._trackers))))
+        self._recorder.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._recorder.stop()
+        _running.set(self._outer)
+        try:
+            for tracker, digest in self._seen:
+                self._is_sound &= tracker.current().digest == digest
+        finally:
+            for tracker in self._trackers:
+                tracker.runs.remove(self)
+
+    def finish(self) -> reads.Reads | None:
+        """What the function read; or None if an input changed meanwhile, so that no key fits the result."""
+        # A file that the program keeps in memory is read by the first call only, and matters to all.
+        keepers = [tracker for tracker in self._trackers if tracker.keeps_results]
+        found = self._recorder.finish(set().union(*(tracker.earlier_reads for tracker in keepers)))
+        for tracker in keepers:
+            if found and len(tracker.earlier_reads) < _MAX_REMEMBERED_READS:
+                tracker.earlier_reads |= set(found.names)
+        return found if self._is_sound else None
 
 
-class Arguments:
-    """Names each argument of a call, so that `f(1)`, `f(x=1)` and a default of 1 share a key."""
-
-    def __init__(self, function: Callable[..., Any], ignore: Collection[str] = ()) -> None:
-        self._function_name = qualified_name(function)
-        self._signature, self._is_borrowed = _signature_of(function)
-        parameters = self._signature.parameters
-        self._keywords = next(
-            (item.name for item in parameters.values() if item.kind is item.VAR_KEYWORD), ""
+def _is_alone() -> bool:
+    """Whether no other thread or task of the program could change a value."""
+    if (
+        sum(
+            not thread.name.startswith("rehit-") or "batch" in thread.name for thread in threading.enumerate()
         )
-        self._ignore = frozenset([ignore] if isinstance(ignore, str) else ignore)
-        if not self._keywords and (unknown := self._ignore - parameters.keys()):
-            raise ConfigError(
-                f"ignore names {min(unknown)!r}, which is no parameter of {self._function_name}"
-            )
-        is_simple = not self._ignore and all(item.kind in _POSITIONAL for item in parameters.values())
-        self._simple_names = tuple(parameters) if is_simple and not self._is_borrowed else None
-        self._defaults = {name: item.default for name, item in parameters.items()}
+        > 1
+    ):
+        return False
+    try:
+        return len(asyncio.all_tasks()) <= 1
+    except RuntimeError:  # no event loop is running
+        return True
 
-    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if (named := self._bound_quickly(args, kwargs)) is not None:
-            return named
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            if self._is_borrowed:
-                return {"*": args} | self._named_keywords(kwargs)
-            raise TypeError(f"{self._function_name}(): {error}") from None
-        if not self._is_borrowed:
-            bound.apply_defaults()
-        named = {name: value for name, value in bound.arguments.items() if name not in self._ignore}
-        keywords = named.pop(self._keywords, {})
-        return named | self._named_keywords(keywords)
 
-    def _named_keywords(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        return {f"**{name}": keywords[name] for name in sorted(keywords.keys() - self._ignore)}
-
-    def _bound_quickly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-        """`Signature.bind` would take a third of a hit's time. Returns None if the call needs it."""
-        names = self._simple_names
-        if names is None or len(args) > len(names):
-            return None
-        named, num_used = dict(zip(names, args, strict=False)), 0
-        for name in names[len(args) :]:
-            num_used += name in kwargs
-            if (value := kwargs.get(name, self._defaults[name])) is inspect.Parameter.empty:
-                return None
-            named[name] = value
-        return named if num_used == len(kwargs) else None
-
-    def has_a_file_changed(self, named: dict[str, Any], digest: str) -> bool:
-        """Whether a file among the arguments has changed since they were hashed to `digest`."""
-        names_a_file = False
-
-        def describe(value: Any) -> Any:
-            nonlocal names_a_file
-            names_a_file |= isinstance(value, pathlib.Path) and os.path.isfile(value)
-            return describe_argument(value)
-
-        try:
-            return self.digest(named, describe) != digest and names_a_file
-        except Exception:  # the function has closed or spoilt another argument
-            return names_a_file
-
-    def digest(self, named: dict[str, Any], describe: Describe = describe_argument) -> str:
-        hasher = ValueHasher(describe)
-        for name, value in named.items():
-            hasher.add(name)
-            try:
-                hasher.add(value)
-            except UnstableValueError as error:
-                if value is not self._defaults.get(name):  # a default is part of the function's identity
-                    name = name.removeprefix("**")
-                    raise UnstableValueError(
-                        f"argument {name!r} of {self._function_name} has no stable key: it holds {error}. "
-                        "Pass plain data or give the class a __cache_key__() method; or, if the result does "
-                        f"not depend on it, leave it out with ignore=[{name!r}]."
-                    ) from None
-                hasher.add(...)
-        return hasher.hexdigest()
+def _either(first: Describe, second: Describe) -> Describe:
+    return lambda value: second(value) if (described := first(value)) is None else described

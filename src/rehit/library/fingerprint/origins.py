@@ -1,30 +1,20 @@
-"""Tells a program's own code, which is hashed in full, from installed code, which is hashed by name.
+"""Tells a program's own code, which is hashed in full, from installed code, which is hashed by name."""
 
-rehit counts as installed. So renaming a class or function that a user's function can hold, such as an
-embedder, changes that function's keys. A module that moves needs a line in `_NAMES_IN_KEYS`.
-"""
-
+import contextlib
+import functools
+import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from blake3 import blake3
+
+from rehit.library.fingerprint.values import Walker, plain_digest
+
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
-# These module names are part of the key format, so they stay fixed wherever the code lives.
-_NAMES_IN_KEYS = {
-    "rehit.kv.block": "rehit.kv.compression.block",
-    "rehit.library.cache": "rehit.cache.library.cache",
-    "rehit.library.functions.batch": "rehit.cache.library.batch",
-    "rehit.library.functions.memoize": "rehit.cache.library.memoize",
-    "rehit.library.notices": "rehit.cache.library.notices",
-    "rehit.library.vectors.embedder": "rehit.cache.library.embedder",
-    "rehit.library.vectors.folders": "rehit.cache.library.folders",
-    "rehit.library.vectors.retriever": "rehit.cache.library.retriever",
-}
-
-
-def name_in_keys(module_name: str | None) -> str | None:
-    return _NAMES_IN_KEYS.get(module_name or "", module_name)
 
 
 def package_of(module_name: str | None) -> str:
@@ -49,16 +39,100 @@ def globals_of(module_name: str | None) -> Mapping[str, Any]:
     return getattr(sys.modules.get(module_name or ""), "__dict__", None) or {"__name__": module_name}
 
 
+def is_own(namespace: Mapping[str, Any], home: str) -> bool:
+    """Whether a module is the program's. The package `home` is, even if the program is installed."""
+    package = package_of(namespace.get("__name__"))
+    is_home = package == home and package not in ("", "rehit") and package not in sys.stdlib_module_names
+    return is_home or not is_installed(namespace)
+
+
+def calling_package() -> str:
+    """The package of the code that is calling rehit."""
+    frame = inspect.currentframe()
+    while frame is not None and package_of(frame.f_globals.get("__name__")) == "rehit":
+        frame = frame.f_back
+    return package_of(frame.f_globals.get("__name__")) if frame else ""
+
+
+def unloaded_globals(package: str) -> Mapping[str, Any]:
+    """Enough of a package's globals to tell where it lies, without importing it."""
+    if package in sys.modules:
+        return globals_of(package)
+    if (spec := importlib.util.find_spec(package)) is None:
+        raise ImportError(package)
+    path = spec.origin if spec.has_location else None
+    return {"__name__": package, "__file__": path, "__path__": spec.submodule_search_locations or ()}
+
+
 def release_of(module_name: str | None) -> str:
     """The version of an installed package. rehit's own is left out, so that entries outlive upgrades."""
     package = package_of(module_name)
-    return "" if package == "rehit" else str(globals_of(package).get("__version__", ""))
+    version = globals_of(package).get("__version__") if package != "rehit" else ""
+    return distribution_release(package) if version is None else str(version)
+
+
+@functools.cache
+def distribution_release(package: str) -> str:
+    """The version that the installer recorded or, if there is none, a hash of the package's source."""
+    if package in ("", "rehit") or package in sys.stdlib_module_names:
+        return ""
+    from importlib import metadata
+
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    if names := _distributions().get(package):
+        return " ".join(sorted(set(map(metadata.version, names))))
+    try:
+        found = unloaded_globals(package)
+        files = [file for folder in found.get("__path__", ()) for file in Path(folder).rglob("*.py")]
+        sources = sorted(files or [Path(found["__file__"])])
+        return plain_digest([blake3(file.read_bytes()).digest() for file in sources]).hex()
+    except (ImportError, OSError, KeyError, TypeError, ValueError):  # it has no files
+        return ""
+
+
+@functools.cache
+def _distributions() -> Mapping[str, list[str]]:
+    from importlib import metadata
+
+    return metadata.packages_distributions()
+
+
+def installed_class_digest(kind: type) -> str:
+    """Stored keys of arrays, tensors and paths depend on this exact form."""
+    walker = Walker()
+    walker.add("the function")
+    walker._write(b"#0;")
+    walker.add(qualified_name(kind))
+    walker.add(release_of(kind.__module__))
+    return walker.hexdigest()
+
+
+def outline(function: Any) -> Any:
+    """What tells a function from another where code does not count: its name, or a lambda's code.
+
+    Stored keys of functions with a version depend on this exact form.
+    """
+    if isinstance(function, functools.partial):
+        return outline(function.func)
+    name = function.__name__ if inspect.ismodule(function) else qualified_name(function)
+    if name.endswith("<lambda>") and (code := getattr(inspect.unwrap(function), "__code__", None)):
+        constants = [_constant_digest(constant) for constant in code.co_consts]
+        return name, code.co_code, code.co_names, code.co_freevars, constants
+    return name, _constant_digest(None)
+
+
+def _constant_digest(constant: Any) -> str | None:
+    is_plain = isinstance(constant, str | bytes | int | float | None)
+    if isinstance(constant, tuple | frozenset):
+        is_plain = all(isinstance(item, str | bytes | int | float | None) for item in constant)
+    return plain_digest(constant).hex() if is_plain else None
 
 
 def module_label(module_name: str | None) -> str:
     """A module's name in keys. A script gets its file's name, whether run, imported or spawned."""
     if module_name not in ("__main__", "__mp_main__"):
-        return name_in_keys(module_name) or ""
+        return module_name or ""
     namespace = globals_of(module_name)
     if spec := namespace.get("__spec__"):
         return str(spec.name)
@@ -66,5 +140,7 @@ def module_label(module_name: str | None) -> str:
 
 
 def qualified_name(value: Any) -> str:
+    if isinstance(value, functools.partial):
+        return qualified_name(value.func)
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{module_label(getattr(named, '__module__', None))}.{named.__qualname__}"

@@ -21,8 +21,10 @@ from blake3 import blake3
 
 from rehit.core.errors import InputError
 from rehit.library.fingerprint.foreign import describe_foreign
+from rehit.library.fingerprint.tables import describe_table
 
 MAX_DEPTH = 100
+_UNKNOWN = object()
 
 # Returns plain data that stands for a value, or None to leave the value to the usual rules.
 Describe = Callable[[Any], Any]
@@ -102,11 +104,15 @@ class Walker:
             self._add_set(value, depth)
         elif isinstance(value, _CODE):
             self._add_code(value, depth)
+        elif (state := _state(value)) is _UNKNOWN:
+            self._add_object(value, depth)
         else:
-            state = _state(value)
             self._write(b"o")
             self._add_code(kind, depth)
             self.add(state, depth)
+
+    def _add_object(self, value: Any, depth: int) -> None:
+        raise UnstableValueError(f"an object of type {type(value).__qualname__}")
 
     def _add_set(self, items: Collection[Any], depth: int) -> None:
         write, encoded = self._write, []
@@ -121,39 +127,59 @@ class Walker:
         write(b"%b%d:%b" % (b"e" if type(items) is set else b"E", len(encoded), b"".join(sorted(encoded))))
 
 
+def plain_digest(value: Any) -> bytes:
+    """The hash of data that holds no function or class."""
+    walker = Walker()
+    walker.add(value)
+    return walker._hash.digest(20)
+
+
 def _state(value: Any) -> Any:
     """Simpler data that, together with the value's class, identifies the value."""
-    kind = type(value)
-    if hasattr(kind, "__cache_key__"):
+    if hasattr(type(value), "__cache_key__"):
         return value.__cache_key__()
-    if kind in _PRINTED:
+    for find in (fixed_state, _record_state):
+        if (state := find(value)) is not None:
+            return state
+    content = builtin_content(value)
+    return _UNKNOWN if content is None else (content, attributes_of(value))
+
+
+def fixed_state(value: Any) -> Any:
+    """The state of a value whose type rehit knows, or None."""
+    if type(value) in _PRINTED:
         return repr(value)
     if isinstance(value, enum.Enum):
         return value.name, value.value
-    for find in (describe_foreign, _record_state, _standard_state):
+    for find in (describe_table, describe_foreign, _standard_state):
         if (state := find(value)) is not None:
             return state
-    if (content := _builtin_content(value)) is not None:
-        return content, attributes_of(value)
-    raise UnstableValueError(f"an object of type {kind.__qualname__}")
+    return None
 
 
-def _builtin_content(value: Any) -> Any:
+def builtin_content(value: Any) -> Any:
     for base, plain in _BUILTIN_BASES:
         if isinstance(value, base):
             return plain(value)
     return None
 
 
+def slot_names(kind: type) -> list[str]:
+    # Pydantic and attrs use slots for bookkeeping and for cached properties.
+    return [
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base) and "__attrs_attrs__" not in vars(base)
+        if not base.__module__.startswith("pydantic.")
+        for name, item in vars(base).items()
+        if type(item) is types.MemberDescriptorType
+    ]
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     """An object's attributes, from its dict and its slots, without cached properties."""
     kind, found = type(value), dict(getattr(value, "__dict__", ()))
-    for base in kind.__mro__:
-        # Pydantic and attrs use slots for bookkeeping and for cached properties.
-        is_generated = base.__module__.startswith("pydantic.") or "__attrs_attrs__" in vars(base)
-        if "__slots__" in vars(base) and not is_generated:
-            slots = (name for name, item in vars(base).items() if type(item) is types.MemberDescriptorType)
-            found |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    found |= {name: getattr(value, name) for name in slot_names(kind) if hasattr(value, name)}
     return {
         name: item
         for name, item in found.items()
@@ -174,7 +200,7 @@ def _record_state(value: Any) -> Any:
         return fields, given, value.__pydantic_extra__, value.__pydantic_private__
     # What `__post_init__` set is state too.
     others = {name: item for name, item in attributes_of(value).items() if name not in fields}
-    return fields, others, _builtin_content(value)
+    return fields, others, builtin_content(value)
 
 
 def is_pydantic_model(kind: type) -> bool:

@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rehit.core.errors import InputError
-from rehit.library.checks import checked_count
-from rehit.library.functions.memoize import AsyncMemo, Invocation, Memo, SyncMemo
+from rehit.library.checks import checked_count, is_disabled
+from rehit.library.functions.memo import Invocation, Memo
+from rehit.library.functions.memoize import AsyncMemo, SyncMemo
 from rehit.library.functions.results import MISSING
 
 
@@ -20,12 +21,19 @@ class _Batch:
     def __init__(self, memo: Memo, items: Iterable[Any], shared: dict[str, Any]) -> None:
         if isinstance(items, str | bytes) or not isinstance(items, Iterable):
             raise InputError(f"batch takes a list of items, not one {type(items).__name__}")
-        self._memo = memo
-        self._calls = [memo.prepare((item,), shared) for item in items]
+        self._memo, self.is_cached = memo, not is_disabled()
+        self._calls = [
+            memo.prepare((item,), shared)
+            if self.is_cached
+            else Invocation((item,), shared, {}, [], str(row), 0)
+            for row, item in enumerate(items)
+        ]
         self._firsts = {call.key: call for call in reversed(self._calls)}
         self._results: dict[str, Any] = {}
 
     def missing(self) -> list[Invocation]:
+        if not self.is_cached:
+            return self._calls
         calls = [call for call in self._calls if self._firsts[call.key] is call]
         for call, entry in zip(calls, self._memo.section.get_many([call.key for call in calls]), strict=True):
             call.started = time.perf_counter()
@@ -47,9 +55,10 @@ def run_batch(memo: SyncMemo, items: Iterable[Any], /, *, workers: int = 8, **sh
     """`[function(item, **shared) for item in items]`. If an item raises, the others are still stored."""
     workers, batch = checked_count("workers", workers), _Batch(memo, items, shared)
     missing = batch.missing()
+    compute = memo.missed if batch.is_cached else lambda call: memo.function(*call.args, **call.kwargs)
     pool = ThreadPoolExecutor(workers, thread_name_prefix="rehit-batch")
     try:
-        futures = [pool.submit(contextvars.copy_context().run, memo.missed, call) for call in missing]
+        futures = [pool.submit(contextvars.copy_context().run, compute, call) for call in missing]
         pool.shutdown()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
@@ -66,7 +75,7 @@ async def run_async_batch(
 
     async def compute(call: Invocation) -> Any:
         async with slots:
-            return await memo.missed(call)
+            return await (memo.missed(call) if batch.is_cached else memo.called(call.args, call.kwargs))
 
     tasks = [asyncio.ensure_future(compute(call)) for call in missing]
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -6,12 +6,14 @@ import decimal
 import fractions
 import pathlib
 import sys
+import types
 import uuid
 import zoneinfo
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rehit.library.fingerprint.foreign import is_instance, may_have_frames, tensor_bytes
+from rehit.library.fingerprint.tables import build_table, table_kind, table_state
 
 
 class FixedType(NamedTuple):
@@ -32,7 +34,7 @@ def find(value: Any) -> FixedType | None:
         return _TENSOR
     if is_instance(value, "PIL.Image", "Image") and not may_have_frames(value):
         return _PICTURE
-    return None
+    return _TABLE if table_kind(value) else None
 
 
 def _pairs(mapping: Any) -> list[list[Any]]:
@@ -64,6 +66,8 @@ def _defaults_state(value: Any) -> list[Any]:
 
 
 def _array_state(array: Any) -> list[Any]:
+    if array.dtype.kind == "O":
+        return ["O", list(array.shape), array.ravel().tolist()]
     if array.dtype.kind not in "biufcmMSU":
         raise TypeError(f"an array has dtype {array.dtype}")
     return [array.dtype.str, list(array.shape), array.tobytes()]
@@ -73,6 +77,8 @@ def _array(state: list[Any]) -> Any:
     import numpy
 
     dtype, shape, data = state
+    if dtype == "O":
+        return numpy.fromiter(data, object, len(data)).reshape(shape)
     return numpy.frombuffer(data, dtype).reshape(shape).copy()
 
 
@@ -118,6 +124,7 @@ _STANDARD: dict[type, FixedType] = {
     int: FixedType("int", hex, lambda text: int(text, 16)),
     complex: FixedType("complex", lambda value: [value.real, value.imag], lambda state: complex(*state)),
     bytearray: FixedType("bytearray", bytes, bytearray),
+    types.SimpleNamespace: FixedType("namespace", vars, lambda state: types.SimpleNamespace(**state)),
     range: FixedType("range", lambda span: [span.start, span.stop, span.step], lambda state: range(*state)),
     collections.OrderedDict: FixedType("ordered", _pairs, collections.OrderedDict),
     collections.Counter: FixedType("counter", _pairs, lambda state: collections.Counter(dict(state))),
@@ -150,5 +157,8 @@ _ARRAY = FixedType("array", _array_state, _array)
 _ARRAY_SCALAR = FixedType("array-scalar", _array_state, lambda state: _array(state)[()])
 _TENSOR = FixedType("tensor", _tensor_state, _tensor)
 _PICTURE = FixedType("picture", _picture_state, _picture)
+_TABLE = FixedType("table", table_state, build_table)
 
-BY_LABEL = {fixed.label: fixed for fixed in (*_STANDARD.values(), _ARRAY, _ARRAY_SCALAR, _TENSOR, _PICTURE)}
+BY_LABEL = {
+    fixed.label: fixed for fixed in (*_STANDARD.values(), _ARRAY, _ARRAY_SCALAR, _TENSOR, _PICTURE, _TABLE)
+}

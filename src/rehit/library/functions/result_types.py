@@ -1,4 +1,4 @@
-"""The classes that a stored result may hold. They are reached from an annotation, never imported by name."""
+"""Names the classes in a stored result, and finds them again."""
 
 import contextlib
 import enum
@@ -8,18 +8,21 @@ import typing
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rehit.library.fingerprint.origins import qualified_name
-from rehit.library.fingerprint.values import field_names
+from rehit.library.fingerprint.origins import calling_package, qualified_name
+from rehit.library.functions import loaded_types
 
 
 class ResultTypes:
-    """The record and enum classes in some annotations, those in their fields, and their subclasses."""
+    """Names the classes in results. Of two with one name, the one that the annotations lead to wins."""
 
-    def __init__(self, annotations: Callable[[], Iterable[Any]], names: dict[str, Any] | None = None) -> None:
-        self._annotations = annotations
-        self._names = names or {}
-        self._by_label: dict[str, type | None] = {}
-        self._labels: dict[type, str] = {}
+    def __init__(
+        self,
+        annotations: Callable[[], Iterable[Any]] = tuple,
+        names: dict[str, Any] | None = None,
+        home: str = "",
+    ) -> None:
+        self._annotations, self._names, self._home = annotations, names or {}, home
+        self._stored: dict[str, type] = {}  # the classes of the results that this process has stored
 
     @classmethod
     def returned_by(cls, function: Callable[..., Any]) -> "ResultTypes":
@@ -33,23 +36,44 @@ class ResultTypes:
                 return [_resolved(inspect.signature(function).return_annotation, scope)]
             return []
 
-        return cls(annotations, names)
+        return cls(annotations, names, calling_package())
 
-    def label_of(self, kind: type) -> str | None:
-        if kind not in self._labels:
-            self._discover()
-        label = self._labels.get(kind)
-        return label if label and self._by_label.get(label) is kind else None
+    def label_of(self, kind: type) -> Any:
+        """The class as plain data, or None if its instances cannot be stored."""
+        if getattr(kind, "__pydantic_generic_metadata__", {}).get("origin"):
+            return loaded_types.spelling(kind, self.label_of)
+        if label := self._label(kind):
+            self._stored[label] = kind
+        return label
 
-    def named(self, label: str) -> type | None:
-        if label not in self._by_label:
-            self._discover()
-        return self._by_label.get(label)
+    def class_of(self, stored: Any) -> Any:
+        """The inverse of `label_of`. Raises LookupError if the class is not there, or has changed."""
+        return loaded_types.spelt(stored, self._named)
 
-    def _discover(self) -> None:
-        """Find the classes again. This runs for every unknown class, which may have been defined since."""
-        by_label: dict[str, type | None] = {}
-        labels: dict[type, str] = {}
+    def _label(self, kind: type) -> str | None:
+        return loaded_types.label(kind, self._home)
+
+    def _named(self, label: str) -> type | None:
+        name = label.rpartition("(")[0] or label
+        # The module is asked each time, since a notebook may have defined the class again.
+        if (kind := loaded_types.in_a_module(name)) is not None:
+            if kind is self._stored.get(label) or self._label(kind) == label:
+                self._stored[label] = kind
+                return kind  # type: ignore[no-any-return]
+            if label not in self._stored:
+                return None
+        if label not in self._stored:
+            annotated = self._discover()
+            kinds = [kind for kind in annotated.values() if qualified_name(kind) == name]
+            kinds = kinds or [kind for kind in self._names.values() if qualified_name(kind) == name]
+            kinds = [kind for kind in kinds or loaded_types.anywhere(name) if self._label(kind) == label]
+            if len(kinds) == 1:
+                self._stored[label] = kinds[0]
+        return self._stored.get(label)
+
+    def _discover(self) -> dict[str, type]:
+        """The classes in the annotations, those in their fields, and their subclasses."""
+        by_label: dict[str, type] = {}
         direct, seen = list(self._annotations()), set()
         inherited: list[Any] = []
         while direct or inherited:
@@ -58,20 +82,19 @@ class ResultTypes:
                 if kind in seen:
                     continue
                 seen.add(kind)
-                label = _label(kind)
+                label = self._label(kind)
                 if label is None:
                     if inspect.isabstract(kind) and not kind.__module__.startswith("collections"):
                         inherited += kind.__subclasses__()
                 else:
-                    labels[kind] = label
                     # Of two subclasses with one name, such as a notebook cell run twice, the later wins.
                     by_label.setdefault(label, kind)
                     inherited += type.__subclasses__(kind)
                 (direct if is_direct else inherited).extend(self._field_annotations(kind))
-        self._by_label, self._labels = by_label, labels
+        return by_label
 
     def _field_annotations(self, kind: type) -> Iterator[Any]:
-        if _label(kind) is None and not (issubclass(kind, dict) and hasattr(kind, "__total__")):
+        if self._label(kind) is None and not (issubclass(kind, dict) and hasattr(kind, "__total__")):
             return
         yield from (field.annotation for field in getattr(kind, "__pydantic_fields__", {}).values())
         for base in kind.__mro__:
@@ -79,14 +102,6 @@ class ResultTypes:
                 scope = getattr(sys.modules.get(base.__module__), "__dict__", {})
                 for annotation in inspect.get_annotations(base).values():
                     yield _resolved(annotation, scope, self._names | {kind.__name__: kind})
-
-
-def _label(kind: type) -> str | None:
-    """A class's name and field names, so that a result stored before the class changed is a miss."""
-    if issubclass(kind, enum.Enum):
-        return qualified_name(kind)
-    names = getattr(kind, "_fields", None) if issubclass(kind, tuple) else field_names(kind)
-    return None if names is None else f"{qualified_name(kind)}({','.join(names)})"
 
 
 def _classes_in(annotation: Any) -> Iterator[type]:

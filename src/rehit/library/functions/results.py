@@ -6,6 +6,7 @@ plain state. A label selects from `fixed_types.BY_LABEL` or from `ResultTypes`, 
 
 import copy
 import enum
+from collections import deque
 from typing import Any, Final
 
 import msgspec
@@ -62,20 +63,17 @@ class ResultCodec:
             code, label, state = _FIXED, fixed.label, fixed.state(value)
         elif declared := self._types.label_of(kind):
             code, label, state = _DECLARED, declared, _state(value)
-        elif field_names(kind) is not None or isinstance(value, enum.Enum | tuple):
-            raise TypeError(f"it holds a {kind.__qualname__}. Name that class in the return annotation")
         else:
-            raise TypeError(f"it holds a {kind.__qualname__}. Return plain data, arrays or dataclasses")
+            raise TypeError(f"it holds a {kind.__qualname__}, which cannot be rebuilt from its attributes")
         return msgspec.msgpack.Ext(code, _encode([label, self._plain(state, depth)]))
 
     def _rebuild(self, code: int, data: memoryview) -> Any:
         label, state = self._decode(data)
         if code == _FIXED:
             return fixed_types.BY_LABEL[label].build(state)
-        kind = self._types.named(label) if code == _DECLARED else None
-        if kind is None:
-            raise LookupError(label)
-        return _build(kind, state)
+        if code != _DECLARED:
+            raise LookupError(code)
+        return _build(self._types.class_of(label), state)
 
 
 def _state(value: Any) -> Any:
@@ -85,7 +83,7 @@ def _state(value: Any) -> Any:
     attributes = attributes_of(value)
     if isinstance(value, tuple):
         return [list(value), attributes]
-    if isinstance(value, dict | list | set | str | int | float | BaseException):
+    if isinstance(value, dict | list | set | frozenset | deque | str | bytes | int | float | BaseException):
         raise TypeError(f"a {kind.__qualname__} has both fields and a built-in base")
     if is_pydantic_model(kind):
         given = sorted(value.__pydantic_fields_set__)

@@ -8,17 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from rehit.core.errors import InputError
 from rehit.library.fingerprint.foreign import is_instance
-from rehit.library.fingerprint.identity import argument_digest
 from rehit.library.section import Section
 from rehit.library.vectors import folders, profiles
 from rehit.library.vectors.encoders import Encoder
 from rehit.library.vectors.encoding import Matrix
-from rehit.library.vectors.vector_cache import Steps, T, VectorCache, compose
+from rehit.library.vectors.vector_cache import Steps, T, VectorCache, Work, compose
 
 if TYPE_CHECKING:
     from rehit.library.approximate.lookalikes import LookAlikes
-
-_HARMLESS_OPTIONS = ("batch_size", "show_progress_bar")
 
 
 @dataclass(eq=False, repr=False)
@@ -32,13 +29,10 @@ class BaseEmbedder:
     _lookalikes: "LookAlikes | None"
 
     def __cache_key__(self) -> object:
-        return self._encoder.identity(), self._role, self._match
+        return self._encoder.__cache_key__(), self._role, self._match
 
     def _vectors(self, options: dict[str, Any]) -> VectorCache:
-        counted = {name: options[name] for name in sorted(options) if name not in _HARMLESS_OPTIONS}
-        subject = f"one of the options {', '.join(counted)}"
-        identity = argument_digest((self._encoder.identity(), self._role, counted), subject)
-        return VectorCache(self._section, identity, self._lookalikes)
+        return VectorCache(self._section, self._encoder, self._role, options, self._lookalikes)
 
     def _embed(self, items: Any, /, **options: Any) -> Steps[Matrix]:
         is_single = isinstance(items, str | bytes | os.PathLike) or is_instance(items, "PIL.Image", "Image")
@@ -63,9 +57,13 @@ class Embedder(BaseEmbedder):
         *,
         name: str | None = None,
         max_chars: int = folders.MAX_CHUNK_CHARS,
+        have: Iterable[str] | None = None,
     ) -> folders.FolderSync:
-        """Embed a folder's text files in chunks. The `FolderSync` says what is new and what has vanished."""
-        return self._run(folders.sync(self._vectors({}), self._embed, folder, include, name, max_chars))
+        """Embed a folder's text files in chunks, and say which to add to an index and which to remove.
+
+        `have` is the ids that the index holds. Without it, the index is taken to hold the last sync's chunks.
+        """
+        return self._run(folders.sync(self._vectors({}), self._embed, folder, include, name, max_chars, have))
 
     def profile(self, user: str, history: Sequence[Any], *, decay: float = 0.9) -> Matrix:
         """The unit vector of a user's whole history, oldest first. Only new messages are folded in."""
@@ -74,7 +72,9 @@ class Embedder(BaseEmbedder):
     def _run(self, steps: Steps[T], /, **options: Any) -> T:
         wanted, result = _advance(steps, None)
         while wanted is not None:
-            wanted, result = _advance(steps, self._encoder.function(wanted, **options))
+            with wanted.running:
+                vectors = self._encoder.function(wanted.items, **options)
+            wanted, result = _advance(steps, vectors)
         return result  # type: ignore[no-any-return]
 
 
@@ -91,8 +91,11 @@ class AsyncEmbedder(BaseEmbedder):
         *,
         name: str | None = None,
         max_chars: int = folders.MAX_CHUNK_CHARS,
+        have: Iterable[str] | None = None,
     ) -> folders.FolderSync:
-        return await self._run(folders.sync(self._vectors({}), self._embed, folder, include, name, max_chars))
+        return await self._run(
+            folders.sync(self._vectors({}), self._embed, folder, include, name, max_chars, have)
+        )
 
     async def profile(self, user: str, history: Sequence[Any], *, decay: float = 0.9) -> Matrix:
         return await self._run(
@@ -102,12 +105,13 @@ class AsyncEmbedder(BaseEmbedder):
     async def _run(self, steps: Steps[T], /, **options: Any) -> T:
         wanted, result = await asyncio.to_thread(_advance, steps, None)
         while wanted is not None:
-            vectors = await self._encoder.function(wanted, **options)
+            with wanted.running:
+                vectors = await self._encoder.function(wanted.items, **options)
             wanted, result = await asyncio.to_thread(_advance, steps, vectors)
         return result  # type: ignore[no-any-return]
 
 
-def _advance(steps: Steps[Any], vectors: Any) -> tuple[list[Any] | None, Any]:
+def _advance(steps: Steps[Any], vectors: Any) -> tuple[Work | None, Any]:
     """The next items to embed, or else the job's result."""
     try:
         return steps.send(vectors), None

@@ -1,12 +1,12 @@
 """Keeps the vectors of a folder of documents or code up to date.
 
-A manifest in the store lists the chunks of the last sync. The manifest is pinned, because a sync needs it to
-report the chunks that were removed.
+A chunk's id covers its model, so an index's ids say exactly what it lacks. For callers who do not
+pass those, a pinned manifest in the store lists the chunks of the last sync.
 """
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -33,7 +33,7 @@ _SKIPPED_FOLDERS = ("__pycache__", "node_modules")
 
 @dataclass
 class Chunk:
-    id: str  # the same for as long as the file holds this text
+    id: str  # the same for as long as the file holds this text and the model is the same
     path: str  # within the folder, with forward slashes
     line: int
     text: str
@@ -44,14 +44,18 @@ class Chunk:
 class FolderSync:
     chunks: list[Chunk]  # all that the folder holds now
     added: list[Chunk]
-    removed: list[str]  # ids of chunks that the last sync had and this one has not
+    removed: list[str]  # ids that the index holds and the folder does not
     skipped: dict[str, str]  # why each file that could not be read was left out
     version: str  # changes when the chunks do; give it to a retriever
-    is_first: bool  # no earlier sync is on record, so an index built earlier must be rebuilt
+    is_first: bool  # what the index holds is unknown, so it must be emptied before `added` goes in
 
 
 class _Manifest(msgspec.Struct, tag=1, tag_field="format"):
     ids: dict[str, list[str]]  # by path
+
+
+class _Latest(msgspec.Struct, tag=1, tag_field="format"):
+    manifest: str  # the key of the latest sync's manifest, whatever its model
 
 
 def sync(
@@ -61,16 +65,15 @@ def sync(
     include: Sequence[str],
     name: str | None,
     max_chars: int,
+    have: Iterable[str] | None,
 ) -> Steps[FolderSync]:
     root, section = Path(folder).expanduser().resolve(), vectors.section
     if not root.is_dir():
         raise InputError(f"{folder} is not a folder")
     max_chars = checked_count("max_chars", max_chars, 16)
     patterns = [pattern.lower() for pattern in ([include] if isinstance(include, str) else include)]
+    held = None if have is None else _checked_ids(have)
     began_at = section.clock()
-    key = section.key(vectors.identity, "manifest", name or str(root), *sorted(patterns))
-    manifest = section.read(key, _Manifest)
-    before = manifest.ids if manifest else {}
 
     chunks: list[Chunk] = []
     skipped: dict[str, str] = {}
@@ -84,25 +87,53 @@ def sync(
         for chunk, vector in zip(batch, (yield from embed([chunk.text for chunk in batch])), strict=True):
             chunk.vector = vector
 
+    # Where the model reads files or variables, only its vectors show that it has changed.
+    by_vector = vectors.has_read_more([chunk.text for chunk in chunks[:1]])
+    for chunk in chunks:
+        chunk.id = value_digest((chunk.id, vectors.identity, by_vector and chunk.vector.tobytes()))[:32]
+
+    place = ("manifest", name or str(root), *sorted(patterns))
+    key, latest_key = section.key(vectors.identity, *place), section.key("latest", *place)
+    manifest = None if vectors.is_off else section.read(key, _Manifest)
+    before = manifest.ids if manifest else {}
     # A file that exists but cannot be read keeps its chunks.
     ids = {path: old for path, old in before.items() if _is_within(path, skipped)}
     for chunk in chunks:
         ids.setdefault(chunk.path, []).append(chunk.id)
-    old_ids = dict.fromkeys(id for listed in before.values() for id in listed)
-    new_ids = {id for listed in ids.values() for id in listed}
-    if manifest is None or ids != before:
-        section.store.put(
-            section.entry(key, msgspec.msgpack.encode(_Manifest(ids)), began_at, 0, pinned=True)
-        )
-        write_through(section.store)
+    old_ids, new_ids, is_known = _ids_in(before), _ids_in(ids), manifest is not None
+    if not vectors.is_off:
+        latest = section.read(latest_key, _Latest)
+        if latest and latest.manifest != key:  # another model has synced since, perhaps into the same index
+            other = section.read(latest.manifest, _Manifest)
+            old_ids, is_known = old_ids | _ids_in(other.ids if other else {}), False
+        if not (is_known and latest) or ids != before:
+            records = {key: _Manifest(ids), latest_key: _Latest(key)}
+            encoded = {at: msgspec.msgpack.encode(record) for at, record in records.items()}
+            section.store.put_many(
+                [section.entry(at, encoded[at], began_at, 0, pinned=True) for at in encoded]
+            )
+            write_through(section.store)
+    if held is not None:
+        old_ids, is_known = held, True
     return FolderSync(
         chunks=chunks,
-        added=[chunk for chunk in chunks if chunk.id not in old_ids],
+        added=[chunk for chunk in chunks if not is_known or chunk.id not in old_ids],
         removed=[id for id in old_ids if id not in new_ids],
         skipped=skipped,
         version=value_digest((vectors.identity, sorted(new_ids))),
-        is_first=manifest is None,
+        is_first=not is_known,
     )
+
+
+def _ids_in(by_path: dict[str, list[str]]) -> dict[str, None]:
+    return dict.fromkeys(id for listed in by_path.values() for id in listed)
+
+
+def _checked_ids(have: Iterable[str]) -> dict[str, None]:
+    ids = list(have) if isinstance(have, Iterable) and not isinstance(have, str) else [None]
+    if not all(isinstance(id, str) for id in ids):
+        raise InputError("have takes the ids that the index holds, as texts like those of `chunk.id`")
+    return dict.fromkeys(map(str, ids))
 
 
 def _files(root: Path, patterns: list[str], skipped: dict[str, str], store: Path | None) -> Iterator[str]:

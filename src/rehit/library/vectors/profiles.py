@@ -12,7 +12,7 @@ import numpy as np
 
 from rehit.core.errors import ConfigError, InputError
 from rehit.library.fingerprint import value_digest
-from rehit.library.fingerprint.identity import argument_digest
+from rehit.library.fingerprint.arguments import argument_digest
 from rehit.library.vectors.encoding import Matrix, unit_length
 from rehit.library.vectors.vector_cache import Steps, VectorCache
 
@@ -38,7 +38,7 @@ def update(
     section, message_keys = vectors.section, vectors.keys(messages)
     whose = argument_digest((user, float(decay), match), "a profile's user")
     key = section.key(vectors.identity, "profile", whose)
-    began_at, known = section.clock(), section.read(key, _Profile)
+    began_at, known = section.clock(), None if vectors.is_off else section.read(key, _Profile)
     total: Any = 0.0
     new = messages
     if known and known.digest == value_digest(message_keys[: known.num_messages]):
@@ -49,7 +49,7 @@ def update(
             total, matrix = 0.0, (yield from embed(messages))
         units = unit_length(matrix.astype(np.float64))
         total = decay ** len(units) * total + decay ** np.arange(len(units))[::-1] @ units
-        if np.isfinite(total).all():
+        if np.isfinite(total).all() and not (vectors.is_off or vectors.has_read_more(new)):
             profile = _Profile(total.tolist(), len(message_keys), value_digest(message_keys))
             section.put([section.entry(key, msgspec.msgpack.encode(profile), began_at, 0)], 0)
     return unit_length(total).astype(np.float32)

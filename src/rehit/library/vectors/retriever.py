@@ -1,7 +1,7 @@
 """`cache.retriever`: a search's documents, reused for the same or a nearby query vector.
 
 An entry holds a version byte, its group, the query's length, the query as float32, and the documents.
-A group is the corpus version and the call's other arguments, so neither is ever matched loosely.
+A group is the search, the corpus version and the call's other arguments, which are never matched loosely.
 """
 
 import asyncio
@@ -17,9 +17,13 @@ import numpy as np
 
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import ConfigError, InputError
-from rehit.library.checks import checked_count
+from rehit.library import reads
+from rehit.library.checks import checked_count, is_disabled
 from rehit.library.fingerprint import value_digest
-from rehit.library.fingerprint.identity import argument_digest
+from rehit.library.fingerprint.arguments import argument_digest
+from rehit.library.fingerprint.graph import Rules
+from rehit.library.fingerprint.identity import FunctionIdentity, Run
+from rehit.library.fingerprint.origins import calling_package
 from rehit.library.functions.result_types import ResultTypes
 from rehit.library.functions.results import MISSING, ResultCodec
 from rehit.library.section import Section
@@ -28,6 +32,7 @@ from rehit.stores.changes.follower import Follower
 from rehit.stores.lifecycle import on_fork
 
 _VERSION = b"\1"
+_PLAIN = frozenset({str, int, float, bool, type(None)})
 _HEADER = struct.Struct("<c20sI")
 
 
@@ -37,6 +42,7 @@ class _Query(NamedTuple):
     vector: Vector
     began_at: float
     started: float
+    identity: str
 
 
 class _KnownQueries:
@@ -75,7 +81,7 @@ class _KnownQueries:
             except (struct.error, ValueError):
                 continue
             if version == _VERSION and unit is not None:
-                self.proximity.add(entry.key, group, unit)
+                self.proximity.add(entry.parent or entry.key, group, unit)
 
 
 class BaseRetriever:
@@ -109,42 +115,49 @@ class BaseRetriever:
         self._rerank = rerank
         self._codec = ResultCodec(ResultTypes.returned_by(search))
         proximity = Proximity(checked_count("capacity", capacity), min_similarity, lsh=index == "lsh")
-        self._known = _KnownQueries(section, proximity)
+        self._known = _KnownQueries(section, proximity) if min_similarity < 1 else None
+        # The corpus's version stands for the index, which has no hash. The search's code still counts.
+        self._identity = FunctionIdentity(
+            search, rules=Rules(unhashable=version is None), home=calling_package()
+        )
         self._last_group: tuple[object, bytes] = (MISSING, b"")
 
     def __cache_key__(self) -> object:
-        section = self._section
-        return section.namespace, section.model, self._min_similarity, self._version(), self._rerank
+        settings = self._section.namespace, self._section.model, self._min_similarity
+        return settings, self._identity.subject, self._version(), self._rerank
 
     def _version(self) -> object:
         return self.version() if callable(self.version) else self.version
 
     def _query(self, vector: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Query:
         started, began_at = time.perf_counter(), self._section.clock()
-        vector, group = _as_vector(vector), self._group(args, kwargs)
+        identity = self._identity.digest()
+        vector, group = _as_vector(vector), self._group(identity, args, kwargs)
         if vector.ndim == 2:  # a batch of one, as FAISS wants; its search answers with a batch too
             vector, group = vector[0], bytes.fromhex(value_digest(("batch", group)))
-        return _Query(self._key(group + vector.tobytes()), group, vector, began_at, started)
+        return _Query(self._key(group + vector.tobytes()), group, vector, began_at, started, identity)
 
-    def _group(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    def _group(self, identity: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         version = self._version()
-        is_plain = not args and not kwargs and (version is None or type(version) in (str, int))
-        last_version, group = self._last_group
-        if is_plain and version == last_version:
+        given = identity, version, *args, *kwargs, *kwargs.values()
+        # The printed form tells 1 from 1.0 and True.
+        printed = f"{len(args)}{given}" if _PLAIN.issuperset(map(type, given)) else None
+        last_printed, group = self._last_group
+        if printed == last_printed:
             return group
         parts = [
             (name, argument_digest(value, f"argument {name!r} of the retriever {self._section.model}"))
             for name, value in (("version", version), *enumerate(args, start=2), *sorted(kwargs.items()))
         ]
-        group = bytes.fromhex(value_digest((self._section.model, parts)))
-        if is_plain:
-            self._last_group = version, group
+        group = bytes.fromhex(value_digest((self._section.model, identity, parts)))
+        if printed:
+            self._last_group = printed, group
         return group
 
     def _look_up(self, query: _Query) -> Any:
         if (documents := self._served(query, self._section.get(query.key), "exact")) is not MISSING:
             return documents
-        if self._min_similarity == 1 or (unit := _unit(query.vector)) is None:
+        if self._known is None or (unit := _unit(query.vector)) is None:
             return MISSING
         while (key := self._known.nearest(query.group, unit)) is not None:
             if (documents := self._served(query, self._section.get(key), "approximate")) is not MISSING:
@@ -158,40 +171,54 @@ class BaseRetriever:
             return MISSING
         documents = self._codec.decode(entry.value[_HEADER.size + query.vector.nbytes :])
         if documents is not MISSING:
-            with self._known.lock:
-                self._known.proximity.touch(entry.key)
+            if self._known is not None:
+                with self._known.lock:
+                    self._known.proximity.touch(entry.parent or entry.key)
             self._section.meter.hit(time.perf_counter() - query.started, match)
             self._section.meter.saved(entry.seconds)
         return documents
 
-    def _entries(self, query: _Query, documents: Any) -> tuple[list[Entry], float]:
+    def _start(self, query: _Query, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
+        return Run([(self._identity, query.identity)], reads.texts_in((args, kwargs))[0])
+
+    def _entries(self, query: _Query, run: Run, documents: Any) -> tuple[list[Entry], float]:
         seconds = time.perf_counter() - query.started
         self._section.meter.miss(seconds)
         encoded = self._codec.encode(documents, f"The result of the retriever {self._section.model}")
-        if encoded is None:
+        if encoded is None or (found := run.finish()) is None:
             return [], 0
-        if self._min_similarity < 1 and (unit := _unit(query.vector)) is not None:
+        if self._known is not None and (unit := _unit(query.vector)) is not None:
             with self._known.lock:
                 self._known.proximity.add(query.key, query.group, unit)
         value = _HEADER.pack(_VERSION, query.group, len(query.vector)) + query.vector.tobytes() + encoded
-        return [self._section.entry(query.key, value, query.began_at, seconds)], seconds
+        return self._section.traced(
+            [self._section.entry(query.key, value, query.began_at, seconds)], found
+        ), seconds
 
 
 class Retriever(BaseRetriever):
     def __call__(self, vector: Any, /, *args: Any, **kwargs: Any) -> Any:
-        query = self._query(vector, args, kwargs)
-        if (documents := self._look_up(query)) is MISSING:
+        if is_disabled():
             documents = self._search(vector, *args, **kwargs)
-            self._section.put(*self._entries(query, documents))
+        elif (documents := self._look_up(query := self._query(vector, args, kwargs))) is MISSING:
+            run = self._start(query, args, kwargs)
+            with run:
+                documents = self._search(vector, *args, **kwargs)
+            self._section.put(*self._entries(query, run, documents))
         return documents if self._rerank is None else self._rerank(vector, documents)
 
 
 class AsyncRetriever(BaseRetriever):
     async def __call__(self, vector: Any, /, *args: Any, **kwargs: Any) -> Any:
-        query = self._query(vector, args, kwargs)
-        if (documents := await asyncio.to_thread(self._look_up, query)) is MISSING:
+        if is_disabled():
             documents = await self._search(vector, *args, **kwargs)
-            await self._section.aput(*self._entries(query, documents))
+        elif (
+            documents := await asyncio.to_thread(self._look_up, query := self._query(vector, args, kwargs))
+        ) is MISSING:
+            run = self._start(query, args, kwargs)
+            with run:
+                documents = await self._search(vector, *args, **kwargs)
+            await self._section.aput(*self._entries(query, run, documents))
         return documents if self._rerank is None else self._rerank(vector, documents)
 
 

@@ -1,21 +1,28 @@
 """The decisions behind `cache.embedder`, written once for sync and async.
 
-Each operation is a generator. It yields the items that must be embedded and is sent their vectors.
+Each operation is a generator. It yields the items that must be embedded, and is sent their vectors.
 """
 
+import functools
 import os
 import re
 import time
 from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from rehit.core.entry import Entry, Layer
 from rehit.core.errors import InputError
-from rehit.library.fingerprint.identity import argument_digest, describe_argument
+from rehit.library.checks import is_disabled
+from rehit.library.fingerprint.arguments import argument_digest, describe_argument
 from rehit.library.notices import warn
+from rehit.library.reads import Reads
 from rehit.library.section import Section
+from rehit.library.vectors.encoders import Encoder
 from rehit.library.vectors.encoding import (
     Matrix,
     MatrixBuilder,
@@ -29,19 +36,55 @@ if TYPE_CHECKING:
     from rehit.library.approximate.lookalikes import LookAlikes, Probe
 
 T = TypeVar("T")
-Steps = Generator[list[Any], Any, T]
 
+_HARMLESS_OPTIONS = ("batch_size", "show_progress_bar")
 _BLOCK_ROWS = 256  # rows per read, so that the bytes are copied while they are still in the CPU cache
 _BETWEEN_SENTENCES = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")
 _WORD = re.compile(r"[\u3040-\u9fff]|\w+")
 
 
-class VectorCache(NamedTuple):
-    """Caches the vectors of one model under one set of options, which `identity` names."""
+class Work(NamedTuple):
+    """Items for the model, which is to be called inside `running`."""
+
+    items: list[Any]
+    running: AbstractContextManager[None]
+
+
+Steps = Generator[Work, Any, T]
+
+
+@dataclass
+class VectorCache:
+    """Caches the vectors of one model under one set of options, as they are now."""
 
     section: Section
-    identity: str
+    encoder: Encoder
+    role: str
+    options: dict[str, Any]
     lookalikes: "LookAlikes | None"
+
+    def __post_init__(self) -> None:
+        self.is_off = is_disabled()
+        if not self.is_off and self.encoder.depends_on_the_batch(self.options):
+            self.is_off = True
+            warn(
+                f"The vectors of {self.section.model} were not cached: with an 8-bit precision, each depends "
+                "on the rest of its batch. Cache float vectors, and quantise them afterwards."
+            )
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return self._identity_now()
+
+    def _identity_now(self) -> str:
+        counted = {name: self.options[name] for name in sorted(self.options) if name not in _HARMLESS_OPTIONS}
+        subject = f"one of the options {', '.join(counted)}"
+        return argument_digest((self.encoder.identity(), self.role, counted), subject)
+
+    def has_read_more(self, items: Sequence[Any]) -> bool:
+        """Whether the vectors depend on files or environment variables, which `identity` leaves out."""
+        found = [] if self.is_off else self.section.store.get_many(self.keys(items))
+        return any(entry and entry.layer == Layer.READS for entry in found)
 
     def keys(self, items: Sequence[Any]) -> list[str]:
         of_text, of_data = (self.section.keys_under(self.identity, kind) for kind in ("text", "data"))
@@ -55,6 +98,8 @@ class VectorCache(NamedTuple):
     def embed(self, items: Sequence[Any]) -> Steps[Matrix]:
         if not items:
             return np.empty((0, 0), np.float32)
+        if self.is_off:
+            return as_matrix((yield Work(list(items), nullcontext())), len(items))
         started = time.perf_counter()
         keys = self.keys(items)
         distinct = dict(zip(keys, items, strict=True))
@@ -110,7 +155,8 @@ class VectorCache(NamedTuple):
     def _compute(self, items: dict[str, Any], probes: "dict[str, Probe | None]") -> Steps[list[bytes]]:
         section = self.section
         began_at, started = section.clock(), time.perf_counter()
-        matrix = as_matrix((yield list(items.values())), len(items))
+        run = self.encoder.start(list(items.values()))
+        matrix = as_matrix((yield Work(list(items.values()), run)), len(items))
         seconds = time.perf_counter() - started
         section.meter.miss(seconds, count=len(items))
         values = encode_rows(matrix)
@@ -122,10 +168,34 @@ class VectorCache(NamedTuple):
             for key, value, is_sound in zip(items, values, is_finite, strict=True)
             if is_sound and not self._has_changed(items[key], key)
         ]
-        if (lookalikes := self.lookalikes) is not None:
-            entries += [lookalikes.add(probe, entry) for entry in entries if (probe := probes.get(entry.key))]
-        section.put(entries, seconds)
+        if (found := run.finish()) is not None and self._identity_now() == self.identity:
+            stored = self._traced(entries, items, found)
+            if (lookalikes := self.lookalikes) is not None:
+                stored += [
+                    lookalikes.add(probe, entry) for entry in entries if (probe := probes.get(entry.key))
+                ]
+            section.put(stored, seconds)
         return values
+
+    def _traced(self, entries: list[Entry], items: dict[str, Any], found: Reads) -> list[Entry]:
+        """A file that an item names matters to that item alone. A path's content is in its key already."""
+        files = found.files()
+        own = (
+            {
+                key: str(item)
+                for key, item in items.items()
+                if isinstance(item, str | Path) and str(item) in files
+            }
+            if files
+            else {}
+        )
+        shared = found.without(set(own.values()))
+        named = [entry for entry in entries if entry.key in own and isinstance(items[entry.key], str)]
+        keys = {entry.key for entry in named}
+        stored = self.section.traced([entry for entry in entries if entry.key not in keys], shared)
+        for entry in named:
+            stored += self.section.traced([entry], shared.with_file(own[entry.key]))
+        return stored
 
     def _has_changed(self, item: Any, key: str) -> bool:
         """Whether a file was edited while the model ran, so that its vector may not match its key."""

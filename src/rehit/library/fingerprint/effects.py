@@ -1,0 +1,126 @@
+"""Keeps a function's own side effects out of its key.
+
+When a value changes while the function runs, and the function is the cause, the new content is recorded as
+standing for the old. Once any other code changes that value, its real content counts again.
+"""
+
+import collections
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from rehit.library.fingerprint.graph import Node
+from rehit.library.fingerprint.usage import Usage
+
+_MAX_RECORDS = 1024
+# Several functions often log to one list or counter, so they share the record of such a value.
+_TALLIES = (list, int, float, collections.deque)
+
+Place = tuple[Callable[[], Any] | None, Any]  # a reference to an object, and a slot of that object
+
+
+@dataclass(slots=True)
+class _Record:
+    holder: Callable[[], Any]
+    before: bytes
+    after: bytes
+    writers: set[str]
+
+
+_records: dict[tuple[Any, ...], _Record] = {}
+
+
+class Effects:
+    """The side effects of the function called `name` on one tree. Callers take turns."""
+
+    def __init__(self, name: str, root: Node, usages: Iterable[Usage]) -> None:
+        self._name, self._root, usages = name, root, list(usages)
+        self._written = set().union(*(usage.written for usage in usages))
+        if any(usage.changes_an_argument for usage in usages):
+            self._written.update(*(usage.passed for usage in usages))
+        self._digests: dict[tuple[Node, Any], bytes] = {}  # of a parent's child, without own effects
+        self.stand_ins: set[tuple[Node, Any]] = set()
+        self.fills_a_cache = False
+
+    def digest(self) -> bytes:
+        """The tree's digest without the function's own effects."""
+        return self._settle(self._root, False, {})
+
+    def _settle(self, node: Node, is_writable: bool, done: dict[Any, bytes]) -> bytes:
+        if not node.children:
+            return node.digest
+        if (node, is_writable) not in done:
+            digests = []
+            for slot, child in node.children.items():
+                may_write = self._may_write(node, slot, child, is_writable)
+                if record := self._record_for(node, slot, child, may_write):
+                    self.stand_ins.add((node, slot))
+                digests.append(record.before if record else self._settle(child, may_write, done))
+                self._digests[node, slot] = digests[-1]
+            is_same = digests == [child.digest for child in node.children.values()]
+            done[node, is_writable] = node.digest if is_same else node.fold(digests)
+        return done[node, is_writable]
+
+    def _may_write(self, parent: Node, slot: Any, child: Node, is_writable: bool) -> bool:
+        if slot in self._written:
+            return True
+        # A model's weights do not change in a forward pass, but may in another thread's training.
+        return not child.is_bulk and not parent.is_definition and (is_writable or parent.is_internal)
+
+    def _record_for(self, parent: Node, slot: Any, child: Node, may_write: bool) -> _Record | None:
+        for holder, name in ((child.place, None), _place_of(parent, slot)) if _records else ():
+            record = holder and _records.get(self._key(holder, name, child))
+            if not record or record.after != child.digest or record.holder() is None:
+                continue
+            if may_write or self._name in record.writers:
+                return record
+        return None
+
+    def _key(self, holder: Callable[[], Any], slot: Any, node: Node) -> tuple[Any, ...]:
+        return id(holder()), slot, self._root.rules, None if node.kind in _TALLIES else self._name
+
+    def record_since(self, earlier: "Effects", is_alone: bool) -> None:
+        """Record what has changed since the earlier tree, if the function can have changed it.
+
+        With `is_alone`, no other thread or task has run meanwhile, so every change is the function's.
+        """
+        pending, seen = [(earlier._root, self._root, False)], set()
+        while pending:
+            old, new, is_writable = pending.pop()
+            for slot, child in new.children.items():
+                former = old.children.get(slot)
+                if former is None or former.digest == child.digest or (new, slot) in seen:
+                    continue
+                seen.add((new, slot))
+                may_write = self._may_write(new, slot, child, is_writable)
+                is_same_object = _held(former.place) is _held(child.place) and former.kind is child.kind
+                is_same_shape = former.own == child.own and former.children.keys() == child.children.keys()
+                holder, name = (child.place, None) if child.place and is_same_object else _place_of(new, slot)
+                if is_same_object and is_same_shape and (old, slot) not in earlier.stand_ins:
+                    pending.append((former, child, may_write))
+                elif holder and (is_alone or may_write or self._adds_written(former, child)):
+                    self._record(holder, name, child, earlier._digests.get((old, slot), former.digest))
+
+    def _adds_written(self, old: Node, new: Node) -> bool:
+        """Whether all that differs between two states of an object is something that the function sets."""
+        slots = old.children.keys() | new.children.keys()
+        before, after = ({slot: child.digest for slot, child in node.children.items()} for node in (old, new))
+        changed = {slot for slot in slots if before.get(slot) != after.get(slot)}
+        return bool(changed) and old.kind is new.kind and (changed <= self._written or new.is_internal)
+
+    def _record(self, holder: Callable[[], Any], slot: Any, node: Node, before: bytes) -> None:
+        key = self._key(holder, slot, node)
+        known = _records.pop(key, None)
+        writers = known.writers if known and known.holder() is not None else set()
+        _records[key] = _Record(holder, before, node.digest, writers | {self._name})
+        self.fills_a_cache |= node.kind not in _TALLIES
+        if len(_records) > _MAX_RECORDS:
+            del _records[next(iter(_records))]
+
+
+def _place_of(parent: Node, slot: Any) -> Place:
+    return (parent.places or {}).get(slot, parent.place), slot
+
+
+def _held(place: Callable[[], Any] | None) -> Any:
+    return place and place()
