@@ -61,19 +61,19 @@ class Section:
 
     def get(self, key: str) -> Entry | None:
         entry = self._used(self.store.peek(key) or self.store.get(key))
-        if entry is None or entry.layer != Layer.READS:
+        if entry is None or not _is_pointer(entry):
             return entry
         return self._follow([entry])[0]
 
     async def aget(self, key: str) -> Entry | None:
         entry = self._used(self.store.peek(key) or (await self.store.aget_many((key,)))[0])
-        if entry is None or entry.layer != Layer.READS:
+        if entry is None or not _is_pointer(entry):
             return entry
         return (await asyncio.to_thread(self._follow, [entry]))[0]
 
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
         found = self._fresh(keys)
-        if rows := [row for row, entry in enumerate(found) if entry and entry.layer == Layer.READS]:
+        if rows := [row for row, entry in enumerate(found) if entry and _is_pointer(entry)]:
             for row, entry in zip(rows, self._follow([found[row] for row in rows]), strict=True):
                 found[row] = entry
         return found
@@ -175,14 +175,14 @@ class Section:
         return any(tag not in entry.tags for tag in self.tags)
 
 
-def _read_sets(pointer: Entry | None) -> list[tuple[str, ...]]:
+def _is_pointer(entry: Entry) -> bool:
+    return entry.layer == Layer.READS and entry.value[:1] == _READS_VERSION
+
+
+def _read_sets(entry: Entry | None) -> list[tuple[str, ...]]:
     """The lists of reads in an entry, latest first. A function may read other files in another state."""
-    is_pointer = pointer and pointer.layer == Layer.READS and pointer.value[:1] == _READS_VERSION
     try:
-        return (
-            [tuple(map(str, names)) for names in json.loads(pointer.value[1:])]
-            if pointer and is_pointer
-            else []
-        )
+        lists = json.loads(entry.value[1:]) if entry and _is_pointer(entry) else []
+        return [tuple(map(str, names)) for names in lists]
     except (ValueError, TypeError):
         return []

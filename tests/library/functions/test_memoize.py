@@ -393,7 +393,7 @@ def test_namespaces_share_nothing(tmp_path):
         (lambda cache: cache.retriever(len, name="docs", rerank=5), "rerank must be a function"),
         (lambda cache: cache.memoize(abs, match="fuzzy"), "exact, image, audio"),
         (lambda cache: cache.memoize(abs).batch("abc"), "list of items"),
-        (lambda cache: cache.wrap(object()), "OpenAI or Anthropic client"),
+        (lambda cache: cache.wrap(object()), "wrap cannot cache"),
         (lambda cache: cache.purge(), "needs a filter"),
     ],
 )

@@ -70,10 +70,10 @@ def test_a_reply_without_one_vector_for_each_item_is_an_error_and_stores_nothing
 
 def test_unsound_vectors_are_not_kept(cache):
     with pytest.warns(rehit.CacheWarning, match="NaN"):
-        cache.embedder(lambda texts: [[np.nan], [1.0]], model="m")(["a", "b"])
+        cache.embedder(lambda texts: [[float("nan")], [1.0]], model="m")(["a", "b"])
     assert cache.stats()["entries"] == 1
     with pytest.warns(rehit.CacheWarning, match="name of its own"):
-        assert cache.embedder(lambda texts: np.ones((len(texts), 3)), model="m")(["a", "b"]).shape == (2, 3)
+        assert cache.embedder(lambda texts: [[1.0] * 3 for _ in texts], model="m")(["a", "b"]).shape == (2, 3)
 
 
 def test_media_are_keyed_on_their_content(cache, model, embed, tmp_path):
@@ -234,8 +234,8 @@ def test_a_profile_folds_in_new_messages_and_is_rebuilt_after_a_deletion(cache, 
         embed.profile(object(), ["a"])
 
 
-def test_a_profile_of_another_length_is_rebuilt(cache, embed):
-    embed.profile("user-1", ["a"])
+def test_a_profile_of_another_length_is_rebuilt(cache):
+    cache.embedder(lambda texts: np.ones((len(texts), 8)), model="toy").profile("user-1", ["a"])
     with pytest.warns(rehit.CacheWarning, match="name of its own"):
         shorter = cache.embedder(lambda texts: np.ones((len(texts), 3)), model="toy")
         assert shorter.profile("user-1", ["a", "b"]).shape == (3,)

@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from rehit.core.entry import Layer
 from rehit.core.errors import InputError
 from rehit.files.text import read_text
 from rehit.library.checks import checked_count
@@ -107,11 +109,9 @@ def sync(
             other = section.read(latest.manifest, _Manifest)
             old_ids, is_known = old_ids | _ids_in(other.ids if other else {}), False
         if not (is_known and latest) or ids != before:
-            records = {key: _Manifest(ids), latest_key: _Latest(key)}
-            encoded = {at: msgspec.msgpack.encode(record) for at, record in records.items()}
-            section.store.put_many(
-                [section.entry(at, encoded[at], began_at, 0, pinned=True) for at in encoded]
-            )
+            encode, entry = msgspec.msgpack.encode, partial(section.entry, pinned=True)
+            section.store.put(entry(key, encode(_Manifest(ids)), began_at, 0))
+            section.store.put(entry(latest_key, encode(_Latest(key)), began_at, 0, layer=Layer.READS))
             write_through(section.store)
     if held is not None:
         old_ids, is_known = held, True
