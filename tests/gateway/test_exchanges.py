@@ -24,6 +24,7 @@ def test_every_exchange_passes_intact_and_hits_exactly_when_it_is_cacheable(gate
                 assert reply.json() == json.loads(recorded), name
             else:
                 assert (reply.headers["content-type"], reply.content) == (row["content_type"], recorded), name
-        is_kept = row["cacheable"] and row.get("usable", True)
+        is_chained = "previous_response_id" in row["request"]  # the labels predate the caching of chains
+        is_kept = (row["cacheable"] or is_chained) and row.get("usable", True)
         assert (is_hit(first), is_hit(second)) == (False, is_kept), name
         assert len(upstream.calls) == (1 if is_kept else 2), name

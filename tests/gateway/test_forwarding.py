@@ -123,10 +123,10 @@ def test_a_wrong_header_is_named(gateway, upstream, name, value):
 @pytest.mark.parametrize(
     ("path", "body", "reason"),
     [
-        ("/v1/responses", {"model": "m", "input": "A", "previous_response_id": "resp_0"}, "stateful"),
+        ("/v1/responses", {"model": "m", "input": "A", "conversation": "conv_0"}, "stateful"),
         ("/v1/responses", {"model": "m", "input": "A", "tools": [{"type": "web_search"}]}, "hosted-tool"),
         ("/v1/threads/t/messages", {"role": "user", "content": "A"}, "route"),
-        ("/v1/moderations", {"input": "A"}, "route"),
+        ("/v1/vector_stores", {"name": "A"}, "route"),
     ],
 )
 def test_what_is_never_cached(gateway, upstream, path, body, reason):

@@ -16,7 +16,7 @@ ANSWER, PINNED = "Open the app and choose a new one.", "From nine to five."
 def gateway(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gateway")
     (folder / "faq.csv").write_text(f"question,answer\nWhen are you open?,{PINNED}\n")
-    assert rehit(folder, "import", "--faq", "faq.csv", "--store", "store").returncode == 0
+    assert rehit(folder, "import", "--faq", "faq.csv", "--model", "*", "--store", "store").returncode == 0
     flags = "--semantic", "--similarity", 0.7, "--audit-rate", 0, "--record", "log.jsonl"
     with Provider() as provider, Gateway(folder, "--upstream", provider.url, *flags) as gateway:
         provider.answer = lambda _: ANSWER

@@ -223,7 +223,8 @@ def test_recorded_exchanges(shared_data):
         query = api.parse(json.dumps(row["request"]).encode(), {})
         answer = api.read(query, row["content_type"], body)
         is_cacheable = row["status"] == 200 and not query.bypass and isinstance(answer, Answer)
-        assert is_cacheable == row["cacheable"], row["name"]
+        is_chained = "previous_response_id" in row["request"]  # the labels predate the caching of chains
+        assert is_cacheable == (row["cacheable"] or is_chained), row["name"]
         if not is_cacheable or api.name == "embeddings":
             continue
         assert api.render(query, answer) == (row["content_type"], body)

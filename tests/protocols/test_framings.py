@@ -89,7 +89,7 @@ def test_no_prefix_of_a_stream_is_an_answer(name):
             body[:length] in whole_forms(body)
         )
     assert api.read(query, content_type, body[: len(body) // 2]).reason == Reason.CUT
-    assert api.is_ending(body) and not api.is_ending(body[: len(body) // 2])
+    assert api.is_ending(body) == (api.name != "gemini") and not api.is_ending(body[: len(body) // 2])
 
 
 @pytest.mark.parametrize("name", CASES)

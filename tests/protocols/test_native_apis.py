@@ -249,6 +249,7 @@ def test_gemini_replies_that_are_not_stored():
     for body, reason in (
         (gemini_stream(said | {"groundingMetadata": {"webSearchQueries": ["x"]}}), Reason.HOSTED_TOOL),
         (gemini_stream(said, {"index": 1, "content": said["content"]}), Reason.CUT),
+        (gemini_stream(said, said), Reason.UNFINISHED),
         (gemini_stream(said) + b'{\n "error": {"code": 500}\n}\n', Reason.ERROR),
         (b'data: {"promptFeedback": {"blockReason": "SAFETY"}}\n\n', Reason.UNUSABLE),
     ):
@@ -319,6 +320,9 @@ def test_invoke_models_streams(events):
 def test_one_route_can_carry_several_formats():
     assert parse("/api/embeddings", {"model": "m", "input": "prompt?"})[0].name == "embeddings"
     assert parse("/api/embeddings", {"model": "m", "prompt": "input?"})[0].name == "ollama-embedding"
+    assert parse("/v2/embed", {"texts": ["a"], "images": []})[0].name == "cohere-embed"
+    assert parse("/v2/embed", {"images": ["data:image/png;base64,aGk="]})[0].name == "cohere-embed-media"
+    assert parse("/model/amazon.titan-embed-text-v2/invoke", {"inputText": "a"})[0].layer == "embedding"
     assert find_api("POST", "/model/m/invoke").parse(b"\x89PNG", {}, path="/model/m/invoke") is None
     assert find_api("POST", "/v1/projects/p/locations/l/endpoints/7:predict") is None
     assert [guess_api(case.body(system=[])).name for case in (GEMINI, CONVERSE)] == ["gemini", "converse"]

@@ -100,7 +100,7 @@ def test_sees_order_white_space_and_scope(explain):
 def test_says_when_nothing_that_counts_differs_or_nothing_is_cached(explain):
     found = explain(chat_request("Hi"), chat_request("Hi", stream=True))
     assert found["same_key"] and "does not count: stream" in found["summary"]
-    stateful = {"model": "m", "input": "Hi", "previous_response_id": "r"}
+    stateful = {"model": "m", "input": "Hi", "conversation": "c"}
     assert explain(stateful, stateful)["summary"] == "Neither request is cached (stateful)."
     batches = ({"model": "e", "input": texts} for texts in (["a", "b"], ["b", "c", "a"]))
     assert "A has 2 of B's 3" in explain(*batches)["summary"]

@@ -101,7 +101,7 @@ def test_a_batch_file_fills_each_layer(report, write):
     lines = [line("/v1/chat/completions", body) for body in chats] + [
         line("/v1/embeddings", body) for body in batches
     ]
-    found = report(write("batch.jsonl", *lines, line("/v1/moderations", {"input": "x"})))
+    found = report(write("batch.jsonl", *lines, line("/v1/vector_stores", {"name": "x"})))
     assert [(found[name]["hits"], found[name]["lookups"]) for name in ("exact", "embedding", "prefix")] == [
         (1, 3),
         (2, 5),

@@ -106,7 +106,6 @@ class Api(ABC):
     route_pattern: ClassVar[str] = ""  # a regular expression, where the path can also end in other ways
     version_prefix: ClassVar[str] = "/v1"
     prefix_pattern: ClassVar[str] = PATH_PREFIX  # all that providers put in front of the route
-    markers: ClassVar[tuple[bytes, ...]] = ()  # what a body must hold, where several APIs share a route
     model_in_path: ClassVar[re.Pattern[str] | None] = None  # its first group is the model's name
 
     header_names: ClassVar[tuple[str, ...]] = (*ANSWER_HEADERS, "content-encoding")  # all that `parse` reads
@@ -130,6 +129,10 @@ class Api(ABC):
             if self.route_pattern
             else path.endswith(self.route)
         )
+
+    def fits(self, body: bytes) -> bool:
+        """Where several APIs share a route, whether an unparsed body looks like this one's."""
+        return True
 
     def is_provider_route(self, path: str) -> bool:
         """Like `serves`, but only under a prefix that providers use. This guards the gateway's own key."""

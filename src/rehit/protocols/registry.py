@@ -8,11 +8,11 @@ from rehit.protocols.anthropic.count_tokens import CountTokensApi
 from rehit.protocols.anthropic.messages import MessagesApi
 from rehit.protocols.base import PATH_NAME, PATH_PREFIX, Api
 from rehit.protocols.bedrock.converse import ConverseApi
-from rehit.protocols.bedrock.invoke import InvokeApi
+from rehit.protocols.bedrock.invoke import InvokeApi, InvokeEmbeddingsApi
 from rehit.protocols.bedrock.invoke_chat import BedrockClaudeApi, NovaApi
 from rehit.protocols.bedrock.provider import BedrockCountApi
 from rehit.protocols.cohere.chat import CohereChatApi
-from rehit.protocols.cohere.embed import CohereEmbedApi
+from rehit.protocols.cohere.embed import CohereEmbedApi, CohereMediaEmbedApi
 from rehit.protocols.gemini.embeddings import BatchEmbedApi, EmbedApi, PredictEmbeddingsApi
 from rehit.protocols.gemini.generate import GeminiApi
 from rehit.protocols.gemini.others import (
@@ -58,12 +58,14 @@ APIS: list[Api] = [
     VertexMistralApi(),
     BedrockClaudeApi(),
     NovaApi(),
+    InvokeEmbeddingsApi(),
     InvokeApi(),
     BedrockCountApi(),
     OllamaChatApi(),
     OllamaGenerateApi(),
     OllamaEmbedApi(),
     CohereChatApi(),
+    CohereMediaEmbedApi(),
     CohereEmbedApi(),
     RerankApi(),
     ModerationsApi(),
@@ -85,7 +87,7 @@ def find_api(method: str, path: str, body: bytes = b"") -> Api | None:
     """
     if method == "POST":
         for api in _remembered_apis_at(path) if len(path) < _MAX_REMEMBERED_PATH else _apis_at(path):
-            if not api.markers or all(marker in body for marker in api.markers):
+            if api.fits(body):
                 return api
     return None
 

@@ -15,6 +15,7 @@ from rehit.files.reading import FORMATS, format_of, read_rows
 from rehit.files.rows import BadRow, OnBad, Row, excerpt, fields_found, stop
 from rehit.files.source import Progress, StrPath, open_source, suffix_of
 from rehit.files.text import MAX_LINE_BYTES, lines_of
+from rehit.protocols.base import Resemblance
 from rehit.protocols.json_text import dumps
 from rehit.protocols.registry import batch_api, guess_api
 from rehit.replay import cells
@@ -138,7 +139,8 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
                 body["messages"] = unpacked(row, "messages", list)
         else:
             body = _chat(row, model, unpacked(row, "messages", list))
-        body.setdefault("model", model or UNNAMED_MODEL)
+        if not (api := guess_api(body)).model_in(api.usual_path):
+            body.setdefault("model", model or UNNAMED_MODEL)
         return [_with_route(row, _with_metadata(row, body))]
     for name in _QUESTIONS:
         if name in fields:
@@ -149,6 +151,9 @@ def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged]
     for name in _DIALOGUES:
         if name in fields:
             return _dialogue(row, model, unpacked(row, name, list))
+    if is_typed and guess_api(fields).recognises(fields) is Resemblance.DISTINCT:
+        body = {name: value for name, value in fields.items() if name not in _METADATA}
+        return [_with_route(row, _with_metadata(row, body))]
     if "custom_id" in fields and ("answer" in fields or "result" in fields):
         raise row.error("this is a batch's output. The requests are in its input file")
     wanted = "messages, body, question, prompt, text or hash_ids"

@@ -40,7 +40,7 @@ class Keyer:
     def read(self, logged: Logged) -> Keyed | None:
         """None for a route that is not cached. Raises InputError for a request that would be refused."""
         request = request_of(logged)
-        api = find_api("POST", request.path)
+        api = find_api("POST", request.path, request.body)
         if api is None:
             return None
         if not request.path.startswith("/"):  # appended to a gateway's URL, it would change the host

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
@@ -13,6 +13,7 @@ from rehit.protocols.canonical import COMMON_SHAPERS, canonical_parts, canonical
 from rehit.protocols.conversation import Content
 from rehit.protocols.framing import Events
 from rehit.protocols.json_text import dumps, loads
+from rehit.protocols.prompt_cache import PromptCache
 from rehit.protocols.text import Assembly, TextApi, is_blank, only_client_tools
 from rehit.protocols.usable import Choice, Expectations, ToolCall
 
@@ -72,7 +73,7 @@ class MessagesApi(AnthropicApi, TextApi):
     harmless = frozenset({"stream", "metadata", "service_tier", "speed", "inference_geo", "cache_control"})
     shapers = COMMON_SHAPERS | {"messages": _turns, "system": _system}
     batch_fields = frozenset({"custom_id", "params"})
-    prompt_cache = AnthropicPromptCache(
+    prompt_cache: ClassVar[PromptCache | None] = AnthropicPromptCache(
         "messages", ("text", "image", "document", "search_result", "tool_use", "tool_result")
     )
 

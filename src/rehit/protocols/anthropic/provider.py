@@ -1,7 +1,7 @@
 """What Anthropic's APIs share: headers, errors, token counts and prompt caching."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from rehit.core.prices import Usage
 from rehit.protocols.base import Api
@@ -15,7 +15,7 @@ class AnthropicApi(Api):
     """The base of Anthropic's APIs."""
 
     key_header = "x-api-key"
-    required_headers = (("anthropic-version", "2023-06-01"),)
+    required_headers: ClassVar[tuple[tuple[str, str], ...]] = (("anthropic-version", "2023-06-01"),)
     end_user_fields = ("metadata.user_id",)
 
     def error_body(self, status: int, message: str) -> bytes:

@@ -7,9 +7,10 @@ none of them is delivered and not stored.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rehit.core.entry import Layer
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
-from rehit.protocols.base import Answer, Api, ParsedRequest, field_at, is_random
+from rehit.protocols.base import Answer, Api, ParsedRequest, SchemaCheck, field_at, is_random
 from rehit.protocols.bedrock import frames
 from rehit.protocols.bedrock.converse import has_hosted_tool
 from rehit.protocols.bedrock.invoke_chat import INVOKE_PATTERN
@@ -20,14 +21,18 @@ from rehit.protocols.json_text import loads
 from rehit.protocols.openai import chunks
 from rehit.protocols.openai.expectations import expectations
 from rehit.protocols.text import MISSHAPEN, is_blank, only_client_tools
-from rehit.protocols.usable import Choice, SchemaCheck, ToolCall, schema_checks
+from rehit.protocols.usable import Choice, ToolCall, schema_checks
 from rehit.protocols.usage import token_count
 
 _METRICS = "amazon-bedrock-invocationMetrics"
 
 # In requests
-_TEMPERATURES = ("temperature", "textGenerationConfig.temperature", "inferenceConfig.temperature")
-_TEMPERATURES += ("parameters.temperature",)
+_TEMPERATURES = (
+    "temperature",
+    "textGenerationConfig.temperature",
+    "inferenceConfig.temperature",
+    "parameters.temperature",
+)
 _SEEDS = ("seed", "random_seed", "imageGenerationConfig.seed", "parameters.seed")
 _LIMITS = (
     *("max_tokens", "max_completion_tokens", "max_tokens_to_sample", "max_gen_len", "maxTokens"),
@@ -72,7 +77,7 @@ class InvokeApi(BedrockApi, WholeRequestApi):
         body, model = query.body, query.model
         if any(name in body for name in _IMAGE_FIELDS) or "stability." in model:
             return not _first(body, _SEEDS)  # to Stability, a seed of 0 means a random one
-        if "embed" in model or "rerank" in model:
+        if "rerank" in model:
             return False
         return is_random(_first(body, _TEMPERATURES), _first(body, _SEEDS), by_default)
 
@@ -158,6 +163,19 @@ class InvokeApi(BedrockApi, WholeRequestApi):
             if is_blank(choice.text) and not choice.calls:
                 return Reason.EMPTY
         return None if alternatives else Reason.EMPTY
+
+
+class InvokeEmbeddingsApi(InvokeApi):
+    """Titan's, Nova's and Cohere's embeddings on Bedrock."""
+
+    name = "bedrock-embeddings"
+    layer = Layer.EMBEDDING
+
+    def serves(self, path: str) -> bool:
+        return super().serves(path) and "embed" in self.model_in(path)
+
+    def asks_for_sample(self, query: ParsedRequest, by_default: bool) -> bool:
+        return False
 
 
 def _first(fields: Any, paths: Iterable[str]) -> Any:

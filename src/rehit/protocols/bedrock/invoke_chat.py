@@ -1,6 +1,6 @@
 """POST /model/ID/invoke and /invoke-with-response-stream, for the models that chat: Claude and Nova."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
@@ -11,7 +11,7 @@ from rehit.protocols.base import Resemblance
 from rehit.protocols.bedrock import converse_events, frames
 from rehit.protocols.bedrock.converse import ConverseApi
 from rehit.protocols.bedrock.provider import BedrockApi, invoke_headers, is_blocked
-from rehit.protocols.framing import Events
+from rehit.protocols.framing import Events, Framing
 from rehit.protocols.json_text import loads
 from rehit.protocols.text import MISSHAPEN, Assembly, TextApi
 
@@ -23,7 +23,10 @@ _GUARDRAIL_FIELDS = ("amazon-bedrock-guardrailAction", "amazon-bedrock-trace")
 class _InvokedChatApi(BedrockApi, TextApi):
     route = "/invoke"
     route_pattern = INVOKE_PATTERN
-    framing = frames.CHUNKS
+    framing: ClassVar[Framing] = frames.CHUNKS
+
+    def fits(self, body: bytes) -> bool:
+        return b'"messages"' in body
 
     def recognises(self, body: dict[str, Any]) -> Resemblance:
         return Resemblance.NONE
@@ -57,10 +60,12 @@ class BedrockClaudeApi(_InvokedChatApi, MessagesApi):
     """Claude on Bedrock: the Messages API in event frames. An ARN can hide the model, so the body tells."""
 
     name = "bedrock-messages"
-    markers = (b'"anthropic_version"', b'"messages"')
     required_headers = ()
     prompt_cache = None  # Bedrock refuses breakpoints on some of the models
     batch_fields = frozenset()
+
+    def fits(self, body: bytes) -> bool:
+        return b'"anthropic_version"' in body and super().fits(body)
 
     def question_body(self, model: str, question: str) -> dict[str, Any]:
         body = super().question_body(model, question)
@@ -84,13 +89,14 @@ class NovaApi(_InvokedChatApi, ConverseApi):
     """Amazon's Nova models, whose own format is that of Converse."""
 
     name = "bedrock-nova"
-    markers = (b'"messages"',)
 
     def serves(self, path: str) -> bool:
         return "amazon.nova" in path and super().serves(path)
 
     def _fold(self, events: Events, request: dict[str, Any]) -> Assembly:
-        documents = [{"error": {}} if name == b"error" else loads(data) for name, data in events]
+        documents: list[dict[str, Any]] = [
+            {"error": {}} if name == b"error" else loads(data) for name, data in events
+        ]
         named = [
             pair for one in documents for pair in one.items() if not pair[0].startswith("amazon-bedrock")
         ]

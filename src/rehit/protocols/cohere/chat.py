@@ -58,7 +58,7 @@ class CohereChatApi(CohereApi, TextApi):
         for name, data in events:
             if name == b"error":
                 return Assembly({}, Reason.ERROR)
-            event = {"type": ""} if data == b"[DONE]" else loads(data)
+            event: dict[str, Any] = {"type": ""} if data == b"[DONE]" else loads(data)
             kind, said = event["type"], field_at(event, "delta.message")
             if kind in ("content-start", "content-delta"):
                 text.append(field_at(said, "content.text") or "")
@@ -85,7 +85,9 @@ class CohereChatApi(CohereApi, TextApi):
         if reply.get("logprobs") or any(message[name] for name in message.keys() - {"role", "content"}):
             return None
         opening = {"role": "assistant", "content": [], "tool_plan": "", "tool_calls": [], "citations": []}
-        events = [{"type": "message-start", "id": reply["id"], "delta": {"message": opening}}]
+        events: list[dict[str, Any]] = [
+            {"type": "message-start", "id": reply["id"], "delta": {"message": opening}}
+        ]
         for index, part in enumerate(message["content"]):
             kind = part["type"]
             for name, piece in (("start", {"type": kind, kind: ""}), ("delta", {kind: part[kind]})):

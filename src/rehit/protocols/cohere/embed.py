@@ -1,13 +1,18 @@
 """POST /v2/embed and /v1/embed"""
 
-from collections.abc import Mapping, Sequence
+import re
 from typing import Any
 
+from rehit.core.entry import Layer
+from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
 from rehit.protocols.base import ParsedRequest
 from rehit.protocols.cohere.provider import CohereApi
-from rehit.protocols.generic.vectors import JsonRowsApi
-from rehit.protocols.ignore import IgnoreRule
+from rehit.protocols.generic.vectors import JsonRowsApi, vector_fault
+from rehit.protocols.generic.whole import WholeRequestApi
+from rehit.protocols.usage import token_count
+
+_MEDIA = re.compile(rb'"(images|inputs)"\s*:\s*\[\s*[^\s\]]')
 
 
 class CohereEmbedApi(CohereApi, JsonRowsApi):
@@ -19,14 +24,6 @@ class CohereEmbedApi(CohereApi, JsonRowsApi):
     prompt_field = "texts"
     harmless = frozenset({"priority"})
     token_fields = ("meta.billed_units.input_tokens",)
-
-    def _parse(
-        self, body: bytes, headers: Mapping[str, str], ignore: Sequence[IgnoreRule], path: str
-    ) -> ParsedRequest | None:
-        query = super()._parse(body, headers, ignore, path)
-        if query is not None and (query.body.get("images") or query.body.get("inputs")):
-            query.bypass = Reason.UNUSUAL
-        return query
 
     def inputs_body(self, model: str, texts: list[str]) -> dict[str, Any]:
         return super().inputs_body(model, texts) | {"input_type": "clustering", "embedding_types": ["float"]}
@@ -43,3 +40,25 @@ class CohereEmbedApi(CohereApi, JsonRowsApi):
         echo = {"texts": self.inputs(query)} if "texts" in envelope else {}
         vectors = {kind: [row[kind] for row in rows] for kind in rows[0]} if type(rows[0]) is dict else rows
         return envelope | echo | {"embeddings": vectors}
+
+
+class CohereMediaEmbedApi(CohereApi, WholeRequestApi):
+    """Cohere's embeddings of images, or of inputs that mix images and text, keyed on the whole request."""
+
+    name = "cohere-embed-media"
+    route = CohereEmbedApi.route
+    route_pattern = CohereEmbedApi.route_pattern
+    layer = Layer.EMBEDDING
+    prompt_field = "inputs"
+
+    def fits(self, body: bytes) -> bool:
+        return _MEDIA.search(body) is not None
+
+    def _has_shape(self, fields: dict[str, Any]) -> bool:
+        return True
+
+    def _usage_in(self, reply: dict[str, Any]) -> Usage | None:
+        return Usage(input=token_count(reply, "meta.billed_units.input_tokens"))
+
+    def _fault(self, reply: dict[str, Any]) -> Reason | None:
+        return vector_fault(reply["embeddings"])

@@ -43,7 +43,7 @@ _HOSTED_PARTS = frozenset({"executableCode", "codeExecutionResult", "toolCall", 
 
 
 class GeminiApi(GoogleApi, TextApi):
-    """Gemini's content generation."""
+    """Gemini's content generation. Its streams have no final event, so each is read until it closes."""
 
     name = "gemini"
     route = ":generateContent"
@@ -90,9 +90,6 @@ class GeminiApi(GoogleApi, TextApi):
 
     def is_relayed(self, query: ParsedRequest, content_type: str) -> bool:
         return query.stream or self.is_stream(content_type)
-
-    def is_ending(self, tail: bytes) -> bool:
-        return b'"finishReason"' in tail and (tail.endswith(b"\n") or tail[-8:].rstrip().endswith(b"]"))
 
     def expiry(self, answer: Answer, now: float) -> float:
         """A model can deliver the media that it makes as a link."""

@@ -1,7 +1,7 @@
 """Google's token counts and Imagen, and other makers' models on Vertex AI."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from rehit.core.reasons import Reason
 from rehit.protocols.anthropic.count_tokens import CountTokensApi
@@ -50,7 +50,7 @@ class _RawPredictApi(GoogleApi, TextApi):
 
     route = ":rawPredict"
     key_header = "authorization"
-    required_headers = ()
+    required_headers: ClassVar[tuple[tuple[str, str], ...]] = ()
     batch_fields = frozenset()
     publisher: str
 

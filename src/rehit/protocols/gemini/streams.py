@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from rehit.core.reasons import Reason
+from rehit.protocols.base import field_at
 from rehit.protocols.framing import Events
 from rehit.protocols.json_text import dumps, loads
 from rehit.protocols.sse import ServerSentEvents, parse_events
@@ -42,7 +43,13 @@ def fold(events: Events, num_candidates: int) -> Assembly:
     for _, data in events:
         chunk = {} if data == b"[DONE]" else loads(data)
         for piece in chunk.pop("candidates", None) or ():
-            assembly.is_whole &= _add(candidates.setdefault(piece.get("index") or 0, {}), piece)
+            candidate = candidates.setdefault(piece.get("index") or 0, {})
+            # Early models give a finish reason on every chunk, so their cut streams would look complete.
+            if candidate.get("finishReason") and any(
+                p != {"text": ""} for p in field_at(piece, "content.parts") or ()
+            ):
+                assembly.fault = Reason.UNFINISHED
+            assembly.is_whole &= _add(candidate, piece)
         assembly.reply |= chunk
     reply = assembly.reply = {"candidates": [candidates[i] for i in sorted(candidates)]} | assembly.reply
     num_finished = sum(bool(candidate.get("finishReason")) for candidate in candidates.values())

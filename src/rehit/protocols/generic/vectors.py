@@ -99,8 +99,8 @@ class JsonRowsApi(PerInputApi):
         tokens += fresh.usage.total if fresh and fresh.usage else 0
         for path in self.token_fields:
             parent, _, name = path.rpartition(".")
-            if name in (counts := field_at(envelope, parent) or {} if parent else envelope):
-                counts[name] = tokens
+            if field_at(envelope, path) is not None:
+                (field_at(envelope, parent) if parent else envelope)[name] = tokens
         return dumps(self._with_rows(query, envelope, [row for row, _ in pairs]))
 
     def _take_rows(self, reply: dict[str, Any]) -> list[Any]:

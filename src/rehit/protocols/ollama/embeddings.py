@@ -1,5 +1,6 @@
 """POST /api/embed, and the older /api/embeddings"""
 
+import re
 from typing import Any
 
 from rehit.core.entry import Layer
@@ -7,6 +8,8 @@ from rehit.core.reasons import Reason
 from rehit.protocols.generic.vectors import JsonRowsApi, vector_fault
 from rehit.protocols.generic.whole import WholeRequestApi
 from rehit.protocols.ollama.provider import OllamaApi
+
+_PROMPT = re.compile(rb'"prompt"\s*:')
 
 
 class OllamaEmbedApi(OllamaApi, JsonRowsApi):
@@ -23,10 +26,12 @@ class OllamaEmbeddingApi(OllamaApi, WholeRequestApi):
 
     name = "ollama-embedding"
     route = "/api/embeddings"
-    markers = (b'"prompt"',)
     layer = Layer.EMBEDDING
     prompt_field = "prompt"
     harmless = frozenset({"keep_alive"})
+
+    def fits(self, body: bytes) -> bool:
+        return _PROMPT.search(body) is not None
 
     def _fault(self, reply: dict[str, Any]) -> Reason | None:
         return vector_fault(reply["embedding"])

@@ -122,7 +122,7 @@ class EmbeddingsApi(OpenAiApi, PerInputApi):
         tokens: int = 0,
     ) -> bytes:
         rows = (_row(vector, index, query.form == "base64") for index, vector in enumerate(vectors))
-        reply = {"object": "list", "data": None, "model": version or query.model}
+        reply: dict[str, Any] = {"object": "list", "data": None, "model": version or query.model}
         if fresh:
             reply |= fresh.envelope
             tokens += fresh.usage.total if fresh.usage else 0

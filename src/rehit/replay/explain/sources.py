@@ -73,7 +73,7 @@ def _guessed_path(logged: Logged) -> str:
 
 
 def _fits(logged: Logged, path: str) -> bool:
-    api = find_api("POST", path.partition("?")[0])
+    api = find_api("POST", path, logged.body)
     return bool(api and logged.row and api.prompt_field in logged.row.fields)
 
 
