@@ -1,6 +1,7 @@
 import pytest
 
 from rehit.kv.fitting import calibration
+from tests.training.conftest import one_thread  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,19 @@ def test_new_positions_agree_with_those_of_the_kept_keys(model):
     assert_close(torch.cat(steps, dim=1), expected)
 
 
+@pytest.mark.parametrize("where", ["argument", "config", "model"])
+def test_a_prompt_in_chunks_is_compressed_as_a_whole(where):
+    model, ids = tiny.new_model(), text_ids(300)
+    with compress(model, "snapkv", keep=0.2) as whole:
+        expected = generated_logits(model, input_ids=ids)
+    config = transformers.GenerationConfig(prefill_chunk_size=100)
+    given = {"argument": {"prefill_chunk_size": 100}, "config": {"generation_config": config}, "model": {}}
+    model.generation_config.prefill_chunk_size = 100 if where == "model" else None
+    with compress(model, "snapkv", keep=0.2) as chunked:
+        assert_close(generated_logits(model, input_ids=ids, **given[where]), expected)
+    assert chunked.nbytes == whole.nbytes
+
+
 def test_leaving_the_block_restores_the_model_even_after_an_error(model):
     def state():
         modules = [(set(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import wraps
 from typing import Any, Self
 
 from rehit.core.errors import ConfigError, InputError
@@ -20,6 +22,7 @@ from rehit.kv.compression.context import PrefilledContext
 from rehit.kv.compression.decoder import Decoder
 from rehit.kv.compression.history import History, HistoryLayer, SequenceState, held_bytes
 from rehit.kv.factory import assemble
+from rehit.kv.patching import replaced
 
 
 def compress(
@@ -59,7 +62,7 @@ class Compression:
         self._context: PrefilledContext | None = None
         self._latest: History | None = None
         self._final_nbytes = 0
-        self._own_forward: Any = None
+        self._patches = ExitStack()
         self._signature = inspect.signature(self._decoder.plain_forward)
         self._cache_name = "cache" if "cache" in self._signature.parameters else "past_key_values"
 
@@ -70,18 +73,17 @@ class Compression:
         return held_bytes(held) + self._compressor.nbytes if held else self._final_nbytes
 
     def __enter__(self) -> Self:
-        base = self._decoder.base
-        self._own_forward = vars(base).get("forward")  # accelerate's hooks set an instance-level forward
-        if isinstance(getattr(self._own_forward, "__self__", None), Compression):
+        base, model = self._decoder.base, self._decoder.model
+        if isinstance(getattr(base.forward, "__self__", None), Compression):
             raise ConfigError("The model is in a compress block already. To combine methods, pass a list")
         self._decoder.plain_forward = base.forward
-        base.forward = self._forward
+        self._patches.enter_context(replaced(base, "forward", self._forward))
+        if hasattr(model, "generate"):
+            self._patches.enter_context(replaced(model, "generate", _without_chunks(model)))
         return self
 
     def __exit__(self, *error: object) -> None:
-        del self._decoder.base.forward
-        if self._own_forward is not None:
-            self._decoder.base.forward = self._own_forward
+        self._patches.close()
         self._final_nbytes = self.nbytes
         self._context = self._latest = None
 
@@ -173,6 +175,22 @@ class Compression:
 
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
+
+
+def _without_chunks(model: Any) -> Callable[..., Any]:
+    """A `generate` that reads the prompt in one pass. Later chunks would count as new tokens, and be kept."""
+    plain = model.generate
+
+    @wraps(plain)
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        configs = model.generation_config, kwargs.get("generation_config"), *args[1:2]
+        if "prefill_chunk_size" in kwargs or any(
+            getattr(each, "prefill_chunk_size", None) for each in configs
+        ):
+            kwargs["prefill_chunk_size"] = None
+        return plain(*args, **kwargs)
+
+    return generate
 
 
 def _real_columns(attention_mask: Tensor | None, tokens: Tensor) -> Tensor:

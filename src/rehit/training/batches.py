@@ -8,8 +8,8 @@ from blake3 import blake3
 from torch import Tensor
 
 from rehit.core.errors import ConfigError, InputError
+from rehit.kv.tensors import raw_bytes
 from rehit.library.fingerprint import UnstableValueError, value_digest
-from rehit.training.outputs import raw_bytes
 
 _Name = int | str  # a position or a keyword
 

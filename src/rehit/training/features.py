@@ -10,11 +10,11 @@ from torch import nn
 
 from rehit.core.entry import FOREVER, Layer
 from rehit.core.errors import ConfigError
+from rehit.kv.torch_adapter import is_compile_wrapper
 from rehit.training import outputs
 from rehit.training.batches import ExampleBatch
 from rehit.training.randomness import RandomState, devices_of, is_close
 from rehit.training.storage import Counted, Storage
-from rehit.training.torch_adapter import is_compile_wrapper
 from rehit.training.weights import Members, ModuleFingerprint
 
 

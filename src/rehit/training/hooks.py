@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rehit.kv.torch_adapter import forward_hooks
 from rehit.library.fingerprint import origins
-from rehit.training.torch_adapter import forward_hooks
 
 _SETTINGS = (str, int, float, type(None), Tensor)
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from rehit.core.errors import ConfigError
+from rehit.kv.tensors import DTYPES, raw_bytes
 
 _VERSION = b"\1"
 _TENSOR = "tensor"
-_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 
 class _Piece(msgspec.Struct, array_like=True):
@@ -95,7 +95,7 @@ def assemble(records: Sequence[Record], padded_length: int | None, device: torch
         if any(piece.shape[first.is_per_token :] != first.shape[first.is_per_token :] for piece in pieces):
             raise ConfigError("The frozen module's output has a shape that depends on the other examples")
         shape = (padded_length or 0, *first.shape[1:]) if first.is_per_token else first.shape
-        batch = torch.zeros((len(pieces), *shape), dtype=_DTYPES[first.dtype])
+        batch = torch.zeros((len(pieces), *shape), dtype=DTYPES[first.dtype])
         target, row_bytes = raw_bytes(batch).data, batch[0].nbytes
         for row, piece in enumerate(pieces):
             target[row * row_bytes : row * row_bytes + len(piece.data)] = piece.data
@@ -103,14 +103,8 @@ def assemble(records: Sequence[Record], padded_length: int | None, device: torch
     return _filled(records[0].outline, iter(tensors))
 
 
-def raw_bytes(tensor: Tensor) -> Any:
-    """A CPU tensor's bytes as a flat NumPy array, which shares its memory if it is contiguous."""
-    flat = tensor.contiguous().view(-1)
-    return (flat if flat.stride(0) == 1 else flat.new_empty(flat.shape).copy_(flat)).view(torch.uint8).numpy()
-
-
 def _size(piece: _Piece) -> int:
-    return int(torch.Size(piece.shape).numel() * _DTYPES[piece.dtype].itemsize)
+    return int(torch.Size(piece.shape).numel() * DTYPES[piece.dtype].itemsize)
 
 
 def _filled(outline: Any, tensors: Iterator[Tensor]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from rehit.training.torch_adapter import BatchNorm, Dropout
+from rehit.kv.torch_adapter import BatchNorm
 
 
 class RandomState:
@@ -32,17 +32,6 @@ def devices_of(tensors: Iterable[Tensor]) -> set[torch.device]:
 
 def uses_batch_statistics(module: nn.Module) -> bool:
     return isinstance(module, BatchNorm) and (module.training or module.running_mean is None)
-
-
-def has_dropout_on(module: nn.Module) -> bool:
-    """Layers such as attention and LSTM keep their rate as a plain attribute."""
-    if not module.training:
-        return False
-    if isinstance(module, Dropout):
-        return bool(module.p > 0)
-    return any(
-        name.endswith("dropout") and type(rate) is float and rate > 0 for name, rate in vars(module).items()
-    )
 
 
 def is_close(first: Tensor, second: Tensor) -> bool:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from rehit.core.errors import ConfigError
+from rehit.kv.torch_adapter import forward_hooks, has_children, has_dropout_on, num_writes, own_tensors
 from rehit.library.fingerprint import FunctionFingerprint, UnstableValueError, origins, value_digest
 from rehit.library.notices import warn
 from rehit.training.hooks import hook_parts, is_installed
-from rehit.training.randomness import has_dropout_on, uses_batch_statistics
-from rehit.training.torch_adapter import forward_hooks, has_children, num_writes, own_tensors
+from rehit.training.randomness import uses_batch_statistics
 
 Members = list[tuple[str, nn.Module]]  # each module is hashed without its children
 

@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from rehit.core.errors import ConfigError
+from rehit.kv.torch_adapter import is_accelerate_running
 from rehit.library.checks import checked_count
 from rehit.training.dataset.corpus import Corpus, whole_document_rows
 from rehit.training.dataset.loader import BatchLoader, Rows, split
 from rehit.training.dataset.order import shuffled
 from rehit.training.dataset.transport import Arrays, as_tensors, sent_by_value
-from rehit.training.torch_adapter import is_accelerate_running
 
 _IGNORED = -100  # the label that PyTorch's losses leave out
 _PACKINGS = ("concat", "whole", "none")

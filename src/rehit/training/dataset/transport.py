@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rehit.training.torch_adapter import PLAIN_TORCH_FUNCTION, register_collate
+from rehit.kv.torch_adapter import PLAIN_TORCH_FUNCTION, register_collate
 
 Arrays = NDArray[Any] | dict[str, NDArray[Any]]
 

@@ -1,0 +1,1 @@
+"""`rehit.kv.reuse`: exact prefixes of a transformers decoder, kept in the store."""
