@@ -238,7 +238,7 @@ def test_threads_generate_at_once_in_one_block(tmp_path):
 
 
 def test_another_process_hits_under_encryption(reused, tmp_path, monkeypatch):
-    monkeypatch.setenv("REHIT_ENCRYPTION_KEY", "0123456789abcdef" * 4)
+    monkeypatch.setenv("REHIT_ENCRYPTION_KEY", "A" * 43 + "=")
     decoder().save_pretrained(tmp_path / "model")
     program = (
         "import sys, rehit, torch, transformers\n"

@@ -14,7 +14,7 @@ from typing import Any, Self
 from rehit.core.entry import ANONYMOUS, INTERNAL_TAG, Layer, Scope
 from rehit.core.errors import ConfigError, first_line
 from rehit.core.extras import needs_extra
-from rehit.core.units import parse_duration, parse_size
+from rehit.core.units import parse_size, parse_ttl
 from rehit.kv.pages import PageStore, page_label
 from rehit.kv.patching import replaced
 from rehit.stores.factory import open_store
@@ -64,11 +64,11 @@ def reuse(
     labels = (tags,) if isinstance(tags, str) else tuple(tags)
     if not all(isinstance(tag, str) and tag and not tag.startswith(INTERNAL_TAG) for tag in labels):
         raise ConfigError(f"tags must be names that do not start with {INTERNAL_TAG}, not {tags!r}")
-    options = StoreOptions() if max_size is None else StoreOptions(max_bytes=parse_size(max_size, "max_size"))
+    options = StoreOptions(uses_stored_limit=True)
+    if max_size is not None:
+        options = StoreOptions(max_bytes=parse_size(max_size, "max_size"))
     scope = Scope(tenant or ANONYMOUS, tags=labels)
-    return Reuse(
-        inner, None if store is None else os.fspath(store), options, scope, parse_duration(ttl, "ttl")
-    )
+    return Reuse(inner, None if store is None else os.fspath(store), options, scope, parse_ttl(ttl, "ttl"))
 
 
 class _Call(threading.local):
@@ -95,7 +95,7 @@ class Reuse:
         if hasattr(model.generate, "is_reusing"):
             raise ConfigError("The model is in a reuse block already")
         with ExitStack() as stack:
-            if os.environ.get("REHIT_DISABLE", "").lower() in ("", "0", "false", "no"):
+            if os.environ.get("REHIT_DISABLE", "").strip().lower() in ("", "0", "false", "no", "off"):
                 self._pages = PageStore(stack.enter_context(open_store(self._location, self._options)))
                 self._saver = stack.enter_context(ThreadPoolExecutor(1, "rehit-save"))
                 stack.enter_context(replaced(model, "generate", self._reusing(model.generate)))
