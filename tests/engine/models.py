@@ -100,18 +100,18 @@ def used_bytes(pool):
 class Job:
     """A request that a test puts straight into the scheduler, to take its steps one by one."""
 
-    def __init__(self, runtime, prompt, scope=Scope(), forced=(), blend=None, **sampling):  # noqa: B008
+    def __init__(self, runtime, prompt, scope=Scope(), forced=(), blend=None, prompt_fields=None, **sampling):  # noqa: B008
         """`forced` tokens are taken whatever the logits say."""
         if runtime._worker._is_open:  # from here on, the test's thread owns the scheduler
             runtime._worker.close()
         self.prompt, self.pieces, self.logits = prompt, [], []
         sampling = Sampling(**{"max_tokens": len(forced) or 8, "seed": 0, "ignore_eos": True} | sampling)
         self.generation = runtime.prepare(
-            Prompt(prompt, **blend or {}), sampling, scope, runtime.clock(), self._hear
+            Prompt(prompt, **blend or prompt_fields or {}), sampling, scope, runtime.clock(), self._hear
         )
         sequence = runtime.first_sequence(self.generation)
         if forced:
-            sequence._sampler.pick = lambda logits: forced[sequence.num_generated]
+            sequence._sampler.pick = lambda *_: forced[sequence.num_generated]
         extend = sequence.extend
         sequence.extend = lambda logits: self.logits.append(logits.copy()) or extend(logits)
         runtime.scheduler.waiting.append(sequence)

@@ -4,6 +4,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from rehit.engine.chat.template import Chat
 from rehit.engine.options import DEFAULT_MODEL
 from tests.engine.models import Job, load_truth, mean_kl, run, run_all, true_logits
 
@@ -20,7 +21,7 @@ def test_logits_match_transformers_cold_warm_and_batched(open_runtime, truth):
 
     runtime = open_runtime(DEFAULT_MODEL, threads=2, pool_size="50MB")
     messages = [{"role": "user", "content": f"Summarise this: {PROSE[:600]}"}]
-    prompt = runtime.prompts.chat(messages).token_ids
+    prompt = runtime.prompts.chat(Chat(messages)).token_ids
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 

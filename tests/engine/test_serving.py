@@ -93,7 +93,7 @@ def test_completions_take_several_prompts_and_token_ids(client):
 
 
 def test_the_model_is_listed_and_answers_only_to_its_names(client, gateway, tiny):
-    assert [model.id for model in client.models.list()] == [str(tiny)]
+    assert [(model.id, model.owned_by) for model in client.models.list()] == [(str(tiny), "rehit")]
     assert client.models.retrieve(tiny.name).id == str(tiny)
     assert client.chat.completions.create(**chat("Hi", model=tiny.name.upper())).model == str(tiny)
     assert gateway.client.get("/health").status_code == 200
@@ -106,8 +106,17 @@ def test_the_model_is_listed_and_answers_only_to_its_names(client, gateway, tiny
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "'tools'"),
-        ({"response_format": {"type": "json_object"}}, "'response_format'"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "function", "function": {"name": 'f"'}}]}, "tools[0] needs a name"),
+        ({"tool_choice": "required"}, "no tool to call"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "'f', which is not in tools"),
+        ({"response_format": {"type": "xml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, "no json_schema"),
+        ({"response_format": {"type": "json_object", "schema": {"$ref": "#/absent"}}}, "cannot be enforced"),
+        ({"chat_template_kwargs": {"messages": []}}, "may not set 'messages'"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"cache_salt": 7}, "cache_salt"),
+        ({"prediction": {"content": 7}}, "prediction"),
         ({"mirostat": 2}, "'mirostat'"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
@@ -118,7 +127,7 @@ def test_the_model_is_listed_and_answers_only_to_its_names(client, gateway, tiny
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"messages": []}, "messages"),
         ({"messages": "Hi"}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "role 'tool'"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, "role 'robot'"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": "x" * 2000}], "stream": True}, "too long"),
     ],
@@ -146,6 +155,7 @@ def test_blending_is_asked_for_by_name_and_keyed_apart(gateway):
 
 def test_fields_that_ask_for_nothing_are_accepted(gateway):
     idle = {"tools": [], "response_format": {"type": "text"}, "user": "u", "stop": None, "store": False}
+    idle |= {"tool_choice": "auto", "reasoning_effort": "low", "cache_prompt": True, "min_tokens": 0}
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     plain, wordy = gateway.post(CHAT, chat("Hi")), gateway.post(CHAT, chat("", messages=parts, **idle))
     assert wordy.json()["choices"] == plain.json()["choices"]

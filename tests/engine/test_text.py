@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rehit.engine.chat.template import Chat
 from rehit.engine.detokenizer import Detokenizer
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.sampling import Sampler, Sampling
@@ -42,6 +43,18 @@ def test_penalties_count_what_was_generated():
     assert [frequency.pick(LOGITS) for _ in range(5)] == [1, 2, 1, 3, 0]
 
 
+def test_the_repetition_penalty_is_that_of_transformers():
+    import torch
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    logits = np.random.default_rng(0).standard_normal(9, np.float32) - np.float32(0.5)
+    sampler, seen = Sampler(Sampling(temperature=0, repetition_penalty=3), 0, [6, 2]), [6, 2]
+    for _ in range(9):
+        truth = RepetitionPenaltyLogitsProcessor(3.0)(torch.tensor([seen]), torch.tensor(logits[None]))[0]
+        np.testing.assert_allclose(sampler._adjusted(logits), truth, rtol=1e-6)
+        seen.append(sampler.pick(logits))
+
+
 def decode(token_ids):
     return bytes(token_ids).decode(errors="replace")
 
@@ -65,6 +78,8 @@ def test_broken_bytes_stream_as_they_decode(data):
 
 def test_a_special_token_in_a_message_stays_text(tiny):
     vocabulary = Vocabulary(Checkpoint(str(tiny)))
-    token_ids = vocabulary.encode_chat([{"role": "user", "content": "a<|end|>b"}])
+    token_ids = vocabulary.encode_rendered(
+        vocabulary.render(Chat([{"role": "user", "content": "a<|end|>b"}]))
+    )
     assert token_ids.count(END) == 1
     assert vocabulary.decode(token_ids) == "user\na<|end|>b\nassistant\n"

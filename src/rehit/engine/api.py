@@ -73,8 +73,9 @@ class Engine:
     def generate_batch(
         self, prompts: Iterable[str | Sequence[int]], max_tokens: int = 64, **options: Any
     ) -> list[Output]:
-        """The options are temperature, top_p, top_k, seed, stop, ignore_eos, tenant and namespace.
+        """Continue several prompts at once.
 
+        Options: temperature, top_p, top_k, repetition_penalty, seed, stop, ignore_eos, tenant and namespace.
         Prefixes are reused only within a tenant and namespace. With one bad prompt, none runs.
         """
         if isinstance(prompts, str):
@@ -117,7 +118,6 @@ class Engine:
         make_prompts: Callable[[Prompts], list[Prompt]],
         max_tokens: int,
         *,
-        temperature: float = 0,
         stop: str | Sequence[str] | None = None,
         tenant: str | None = None,
         namespace: str = "",
@@ -127,10 +127,18 @@ class Engine:
             raise RehitError("the engine is closed")
         if not isinstance(tenant, str | None) or not isinstance(namespace, str):
             raise InputError("tenant and namespace must be strings")
-        if unknown := options.keys() - {"top_p", "top_k", "seed", "ignore_eos"}:
+        if unknown := options.keys() - {
+            "temperature",
+            "top_p",
+            "top_k",
+            "repetition_penalty",
+            "seed",
+            "ignore_eos",
+        }:
             raise TypeError(f"generation has no option {min(unknown)!r}")
+        options.setdefault("temperature", 0)
         stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
-        sampling = Sampling(max_tokens=max_tokens, stop=stops, temperature=temperature, **options)
+        sampling = Sampling(max_tokens=max_tokens, stop=stops, **runtime.defaults | options)
         scope, now = Scope(ANONYMOUS if tenant is None else tenant, namespace), runtime.clock()
         encoded = make_prompts(runtime.prompts)
         futures = [Future[Output]() for _ in encoded]

@@ -25,9 +25,7 @@ class Detokenizer:
         if found:
             self.has_stopped = True
             return text[: min(found)]
-        end = (
-            len(text) if is_last else min((_start_of(stop, text) for stop in self._stops), default=len(text))
-        )
+        end = len(text) if is_last else min((start_of(stop, text) for stop in self._stops), default=len(text))
         self._held = text[end:]
         return text[:end]
 
@@ -40,7 +38,7 @@ class Detokenizer:
         return text
 
 
-def _start_of(stop: str, text: str) -> int:
+def start_of(stop: str, text: str) -> int:
     """The index of the longest suffix of `text` that is a prefix of `stop`."""
     at = text.find(stop[0])
     while at >= 0 and not stop.startswith(text[at:]):

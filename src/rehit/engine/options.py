@@ -28,11 +28,12 @@ _MINIMA = {
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv: str = "auto"  # auto (16-bit floats), int8 or int4
     weights: str = "auto"  # auto (the checkpoint's values) or int8
+    draft: bool = True  # speculative decoding from the prompt and earlier answers
     context: tuple[str, ...] = ()  # documents that every prompt follows
     backend: str = "auto"  # auto is numba where it can run the model on the device, else torch
     device: str = "cpu"  # a torch device
     threads: int = 0  # 0 is one for each core that the process may use, up to 16
-    pool_size: str | int = "1GB"  # memory for pages
+    pool_size: str | int | None = None  # memory for pages; None fits the model and the machine
     max_batch: int = 32  # sequences that run at once
     max_queue: int = 256  # requests to the server that may wait for a place in the batch
     prefill_chunk: int = 256  # prompt tokens in one step
@@ -51,7 +52,10 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
         for name, least in _MINIMA.items():
             if type(value := getattr(self, name)) is not int or value < least:
                 raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}")
-        parse_size(self.pool_size, "pool_size")
+        if type(self.draft) is not bool:
+            raise ConfigError(f"draft must be True or False, not {self.draft!r}")
+        if self.pool_size is not None:
+            parse_size(self.pool_size, "pool_size")
         parse_duration(self.ttl, "ttl")
         if self.prune and self.num_ranks > 1:
             raise ConfigError("prune does not work with tensor_parallel or pipeline_parallel")

@@ -7,12 +7,13 @@ from contextlib import suppress
 from itertools import accumulate, chain
 
 from rehit.core.errors import InputError, RehitError
+from rehit.engine.chat.template import Chat, Message
 from rehit.engine.documents import Documents
 from rehit.engine.models.config import ModelConfig
 from rehit.engine.pages.index import common_length
 from rehit.engine.sampling import check_number
 from rehit.engine.sequence import Prompt
-from rehit.engine.vocabulary import CUT, Message, Vocabulary
+from rehit.engine.vocabulary import CUT, Vocabulary
 
 RECOMPUTE = 0.16  # of blended tokens, by default
 
@@ -58,11 +59,16 @@ class Prompts:
             raise InputError("the prompt is empty")
         return Prompt(self._checked("the prompt", self._lead(prefix) + token_ids), len(prefix))
 
-    def chat(self, messages: list[Message]) -> Prompt:
+    def chat(self, chat: Chat) -> Prompt:
         text, prefix = self.context()
-        self._check_size("the prompt", sum(1 + len(message["content"]) for message in messages))
-        token_ids = self._vocabulary.encode_chat(_after(text, messages))
+        token_ids = self._encode_chat(chat, text)[0]
         return Prompt(self._checked("the prompt", token_ids), common_length(prefix, token_ids), is_chat=True)
+
+    def prediction(self, text: str) -> list[int]:
+        self._check_size("the prediction", len(text))
+        token_ids = self._vocabulary.encode(text, as_start=False)
+        self.check_ids(token_ids)
+        return token_ids
 
     def blended(self, pieces: Sequence[str | Iterable[int]], recompute: float) -> Prompt:
         """`pieces` holds a shared prefix, which may be empty, then the chunks, then the question."""
@@ -70,13 +76,19 @@ class Prompts:
         encoded = [self._tokens(piece, not index and not prefix) for index, piece in enumerate(pieces)]
         return self._blend([self._lead(prefix) + encoded[0], *encoded[1:]], prefix, recompute)
 
-    def blended_chat(self, messages: list[Message], parts: list[str], recompute: float) -> Prompt:
+    def blended_chat(self, chat: Chat, parts: list[str], recompute: float) -> Prompt:
         """`parts` are those of the last message: chunks, then a question."""
         text, prefix = self.context()
-        self._check_size("the prompt", sum(1 + len(message["content"]) for message in messages))
-        last = messages[-1] | {"content": CUT + f"\n{CUT}".join(parts)}
-        pieces = self._vocabulary.encode_cut_chat(_after(text, [*messages[:-1], last]))
+        last = chat.messages[-1] | {"content": CUT + f"\n{CUT}".join(parts)}
+        pieces = self._encode_chat(chat._replace(messages=[*chat.messages[:-1], last]), text)
         return self._blend(pieces, prefix, recompute)._replace(is_chat=True)
+
+    def _encode_chat(self, chat: Chat, documents: str) -> list[list[int]]:
+        """The chat after the documents, split at each CUT."""
+        self._check_size("the prompt", sum(1 + len(message["content"]) for message in chat.messages))
+        text = self._vocabulary.render(chat._replace(messages=_after(documents, chat.messages)))
+        self._check_size("the prompt", len(text))  # with its tools and calls
+        return list(map(self._vocabulary.encode_rendered, text.split(CUT)))
 
     def _blend(self, pieces: list[list[int]], prefix: list[int], recompute: float) -> Prompt:
         if self._cannot_blend:
@@ -120,7 +132,7 @@ class Prompts:
             return self._checked("the context", self._vocabulary.encode(text))
         user = {"role": "user", "content": "a"}
         chats = ([user], [{"role": "system", "content": "b"}, user | {"content": "c"}])
-        first, second = (self._vocabulary.encode_chat(_after(text, chat)) for chat in chats)
+        first, second = (self._encode_chat(Chat(chat), text)[0] for chat in chats)
         return self._checked("the context", first[: common_length(first, second)])
 
     def _check_size(self, what: str, num_characters: int) -> None:

@@ -1,6 +1,7 @@
 """Assembles a model, its page pool and its scheduler."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import msgspec
 
@@ -13,7 +14,9 @@ from rehit.core.units import parse_duration
 from rehit.engine.backends.base import Segment
 from rehit.engine.backends.factory import open_backend
 from rehit.engine.blending import Blender
+from rehit.engine.chat.grammar import GrammarCompiler
 from rehit.engine.documents import Documents
+from rehit.engine.drafting.history import AnswerHistory
 from rehit.engine.hybrid import make_rebuilder
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.models.config import ModelConfig
@@ -24,7 +27,7 @@ from rehit.engine.pages.paging import Pager
 from rehit.engine.pages.prefixes import PrefixCache
 from rehit.engine.pages.table import PUBLIC, Origin, PageTable
 from rehit.engine.prompts import ContextError, Prompts
-from rehit.engine.sampling import Sampling
+from rehit.engine.sampling import Sampling, model_defaults
 from rehit.engine.scheduler import Scheduler
 from rehit.engine.sequence import Delta, Generation, Prompt, Sequence
 from rehit.engine.vocabulary import Vocabulary
@@ -46,6 +49,8 @@ class Runtime:
             raise ConfigError(problem)
         checkpoint = Checkpoint(name)
         self.vocabulary = Vocabulary(checkpoint)
+        self.grammars = GrammarCompiler(self.vocabulary, checkpoint.config.vocab_size)
+        self.defaults = model_defaults(checkpoint.generation)
         pruner = None
         if options.prune is not None:
             if min(checkpoint.config.windows) < checkpoint.config.max_tokens:
@@ -64,7 +69,8 @@ class Runtime:
         pager, self.clock = Pager(cache), cache.clock
         meter = (Counters() if store is None else store.counters).meter(Layer.KV)
         blender = Blender(self.backend, pager, config, options.prefill_chunk)
-        self.scheduler = Scheduler(self.backend, pager, options, meter, blender, pruner)
+        history = AnswerHistory(cache) if options.draft else None
+        self.scheduler = Scheduler(self.backend, pager, options, meter, blender, pruner, history)
         obstacle = _reason_not_to_blend(config, options)
         self.prompts = Prompts(
             self.vocabulary, config, pager.pool.max_tokens, self._documents, self._pin, obstacle
@@ -72,7 +78,7 @@ class Runtime:
 
         pages = (ENGINE_VERSION, LAYOUT_VERSION, checkpoint.weights_digest, options.kv, options.weights)
         pruning = options.prune and (options.prune, options.keep)
-        answers = (name, checkpoint.text_digest, self.prompts.max_tokens, pruning)
+        answers = (name, checkpoint.text_digest, self.prompts.max_tokens, pruning, *self.defaults.items())
         self._root_key = derive_key(Layer.KV, "", "", *map(str, pages))
         self._answers_key = derive_key(Layer.ANSWER, "", "", self._root_key, *map(str, answers))
 
@@ -107,7 +113,7 @@ class Runtime:
         self.prompts.check_ids(list(sampling.logit_bias))
         room = self.prompts.max_tokens - len(prompt.token_ids)
         max_tokens = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
-        origin = Origin(scope, began_at, prompt.num_public // PAGE_TOKENS)
+        origin = Origin(scope, began_at, prompt.num_public // PAGE_TOKENS, prompt.salt)
         return Generation(prompt, sampling, origin, max_tokens, listener)
 
     def start(self, generations: Iterable[Generation]) -> None:
@@ -116,7 +122,9 @@ class Runtime:
     def first_sequence(self, generation: Generation) -> Sequence:
         origin = generation.origin
         if generation.prompt.cuts:  # blended pages are approximate, so they stay private
-            origin = Origin(msgspec.structs.replace(origin.scope, may_store=False), origin.began_at)
+            origin = replace(
+                origin, scope=msgspec.structs.replace(origin.scope, may_store=False), num_public=0
+            )
         table = PageTable(origin, self._root_key, list(generation.prompt.token_ids))
         return Sequence(generation, table, self.vocabulary)
 

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from rehit.core.errors import InputError
+from rehit.core.errors import ConfigError, InputError
 from rehit.engine.pages.layout import Array
 
 MAX_CHOICES = 128
@@ -24,6 +25,7 @@ _RANGES = {  # field: whole numbers only, least, most
     "min_p": (False, 0, 1),
     "presence_penalty": (False, -2, 2),
     "frequency_penalty": (False, -2, 2),
+    "repetition_penalty": (False, 0.01, 10),
     "seed": (True, -math.inf, math.inf),
     "logprobs": (True, 0, 20),
 }
@@ -38,6 +40,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # divides the logits of tokens in the prompt and the answer
     logit_bias: dict[int, float] = {}
     seed: int | None = None
     stop: tuple[str, ...] = ()
@@ -59,6 +62,17 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
             )
 
 
+def model_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
+    """The sampling parameters that a model's `generation_config.json` recommends."""
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    defaults = {name: generation_config[name] for name in names if generation_config.get(name) is not None}
+    try:
+        Sampling(**defaults)
+    except InputError as error:
+        raise ConfigError(f"in the model's generation_config.json, {error}") from error
+    return defaults
+
+
 def check_number(name: str, value: Any, is_whole: bool, least: float, most: float) -> None:
     kinds = (int, np.integer) if is_whole else (int, float, np.number)
     if isinstance(value, bool) or not isinstance(value, kinds) or not least <= value <= most:
@@ -78,20 +92,26 @@ class Logprobs(NamedTuple):
 class Sampler:
     """Samples the tokens of one choice, with its own random state and token counts."""
 
-    def __init__(self, sampling: Sampling, choice: int) -> None:
+    def __init__(self, sampling: Sampling, choice: int, prompt: Iterable[int] = ()) -> None:
+        self._seen = set(prompt) if sampling.repetition_penalty != 1 else None
         self._sampling = sampling
         self._counts: Counter[int] = Counter()
         seed = None if sampling.seed is None else (int(sampling.seed) % 2**64, choice)
         self._random = np.random.default_rng(seed)
 
-    def pick(self, logits: Array) -> int:
+    def pick(self, logits: Array, is_allowed: Array | None = None) -> int:
         scores = self._adjusted(logits)
+        if is_allowed is not None:
+            scores = np.where(is_allowed, scores, -np.inf)
         token = int(scores.argmax()) if self._sampling.temperature < _MIN_TEMPERATURE else self._draw(scores)
         self._counts[token] += 1
         return token
 
     def _adjusted(self, logits: Array) -> Array:
         sampling = self._sampling
+        if self._seen is not None:
+            logits, seen = logits.copy(), np.fromiter(self._seen.union(self._counts), np.int64)
+            logits[seen] *= float(sampling.repetition_penalty) ** -np.sign(logits[seen])
         changes = dict(sampling.logit_bias)
         if sampling.presence_penalty or sampling.frequency_penalty:
             for token, count in self._counts.items():

@@ -7,14 +7,19 @@ stay cached while there is room, so the sequence can usually resume without a fu
 import time
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rehit.core.counters import Meter
+from rehit.core.entry import Selector
 from rehit.core.errors import InputError
 from rehit.engine.backends.base import Backend, Segment
 from rehit.engine.blending import Blender
+from rehit.engine.costs import StepCosts
+from rehit.engine.drafting.drafter import Drafter
+from rehit.engine.drafting.history import AnswerHistory
 from rehit.engine.options import EngineOptions
 from rehit.engine.pages.layout import PAGE_TOKENS, Array
 from rehit.engine.pages.paging import Pager
@@ -37,13 +42,14 @@ class Scheduler:
     _meter: Meter
     _blender: Blender
     _pruner: "Pruner | None"
+    _history: AnswerHistory | None  # None turns drafts off
 
     def __post_init__(self) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._pinned: PageTable | None = None
         self._is_pool_full = False  # set by a preemption; no sequence is admitted until one finishes
-        self._seconds_per_token = 0.0  # of prefill
+        self.costs = StepCosts()
 
     @property
     def has_work(self) -> bool:
@@ -58,12 +64,20 @@ class Scheduler:
         started = time.perf_counter()
         logits = iter(self._backend.forward([segment for _, segment in plan]))
         num_tokens = sum(len(segment.token_ids) for _, segment in plan)
-        if num_tokens >= len(plan) + PAGE_TOKENS // 2:
-            self._seconds_per_token = (time.perf_counter() - started) / num_tokens
+        self.costs.record(time.perf_counter() - started, len(plan), num_tokens)
         for sequence, segment in plan:
-            self.pager.advance(sequence.table, len(segment.token_ids), *segment.inputs or ())
+            self._advance(sequence, segment, 0, len(segment.token_ids) - segment.num_drafted)
         for sequence, segment in plan:
-            self._process_output(sequence, next(logits) if segment.wants_logits else None)
+            rows = list(islice(logits, segment.wants_logits + segment.num_drafted))
+            if segment.num_drafted:
+                self._verify(sequence, segment, rows)
+            else:
+                self._process_output(sequence, rows[0] if rows else None)
+
+    def purge(self, selector: Selector, when: float) -> None:
+        self.pager.cache.purge(selector, when)
+        if self._history:
+            self._history.purge(selector)
 
     def fail_all(self, error: Exception) -> None:
         for generation in {sequence.generation: None for sequence in (*self.running, *self.waiting)}:
@@ -95,14 +109,32 @@ class Scheduler:
         ):
             sequence = self.running[index]
             index += 1
-            is_decoding = sequence.num_generated > 0 and sequence.num_pending == 1
+            is_decoding = sequence.is_decoding
             wanted = 1 if is_decoding else min(self._next_stop(sequence) - sequence.table.position, budget)
             if wanted and not sequence.blending and (count := self._make_room(sequence, wanted)):
                 plan.append((sequence, count))
                 budget -= 0 if is_decoding else count
             index = min(index, len(self.running))  # the sequence may have been preempted
+        drafts = [self._draft(sequence, len(plan)) for sequence, _ in plan]
         # Only now are the slots settled: a preemption may have packed a page that another sequence shares.
-        return [(sequence, self._segment(sequence, count)) for sequence, count in plan]
+        return [
+            (each, self._segment(each, count, draft))
+            for (each, count), draft in zip(plan, drafts, strict=True)
+        ]
+
+    def _draft(self, sequence: Sequence, batch_size: int) -> list[int]:
+        """Draft for a decoding sequence, as far as there are pages without a preemption."""
+        generation, table = sequence.generation, sequence.table
+        if self._history is None or not sequence.is_decoding:
+            return []
+        if sequence.drafter is None:
+            sequence.drafter = Drafter(sequence.token_ids, sequence.num_prompt, generation.prompt.prediction)
+        limit = generation.max_tokens - sequence.num_generated - 1
+        if self.pager.pool.packs:  # filling a page quantises an older one, which later tokens must see
+            limit = min(limit, ~table.length % PAGE_TOKENS)
+        history, row_cost = self._history.text_for(generation.origin), self.costs.row_cost(batch_size)
+        draft = sequence.drafter.draft(history, sequence.grammar, limit, row_cost)
+        return draft and draft[: self.pager.reserve(table, 1 + len(draft)) - 1]
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self._options.max_batch:
@@ -158,24 +190,58 @@ class Scheduler:
         if len(self.running) > 1:
             self._preempt(newest)
         else:
-            self._finish(sequence)
-            sequence.generation.is_cancelled = True
-            sequence.generation.listener(InputError("the request does not fit the pool; raise pool_size"))
+            self._fail(sequence, InputError("the request does not fit the pool; raise pool_size"))
         return newest is not sequence
 
-    def _segment(self, sequence: Sequence, count: int) -> Segment:
+    def _segment(self, sequence: Sequence, count: int, draft: list[int]) -> Segment:
         table, offload = sequence.table, self.pager.cache.offload
         end = table.position + count
         keeps_queries = end > sequence.num_prompt - PRUNING_WINDOW and self._will_prune(sequence)
         return Segment(
-            token_ids=sequence.token_ids[table.position : end],
+            token_ids=sequence.token_ids[table.position : end] + draft,
             position=table.position,
             num_stored=table.length,
             slots=[page.slot for page in table.pages],
             wants_logits=end == len(sequence.token_ids),
             queries=sequence.queries if keeps_queries else None,
             inputs=[] if offload and offload.wants_inputs else None,
+            num_drafted=len(draft),
         )
+
+    def _advance(self, sequence: Sequence, segment: Segment, start: int, stop: int) -> None:
+        """Keep the keys and values of these tokens of the segment."""
+        inputs = segment.inputs[0][:, start:stop] if segment.inputs else None
+        self.pager.advance(sequence.table, stop - start, inputs)
+
+    def _verify(self, sequence: Sequence, segment: Segment, rows: list[Array]) -> None:
+        """Sample a token from each row, for as long as the samples are the drafted tokens."""
+        for index, logits in enumerate(rows, start=1):
+            if not self._sample(sequence, logits):
+                return
+            if segment.token_ids[index : index + 1] != sequence.token_ids[-1:]:
+                break
+            self._advance(sequence, segment, index, index + 1)
+        self.pager.trim(sequence.table)
+
+    def _sample(self, sequence: Sequence, logits: Array) -> bool:
+        """Add a token and report it. Returns whether the sequence goes on."""
+        generation = sequence.generation
+        try:
+            delta = sequence.extend(logits)
+        except InputError as error:  # its grammar has grown too complex
+            self._fail(sequence, error)
+            return False
+        generation.listener(delta)
+        if delta.finish_reason:
+            if self._history and sequence.num_generated > 1:
+                self._history.add(generation.origin, sequence.token_ids, sequence.num_prompt)
+            self._finish(sequence)
+        return not delta.finish_reason
+
+    def _fail(self, sequence: Sequence, error: InputError) -> None:
+        self._finish(sequence)
+        sequence.generation.is_cancelled = True
+        sequence.generation.listener(error)
 
     def _process_output(self, sequence: Sequence, logits: Array | None) -> None:
         """After a step, prune a finished prompt, fork its choices and sample their tokens."""
@@ -188,10 +254,7 @@ class Scheduler:
                 self._count(sequence)
                 choices += self._fork(sequence)
             for choice in choices:
-                delta = choice.extend(logits)
-                choice.generation.listener(delta)
-                if delta.finish_reason:
-                    self._finish(choice)
+                self._sample(choice, logits)
         if not has_pages:
             for choice in reversed([each for each in choices if each in self.running]):
                 self._preempt(choice)
@@ -259,6 +322,8 @@ class Scheduler:
         seconds = self.pager.cache.clock() - generation.origin.began_at
         if generation.cached_tokens:
             self._meter.hit(seconds, "prefix")
-            self._meter.saved(generation.cached_tokens * self._seconds_per_token, generation.cached_tokens)
+            self._meter.saved(
+                generation.cached_tokens * self.costs.seconds_per_token, generation.cached_tokens
+            )
         else:
             self._meter.miss(seconds)

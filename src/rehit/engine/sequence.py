@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
+from rehit.engine.chat.grammar import Grammar
 from rehit.engine.detokenizer import Detokenizer
+from rehit.engine.drafting.drafter import Drafter
 from rehit.engine.pages.layout import Array
 from rehit.engine.pages.table import Origin, PageTable
 from rehit.engine.sampling import Logprobs, Sampler, Sampling, logprobs_of
@@ -19,6 +22,9 @@ class Prompt(NamedTuple):
     is_chat: bool = False
     cuts: tuple[int, ...] = ()  # for blending: where each chunk begins, and where the last ends
     recompute: float = 0.0  # the share of the chunks' tokens to compute again
+    grammar: Grammar | None = None  # at the answer's start; each choice follows its own copy
+    prediction: list[int] | None = None  # the caller's guess at the answer, to draft from
+    salt: str = ""  # prompts with different salts share no pages and no drafts
 
 
 class Delta(NamedTuple):
@@ -55,14 +61,18 @@ class Sequence:
     choice: int = 0
     queries: list[Array] = field(default_factory=list)  # of the prompt's last tokens, for pruning
     blending: Generator[bool, None, None] | None = None  # blending steps left before normal prefill
+    drafter: Drafter | None = None
 
     def __post_init__(self) -> None:
         prompt, sampling = self.generation.prompt, self.generation.sampling
         self.token_ids = self.table.token_ids
         self.num_prompt = len(prompt.token_ids)
-        self._sampler = Sampler(sampling, self.choice)
+        self._sampler = Sampler(sampling, self.choice, prompt.token_ids)
+        self.grammar = prompt.grammar and prompt.grammar.copy()
         lead_in = [] if prompt.is_chat else prompt.token_ids[-_LEAD_IN:]
-        self._text = Detokenizer(self.vocabulary.decode, sampling.stop, lead_in)
+        # The only special tokens that a grammar allows are those that mark tool calls.
+        decode = partial(self.vocabulary.decode, skips_special=self.grammar is None)
+        self._text = Detokenizer(decode, sampling.stop, lead_in)
 
     @property
     def num_generated(self) -> int:
@@ -73,15 +83,23 @@ class Sequence:
         """Tokens that are known and not yet computed."""
         return len(self.token_ids) - self.table.position
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_generated > 0 and self.num_pending == 1
+
     def extend(self, logits: Array) -> Delta:
         sampling = self.generation.sampling
         if not self.generation.max_tokens:
             return Delta(self.choice, [], "", None, "length")
-        token = self._sampler.pick(logits)
+        token = self._sampler.pick(logits, self.grammar and self.grammar.mask(len(logits)))
         self.token_ids.append(token)
-        has_ended = token in self.vocabulary.end_ids and not sampling.ignore_eos
+        has_ended = token in self.vocabulary.end_ids and (bool(self.grammar) or not sampling.ignore_eos)
+        shown = [] if has_ended else [token]
+        if self.grammar and not has_ended:
+            self.grammar.consume(token)
+            has_ended = self.grammar.is_complete
         is_full = self.num_generated >= self.generation.max_tokens
-        text = self._text.add([] if has_ended else [token], has_ended or is_full)
+        text = self._text.add(shown, has_ended or is_full)
         reason = "stop" if has_ended or self._text.has_stopped else "length" if is_full else None
         logprobs = None if sampling.logprobs is None else logprobs_of(logits, token, sampling.logprobs)
         return Delta(self.choice, [token], text, logprobs, reason)

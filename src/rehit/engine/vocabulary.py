@@ -1,19 +1,15 @@
 """A model's tokenizer and chat template."""
 
-import json
 import re
 import secrets
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from rehit.core.errors import ConfigError, InputError
+from rehit.engine.chat.template import Chat, ChatTemplate
 from rehit.engine.models.checkpoint import Checkpoint, read_json
-
-Message = dict[str, str]
 
 # Random markers that survive a chat template, and that a caller cannot forge.
 CUT, _DISGUISE = secrets.token_hex(16), secrets.token_hex(8)
@@ -26,80 +22,78 @@ class Vocabulary:
         self._name, folder = checkpoint.name, checkpoint.folder
         self._path = folder / "tokenizer.json"
         self._tokenizer = self._read_tokenizer() if self._path.is_file() else None
+        ends = checkpoint.generation.get("eos_token_id")
+        ends = checkpoint.fields.get("eos_token_id") if ends is None else ends
+        self.end_ids: frozenset[int] = frozenset(ends if isinstance(ends, list) else [ends]) - {None}
+
         settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        self._named_tokens = {
+        named_tokens = {
             name: value.get("content") if isinstance(value, dict) else value
             for name, value in settings.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
-        template_file = folder / "chat_template.jinja"
-        source = (
-            template_file.read_text("utf-8") if template_file.is_file() else settings.get("chat_template")
-        )
-        if isinstance(source, list):
-            source = next((named["template"] for named in source if named["name"] == "default"), None)
-        self._template = _compile(source) if source else None
-
-        ends = read_json(folder / "generation_config.json").get("eos_token_id")
-        ends = checkpoint.fields.get("eos_token_id") if ends is None else ends
-        self.end_ids = frozenset(ends if isinstance(ends, list) else [ends]) - {None}
+        file = folder / "chat_template.jinja"
+        source = file.read_text("utf-8") if file.is_file() else settings.get("chat_template")
+        is_named = isinstance(source, list)
+        sources = {each["name"]: each["template"] for each in source} if is_named else {"default": source}
+        self.has_template = bool(sources.get("default"))
+        if self.has_template:
+            ends = list(filter(None, map(self.spell, self.end_ids)))
+            self._template = ChatTemplate(sources, named_tokens, ends)
         added = self._tokenizer.get_added_tokens_decoder().values() if self._tokenizer else ()
         specials = sorted((token.content for token in added if token.special), key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
 
     @property
-    def has_template(self) -> bool:
-        return self._template is not None
+    def template(self) -> ChatTemplate:
+        if not self.has_template:
+            raise InputError(f"{self._name} has no chat template; send a plain prompt to /v1/completions")
+        return self._template
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InputError(f"{self._name} has no tokenizer.json, so it takes only token ids")
+        return self._tokenizer
 
     @cached_property
     def longest_token(self) -> int:
         """The length of the longest token, in characters."""
-        return max(map(len, self._text_tokenizer().get_vocab()))
+        return max(map(len, self.tokenizer.get_vocab()))
 
     def encode(self, text: str, *, as_start: bool = True) -> list[int]:
         """`as_start` adds what the tokenizer puts before a text, such as a beginning-of-sequence token."""
-        return _encode(self._text_tokenizer(), text, as_start)
+        return _encode(self.tokenizer, text, as_start)
 
-    def decode(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids, skip_special_tokens=True) if self._tokenizer else ""
+    def decode(self, token_ids: list[int], skips_special: bool = True) -> str:
+        return self._tokenizer.decode(token_ids, skip_special_tokens=skips_special) if self._tokenizer else ""
 
     def spell(self, token_id: int) -> str:
-        return self._tokenizer.decode([token_id], skip_special_tokens=False) if self._tokenizer else ""
+        return self.decode([token_id], skips_special=False)
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        (token_ids,) = self.encode_cut_chat(messages)
-        return token_ids
+    def render(self, chat: Chat) -> str:
+        """The chat's text, for `encode_rendered`. A special token's spelling in a request stays text."""
+        try:
+            return self.template.render(Chat(*self._disguised(chat)))
+        except RecursionError:
+            raise InputError("the request is nested too deeply") from None
 
-    def encode_cut_chat(self, messages: list[Message]) -> list[list[int]]:
-        """Encode a chat, split at each CUT. Special tokens inside a message stay plain text."""
-
-        def disguise(value: str) -> str:
-            return self._special.sub(lambda match: _DISGUISE.join(match[0]), value)
-
-        text = self._render([{name: disguise(value) for name, value in each.items()} for each in messages])
-        return list(map(self._encode_rendered, text.split(CUT)))
-
-    def _encode_rendered(self, text: str) -> list[int]:
+    def encode_rendered(self, text: str) -> list[int]:
         if _DISGUISE not in text:
             return self.encode(text, as_start=False)
         token_ids = []
         for index, piece in enumerate(self._special.split(text)):
-            tokenizer = self._text_tokenizer() if index % 2 else self._literal_tokenizer
+            tokenizer = self.tokenizer if index % 2 else self._literal_tokenizer
             token_ids += _encode(tokenizer, piece.replace(_DISGUISE, ""), False)
         return token_ids
 
-    def _render(self, messages: list[Message]) -> str:
-        if self._template is None:
-            raise InputError(f"{self._name} has no chat template; send a plain prompt to /v1/completions")
-        try:
-            return self._template.render(messages=messages, add_generation_prompt=True, **self._named_tokens)
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"the chat template of {self._name} refuses these messages: {error}") from error
-
-    def _text_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise InputError(f"{self._name} has no tokenizer.json, so it takes only token ids")
-        return self._tokenizer
+    def _disguised(self, value: Any) -> Any:
+        """The JSON value, with a marker inside every special token that its strings spell."""
+        if isinstance(value, str):
+            return self._special.sub(lambda match: _DISGUISE.join(match[0]), value)
+        if isinstance(value, dict):
+            return {self._disguised(key): self._disguised(item) for key, item in value.items()}
+        return list(map(self._disguised, value)) if isinstance(value, list | tuple) else value
 
     @cached_property
     def _literal_tokenizer(self) -> Tokenizer:
@@ -125,24 +119,3 @@ def _encode(tokenizer: Tokenizer, text: str, as_start: bool) -> list[int]:
     # Unlike `encode`, the batch call lets go of the GIL.
     token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=as_start)[0].ids
     return token_ids
-
-
-def _compile(source: str) -> Template:
-    """Compile a chat template. It gets no clock, since a cached answer must not depend on the date."""
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.globals["raise_exception"] = refuse
-    environment.filters["tojson"] = to_json
-    source = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", source)  # these tags only mark text for training
-    try:
-        return environment.from_string(re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source))
-    except TemplateError as error:
-        raise ConfigError(f"the model's chat template is not valid: {error}") from error

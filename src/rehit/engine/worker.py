@@ -41,9 +41,9 @@ class Worker:
     def on_change(self, change: Change) -> None:
         """Apply a change in the store to the pool, so that a purge removes pages from both."""
         if isinstance(change, Purged):
-            self._post(partial(self._cache.purge, change.selector, change.at))
+            self._post(partial(self._scheduler.purge, change.selector, change.at))
         elif isinstance(change, Lost):
-            self._post(partial(self._cache.purge, Selector(), self._cache.clock()))
+            self._post(partial(self._scheduler.purge, Selector(), self._cache.clock()))
         elif isinstance(change, Removed) and change.layer == Layer.KV and self._cache.offload:
             self._post(partial(self._cache.offload.saved.discard, change.key))
 

@@ -27,7 +27,7 @@ GATEWAY_KEYS = frozenset(
         "upstream service services upstream_key upstream_key_header upstream_timeout client_keys "
         "allowed_hosts recheck_credentials host port workers max_body verbose tracing routing "
         "prompt_caching prompt_cache health_check shadow record model kv weights context backend device "
-        "threads pool_size max_batch max_queue prune keep "
+        "threads pool_size draft max_batch max_queue prune keep "
         "prefill_chunk tensor_parallel pipeline_parallel offload"
     ).split()
 )

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from rehit.core.units import parse_size
 from rehit.engine.options import EngineOptions
 from rehit.settings.cache import CacheSettings
 from rehit.settings.sources import Duration, Flag, Size
@@ -78,7 +79,14 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
     backend: Annotated[str, Flag("NAME", "auto, numba or torch")] = _ENGINE.backend
     device: Annotated[str, Flag("NAME", "a torch device (cpu)")] = _ENGINE.device
     threads: Annotated[int, Flag("N", "for the engine (one for each core)")] = _ENGINE.threads
-    pool_size: Annotated[Size, Flag("SIZE", "memory for KV pages (1GB)")] = 10**9
+    pool_size: Annotated[
+        int | None,
+        parse_size,
+        Flag("SIZE", "memory for KV pages (the model's whole context, and at least 1GB)"),
+    ] = None
+    draft: Annotated[bool, Flag("", "decode faster by drafting from the prompt and earlier answers (on)")] = (
+        True
+    )
     max_batch: Annotated[int, Flag("N", "sequences that run at once ({default})")] = _ENGINE.max_batch
     max_queue: Annotated[int, Flag("N", "requests that may wait ({default})")] = _ENGINE.max_queue
     prefill_chunk: Annotated[int, Flag("N", "prompt tokens in one step ({default})")] = _ENGINE.prefill_chunk

@@ -4,15 +4,13 @@ import os
 import subprocess
 import sys
 
-import ml_dtypes
 import numpy as np
 import pytest
-from numba import njit
+from safetensors.numpy import load_file, save_file
 
 from rehit.core.errors import ConfigError
 from rehit.engine.backends.base import Segment
-from rehit.engine.backends.encodings import twelve_bits
-from rehit.engine.kernels.memory import load_two, store
+from rehit.engine.kernels.target import HAS_AVX2
 from tests.engine.models import Job, load_truth, mean_kl, run, run_all, save_model, tokens, true_logits
 
 LLAMA3_ROPE = {
@@ -105,7 +103,10 @@ def test_back_ends_hand_out_the_same_queries(open_runtime):
     np.testing.assert_allclose(tuned[0], reference[0], atol=0.02)
 
 
-def test_kernels_run_on_a_cpu_without_vector_extensions_and_need_no_torch(tmp_path):
+@pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma,+f16c"])
+def test_kernels_run_on_older_cpus_and_need_no_torch(features, tmp_path):
+    if features and not HAS_AVX2:
+        pytest.skip("this CPU has no AVX2")
     save_model(tmp_path, dtype="float32")
     script = f"""
 import sys, numpy
@@ -116,38 +117,33 @@ backend = Runtime({str(tmp_path)!r}, EngineOptions(pool_size="1MB"), None).backe
 numpy.save({str(tmp_path / "logits")!r}, backend.forward([Segment({tokens(50)}, 0, 0, [0, 1], True)]))
 assert not {{"torch", "transformers"}} & set(sys.modules)
 """
-    plain_cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    plain_cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | plain_cpu)
     truth = true_logits(load_truth(tmp_path), tokens(50), [0])
     assert mean_kl(truth, np.load(tmp_path / "logits.npy")) < 1e-4
 
 
-def test_twelve_bits_keep_every_weight():
-    random = np.random.default_rng(0)
-    weight = (
-        random.standard_normal((64, 32))
-        * 10.0 ** random.integers(-3, 1, (64, 32))
-        * np.logspace(-9, 9, 64)[:, None]
-    )
-    weight[3], weight[5, :9] = 0, 0
-    weight = weight.astype(ml_dtypes.bfloat16)
-    tiles, scale, outliers = twelve_bits(weight)
+@pytest.mark.parametrize("weights", ["auto", "int8"])
+def test_sums_do_not_overflow_when_every_weight_and_input_is_the_largest(weights, open_runtime, tmp_path):
+    save_model(tmp_path, hidden_size=544, intermediate_size=32, num_hidden_layers=1, dtype="float32")
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, tensor in tensors.items():
+        tensor[:] = 0 if "o_proj" in name or "down_proj" in name else 1
+    tensors["lm_head.weight"][::2] = -1
+    save_file(tensors, tmp_path / "model.safetensors")
+    logits = open_runtime(tmp_path, weights=weights).backend.forward([Segment([1], 0, 0, [0], True)])
+    np.testing.assert_allclose(logits[0], [-544, 544] * 129, rtol=1e-3)
 
-    @njit
-    def read(tiles, lines):
-        for tile in range(2):
-            for line in range(0, 32, 2):
-                even, odd = load_two(tiles, (tile, line, 0))
-                store(lines, (line, 32 * tile), even)
-                store(lines, (line + 1, 32 * tile), odd)
 
-    lines = np.zeros((32, 64), np.float32)
-    read(tiles, lines)
-    restored = lines.T * scale[:, None]
-    restored[tuple(outliers[:, :2].astype(int).T)] += outliers[:, 2].astype(np.float32)
-    assert tiles.nbytes == weight.nbytes * 3 / 4
-    assert 9 < len(outliers) < 100
-    np.testing.assert_array_equal(restored, weight.astype(float))
+@pytest.mark.parametrize("shape", ["grouped", "mistral"])
+def test_logits_are_the_same_to_the_bit_warm_or_cold_and_alone_or_batched(shape, open_runtime, tmp_path):
+    save_model(tmp_path, **SHAPES[shape])
+    cold = run(open_runtime(tmp_path, threads=3), tokens(900))
+    runtime = open_runtime(tmp_path, threads=3, prefill_chunk=37)
+    run(runtime, tokens(900)[:333])
+    warm, *_ = (Job(runtime, prompt) for prompt in (tokens(900), tokens(5, 1), tokens(300, 2)))
+    run_all(runtime)
+    np.testing.assert_array_equal(warm.logits, cold.logits)
 
 
 def test_a_missing_device_is_named(open_runtime):

@@ -22,6 +22,7 @@ class Segment:
     queries: list[Array] | None = None  # if given, collects rotated queries [layer, head, token, channel]
     inputs: list[Array] | None = None  # collects attention's inputs [layer, token, channel]; torch only
     offsets: list[int] | None = None  # ascending distances from the first token, if there are gaps
+    num_drafted: int = 0  # the last tokens are a draft; each gets logits, as does the token before them
 
     def counted_from(self, start: int) -> Sequence[int]:
         if self.offsets is None:
@@ -36,7 +37,7 @@ class Backend(Protocol):
     def forward(self, segments: Sequence[Segment], num_layers: int | None = None) -> Array:
         """Store the tokens' keys and values, in every layer or in the first few.
 
-        Returns the logits after each segment that wants them. The next call may overwrite the logits.
+        Returns the logits of the segments that want them, in order. The next call may overwrite them.
         """
 
     def close(self) -> None: ...
@@ -49,14 +50,17 @@ class Batch:
         token_ids: list[int] = []
         positions: list[int] = []
         places: list[int] = []
+        scored: list[int] = []
         self.spans: list[tuple[Segment, slice]] = []
         for segment in segments:
             self.spans.append((segment, slice(len(token_ids), len(token_ids) + len(segment.token_ids))))
             token_ids += segment.token_ids
             positions += segment.counted_from(segment.position)
             places += segment.counted_from(segment.num_stored)
+            if segment.wants_logits:
+                scored += range(len(token_ids) - 1 - segment.num_drafted, len(token_ids))
         self.token_ids, self.positions, self.places = np.array([token_ids, positions, places], np.int64)
-        self.scored = np.array([span.stop - 1 for each, span in self.spans if each.wants_logits], np.int64)
+        self.scored = np.array(scored, np.int64)
         self.wants_queries = any(segment.queries is not None for segment in segments)
         self.wants_inputs = any(segment.inputs is not None for segment in segments)
 

@@ -1,16 +1,21 @@
 """The numba back end: prepares a step's arrays and hands them to the kernels."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from rehit.core.errors import ConfigError
 from rehit.engine.backends.base import Batch, Segment
-from rehit.engine.backends.packing import pack_model, padded
+from rehit.engine.backends.packed_file import load_model
+from rehit.engine.backends.packing import padded
 from rehit.engine.backends.sizing import count_threads, page_plan
 from rehit.engine.backends.threads import Threads
 from rehit.engine.kernels.attention import SPAN, Bands, Pages, Work
+from rehit.engine.kernels.dense import Inputs
+from rehit.engine.kernels.integers import BLOCK
 from rehit.engine.kernels.step import PHASES_AFTER_LAYERS, PHASES_PER_LAYER, Activations, Tokens, step
+from rehit.engine.kernels.tiles import TALLEST
 from rehit.engine.kernels.vector import LANES
 from rehit.engine.models.config import ModelConfig
 from rehit.engine.models.weights import Weights
@@ -19,6 +24,7 @@ from rehit.engine.pages.layout import PAGE_TOKENS, Array
 from rehit.engine.pages.memory import HostMemory, aligned_zeros
 
 _BAND_ROWS = 36  # query rows per attention task; their scores fit the L1 cache
+_MAX_PARTS = 8
 _SKEW = 16  # floats added to a row, so that successive rows fall into different sets of the cache
 
 
@@ -33,7 +39,7 @@ class NumbaBackend:
             raise ConfigError(f"there is not enough memory for a pool_size of {options.pool_size}") from error
         self._config = weights.config
         self._embeddings = weights.embeddings()
-        self._model = pack_model(weights, options.weights == "int8")
+        self._model = load_model(weights, 8 if options.weights == "int8" else 12)
         self._pages = as_tiles(self.memory)
         self._threads = Threads(count_threads(options))
         self._attention = Attention(self._config, self._threads.count)
@@ -43,9 +49,9 @@ class NumbaBackend:
     def forward(self, segments: Sequence[Segment], num_layers: int | None = None) -> Array:
         config, batch = self._config, Batch(segments)
         count, num_scored = len(batch.token_ids), len(batch.scored)
-        if count > len(self._activations.hidden):
+        if count + TALLEST > len(self._activations.hidden):
             self._activations = self._make_activations(padded(count))
-        if num_scored > len(self._logits):
+        if num_scored + TALLEST > len(self._logits):
             self._logits = _rows(2 * num_scored, padded(config.vocab_size))
         self._activations.hidden[:count, : config.hidden_size] = self._embeddings[batch.token_ids]
 
@@ -67,9 +73,12 @@ class NumbaBackend:
     def _make_activations(self, count: int) -> Activations:
         config = self._config
         hidden, inner, head = padded(config.hidden_size), padded(config.inner_size), padded(config.head_size)
+        num_blocks = -(-max(hidden, inner, config.num_heads * head) // BLOCK)
         return Activations(
             hidden=_rows(count, hidden),
-            normed=_rows(count, hidden),
+            inputs=Inputs(
+                aligned_zeros((num_blocks, count + TALLEST, BLOCK), np.int16), _rows(count, num_blocks)
+            ),
             qkv=_rows(count, (config.num_heads + 2 * config.num_kv_heads) * head),
             attended=_rows(count, config.num_heads * head),
             gate_up=_rows(count, 2 * inner),
@@ -83,6 +92,11 @@ class Attention:
     def __init__(self, config: ModelConfig, num_threads: int) -> None:
         self._config, self._num_threads = config, num_threads
         self._group = config.num_heads // config.num_kv_heads
+        # Enough parts that one sequence's tasks divide evenly among the threads, or are many.
+        is_scarce = config.num_kv_heads < 4 * num_threads
+        self._num_parts = (
+            min(num_threads // math.gcd(num_threads, config.num_kv_heads), _MAX_PARTS) if is_scarce else 1
+        )
         self._band_tokens = max(_BAND_ROWS // self._group, 1)
         self._work = self._make_work(1)
 
@@ -94,13 +108,10 @@ class Attention:
             tables[index, : len(segment.slots)] = segment.slots
             for first in range(span.start, span.stop, self._band_tokens):
                 bands.append((index, first, min(first + self._band_tokens, span.stop)))
-        # With few bands and heads, split each band's pages among the threads, so that none sits idle.
-        is_scarce = len(bands) * self._config.num_kv_heads < 4 * self._num_threads
-        num_parts = min(self._num_threads, -(-num_pages // 2)) if is_scarce else 1
-        num_tokens = num_parts * len(batch.places)
+        num_tokens = self._num_parts * len(batch.places)
         if num_tokens * self._group > self._work.sums.shape[1]:
             self._work = self._make_work(padded(num_tokens))
-        return self._work, Bands(np.array(bands, np.int64), batch.places, tables, num_parts)
+        return self._work, Bands(np.array(bands, np.int64), batch.places, tables, self._num_parts)
 
     def _make_work(self, num_tokens: int) -> Work:
         rows = (self._config.num_kv_heads, num_tokens * self._group)
@@ -128,4 +139,5 @@ def as_tiles(memory: HostMemory) -> Pages:
 
 
 def _rows(count: int, width: int) -> Array:
-    return aligned_zeros((count, width + _SKEW), np.float32)
+    """With spare rows, since a projection works on whole blocks of them."""
+    return aligned_zeros((count + TALLEST, width + _SKEW), np.float32)

@@ -1,86 +1,119 @@
-"""Rearranges a checkpoint's weights into the tiles that the kernels read. Odd sizes are padded with zeros."""
+"""Rounds a checkpoint's weights and lays them out as the kernels read them. Odd sizes are padded with zeros.
 
+Decoding one token reads every weight once, so the size of the weights sets the speed.
+"""
+
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from rehit.engine.backends.encodings import Encoding, choose_encoding
-from rehit.engine.kernels.dense import Matrix
+from rehit.engine.kernels.dense import LARGEST_WEIGHT, Matrix
+from rehit.engine.kernels.integers import BLOCK, LINE_INPUTS
 from rehit.engine.kernels.step import Model
 from rehit.engine.kernels.vector import LANES
-from rehit.engine.models.weights import Affine, LayerWeights, Weights
+from rehit.engine.models.config import ModelConfig
+from rehit.engine.models.weights import Affine, LayerWeights, Weights, quantise
 from rehit.engine.pages.layout import Array
-from rehit.engine.pages.memory import aligned_zeros
+
+PACKED_VERSION = 1  # raise it when the same weights would be packed into other bytes
+
+_TILES_AT_ONCE = 2  # their floats stay in the cache
 
 
 def padded(size: int) -> int:
     return -(-size // LANES) * LANES
 
 
-def pack_model(weights: Weights, as_int8: bool) -> Model:
-    config = weights.config
-    encode = choose_encoding(weights, as_int8)
-    qkv, out, gate_up, down = (_Stack(config.num_layers, encode) for _ in range(4))
-    norms, head_norms = [], []
-    for index in range(config.num_layers):
-        layer = weights.layer(index)
-        qkv.append(
-            _joined([layer.query, layer.key, layer.value], lambda parts: _heads(parts, config.head_size))
+def lay_out(config: ModelConfig, bits: int, buffer: Array | None) -> tuple[Model, int]:
+    """A model whose arrays are views of the buffer, and their size. With no buffer, it only measures."""
+    size = 0
+
+    def take(dtype: Any, *shape: int) -> Any:
+        nonlocal size
+        start, num_bytes = size, math.prod(shape) * np.dtype(dtype).itemsize
+        size += -(-num_bytes // 64) * 64
+        return None if buffer is None else buffer[start : start + num_bytes].view(dtype).reshape(shape)
+
+    def matrix(num_layers: int, num_outputs: int, num_inputs: int) -> Matrix:
+        count, (dtype, num_runs) = (
+            num_layers * num_outputs // LANES,
+            (np.int8, 4) if bits == 8 else (np.int16, 3),
         )
-        out.append(Affine(_heads([layer.out.weight.T], config.head_size).T, layer.out.bias))
-        gate_up.append(_gate_and_up(layer))
-        down.append(layer.down)
-        norms.append([_pad(layer.attention_norm.weight, 0), _pad(layer.mlp_norm.weight, 0)])
-        if layer.query_norm and layer.key_norm:
-            head_norms.append([layer.query_norm.weight, layer.key_norm.weight])
-    head = _Stack(1, encode)
-    head.append(weights.head())
-    return Model(
-        norms=np.array(norms, np.float32),
-        head_norms=np.array(head_norms, np.float32).reshape(-1, 2, config.head_size),
-        qkv=qkv.matrix(),
-        out=out.matrix(),
-        gate_up=gate_up.matrix(),
-        down=down.matrix(),
-        final_norm=_pad(weights.final_norm().weight, 0).astype(np.float32),
-        head=head.matrix(),
+        tiles = take(dtype, count, num_inputs // LINE_INPUTS, num_runs * LANES)
+        scales = take(np.float32, count, -(-num_inputs // BLOCK), LANES)
+        return Matrix(tiles, scales, take(np.float32, count, LANES), num_outputs // LANES)
+
+    layers = config.num_layers
+    hidden, inner, head = padded(config.hidden_size), padded(config.inner_size), padded(config.head_size)
+    model = Model(
+        norms=take(np.float32, layers, 2, hidden),
+        head_norms=take(np.float32, layers * (config.architecture == "qwen3"), 2, config.head_size),
+        qkv=matrix(layers, (config.num_heads + 2 * config.num_kv_heads) * head, hidden),
+        out=matrix(layers, hidden, config.num_heads * head),
+        gate_up=matrix(layers, 2 * inner, hidden),
+        down=matrix(layers, hidden, inner),
+        final_norm=take(np.float32, hidden),
+        head=matrix(1, padded(config.vocab_size), hidden),
         windows=np.array(config.windows, np.int64),
         hidden_size=config.hidden_size,
+        inner_size=config.inner_size,
         epsilon=config.epsilon,
     )
+    return model, size
 
 
-class _Stack:
-    """Collects one projection from every layer."""
+def pack(weights: Weights, model: Model) -> None:
+    """Fill a model of zeros, a layer at a time."""
+    config = weights.config
+    for index in range(config.num_layers):
+        layer = weights.layer(index)
+        qkv = _joined([layer.query, layer.key, layer.value], lambda parts: _heads(parts, config.head_size))
+        _fill(model.qkv, index, qkv)
+        _fill(model.out, index, Affine(_heads([layer.out.weight.T], config.head_size).T, layer.out.bias))
+        _fill(model.gate_up, index, _gate_and_up(layer))
+        _fill(model.down, index, layer.down)
+        model.norms[index, :, : config.hidden_size] = layer.attention_norm.weight, layer.mlp_norm.weight
+        if layer.query_norm and layer.key_norm:
+            model.head_norms[index] = layer.query_norm.weight, layer.key_norm.weight
+    model.final_norm[: config.hidden_size] = weights.final_norm().weight
+    _fill(model.head, 0, weights.head())
 
-    def __init__(self, num_layers: int, encode: Encoding) -> None:
-        self._num_layers, self._encode = num_layers, encode
-        self._scales: list[Array] = []
-        self._biases: list[Array] = []
-        self._outliers: list[Array] = []
-        self._outlier_counts: list[Array] = []
 
-    def append(self, projection: Affine) -> None:
-        weight = _pad(_pad(projection.weight, 0), 1)
-        tiles, scale, outliers = self._encode(weight)
-        if not self._scales:
-            self._tiles = aligned_zeros((self._num_layers, *tiles.shape), tiles.dtype.type)
-        self._tiles[len(self._scales)] = tiles
-        self._scales.append(np.broadcast_to(scale, len(weight)))
-        self._biases.append(np.zeros(len(weight)) if projection.bias is None else _pad(projection.bias, 0))
-        self._outliers.append(outliers)
-        self._outlier_counts.append(np.bincount(outliers[:, 0].astype(int) // LANES, minlength=len(tiles)))
+def _fill(matrix: Matrix, layer: int, projection: Affine) -> None:
+    weight, own = (
+        _pad(_pad(projection.weight, 0), 1),
+        slice(layer * matrix.num_tiles, (layer + 1) * matrix.num_tiles),
+    )
+    if projection.bias is not None:
+        matrix.bias[own] = _pad(projection.bias, 0).reshape(-1, LANES)
+    encode = _eight_bits if matrix.tiles.dtype == np.int8 else _twelve_bits
+    for start in range(0, matrix.num_tiles, _TILES_AT_ONCE):
+        tiles = slice(start, start + _TILES_AT_ONCE)
+        matrix.tiles[own][tiles], scales = encode(weight[tiles.start * LANES : tiles.stop * LANES])
+        matrix.scales[own][tiles] = scales.reshape(-1, LANES, scales.shape[1]).swapaxes(1, 2)
 
-    def matrix(self) -> Matrix:
-        scale, bias = aligned_zeros((2, self._num_layers, len(self._scales[0])), np.float32)
-        scale[:], bias[:] = self._scales, self._biases
-        return Matrix(
-            tiles=self._tiles.reshape(-1, *self._tiles.shape[2:]),
-            scale=scale,
-            bias=bias,
-            outliers=np.concatenate(self._outliers).astype(np.float32, order="C"),
-            first_outliers=np.concatenate([[0], *self._outlier_counts]).cumsum(),
-        )
+
+def _eight_bits(weight: Array) -> tuple[Array, Array]:
+    codes, scale = quantise(weight)
+    return _in_lines(codes, np.int16), scale[:, None]
+
+
+def _twelve_bits(weight: Array) -> tuple[Array, Array]:
+    """Lines of codes, and a scale for each block of each output."""
+    values, starts = weight.astype(np.float32, order="C"), range(0, weight.shape[1], BLOCK)
+    scales = np.maximum.reduceat(np.abs(values), starts, axis=1) / LARGEST_WEIGHT
+    values /= np.maximum(scales, np.finfo(np.float32).tiny).repeat(BLOCK, axis=1)[:, : weight.shape[1]]
+    runs = np.split(_in_lines(np.rint(values).astype(np.int16), np.int32), 4, axis=2)
+    words = [run << 4 | runs[3] >> shift & 15 for run, shift in zip(runs, (8, 4, 0), strict=False)]
+    return np.concatenate(words, axis=2), scales
+
+
+def _in_lines(codes: Array, pair: type) -> Array:
+    """[output, input] as [tile, line, code]. `pair` is an integer type as wide as two codes."""
+    pairs = np.ascontiguousarray(codes).view(pair).reshape(-1, LANES, codes.shape[1] // 2).swapaxes(1, 2)
+    return np.ascontiguousarray(pairs).view(codes.dtype).reshape(len(pairs), -1, LINE_INPUTS * LANES)
 
 
 def _pad(array: Array, axis: int) -> Array:

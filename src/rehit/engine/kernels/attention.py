@@ -1,8 +1,11 @@
 """Attention straight from pages, 16-bit or quantised, with a running softmax.
 
 A task is a band of one sequence's queries, one KV head and a run of pages. The query heads that share
-that KV head are rows of the same product, so a page is read once for all of them. When there are few
-bands, as in decoding, a sequence's pages are split among tasks and `merge` joins the parts.
+that KV head are rows of the same product, so a page is read once for all of them. With few KV heads for the
+threads, pages are dealt out among several parts, which `merge` joins.
+
+A page's part and span depend only on its index, and a key that a query may not see adds exactly zero.
+So a token's result is the same to the last bit, whichever tokens share its band.
 """
 
 from typing import Any, NamedTuple
@@ -72,28 +75,29 @@ def attend(team: Team, work: Work, bands: Bands, pages: Pages, layer: int, windo
             for channel in range(0, pages.tiles_per_head * LANES, LANES):
                 store(sums, (row, channel), zeros(1))
 
-        oldest = max(first_place + 1 - window, 0) // LANES
-        num_seen = bands.places[end_token - 1] // LANES + 1 - oldest
-        start = oldest + num_seen * part // bands.num_parts
-        stop = oldest + num_seen * (part + 1) // bands.num_parts
+        stride = bands.num_parts
+        oldest = max(first_place + 1 - window, 0) // (LANES * SPAN * stride) * SPAN * stride
+        stop = bands.places[end_token - 1] // LANES + 1
         keys = first_tile(pages, num_heads, layer, head, KEYS)
-        for page in range(start, stop, SPAN):
-            slots = bands.tables[sequence, page:stop]
+        for page in range(oldest + part, stop, SPAN * stride):
+            slots = bands.tables[sequence, page:stop:stride]
             _multiply(0, num_rows, scores, queries, pages, slots, keys, KEYS, ranges)
             for row in range(num_rows):
                 end = bands.places[first_token + row // group] + 1 - page * LANES
-                _weigh(scores, sums, weights, row, min(len(slots), SPAN), end - window, end)
+                _weigh(scores, sums, weights, row, min(len(slots), SPAN), stride, end - window, end)
             _multiply(0, num_rows, sums, scores, pages, slots, keys, VALUES, ranges)
 
 
 @inlined
-def _weigh(scores: Any, sums: Any, weights: Any, row: int, num_pages: int, start: int, end: int) -> None:
+def _weigh(
+    scores: Any, sums: Any, weights: Any, row: int, num_pages: int, stride: int, start: int, end: int
+) -> None:
     """Turn a row's scores into weights, zero outside `start:end`, and bring its sums to the same scale."""
     highest = zeros(1) + weights[row, 0]
     for column in range(0, num_pages * LANES, LANES):
-        page = load(scores, (row, column))
-        if column < start or column + LANES > end:
-            page = keep_lanes(page, start - column, end - column, _HIDDEN)
+        page, place = load(scores, (row, column)), column * stride
+        if place < start or place + LANES > end:
+            page = keep_lanes(page, start - place, end - place, _HIDDEN)
             store(scores, (row, column), page)
         highest = maximum(highest, page)
     top = largest(highest)
@@ -111,7 +115,7 @@ def _weigh(scores: Any, sums: Any, weights: Any, row: int, num_pages: int, start
     weights[row, 1] += total(weight)
 
 
-@over_rows
+@over_rows((12, 8, 3, 2, 1), may_overrun=False)
 @kernel
 def _multiply(
     empty: Any, row: int, out: Any, x: Any, pages: Pages, slots: Any, keys: int, side: int, ranges: Any

@@ -3,36 +3,45 @@
 import math
 from typing import Any, NamedTuple
 
-from rehit.engine.kernels.memory import address, load, load_rows, prefetch, store
+from rehit.engine.kernels.integers import BLOCK, LINE_INPUTS, dot
+from rehit.engine.kernels.memory import ROUNDER, address, load, load_column, load_rows, prefetch, store
 from rehit.engine.kernels.target import inlined, kernel
 from rehit.engine.kernels.team import Team, shared
-from rehit.engine.kernels.tiles import add_product, over_rows
-from rehit.engine.kernels.vector import LANES, height, maximum, minimum, power_of_two, total, zeros
+from rehit.engine.kernels.tiles import over_rows
+from rehit.engine.kernels.vector import LANES, height, largest, maximum, minimum, power_of_two, total, zeros
 
 LOG2_E = math.log2(math.e)
+LARGEST_WEIGHT = 2047
 
+# By Cauchy-Schwarz, no sum passes 31 bits if a block of activations, as a vector, is no longer than this.
+_LONGEST_BLOCK = 0.99 * 2**31 / (LARGEST_WEIGHT * math.sqrt(BLOCK))
+_LARGEST_ACTIVATION = 32_700
 _BAND = 96  # rows multiplied by all tiles in one go, so that the rows stay in the L2 cache
-_NORM_BAND = 8
-_PREFETCH_BYTES = 8192
-_ROUNDER = 1.5 * 2**23  # adding and subtracting this rounds a float32 to a whole number
+_NORM_BAND = 4
 _TAYLOR = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
 
 
 class Matrix(NamedTuple):
-    """The same projection of every layer: `x @ (tiles * scale + outliers) + bias`."""
+    """The same projection of every layer: `x @ (tiles * scales) + bias`."""
 
-    tiles: Any  # [layer × tile, input, 32 outputs]
-    scale: Any  # [layer, output]
-    bias: Any  # [layer, output]
-    outliers: Any  # (output, input, weight): what the tiles' format cannot hold
-    first_outliers: Any  # [layer × tile]: where a tile's outliers begin
+    tiles: Any  # [layer × tile, line, code], as in integers.py
+    scales: Any  # [layer × tile, block, output]
+    bias: Any  # [layer × tile, output]
+    num_tiles: int  # in a layer
+
+
+class Inputs(NamedTuple):
+    """A projection's inputs: `codes * scales`."""
+
+    codes: Any  # [block, token, channel], 16-bit integers
+    scales: Any  # [token, block]
 
 
 @inlined
 def exp2(x: Any) -> Any:
     """2 ** x to a float's precision, and exactly zero below 2 ** -126."""
     x = minimum(maximum(x, -127.0), 126.0)
-    whole = (x + _ROUNDER) - _ROUNDER
+    whole = (x + ROUNDER) - ROUNDER
     fraction = x - whole
     series = fraction * _TAYLOR[0] + _TAYLOR[1]
     for coefficient in _TAYLOR[2:]:
@@ -41,32 +50,57 @@ def exp2(x: Any) -> Any:
 
 
 @kernel
-def normalise(team: Team, out: Any, x: Any, rows: Any, weight: Any, size: int, epsilon: float) -> None:
-    """RMS norm of the given rows of `x`, into the first rows of `out`."""
+def quantise(team: Team, out: Inputs, x: Any, rows: Any, size: int, norm: Any, epsilon: float) -> None:
+    """Round the given rows of `x` into the first rows of `out`, after an RMS norm unless `norm` is None."""
     for task in shared(team, -(-len(rows) // _NORM_BAND)):
         for row in range(task * _NORM_BAND, min((task + 1) * _NORM_BAND, len(rows))):
-            squares = zeros(1)
-            for column in range(0, size, LANES):
-                part = load(x, (rows[row], column))
-                squares += part * part
-            factor = 1 / math.sqrt(total(squares) / size + epsilon)
-            for column in range(0, size, LANES):
-                store(out, (row, column), load(x, (rows[row], column)) * factor * load(weight, (column,)))
+            source, factor = rows[row], 1.0
+            if norm is not None:
+                squares = zeros(1)
+                for column in range(0, size, LANES):
+                    part = load(x, (source, column))
+                    squares += part * part
+                factor = 1 / math.sqrt(total(squares) / size + epsilon)
+            for start in range(0, size, BLOCK):
+                columns = range(start, min(start + BLOCK, size), LANES)
+                squares, top = zeros(1), zeros(1) + 1e-30
+                for column in columns:
+                    part = _gained(x, source, column, norm)
+                    squares += part * part
+                    top = maximum(top, part * part)
+                unit = math.sqrt(
+                    max(largest(top) / _LARGEST_ACTIVATION**2, total(squares) / _LONGEST_BLOCK**2)
+                )
+                for column in columns:
+                    store(
+                        out.codes,
+                        (start // BLOCK, row, column - start),
+                        _gained(x, source, column, norm) * (1 / unit),
+                    )
+                out.scales[row, start // BLOCK] = unit * factor
+
+
+@inlined
+def _gained(x: Any, row: int, column: int, norm: Any) -> Any:
+    if norm is None:
+        return load(x, (row, column))
+    return load(x, (row, column)) * load(norm, (column,))
 
 
 @kernel
-def project(team: Team, out: Any, x: Any, num_rows: int, matrix: Matrix, layer: int, add: bool) -> None:
-    """`out = matrix(x)`, or `out += matrix(x)`."""
-    num_tiles = matrix.bias.shape[1] // LANES
-    for task in shared(team, -(-num_rows // _BAND) * num_tiles):
-        band, tile = divmod(task, num_tiles)
+def project(team: Team, out: Any, x: Inputs, num_rows: int, matrix: Matrix, layer: int, add: bool) -> None:
+    """`out = matrix(x)`, or `out += matrix(x)`. It may also write a few rows past `num_rows`."""
+    for task in shared(team, -(-num_rows // _BAND) * matrix.num_tiles):
+        band, tile = divmod(task, matrix.num_tiles)
         _multiply(band * _BAND, min((band + 1) * _BAND, num_rows), out, x, matrix, layer, tile, add)
 
 
 @kernel
-def project_gated(team: Team, out: Any, both: Any, x: Any, num_rows: int, matrix: Matrix, layer: int) -> None:
+def project_gated(
+    team: Team, out: Any, both: Any, x: Inputs, num_rows: int, matrix: Matrix, layer: int
+) -> None:
     """`out = silu(gate(x)) * up(x)`. Gate and up alternate by tile, in the matrix and in `both`."""
-    num_pairs = matrix.bias.shape[1] // (2 * LANES)
+    num_pairs = matrix.num_tiles // 2
     for task in shared(team, -(-num_rows // _BAND) * num_pairs):
         band, pair = divmod(task, num_pairs)
         start, stop = band * _BAND, min((band + 1) * _BAND, num_rows)
@@ -79,31 +113,28 @@ def project_gated(team: Team, out: Any, both: Any, x: Any, num_rows: int, matrix
 
 @kernel
 def _multiply(
-    start: int, stop: int, out: Any, x: Any, matrix: Matrix, layer: int, tile: int, add: bool
+    start: int, stop: int, out: Any, x: Inputs, matrix: Matrix, layer: int, tile: int, add: bool
 ) -> None:
     """One tile of outputs, for the rows from `start` to before `stop`."""
-    index = layer * (matrix.bias.shape[1] // LANES) + tile
-    first, last = matrix.first_outliers[index], matrix.first_outliers[index + 1]
-    for offset in (0, LANES // 2):  # prefetch what is read after the product
-        prefetch(address(matrix.scale, (layer, tile * LANES + offset)))
-        prefetch(address(matrix.bias, (layer, tile * LANES + offset)))
-        prefetch(address(matrix.outliers, (first, offset)))
-    _multiply_rows(start, stop, out, x, matrix, layer, index, tile * LANES, add)
-    for outlier in range(first, last):
-        output, input_ = int(matrix.outliers[outlier, 0]), int(matrix.outliers[outlier, 1])
-        for row in range(start, stop):
-            out[row, output] += x[row, input_] * matrix.outliers[outlier, 2]
+    index = layer * matrix.num_tiles + tile
+    for offset in (0, LANES // 2):  # these are not on the path of the tiles' own prefetches
+        prefetch(address(matrix.bias, (index + 1, offset)))
+        for block in range(matrix.scales.shape[1]):
+            prefetch(address(matrix.scales, (index + 1, block, offset)))
+    _multiply_rows(start, stop, out, x, matrix, index, tile * LANES, add)
 
 
-@over_rows
+@over_rows((12, 8, 4, 2, 1), may_overrun=True)
 @kernel
 def _multiply_rows(
-    sums: Any, row: int, out: Any, x: Any, matrix: Matrix, layer: int, tile: int, column: int, add: bool
+    sums: Any, row: int, out: Any, x: Inputs, matrix: Matrix, tile: int, column: int, add: bool
 ) -> Any:
-    tiles = matrix.tiles
-    upcoming = (address(tiles, (tile, 0, 0)) + _PREFETCH_BYTES, tiles.strides[1])
-    sums = add_product(sums, x, (row, 0), tiles, tile, None, upcoming)
-    sums = sums * load(matrix.scale, (layer, column)) + load(matrix.bias, (layer, column))
+    sums += load(matrix.bias, (tile, 0))
+    for block in range(matrix.scales.shape[1]):
+        line = block * (BLOCK // LINE_INPUTS)
+        num_lines = min(BLOCK // LINE_INPUTS, matrix.tiles.shape[1] - line)
+        products = dot(x.codes, (block, row, 0), matrix.tiles, (tile, line, 0), num_lines, sums)
+        sums += products * load(matrix.scales, (tile, block, 0)) * load_column(x.scales, (row, block), sums)
     if add:
         sums += load_rows(out, (row, column), sums)
     store(out, (row, column), sums)

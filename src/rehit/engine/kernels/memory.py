@@ -4,14 +4,9 @@ An array's last axis is contiguous, and its dtype says how 32 numbers are writte
 
     float32  as they are
     uint16   16-bit floats
-    int32    bfloat16, two to a word: number i in the low half, number i + 16 in the high half
-    int8     signed codes
+    int16    whole numbers, which are only written
     uint8    unsigned codes
     uint32   4-bit codes, two to a byte: code i in the low half, code i + 16 in the high half
-
-An int16 array holds bfloat16 in twelve bits, without the top four of the exponent, and is read two lines at
-a time. The first line lies as in int32, with the second's last four bits in its gaps. The second's first
-eight bits follow, a byte each.
 """
 
 from typing import Any
@@ -35,12 +30,13 @@ from rehit.engine.kernels.vector import (
     split,
 )
 
+ROUNDER = 1.5 * 2**23  # adding this to a float32 rounds it to a whole number, which lies in the low bits
+
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
 _PAIRS = ir.VectorType(ir.IntType(32), LANES // 2)
 _BYTE_PAIRS = ir.VectorType(ir.IntType(8), LANES // 2)
-_TWELVE_BIT_LINES = ir.LiteralStructType([_SHORTS, _BYTES], packed=True)
 _LARGEST_HALF = 65504.0
 
 
@@ -63,23 +59,8 @@ def _to_half(builder: Any, floats: Any) -> Any:
     return builder.trunc(builder.or_(sign, rounded), _SHORTS)
 
 
-def _from_bfloat(builder: Any, pairs: Any) -> Any:
-    low, high = builder.shl(pairs, _PAIRS(16)), builder.and_(pairs, _PAIRS(0xFFFF0000))
-    return builder.bitcast(shuffle(builder, low, high, range(LANES)), FLOATS)
-
-
-def _from_twelve_bits(builder: Any, lines: Any) -> list[Any]:
-    first, tops = split(builder, lines)
-    ends = builder.and_(builder.lshr(first, _SHORTS(11)), _SHORTS(15))
-    second = builder.or_(builder.shl(builder.sext(tops, _SHORTS), _SHORTS(4)), ends)
-
-    def mended(line: Any) -> Any:
-        bits = builder.bitcast(_from_bfloat(builder, builder.bitcast(line, _PAIRS)), INTEGERS)
-        return builder.bitcast(
-            builder.or_(builder.and_(bits, INTEGERS(0x87FF0000)), INTEGERS(0x38000000)), FLOATS
-        )
-
-    return [mended(first), mended(second)]
+def _to_whole(builder: Any, floats: Any) -> Any:
+    return builder.trunc(builder.bitcast(builder.fadd(floats, FLOATS(ROUNDER)), INTEGERS), _SHORTS)
 
 
 def _from_nibbles(builder: Any, packed: Any) -> Any:
@@ -92,8 +73,6 @@ def _from_nibbles(builder: Any, packed: Any) -> Any:
 _FORMATS: dict[Any, tuple[Any, Any]] = {
     types.float32: (FLOATS, lambda builder, floats: floats),
     types.uint16: (_SHORTS, _from_half),
-    types.int32: (_PAIRS, _from_bfloat),
-    types.int8: (_BYTES, lambda builder, codes: builder.sitofp(builder.sext(codes, INTEGERS), FLOATS)),
     types.uint8: (_BYTES, lambda builder, codes: builder.sitofp(builder.zext(codes, INTEGERS), FLOATS)),
     types.uint32: (_BYTE_PAIRS, _from_nibbles),
 }
@@ -129,23 +108,6 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def load_two(typing: Any, array: Any, index: Any) -> Any:
-    """As `load`, and the same from the next row."""
-    result = types.UniTuple(VECTOR, 2)
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        rows = pointers(context, builder, signature, arguments, 2)
-        if array.dtype == types.int16:
-            lines = builder.load(builder.bitcast(rows[0], _TWELVE_BIT_LINES.as_pointer()), align=1)
-            floats = _from_twelve_bits(builder, lines)
-        else:
-            floats = [_read(builder, row, array.dtype) for row in rows]
-        return context.make_tuple(builder, result, [join(builder, [each]) for each in floats])
-
-    return result(array, index), lower
-
-
-@intrinsic
 def load_rows(typing: Any, array: Any, index: Any, like: Any) -> Any:
     """As `load`, from as many successive rows as `like` has."""
 
@@ -169,12 +131,13 @@ def load_column(typing: Any, array: Any, index: Any, like: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, vectors: Any) -> Any:
-    """Write each row of `vectors`, the first at `array[index]`, as floats of 32 or 16 bits."""
+    """Write each row of `vectors`, the first at `array[index]`, as floats or whole numbers."""
+    encode = {types.float32: None, types.uint16: _to_half, types.int16: _to_whole}[array.dtype]
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         rows = pointers(context, builder, signature, arguments, vectors.rows)
         for pointer, floats in zip(rows, split(builder, arguments[2]), strict=True):
-            value = floats if array.dtype == types.float32 else _to_half(builder, floats)
+            value = encode(builder, floats) if encode else floats
             builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
     return types.none(array, index, vectors), lower
@@ -202,19 +165,19 @@ def address(typing: Any, array: Any, index: Any) -> Any:
     return types.intp(array, index), lower
 
 
-def _prefetcher(locality: int) -> Any:
+def emit_prefetch(builder: Any, pointer: Any, is_reused: bool) -> None:
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    for_reading, locality, as_data = word(0), word(3 if is_reused else 0 if STREAMS_WELL else 2), word(1)
+    builder.call(function, [pointer, for_reading, locality, as_data])
+
+
+def _prefetcher(is_reused: bool) -> Any:
     @intrinsic
     def fetch(typing: Any, address: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            word = ir.IntType(32)
-            kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-            pointer, for_reading, as_data = (
-                builder.inttoptr(arguments[0], cgutils.voidptr_t),
-                word(0),
-                word(1),
-            )
-            builder.call(function, [pointer, for_reading, word(locality), as_data])
+            emit_prefetch(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t), is_reused)
 
         return types.none(types.intp), lower
 
@@ -222,5 +185,4 @@ def _prefetcher(locality: int) -> Any:
 
 
 # These start to bring an address into the cache, to stay or to be read once. Any address is harmless.
-prefetch = _prefetcher(3)
-prefetch_once = _prefetcher(0 if STREAMS_WELL else 2)
+prefetch, prefetch_once = _prefetcher(True), _prefetcher(False)

@@ -7,12 +7,12 @@ from blake3 import blake3
 from numba import njit
 
 from rehit.engine.kernels.attention import Bands, Pages, Work, attend, merge
-from rehit.engine.kernels.dense import Matrix, normalise, project, project_gated
+from rehit.engine.kernels.dense import Inputs, Matrix, project, project_gated, quantise
 from rehit.engine.kernels.rotary import Rotary, rotate_and_store
 from rehit.engine.kernels.target import OPTIONS, Kernel
 from rehit.engine.kernels.team import Team, begin, linger
 
-PHASES_PER_LAYER = 9
+PHASES_PER_LAYER = 11
 PHASES_AFTER_LAYERS = 2
 
 
@@ -27,6 +27,7 @@ class Model(NamedTuple):
     head: Matrix
     windows: Any  # [layer]: how many tokens a query sees
     hidden_size: int
+    inner_size: int
     epsilon: float
 
 
@@ -34,7 +35,7 @@ class Activations(NamedTuple):
     """Each is [token, channel], and has room for the largest batch."""
 
     hidden: Any  # the embeddings, and then the residual stream
-    normed: Any
+    inputs: Inputs  # of the next projection
     qkv: Any
     attended: Any
     gate_up: Any
@@ -57,19 +58,24 @@ def _compile(source_digest: int) -> Kernel:
         begin(team)
         count, size, epsilon = len(tokens.every), model.hidden_size, model.epsilon
         rotary = Rotary(tokens.cos, tokens.sin, model.head_norms, epsilon, tokens.queries)
+        attended_size = len(work.queries) * work.group * work.queries.shape[2]
         for layer in range(len(model.windows)):
-            normalise(team, x.normed, x.hidden, tokens.every, model.norms[layer, 0], size, epsilon)
-            project(team, x.qkv, x.normed, count, model.qkv, layer, False)
+            quantise(team, x.inputs, x.hidden, tokens.every, size, model.norms[layer, 0], epsilon)
+            project(team, x.qkv, x.inputs, count, model.qkv, layer, False)
             rotate_and_store(team, x.qkv, rotary, work, bands, pages, layer)
             attend(team, work, bands, pages, layer, model.windows[layer])
             merge(team, x.attended, work, bands)
-            project(team, x.hidden, x.attended, count, model.out, layer, True)
+            if layer + 1 == len(model.windows) and not len(tokens.scored):
+                break  # the rest would serve only logits
+            quantise(team, x.inputs, x.attended, tokens.every, attended_size, None, epsilon)
+            project(team, x.hidden, x.inputs, count, model.out, layer, True)
 
-            normalise(team, x.normed, x.hidden, tokens.every, model.norms[layer, 1], size, epsilon)
-            project_gated(team, x.gated, x.gate_up, x.normed, count, model.gate_up, layer)
-            project(team, x.hidden, x.gated, count, model.down, layer, True)
-        normalise(team, x.normed, x.hidden, tokens.scored, model.final_norm, size, epsilon)
-        project(team, tokens.logits, x.normed, len(tokens.scored), model.head, 0, False)
+            quantise(team, x.inputs, x.hidden, tokens.every, size, model.norms[layer, 1], epsilon)
+            project_gated(team, x.gated, x.gate_up, x.inputs, count, model.gate_up, layer)
+            quantise(team, x.inputs, x.gated, tokens.every, model.inner_size, None, epsilon)
+            project(team, x.hidden, x.inputs, count, model.down, layer, True)
+        quantise(team, x.inputs, x.hidden, tokens.scored, size, model.final_norm, epsilon)
+        project(team, tokens.logits, x.inputs, len(tokens.scored), model.head, 0, False)
         linger(team)
         return source_digest
 

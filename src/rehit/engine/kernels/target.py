@@ -12,13 +12,12 @@ _FEATURES = set((get_host_cpu_features() if config.CPU_FEATURES is None else con
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
-HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
+HAS_AVX512 = "+avx512bw" in _FEATURES
+HAS_VNNI = HAS_AVX512 and "+avx512vnni" in _FEATURES  # multiplies and adds integers at once
 HAS_HALF = IS_ARM or "+f16c" in _FEATURES  # converts 16-bit floats in hardware
 # Non-temporal prefetch runs at full speed only on AMD cores, which the SSE4a flag identifies.
 STREAMS_WELL = "+sse4a" in _FEATURES
-
-# The heights of the blocks of sums that fit in registers, tallest first.
-BLOCK_ROWS = (12, 8, 3, 2, 1) if HAS_AVX512 else (3, 2, 1)
 
 # Kernels allocate nothing, so threads need not count references to the arrays that they share.
 OPTIONS = {**NO_REFERENCE_COUNTS, "error_model": "numpy", "no_cfunc_wrapper": True}

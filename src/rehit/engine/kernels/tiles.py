@@ -1,72 +1,60 @@
-"""The one product that weights, keys and values all go through: a few rows times a tile.
-
-A tile is a matrix 32 numbers wide. Each of its lines is read once for all the rows.
-"""
+"""Works on a few rows at a time, as many as have room for their sums in registers."""
 
 from typing import Any
 
-from rehit.engine.kernels.memory import load_column, load_two, prefetch, prefetch_once
-from rehit.engine.kernels.target import BLOCK_ROWS, HAS_AVX512, Kernel, inlined
-from rehit.engine.kernels.vector import height, zeros
+from rehit.engine.kernels.memory import load, load_column, prefetch, prefetch_once
+from rehit.engine.kernels.target import HAS_AVX512, Kernel, inlined
+from rehit.engine.kernels.vector import LANES, height, zeros
 
-# Short blocks stall on the previous addition, so they sum odd and even lines separately.
-_SHORT_BLOCK = 3 if HAS_AVX512 else 1
-_TALLEST, _TALL, _MIDDLE, _SHORT, _SINGLE = (BLOCK_ROWS[:1] * 2 + BLOCK_ROWS)[-5:]
+TALLEST = 12 if HAS_AVX512 else 3
 
 
 @inlined
 def add_product(sums: Any, x: Any, corner: Any, tiles: Any, tile: int, ranges: Any, upcoming: Any) -> Any:
-    """`sums + x[row:, column:] @ tiles[tile]`, where `corner` is (row, column).
+    """`sums + x[row:, column:] @ tiles[tile]`, for a tile of keys or values. `corner` is (row, column).
 
     `ranges` is None, or holds the scale and the minimum of each line's codes.
     `upcoming` is an address and a count of bytes per line: memory to fetch meanwhile.
     """
     row, column = corner
     ahead, line_bytes = upcoming
-    odd_sums = zeros(sums)
-    for line in range(0, tiles.shape[1], 2):
-        _fetch(ahead + line * line_bytes, sums)
-        _fetch(ahead + (line + 1) * line_bytes, sums)
-        even_line, odd_line = load_two(tiles, (tile, line, 0))
-        sums += load_column(x, (row, column + line), sums) * _restored(even_line, line, ranges)
-        odd = load_column(x, (row, column + line + 1), sums) * _restored(odd_line, line + 1, ranges)
-        if height(sums) <= _SHORT_BLOCK:
-            odd_sums += odd
+    for line in range(LANES):
+        if height(sums) <= 3:  # so few rows read each tile only once
+            prefetch_once(ahead + line * line_bytes)
         else:
-            sums += odd
-    return sums + odd_sums if height(sums) <= _SHORT_BLOCK else sums
+            prefetch(ahead + line * line_bytes)
+        numbers = load(tiles, (tile, line, 0))
+        if ranges is not None:
+            numbers = numbers * load_column(ranges, (0, line), numbers) + load_column(
+                ranges, (1, line), numbers
+            )
+        sums += load_column(x, (row, column + line), sums) * numbers
+    return sums
 
 
-@inlined
-def _fetch(address: int, sums: Any) -> None:
-    if height(sums) == 1:  # with one row, each tile is read only once
-        prefetch_once(address)
-    else:
-        prefetch(address)
+def over_rows(heights: tuple[int, int, int, int, int], may_overrun: bool) -> Kernel:
+    """Turns `block(zeros, row, *arguments)` into `kernel(start, stop, *arguments)`, for those rows.
 
+    `heights` are those of the blocks, falling to 1. With `may_overrun`, the last block may pass `stop`.
+    """
+    first, second, third, fourth, fifth = (min(each, TALLEST) for each in heights)
+    least = (second + 1, third + 1, fourth + 1, fifth + 1) if may_overrun else (first, second, third, fourth)
 
-@inlined
-def _restored(numbers: Any, line: int, ranges: Any) -> Any:
-    if ranges is None:
-        return numbers
-    return numbers * load_column(ranges, (0, line), numbers) + load_column(ranges, (1, line), numbers)
+    def decorate(block: Kernel) -> Kernel:
+        def cover(row: int, stop: int, *arguments: Any) -> None:
+            while row < stop:
+                left = stop - row
+                if left >= least[0]:
+                    row += block(zeros(first), row, *arguments)
+                elif left >= least[1]:
+                    row += block(zeros(second), row, *arguments)
+                elif left >= least[2]:
+                    row += block(zeros(third), row, *arguments)
+                elif left >= least[3]:
+                    row += block(zeros(fourth), row, *arguments)
+                else:
+                    row += block(zeros(fifth), row, *arguments)
 
+        return inlined(cover)
 
-def over_rows(block: Kernel) -> Kernel:
-    """Turns `block(zeros, row, *arguments)` into `kernel(start, stop, *arguments)`, for those rows."""
-
-    def cover(row: int, stop: int, *arguments: Any) -> None:
-        while row < stop:
-            left = stop - row
-            if left >= _TALLEST:
-                row += block(zeros(_TALLEST), row, *arguments)
-            elif left >= _TALL:
-                row += block(zeros(_TALL), row, *arguments)
-            elif left >= _MIDDLE:
-                row += block(zeros(_MIDDLE), row, *arguments)
-            elif left >= _SHORT:
-                row += block(zeros(_SHORT), row, *arguments)
-            else:
-                row += block(zeros(_SINGLE), row, *arguments)
-
-    return inlined(cover)
+    return decorate

@@ -1,14 +1,19 @@
 """A model's files, in a folder or from the Hugging Face hub. Nothing in them is run or unpickled."""
 
 import json
+import time
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
+from platformdirs import user_cache_path
 
 from rehit.core.errors import ConfigError, first_line
 from rehit.engine.models.config import read_config
+
+LEAST_CACHED_BYTES = 20_000_000  # smaller weights are hashed and packed in a moment
 
 _INDEX = "model.safetensors.index.json"
 _TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -25,6 +30,7 @@ class Checkpoint:
         if not self.fields:
             raise ConfigError(f"{self.folder} is not a model: it has no config.json")
         self.config = read_config(self.fields)
+        self.generation = read_json(self.folder / "generation_config.json")
         self.weight_files = _weight_files(self.folder)
         if missing := [path.name for path in self.weight_files if not path.is_file()]:
             raise ConfigError(f"the model {name} has no {missing[0]}; the engine reads safetensors only")
@@ -53,12 +59,33 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
+def cache_folder() -> Path:
+    """Where packed weights and the hashes of large files are kept."""
+    return user_cache_path("rehit") / "weights"
+
+
 def _digest(paths: list[Path]) -> str:
-    whole = blake3()
-    for path in paths:
-        part = blake3(max_threads=blake3.AUTO)
-        whole.update((part.update_mmap(path) if path.is_file() else part).digest())
-    return whole.hexdigest()
+    return blake3(
+        b"".join(_file_digest(path) if path.is_file() else blake3().digest() for path in paths)
+    ).hexdigest()
+
+
+def _file_digest(path: Path) -> bytes:
+    """A large file's hash is remembered under its inode and change time, which any edit moves."""
+    stat = path.stat()
+    identity = (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    note = cache_folder() / f"{blake3(repr(identity).encode()).hexdigest(16)}.hash"
+    with suppress(OSError):
+        if len(known := note.read_bytes()) == blake3.digest_size:
+            return known
+    # Within a tick of the file system's clock, a further edit could leave the change time as it is.
+    is_settled = time.time() - stat.st_ctime > 2
+    digest = blake3(max_threads=blake3.AUTO).update_mmap(path).digest()
+    if stat.st_size >= LEAST_CACHED_BYTES and is_settled:
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_bytes(digest)
+    return digest
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """A checkpoint's tensors under one set of names, with their shapes checked, for either back end."""
 
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -38,23 +39,16 @@ class Weights:
     """Reads a checkpoint's tensors on demand, so that a back end can repack one layer at a time."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = checkpoint.config
+        self.checkpoint, self.config = checkpoint, checkpoint.config
         self._is_gpt2 = self.config.architecture == "gpt2"
-        self._files: dict[str, tuple[Any, str]] = {}
+        self._files: dict[str, tuple[Path, str]] = {}
         for path in checkpoint.weight_files:
             try:
                 file = safe_open(path, framework="numpy")
             except (SafetensorError, OSError) as error:
                 raise ConfigError(f"cannot read {path}: {error}") from error
             for name in file.keys():  # noqa: SIM118 - it is no dict
-                self._files[name.removeprefix("transformer.").removeprefix("model.")] = (file, name)
-
-    @property
-    def dtype(self) -> Any:
-        """The narrowest dtype that holds every matrix exactly."""
-        slices = (file.get_slice(name) for file, name in self._files.values())
-        kinds = {tensor.get_dtype() for tensor in slices if len(tensor.get_shape()) == 2}
-        return _DTYPES.get(kinds.pop(), np.float32) if len(kinds) == 1 else np.float32
+                self._files[name.removeprefix("transformer.").removeprefix("model.")] = (path, name)
 
     def embeddings(self) -> Array:
         name = "wte.weight" if self._is_gpt2 else "embed_tokens.weight"
@@ -119,7 +113,8 @@ class Weights:
     def _tensor(self, name: str, *shape: int) -> Array:
         if name not in self._files:
             raise ConfigError(f"the model's weights lack {name}")
-        file, stored_name = self._files[name]
+        path, stored_name = self._files[name]
+        file = safe_open(path, framework="numpy")  # afresh, or all that was read would stay mapped
         stored = file.get_slice(stored_name)
         if stored.get_dtype() not in _DTYPES:
             raise ConfigError(f"the engine does not support {stored.get_dtype()} weights, as in {name}")

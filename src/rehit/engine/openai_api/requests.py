@@ -3,18 +3,37 @@
 from typing import Any, NamedTuple
 
 from rehit.core.errors import InputError
+from rehit.engine.chat.grammar import Constraint
+from rehit.engine.chat.template import Chat
+from rehit.engine.openai_api.chats import read_chat, text_parts
 from rehit.engine.prompts import RECOMPUTE
 from rehit.engine.sampling import MAX_CHOICES, Sampling, check_number
-from rehit.engine.vocabulary import Message
 from rehit.protocols.openai.provider import HARMLESS_FIELDS
 
 _AS_GIVEN = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
-_PARSED = ("model", "stream_options", "max_tokens", "stop", "logit_bias", "logprobs")
-_COMMON = {*_AS_GIVEN, *_PARSED, *HARMLESS_FIELDS}
-_CHAT_FIELDS = _COMMON | {"messages", "max_completion_tokens", "top_logprobs", "blend"}
+_PARSED = (
+    "model",
+    "stream_options",
+    "max_tokens",
+    "stop",
+    "logit_bias",
+    "logprobs",
+    "cache_salt",
+    "prediction",
+)
+# Hints for other servers, which never change an answer here.
+_IGNORED = (
+    *("verbosity", "cache_prompt", "keep_alive", "id_slot", "timings_per_token", "return_progress"),
+    *("reasoning_format", "separate_reasoning", "stream_reasoning", "request_id", "priority"),
+)
+_COMMON = {*_AS_GIVEN, *_PARSED, *_IGNORED, *HARMLESS_FIELDS}
+_CHAT_FIELDS = _COMMON | {
+    *("messages", "max_completion_tokens", "top_logprobs", "blend", "chat_template_kwargs"),
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"),
+}
 _COMPLETION_FIELDS = _COMMON | {"prompt"}
 
 # Unsupported fields are accepted with these values, which have no effect. Clients send them by default.
@@ -29,52 +48,61 @@ _NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "best_of": (1,),
     "suffix": ("",),
-    "repetition_penalty": (1,),
+    "min_tokens": (0,),
+    "add_generation_prompt": (True,),
+    "include_stop_str_in_output": (False,),
     "no_stop_trim": (False,),
     "continue_final_message": (False,),
     "skip_special_tokens": (True,),
-    "separate_reasoning": (True, False),
-    "stream_reasoning": (True, False),
     "return_hidden_states": (False,),
 }
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _COMPLETION_TOKENS = 16  # the API's default
 
 
 class CompletionRequest(NamedTuple):
-    """A validated request. A chat fills `messages`, and a text completion fills `prompts`."""
+    """A validated request. A chat fills `chat`, and a text completion fills `prompts`."""
 
-    messages: list[Message]
+    chat: Chat | None
+    constraint: Constraint | None
     prompts: list[str | list[int]]
     sampling: Sampling
     stream: bool
     streams_usage: bool
     parts: list[str]  # of the last message, if they are to be blended
     recompute: float
+    prediction: str
+    salt: str
 
     @property
     def num_choices(self) -> int:
         return self.sampling.n * max(len(self.prompts), 1)
 
 
-def read_request(body: dict[str, Any], is_chat: bool) -> CompletionRequest:
-    fields = {name: value for name, value in body.items() if value is not None}
+def read_request(body: dict[str, Any], is_chat: bool, defaults: dict[str, Any]) -> CompletionRequest:
+    """`defaults` are the model's own sampling parameters."""
+    fields = defaults | {name: value for name, value in body.items() if value is not None}
     for name in sorted(fields.keys() - (_CHAT_FIELDS if is_chat else _COMPLETION_FIELDS)):
         if fields[name] not in _NO_OP_VALUES.get(name, ()):
             raise InputError(f"the embedded engine does not support the parameter {name!r:.80}")
     stream_options = _typed(fields, "stream_options", dict, "an object") or {}
     for name in sorted(stream_options.keys() - {"include_usage", "include_obfuscation"}):
-        raise InputError(f"the embedded engine does not support the stream option {name!r:.80}")
+        if stream_options[name]:
+            raise InputError(f"the embedded engine does not support the stream option {name!r:.80}")
     blend = _typed(fields, "blend", bool | int | float, "true, or the share of tokens to recompute")
     is_blended = blend is not None and blend is not False  # 0 blends, with nothing recomputed
+    chat, constraint = read_chat(fields) if is_chat else (None, None)
+    prediction = _typed(fields, "prediction", dict, "an object") or {"content": ""}
     completion = CompletionRequest(
-        messages=_messages(fields["messages"]) if is_chat else [],
+        chat=chat,
+        constraint=constraint,
         prompts=[] if is_chat else _prompts(fields["prompt"]),
         sampling=_sampling(fields, is_chat),
         stream=bool(_typed(fields, "stream", bool, "true or false")),
         streams_usage=bool(_typed(stream_options, "include_usage", bool, "true or false")),
-        parts=_parts(fields["messages"][-1].get("content"), "messages[-1]") if is_blended else [],
+        parts=text_parts(fields["messages"][-1].get("content"), "messages[-1]") if is_blended else [],
         recompute=RECOMPUTE if blend is True else blend,
+        prediction="".join(text_parts(prediction.get("content"), "prediction")),
+        salt=_typed(fields, "cache_salt", str, "a string") or "",
     )
     if completion.num_choices > MAX_CHOICES:
         raise InputError(f"the prompts times n may be at most {MAX_CHOICES}, not {completion.num_choices}")
@@ -122,39 +150,3 @@ def _prompts(prompt: str | list[Any]) -> list[str | list[int]]:
         ):
             raise InputError("prompt must be a string, a list of token ids, or a list of either")
     return prompts
-
-
-def _messages(messages: list[Any]) -> list[Message]:
-    if not messages:
-        raise InputError("messages is empty")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def _message(message: Any, place: str) -> Message:
-    if not isinstance(message, dict):
-        raise InputError(f"{place} must be an object")
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise InputError(
-            f"the embedded engine does not support {place}.role {role!r:.80}; it takes {', '.join(_ROLES)}"
-        )
-    for name, value in message.items():
-        if name not in ("role", "content", "name") and value not in (None, []):
-            raise InputError(f"the embedded engine does not support {place}.{name:.80}")
-    name = _typed(message, "name", str, f"a string in {place}")  # the template decides whether it shows
-    return {"role": _ROLES[role], "content": "\n".join(_parts(message.get("content"), place))} | (
-        {"name": name} if name else {}
-    )
-
-
-def _parts(content: Any, place: str) -> list[str]:
-    if isinstance(content, str):
-        return [content]
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        raise InputError(f"{place}.content must be a string or a list of text parts")
-    for part in content:
-        if part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise InputError(
-                f"the embedded engine reads only text; {place} has a part of type {part.get('type')!r:.80}"
-            )
-    return [part["text"] for part in content]

@@ -61,7 +61,7 @@ class EngineUpstream(PagedUpstream):
                 needed = "a list of messages" if is_chat else "a prompt"
                 raise InputError(f"the body must be a JSON object with {needed}")
             self._check_name(query.body.get("model"))
-            return await self._generate(call, read_request(query.body, is_chat=is_chat))
+            return await self._generate(call, read_request(query.body, is_chat, self._runtime.defaults))
         except RehitError as error:
             status = _status_of(error)
             headers = [_JSON, (b"retry-after", b"1")] if status == 429 else [_JSON]
@@ -106,7 +106,7 @@ class EngineUpstream(PagedUpstream):
         if (count := len(self._active)) >= self._capacity:
             raise BadRequest(f"the engine is overloaded: {count} requests are running or queued", 429)
         runtime = self._runtime
-        writer = ReplyWriter(self.model, bool(completion.messages), runtime.clock(), runtime.vocabulary.spell)
+        writer = ReplyWriter(self.model, completion, runtime.clock(), runtime.vocabulary)
         run = _ReplyStream(completion, writer, self._active.discard)
         self._active.add(run)
         try:
@@ -125,12 +125,19 @@ class EngineUpstream(PagedUpstream):
             raise
 
     def _encode(self, completion: CompletionRequest) -> list[Prompt]:
-        prompts = self._runtime.prompts
-        if completion.parts:
-            return [prompts.blended_chat(completion.messages, completion.parts, completion.recompute)]
-        if completion.messages:
-            return [prompts.chat(completion.messages)]
-        return list(map(prompts.plain, completion.prompts))
+        prompts, chat, constraint = self._runtime.prompts, completion.chat, completion.constraint
+        if chat is None:
+            encoded = list(map(prompts.plain, completion.prompts))
+        elif completion.parts:
+            encoded = [prompts.blended_chat(chat, completion.parts, completion.recompute)]
+        else:
+            encoded = [prompts.chat(chat)]
+        # The prompt holds the schemas, so its length has limited their size.
+        grammar = self._runtime.grammars.compile(constraint) if constraint else None
+        prediction = prompts.prediction(completion.prediction) if completion.prediction else None
+        return [
+            each._replace(grammar=grammar, prediction=prediction, salt=completion.salt) for each in encoded
+        ]
 
 
 @dataclass(eq=False)

@@ -45,6 +45,6 @@ class PrefixIndex:
         return max(((common_length(token_ids, theirs), key) for theirs, key in neighbours), default=(0, ""))
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -62,6 +62,11 @@ class Pager:
             self._pack(table, num_full - RECENT_PAGES)
         table.num_offered = num_full
 
+    def trim(self, table: PageTable) -> None:
+        """Give back the pages that were reserved for a rejected draft."""
+        while len(table.pages) > pages_for(table.length):
+            self.pool.release(table.pages.pop())
+
     def fork(self, table: PageTable) -> PageTable:
         pages = [self.pool.share(page) for page in table.pages]
         return replace(table, token_ids=list(table.token_ids), pages=pages, _keys=[])

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 from msgspec.structs import replace
 
-from rehit.core.entry import Entry, Layer, Selector
+from rehit.core.entry import Entry, Layer, Scope, Selector
 from rehit.core.errors import StoreError
 from rehit.core.eviction.prefix import PrefixPolicy
 from rehit.engine.pages.index import PrefixIndex
@@ -35,7 +35,7 @@ class PrefixCache:
         self._model, self._ttl_seconds = model, ttl_seconds
         self._index = index = PrefixIndex()
         self._policy = PrefixPolicy[str](eviction, self.pool.num_slots, lambda key: index.pages[key].refs > 0)
-        self._purges: deque[tuple[float, Selector]] = deque()
+        self.purges: deque[tuple[float, Selector]] = deque()
 
     def peek(self, key: str) -> Page | None:
         page = self._index.pages.get(key)
@@ -75,8 +75,8 @@ class PrefixCache:
                 self.pool.release(page)
             self._tag([twin], scope.tags)
             return
-        label = self._label(key, table, index)
-        is_purged = any(when > label.created_at and purge.matches(label) for when, purge in self._purges)
+        label = self.label(key, scope, table.origin.began_at)
+        is_purged = any(when > label.created_at and purge.matches(label) for when, purge in self.purges)
         if is_purged and key not in self.pinned:
             return
         count, closest = self._index.closest(node, token_ids)
@@ -106,10 +106,10 @@ class PrefixCache:
 
     def purge(self, selector: Selector, when: float) -> None:
         """Drop the matching pages. Running requests keep their pages, but cannot publish them."""
-        self._purges.append((when, selector))
-        if len(self._purges) > _REMEMBERED_PURGES:
-            self._purges.popleft()
-            self._purges[0] = (self._purges[0][0], Selector())  # match all, to cover the dropped purge
+        self.purges.append((when, selector))
+        if len(self.purges) > _REMEMBERED_PURGES:
+            self.purges.popleft()
+            self.purges[0] = (self.purges[0][0], Selector())  # match all, to cover the dropped purge
         for key, page in list(self._index.pages.items()):
             if page.label and selector.matches(page.label) and key not in self.pinned:
                 self.drop(key)
@@ -146,15 +146,15 @@ class PrefixCache:
             table.pages.append(page)
         return len(table.pages) == stop
 
-    def _label(self, key: str, table: PageTable, index: int) -> Entry:
-        scope = table.origin.scope_of(index)
+    def label(self, key: str, scope: Scope, began_at: float) -> Entry:
+        """The owner, tags and life of something that a request leaves."""
         asked_seconds = self._ttl_seconds if scope.ttl_seconds is None else scope.ttl_seconds
         end = self.clock() + min(asked_seconds, self._ttl_seconds)
         return Entry(
             key=key,
             layer=Layer.KV,
             value=b"",
-            created_at=table.origin.began_at,
+            created_at=began_at,
             fresh_until=end,
             keep_until=end,
             tenant=scope.tenant,

@@ -21,6 +21,7 @@ class Origin:
     scope: Scope
     began_at: float
     num_public: int = 0  # leading pages that hold only the operator's documents
+    salt: str = ""  # the request's `cache_salt`
 
     def scope_of(self, index: int) -> Scope:
         return PUBLIC if index < self.num_public else self.scope
@@ -49,8 +50,11 @@ class PageTable:
         return tuple(self.token_ids[index * PAGE_TOKENS : end if stop is None else min(end, stop)])
 
     def node_at(self, index: int) -> PrefixNode:
-        scope = self.origin.scope_of(index)
-        return PrefixNode(scope.tenant, scope.namespace, self.key(index - 1) if index else self.root_key)
+        origin, parent_key = self.origin, self.key(index - 1) if index else self.root_key
+        if origin.salt and index == origin.num_public:  # later pages inherit it through their parents
+            parent_key = derive_key(Layer.KV, "", "", "salt", parent_key, origin.salt)
+        scope = origin.scope_of(index)
+        return PrefixNode(scope.tenant, scope.namespace, parent_key)
 
     def key(self, index: int) -> str:
         """The key of a full page: a hash of every token up to the page's end."""
