@@ -45,6 +45,10 @@ function request()
   local digits = string.format("%%012d", number)
   return (%(headers_vary)s and string.gsub(before, "%(mark)s", digits) or before) .. digits .. after
 end
+if %(is_constant)s then
+  local text = request()
+  request = function() return text end
+end
 if %(count)d > 0 then
   function response()
     answered = answered + 1
@@ -162,6 +166,7 @@ def _run_wrk(
         "seed": unique % 2**31,
         "next": "number + 1" if among is None else f"math.random(0, {among - 1})",
         "headers_vary": str(any(_NUMBER in value for value in headers.values())).lower(),
+        "is_constant": str(among == 1).lower(),
         "count": count,
     }
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as file:

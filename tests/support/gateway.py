@@ -102,7 +102,7 @@ class Gateway:
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log
-        found = re.search(r"listening on (http://\S+)\n", self.log)
+        found = re.search(r"listening on (http://[^\s\"]+)[\n\"]", self.log)
         return found and found[1].replace("0.0.0.0", "127.0.0.1")
 
     @property

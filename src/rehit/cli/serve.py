@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import os
 import sys
 
@@ -40,9 +41,12 @@ def run(args: argparse.Namespace) -> None:
         return
 
     def announce(url: str) -> None:
-        as_json = msgspec.json.encode({"url": url}).decode()
-        is_json = args.json or settings.log_format == "json"
-        print(as_json if is_json else _banner(settings, url, config_file(args)), flush=True)
+        if args.json:
+            print(msgspec.json.encode({"url": url}).decode(), flush=True)
+        elif settings.log_format == "json":
+            logging.getLogger("rehit").info("rehit is listening on %s", url)
+        else:
+            print(_banner(settings, url, config_file(args)), flush=True)
 
     if settings.model:
         follow_if_launched(settings.model, settings.engine_options())

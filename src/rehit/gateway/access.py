@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from rehit.gateway.app import Check
@@ -10,6 +11,8 @@ from rehit.pipeline.reply import replies
 from rehit.pipeline.request.credentials import Credentials
 from rehit.pipeline.request.groups import Callers, digest_name
 from rehit.protocols.registry import find_api, is_model_list, is_provider_route
+
+_is_provider_route = lru_cache(maxsize=64)(is_provider_route)
 
 
 def is_loopback(host: str) -> bool:
@@ -31,7 +34,7 @@ class CachedRoutesOnly:
 
     async def send(self, call: Call) -> Reply:
         request = call.request
-        if request.method == "POST" and is_provider_route(request.path):
+        if request.method == "POST" and _is_provider_route(request.path):
             if call.api is None:
                 return _refusal(request, 400, f"The body is not a request for {request.path}.")
         elif not (request.method == "GET" and is_model_list(request.path)):

@@ -14,6 +14,7 @@ from rehit.pipeline.embeddings.per_input import PerInputCache
 from rehit.pipeline.exchange import (
     Call,
     Continuation,
+    RepeatedHeaders,
     Reply,
     Request,
     ServiceSelector,
@@ -229,5 +230,8 @@ async def _refuse(api: Api | None, error: BadRequest) -> Reply:
 
 def _outgoing(request: Request) -> Request:
     """The request without the cache's own headers."""
-    headers = [header for header in request.headers if not header[0].startswith(b"rehit-")]
-    return request if len(headers) == len(request.headers) else replace(request, headers=headers)
+    headers = request.headers
+    memo = headers.memo if isinstance(headers, RepeatedHeaders) else {}
+    if (outgoing := memo.get(_outgoing)) is None:
+        outgoing = memo[_outgoing] = RepeatedHeaders([h for h in headers if not h[0].startswith(b"rehit-")])
+    return replace(request, headers=outgoing)

@@ -7,7 +7,15 @@ from time import monotonic
 
 from rehit.core.counters import Counters
 from rehit.core.reasons import Reason
-from rehit.pipeline.exchange import Call, Reply, Request, UnreachableError, UpstreamError
+from rehit.pipeline.exchange import (
+    Call,
+    RepeatedHeaders,
+    Reply,
+    Request,
+    UnreachableError,
+    UpstreamError,
+    header_value,
+)
 from rehit.pipeline.reply import replies
 from rehit.pipeline.request.credentials import names_credential, split_query
 from rehit.upstreams.client.connection import ClosedBeforeReply, Connection, Response
@@ -89,29 +97,33 @@ class HttpUpstream:
         return response
 
     def _send_on(self, connection: Connection, request: Request) -> Response:
-        method, body, rest, query_string = request.method, request.body, request.rest, request.query_string
-        headers = end_to_end(request.headers, _NOT_SENT - {b"content-length"} if rest else _NOT_SENT)
+        method, body, rest, headers = request.method, request.body, request.rest, request.headers
+        memo = headers.memo if isinstance(headers, RepeatedHeaders) and not rest else {}
+        name = (self, method, request.path, request.query_string)
+        if (head := memo.get(name)) is None:
+            head = memo[name] = self._head(request)
+        if rest and not header_value(headers, b"content-length"):
+            head, rest = head + b"transfer-encoding: chunked\r\n", _in_chunks(rest)
+        elif not rest and (body or method in ("POST", "PUT", "PATCH")):
+            head += b"content-length: %d\r\n" % len(body)
+        if len(body) > _SLICE_BYTES:
+            body, rest = b"", _in_slices(body)
+        return connection.send(method, b"%b\r\n%b" % (head, body), rest)
+
+    def _head(self, request: Request) -> bytes:
+        """The request line and headers, less those that frame a body which is held whole."""
+        query_string = request.query_string
+        headers = end_to_end(request.headers, _NOT_SENT - {b"content-length"} if request.rest else _NOT_SENT)
         if self._own_key:
             extra = self._credential_headers
             headers = [header for header in headers if not names_credential(header[0].decode(), extra)]
             headers.append(self._own_key)
             query_string, _ = split_query(query_string, extra)
-        named = dict(headers)
-        if b"range" not in named:  # a range of a compressed body could not be decoded
+        if not header_value(headers, b"range"):  # a range of a compressed body could not be decoded
             headers.append((b"accept-encoding", b"gzip"))
-        if rest and b"content-length" not in named:
-            headers.append((b"transfer-encoding", b"chunked"))
-            rest = _in_chunks(rest)
-        elif not rest and (body or method in ("POST", "PUT", "PATCH")):
-            headers.append((b"content-length", b"%d" % len(body)))
-        if len(body) > _SLICE_BYTES:
-            body, rest = b"", _in_slices(body)
         target = self._pool.target_prefix + request.path + (f"?{query_string}" if query_string else "")
-        line = f"{method} {target} HTTP/1.1\r\n".encode("latin-1")
-        fields = b"\r\n".join(map(b": ".join, headers))
-        return connection.send(
-            method, b"%b%b%b\r\n\r\n%b" % (line, self._pool.own_headers, fields, body), rest
-        )
+        line = f"{request.method} {target} HTTP/1.1\r\n".encode("latin-1")
+        return line + self._pool.own_headers + b"".join([b"%b: %b\r\n" % header for header in headers])
 
     def _note_error(self, error: UpstreamError) -> None:
         kind = "timeout" if error.status == 504 else "broken"

@@ -14,7 +14,7 @@ from rehit.stores.tiered.writer import Writer
 
 logger = logging.getLogger("rehit")
 
-_BATCH_SECONDS = 0.025
+_BATCH_SECONDS = 0.01  # a longer pause makes a larger batch, and requests wait while one is written
 _FOLLOW_SECONDS = 0.04
 _TICK_SECONDS = 0.25
 _IDLE_SECONDS = 3.0  # without a read
