@@ -50,7 +50,7 @@ def test_replay_reads_their_log(gateway):
     lines = [line for line in log.read_text().splitlines(keepends=True) if "zebra" in line]
     assert {json.loads(line)["answer"] for line in lines} == {ANSWER}
     (gateway.folder / "zebra.jsonl").write_text("".join(lines))
-    assert "50.0%" in rehit(gateway.folder, "replay", "zebra.jsonl", "--no-semantic").stdout
+    assert "50.00%" in rehit(gateway.folder, "replay", "zebra.jsonl", "--no-semantic").stdout
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def stored_reply_in(path: str) -> str:
     return next(filter(None, (api.stored_reply_in(path) for api in APIS)), "")
 
 
-def embeddings_beside(api: TextApi, path: str, model: str = "") -> tuple[PerInputApi, str]:
+def embeddings_beside(api: TextApi, path: str, model: str) -> tuple[PerInputApi, str]:
     """The embeddings API of the server that answers `api` at `path`, and its path there."""
     embeddings = api_named(api.embeddings_api)
     assert isinstance(embeddings, PerInputApi)

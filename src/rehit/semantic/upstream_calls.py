@@ -57,8 +57,9 @@ class UpstreamCalls:
 
     async def embed(self, call: Call, upstream: Upstream, model: str, texts: list[str]) -> list[Any]:
         assert isinstance(call.api, TextApi)
-        api, path = embeddings_beside(call.api, call.request.path)
-        target, fields = (path, call.request.query_string), api.inputs_body(model, texts)
+        path, query_string = call.api.plain_target(call.request.path, call.request.query_string)
+        api, path = embeddings_beside(call.api, path, model)
+        target, fields = (path, query_string), api.inputs_body(model, texts)
         query, _, body = await _send(call, upstream, api, target, fields, _EMBED_SECONDS)
         rows = api.read_rows(query, len(texts), body)
         self.count("helper", model, rows.usage)

@@ -149,7 +149,10 @@ class PerInputCache:
         if result.rows and missing:
             await batch.keep(result.rows[key] for key in missing)
         elif result.rows:
-            same = all(row.value == result.rows[key].value for key, row in batch.rows.items())
+            numbers = batch.api.numbers
+            same = all(
+                numbers(row.value) == numbers(result.rows[key].value) for key, row in batch.rows.items()
+            )
             counters.add("shadow_hits", match="exact")
             counters.add("shadow_checks", match="exact", verdict="identical" if same else "different")
         reply = result.reply
