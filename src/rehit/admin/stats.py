@@ -1,18 +1,28 @@
 """Turns the store's counters into the report that `rehit stats` and the dashboard show."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from rehit.admin.history import Figures, figures_of, outcomes, savings
 from rehit.admin.purging import total_of
-from rehit.core.counters import LATENCY_BOUNDS, split_series
+from rehit.core.counters import LATENCY_BOUNDS, series, split_series
 from rehit.core.entry import Layer
 from rehit.core.errors import StoreError
 from rehit.semantic.options import SemanticOptions
 from rehit.semantic.stats import semantic_stats
 from rehit.stores.base import Holding
+from rehit.stores.history.table import Table
 from rehit.stores.tiered.store import TieredStore
+
+# The history's figures, which are priced when read. They add to any counters of the same names.
+_PRICED = (
+    *(f"{unit}_{kind}" for unit in ("tokens", "money") for kind in ("saved", "spent", "overhead")),
+    *("unpriced_tokens_saved", "unpriced_calls"),
+)
+_COUNTED = ("hits", "misses", "bypassed")
+_PROVIDER_CACHE = {"really": "money_with_provider_cache", "uncached": "money_without_provider_cache"}
 
 
 class Sums:
@@ -38,33 +48,50 @@ class Sums:
         return {value: int(total) for value, total in self.by(name, label, **wanted).items()}
 
 
-def read_numbers(store: TieredStore) -> tuple[dict[str, float], dict[str, Holding]]:
-    """The store's counters and its size by layer. If the store fails, only this process's counters."""
+def read_numbers(store: TieredStore) -> tuple[dict[str, float], dict[str, Holding], Table]:
+    """The store's counters, its size by layer, and its totals by model. If it fails, only this process's."""
     try:
-        return store.counts(), store.holdings()
+        counts, holdings = store.counts(), store.holdings()
     except StoreError:
-        return dict(store.counters.values), {}
+        counts, holdings = dict(store.counters.values), {}
+    totals = store.history.totals()
+    for labels, row in totals.items():
+        figures = figures_of(store.history, labels, row)
+        added = {series(name, layer=labels.layer): figures.get(name) for name in _PRICED}
+        added |= {
+            series("provider_cached_money", priced=k): figures.get(v) for k, v in _PROVIDER_CACHE.items()
+        }
+        counts |= {name: counts.get(name, 0) + amount for name, amount in added.items() if amount}
+    return counts, holdings, totals
 
 
 def read_stats(store: TieredStore, semantic: SemanticOptions | None = None) -> dict[str, Any]:
     """Totals for every process that uses the store. An amount of money is None if no price is known."""
-    counts, holdings = read_numbers(store)
+    counts, holdings, totals = read_numbers(store)
     sums = Sums(counts)
     layer_of = {text: layer for text in counts if (layer := split_series(text)[1].get("layer"))}
     layers = sorted({*layer_of.values(), *holdings})
 
-    def outcomes(*chosen: str) -> dict[str, Any]:
+    def of_layers(*chosen: str) -> dict[str, Any]:
         return _outcomes(Sums({text: counts[text] for text, layer in layer_of.items() if layer in chosen}))
 
     stats = {
         # A prefix hit belongs to a request that has been counted already.
-        **outcomes(*(layer for layer in layers if layer != Layer.KV)),
+        **of_layers(*(layer for layer in layers if layer != Layer.KV)),
         "entries": total_of({layer: held.entries for layer, held in holdings.items()}),
         "bytes": sum(held.bytes for held in holdings.values()),
-        "layers": {layer: outcomes(layer) | holdings.get(layer, Holding(0, 0))._asdict() for layer in layers},
+        "layers": {
+            layer: of_layers(layer) | holdings.get(layer, Holding(0, 0))._asdict() for layer in layers
+        },
         "embedding_inputs": sums.counts("embedding_inputs", "outcome"),
         "background_calls": sums.counts("background_calls", "purpose"),
-        "retired": int(sums.total("retired")),
+        "bypassed_by_route": dict(sum((Counter(row.routes) for row in totals.values()), Counter[str]())),
+        "hits_forgone": sums.counts("forgone_hits", "reason"),
+        "hits_forgone_by_header": sums.counts("forgone_hits", "header"),
+        "tokens_forgone": sums.counts("forgone_tokens", "reason"),
+        "unusable_answers": int(sums.total("unusable_answers")),
+        "upstream_failures": sums.counts("upstream_failures", "status"),
+        "retired": int(sums.total("retired") + sums.total("misses", reason="retired")),
         "provider_cache": _provider_cache(sums),
         "semantic": semantic_stats(store, semantic),
         "store_problem": store.problem,
@@ -75,34 +102,20 @@ def read_stats(store: TieredStore, semantic: SemanticOptions | None = None) -> d
 
 
 def _outcomes(sums: Sums) -> dict[str, Any]:
-    hits, misses, bypassed = (int(sums.total(name)) for name in ("hits", "misses", "bypassed"))
+    figures: Figures = defaultdict(float, {name: sums.total(name) for name in (*_COUNTED, *_PRICED)})
     hit, miss = _latency(sums, "hit"), _latency(sums, "miss")
-    unpriced_saved, unpriced_calls = sums.total("unpriced_tokens_saved"), sums.total("unpriced_calls")
+    cacheable = figures["hits"] + figures["misses"]
     return {
-        "requests": hits + misses + bypassed,
-        "hits": hits,
-        "misses": misses,
-        "bypassed": bypassed,
-        "hit_rate": hits / (hits + misses) if hits + misses else None,
+        **outcomes(figures),
+        "cacheable_hit_rate": figures["hits"] / cacheable if cacheable else None,
         "hits_by_match": sums.counts("hits", "match"),
         "misses_by_reason": sums.counts("misses", "reason"),
         "bypassed_by_reason": sums.counts("bypassed", "reason"),
-        "tokens_saved": int(sums.total("tokens_saved")),
-        "tokens_spent": int(sums.total("tokens_spent")),
-        "money_saved": _money(sums, "money_saved", unpriced_saved),
-        "money_spent": _money(sums, "money_spent", unpriced_calls),
-        "unpriced_tokens_saved": int(unpriced_saved),
-        "unpriced_calls": int(unpriced_calls),
+        **savings(figures),
         "seconds_saved": round(sums.total("seconds_saved"), 3),
         "latency_ms": {"hit": hit, "miss": miss},
         "miss_penalty_ms": round(miss["mean"] - hit["mean"], 3) if hit and miss else None,
     }
-
-
-def _money(sums: Sums, name: str, unpriced: float) -> float | None:
-    """The total for calls with a known price, or None if every call was unpriced."""
-    amount = sums.total(name)
-    return None if unpriced and not amount else round(amount, 9)
 
 
 def _latency(sums: Sums, outcome: str) -> dict[str, float] | None:

@@ -5,15 +5,35 @@ A series is `name|label=value|…`. Label values come from small fixed sets, nev
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
-from functools import cache
+from functools import lru_cache
+from typing import Final
+
+from rehit.core.entry import Scope
+from rehit.core.prices import Usage
 
 # Upper bounds in seconds, four to a doubling, from 4 µs to 17 minutes. Stored counts refer to them.
 LATENCY_BOUNDS = (*(float(f"{2 ** (step / 4):.3g}") for step in range(-72, 41)), math.inf)
+_MAX_EVENTS = 200_000
 
 
-@cache
+class Event:
+    """The kinds of event that the history counts. The names are stored, so they never change."""
+
+    HIT: Final = "hit"  # its usage, if it has one, is saved
+    MISS: Final = "miss"
+    BYPASS: Final = "bypass"
+    SAVED: Final = "saved"  # by a request that joined another's call, or by part of a batch
+    SPENT: Final = "spent"
+    OVERHEAD: Final = "overhead"  # spent by the cache itself, on an audit, a judge or a refresh
+
+
+# Kind, layer, model, the model's version (or a bypass's route), scope, usage, the request's start, and count.
+EventRow = tuple[str, str, str, str, Scope, Usage | None, float, int]
+
+
+@lru_cache(maxsize=8192)
 def series(name: str, **labels: str) -> str:
     return "|".join((name, *(f"{label}={value}" for label, value in labels.items())))
 
@@ -28,11 +48,29 @@ class Counters:
 
     def __init__(self) -> None:
         self.values: defaultdict[str, float] = defaultdict(float)
+        self.events: deque[EventRow] = deque(maxlen=_MAX_EVENTS)  # until the history takes them
         self._saved: dict[str, float] = {}
         self._meters: dict[str, Meter] = {}
 
     def add(self, name: str, amount: float = 1, **labels: str) -> None:
         self.values[series(name, **labels)] += amount
+
+    def record(
+        self,
+        kind: str,
+        layer: str,
+        model: str,
+        version: str,
+        scope: Scope,
+        usage: Usage | None,
+        began_at: float,
+    ) -> None:
+        """Add an event to the history. A purge after `began_at` takes the event's labels too."""
+        self.events.append((kind, layer, model, version, scope, usage, began_at, 1))
+
+    def labelled_meter(self, layer: str, model: str, scope: Scope) -> "Meter":
+        """A meter whose hits and misses also enter the history."""
+        return _LabelledMeter(self, layer, model, scope)
 
     def meter(self, layer: str) -> "Meter":
         if layer not in self._meters:
@@ -60,14 +98,13 @@ class Meter:
     def __init__(self, values: defaultdict[str, float], layer: str) -> None:
         self._values = values
         self._names = _Names(layer)
-        self._hit_buckets, self._miss_buckets = (
-            [series("latency_bucket", layer=layer, outcome=outcome, le=repr(le)) for le in LATENCY_BOUNDS]
-            for outcome in ("hit", "miss")
-        )
+        self._hit_buckets, self._miss_buckets = _buckets(layer, "hit"), _buckets(layer, "miss")
 
-    def hit(self, seconds: float, match: str = "exact", count: int = 1) -> None:
+    def hit(self, seconds: float, match: str = "exact", count: int = 1, seconds_saved: float = 0) -> None:
         values, names = self._values, self._names
         values[names["hits", "match", match]] += count
+        if seconds_saved:
+            values[names["seconds_saved"]] += seconds_saved
         values[names["latency_sum", "outcome", "hit"]] += seconds
         values[self._hit_buckets[bisect_left(LATENCY_BOUNDS, seconds)]] += 1
 
@@ -96,6 +133,25 @@ class Meter:
             values[names["money_spent"]] += money
         else:
             values[names["unpriced_calls"]] += 1
+
+
+class _LabelledMeter(Meter):
+    def __init__(self, counters: Counters, layer: str, model: str, scope: Scope) -> None:
+        super().__init__(counters.values, layer)
+        self._record, self._labels = counters.events.append, (layer, model, "", scope, None, math.inf)
+
+    def hit(self, seconds: float, match: str = "exact", count: int = 1, seconds_saved: float = 0) -> None:
+        Meter.hit(self, seconds, match, count, seconds_saved)
+        self._record((Event.HIT, *self._labels, count))
+
+    def miss(self, seconds: float, reason: str = "absent", count: int = 1) -> None:
+        Meter.miss(self, seconds, reason, count)
+        self._record((Event.MISS, *self._labels, count))
+
+
+@lru_cache(maxsize=64)
+def _buckets(layer: str, outcome: str) -> list[str]:
+    return [series("latency_bucket", layer=layer, outcome=outcome, le=repr(le)) for le in LATENCY_BOUNDS]
 
 
 class _Names(dict[str | tuple[str, str, str], str]):

@@ -31,7 +31,7 @@ class Layer:
     AUXILIARY: Final = (SEMANTIC, SKETCH, ROUTE, READS)  # bookkeeping, left out of counts of entries
 
 
-class Scope(msgspec.Struct, frozen=True):
+class Scope(msgspec.Struct, frozen=True, cache_hash=True):
     """Whom a request belongs to. Everything that the request stores carries these labels."""
 
     tenant: str = ANONYMOUS

@@ -1,15 +1,19 @@
 """Token counts in one vocabulary for every provider, and what they cost."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated
 
 import msgspec
 
+# Prompt lengths above which providers charge other rates.
+_SIZE_CLASSES = (0, 32_000, 128_000, 200_000, 256_000, 272_000, 512_000)
+
 _Rate = Annotated[float, msgspec.Meta(ge=0)]
 
 
-class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """The counts do not overlap: `input` is only what was charged at the full rate."""
 
     input: int = 0
@@ -43,6 +47,11 @@ class Price(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             + usage.cache_write * write
             + usage.cache_write_long * write_long
         ) / 1e6
+
+
+def size_class_of(usage: Usage) -> int:
+    """Calls of one size class are charged at the same rates, so their tokens can be added up."""
+    return _SIZE_CLASSES[max(bisect_left(_SIZE_CLASSES, usage.total - usage.output) - 1, 0)]
 
 
 def find_price(prices: Mapping[str, Price], model: str) -> Price | None:

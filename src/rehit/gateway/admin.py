@@ -16,6 +16,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rehit import __version__
+from rehit.admin.history import read_history
 from rehit.admin.inspection import find_entry, inspect
 from rehit.admin.purging import purge, purge_and_report, purge_report
 from rehit.core.errors import InputError, StoreError
@@ -62,6 +63,7 @@ class Admin:
             Route("/rehit/ready", _ready),
             Route("/rehit/metrics", self._metrics),
             Route("/rehit/api/stats", self._stats),
+            Route("/rehit/api/history", self._history),
             Route("/rehit/api/inspect", self._inspect),
             Route("/rehit/api/purge", self._purge, methods=["POST"]),
             Route(_FEEDBACK, self._feedback, methods=["POST"]),
@@ -101,6 +103,10 @@ class Admin:
 
     def _stats(self, _: Request) -> Response:
         return JSONResponse(self._read_stats())
+
+    def _history(self, request: Request) -> Response:
+        query = request.query_params
+        return JSONResponse(read_history(self._store, query.get("since"), query.get("by", "day")))
 
     def _inspect(self, request: Request) -> Response:
         described = inspect(self._store, request.query_params.get("key", ""))

@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from rehit.admin.history import figures_of
 from rehit.admin.stats import Sums, read_numbers
 from rehit.core.counters import LATENCY_BOUNDS, split_series
+from rehit.stores.history.table import Table
 from rehit.stores.tiered.store import TieredStore
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -22,11 +24,18 @@ _HELP = {
     "tokens_spent": "Tokens spent upstream",
     "money_saved": "Money that hits did not spend, for models with a price",
     "money_spent": "Money spent upstream, for models with a price",
+    "tokens_overhead": "Tokens spent on audits, judges and refreshes",
+    "money_overhead": "Money spent on audits, judges and refreshes, for models with a price",
+    "forgone_hits": "Hits that a looser setting would have given",
+    "forgone_tokens": "Tokens that a looser setting would have saved",
+    "unusable_answers": "Answers that did not fit their requests, and were not stored",
+    "upstream_failures": "Upstream calls that failed, by status or cause",
     "seconds_saved": "Time that the answers to hits first took",
     "unpriced_tokens_saved": "Tokens saved on models without a price",
     "unpriced_calls": "Upstream calls whose cost is unknown",
 }
 _ALWAYS_SHOWN = ("hits", "misses", "bypassed", "tokens_saved")
+_BY_MODEL = (*_ALWAYS_SHOWN, "tokens_spent", "money_saved", "money_spent", "money_overhead")
 _SHOWN_BOUNDS = (*LATENCY_BOUNDS[:-1:4], LATENCY_BOUNDS[-1])  # one to a doubling is enough for a graph
 
 
@@ -39,8 +48,9 @@ class _StoreCollector(Collector):
         self._store = store
 
     def collect(self) -> Iterator[Metric]:
-        counts, holdings = read_numbers(self._store)
+        counts, holdings, totals = read_numbers(self._store)
         yield from _counters(counts)
+        yield from _by_model(self._store, totals)
         yield _latency(Sums(counts))
         for name, what in (("entries", "Entries in the store"), ("bytes", "Bytes in the store")):
             gauge = GaugeMetricFamily(f"rehit_{name}", what, labels=["layer"])
@@ -60,6 +70,16 @@ def _counters(counts: Mapping[str, float]) -> Iterator[Metric]:
         family = Metric(f"rehit_{name}", _HELP.get(name, name.replace("_", " ").capitalize()), "counter")
         for labels, value in rows:
             family.add_sample(f"rehit_{name}_total", labels, value)
+        yield family
+
+
+def _by_model(store: TieredStore, totals: Table) -> Iterator[Metric]:
+    rows = [(labels, figures_of(store.history, labels, row)) for labels, row in sorted(totals.items())]
+    for name in _BY_MODEL:
+        family = CounterMetricFamily(f"rehit_model_{name}", _HELP[name], labels=["layer", "model"])
+        for labels, figures in rows:
+            if name in figures:
+                family.add_metric([labels.layer, labels.model], figures[name])
         yield family
 
 

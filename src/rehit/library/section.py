@@ -12,7 +12,7 @@ import msgspec
 from blake3 import blake3
 from msgspec.structs import replace
 
-from rehit.core.entry import ANONYMOUS, INTERNAL_TAG, Entry, Layer
+from rehit.core.entry import ANONYMOUS, INTERNAL_TAG, Entry, Layer, Scope
 from rehit.core.keys import KEY_BYTES, derive_key
 from rehit.library import reads
 from rehit.library.reads import Reads
@@ -48,7 +48,8 @@ class Section:
 
     def __post_init__(self) -> None:
         self.clock = self.store.clock
-        self.meter = self.store.counters.meter(self.layer)
+        scope = Scope(namespace=self.namespace, tags=self.tags)
+        self.meter = self.store.counters.labelled_meter(self.layer, self.model, scope)
         self._obeys_refresh = self.layer in (Layer.FUNCTION, Layer.ANSWER)
 
     def key(self, *parts: bytes | str) -> str:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from time import perf_counter
 
 from msgspec.structs import replace
 
@@ -102,8 +101,7 @@ class FullPath:
                 return await self._forwarder.bypass(state, Forward(decision.reason))
             case Refuse():
                 if not request.bypass:
-                    meter = self._store.counters.meter(request.api.layer)
-                    meter.miss(perf_counter() - state.started, Reason.ONLY_IF_CACHED)
+                    self._ledger.miss(state, Reason.ONLY_IF_CACHED)
                 return replies.not_cached(request.api)
             case Forward() if self._shadow:
                 return await self._forwarder.bypass(state, replace(decision, reason=Reason.SHADOW_MISS), then)
@@ -141,8 +139,8 @@ class FullPath:
             if match.similarity is not None:
                 headers.append((b"rehit-similarity", b"%.4f" % match.similarity))
         self._writer.tag(state, (entry,))
-        self._ledger.saved(api.layer, entry.model, found.answer.version, found.answer.usage, entry.seconds)
-        self._store.counters.meter(api.layer).hit(perf_counter() - state.started, kind)
+        version, usage = found.answer.version, found.answer.usage
+        self._ledger.hit(state.request, kind, state.started, entry.model, version, usage, entry.seconds)
         return replies.hit(headers, found.body, entry, key, kind, self._store.clock())
 
     def _call_in_background(self, state: RequestState, decision: Serve, found: Found) -> None:

@@ -6,7 +6,7 @@ from time import perf_counter
 from blake3 import blake3
 from msgspec.structs import replace
 
-from rehit.core.entry import Entry, Layer
+from rehit.core.entry import Entry
 from rehit.core.reasons import Reason
 from rehit.pipeline.background import LARGE_BYTES, Background, run_sized
 from rehit.pipeline.embeddings.batch import Batch
@@ -67,7 +67,8 @@ class Pipeline:
         self._reader = RequestReader(store.secret, options)
         self.contexts = self._reader.contexts
         background = self.background = Background()
-        ledger = Ledger(store.counters, options.prices)
+        ledger = self._ledger = Ledger(store.counters, options.prices)
+        store.history.prices = options.prices or store.history.prices
         credentials = self._credentials = CredentialCheck(
             options, background, self.contexts.without_credentials
         )
@@ -93,7 +94,9 @@ class Pipeline:
             store.counters, SingleFlight(store), recorder, ledger, background, options.leases
         )
         batch = partial(Batch, store, checks, writer, ledger, recorder)
-        self._per_input = PerInputCache(store, options, SingleFlight(store), background, forgone, batch)
+        self._per_input = PerInputCache(
+            store, options, SingleFlight(store), background, forgone, ledger, batch
+        )
         refresher = Refresher(options.refresh)
         self._fast_path = FastPath(store, checks, refresher, ledger, usability)
         self._shadow = Shadow(store.counters, ledger, background, matcher) if options.shadow else None
@@ -205,7 +208,7 @@ class Pipeline:
         return await self.handle(request, upstream)
 
     async def _pass_through(self, request: Request, context: Context, upstream: Upstream) -> Reply:
-        self._store.counters.meter(Layer.ANSWER).bypass(Reason.ROUTE)
+        self._ledger.pass_through(context.scope, request.path)
         try:
             reply = await upstream.send(Call(_outgoing(request), context.scope, began_at=self._store.clock()))
         except UpstreamError as error:

@@ -12,6 +12,7 @@ from rehit.core.errors import ConfigError
 from rehit.core.prices import Price
 from rehit.core.units import format_size, parse_size, parse_ttl
 from rehit.pipeline.options import Exclusion, Group, PipelineOptions, RefreshOptions, Samples
+from rehit.pipeline.request.credentials import credential_tag
 from rehit.protocols.ignore import IgnoreRule
 from rehit.semantic.options import SemanticOptions
 from rehit.settings.sources import Duration, Flag, Size, build
@@ -87,7 +88,21 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     shares: dict[str, float] = {}
 
     def open_store(self) -> TieredStore:
-        return open_store(self.store or None, self.store_options())
+        store = open_store(self.store or None, self.store_options())
+        store.history.prices = self.prices
+        store.history.credential_names = {
+            credential_tag(store.secret, os.environ[caller[4:]]): caller[4:]
+            for caller in self.named_callers()
+            if caller.startswith("env:") and caller[4:] in os.environ
+        }
+        return store
+
+    def named_callers(self) -> list[str]:
+        """A key that is given as `env:NAME` is shown in the history under that name."""
+        return [
+            *(member for group in self.groups for member in group.members),
+            *getattr(self, "client_keys", ()),
+        ]
 
     def store_options(self) -> StoreOptions:
         quotas = {tenant: parse_size(size, f"quotas.{tenant}") for tenant, size in self.quotas.items()}

@@ -1,16 +1,19 @@
 """What the stores that keep encoded records have in common."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import islice
 
 import msgspec
 
+from rehit.core.counters import Counters
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import ConfigError
 from rehit.stores.base import Store
 from rehit.stores.changes.tombstones import with_tags
 from rehit.stores.documents import Documents
+from rehit.stores.history.history import History
 from rehit.stores.records import RecordCodec
 
 _REKEY_ENTRIES = 64
@@ -71,5 +74,6 @@ class PersistentStore(Store):
                 "Some entries are under a key that was not given, and are left as they are. Run this again "
                 "with REHIT_ENCRYPTION_KEY=NEW,OLD or, if that key is lost, once they are purged or expired"
             )
+        History(Counters(), self.documents, self.codec, time.time).reseal()
         self.retire_old_keys()
         return count

@@ -144,7 +144,7 @@ class Batch:
         self._fresh = fresh
         self._recorder.note_accepted(state)
         self._paid_for.update(keys)
-        self._ledger.spent(api.layer, state.query.model, fresh.version, fresh.usage)
+        self._ledger.spent(state, fresh.version, fresh.usage)
         seconds_each = (perf_counter() - began) / len(keys)
         return CallResult(reply, rows=await run_sized(len(body), self._entries, keys, fresh, seconds_each))
 
@@ -163,7 +163,7 @@ class Batch:
         if reused:
             self._writer.tag(state, reused)
             usage, seconds = Usage(input=tokens_in(reused)), sum(row.seconds for row in reused)
-            self._ledger.saved(self.api.layer, state.query.model, version, usage, seconds)
+            self._ledger.saved(state, version, usage, seconds)
         num_computed = len(self._paid_for)
         counters.add("embedding_inputs", len(self.keys) - num_computed, outcome="reused")
         counters.add("embedding_inputs", num_computed, outcome="computed")

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from time import perf_counter
 from weakref import WeakSet
 
 from blake3 import blake3
+from msgspec.structs import replace
 
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
@@ -19,6 +19,7 @@ from rehit.pipeline.forward.forwarder import SERVER_FAILURES
 from rehit.pipeline.lookup.forgone import ForgoneHits
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply import replies, status
+from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.state import RequestState
 from rehit.pipeline.single_flight import SingleFlight
 from rehit.stores.tiered.store import TieredStore
@@ -33,12 +34,12 @@ class PerInputCache:
     _in_flight: SingleFlight[asyncio.Task[CallResult]]
     _background: Background
     _forgone: ForgoneHits
+    _ledger: Ledger
     _batch: Callable[[RequestState], Batch]
     _doubted: WeakSet[asyncio.Task[CallResult]] = field(default_factory=WeakSet)
 
     async def answer(self, state: RequestState) -> Reply:
         batch = self._batch(state)
-        meter = self._store.counters.meter(batch.api.layer)
         await batch.look_up()
         if self._options.shadow:
             return await self._shadow(batch)
@@ -46,7 +47,7 @@ class PerInputCache:
             self._revalidate(batch)
             return await self._hit(batch)
         if not isinstance(forward := batch.miss(), Forward):
-            meter.miss(perf_counter() - state.started, Reason.ONLY_IF_CACHED)
+            self._ledger.miss(state, Reason.ONLY_IF_CACHED)
             return replies.not_cached(batch.api)
         reason = self._forgone.explain(state.request, forward.reason)
         reply = await self._fill(batch, forward.may_share)
@@ -60,7 +61,7 @@ class PerInputCache:
             if not all(batch.api.is_usable(row.value) for row in batch.rows.values()):
                 detail = Reason.UNUSABLE
         reply = reply or Reply(200, own.headers if own else [replies.JSON_HEADER], await batch.body())
-        meter.miss(perf_counter() - state.started, reason if own else Reason.COLLAPSED)
+        self._ledger.miss(state, reason if own else Reason.COLLAPSED)
         member = status.forwarded(
             status.forward_word(reason), detail, batch.keys[0], stored=batch.stored, collapsed=own is None
         )
@@ -127,7 +128,7 @@ class PerInputCache:
         in_flight = self._calls_for(batch, batch.to_refresh)
         if keys := [key for key in batch.to_refresh if key not in in_flight]:
             self._store.counters.add("background_calls", purpose="revalidate")
-            renewal = self._batch(batch.state)
+            renewal = self._batch(replace(batch.state, is_answered=True))
             renewal.replaces = True
             self._start(renewal, keys, may_share=True)
 
@@ -136,14 +137,14 @@ class PerInputCache:
         kind = "stale" if is_fallback or not all(row.is_fresh(now) for row in rows) else "exact"
         if kind == "exact" and all(row.pinned for row in rows):
             kind = "pinned"
-        self._store.counters.meter(batch.api.layer).hit(perf_counter() - batch.state.started, kind)
+        self._ledger.hit(batch.state.request, kind, batch.state.started, batch.state.query.model)
         oldest = min(rows, key=lambda row: row.created_at)
         return replies.hit([replies.JSON_HEADER], body, oldest, batch.rows[batch.keys[0]].key, kind, now)
 
     async def _shadow(self, batch: Batch) -> Reply:
         counters, missing = self._store.counters, batch.missing()
         reason = Reason.SHADOW_MISS if missing else Reason.SHADOW_HIT
-        counters.meter(batch.api.layer).bypass(reason)
+        self._ledger.bypass(batch.state, reason)
         counters.add("shadow_tokens", tokens_in(batch.rows.values()))
         result = await batch.fetch(batch.keys)
         if result.rows and missing:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from time import perf_counter
 
 from msgspec.structs import replace
 
@@ -78,7 +77,7 @@ class Forwarder:
         self, state: RequestState, forward: Forward, then: Callable[[Miss], None] | None = None
     ) -> Reply:
         """A call of the request's own, which counts as neither a hit nor a miss."""
-        self._counters.meter(state.request.api.layer).bypass(forward.reason)
+        self._ledger.bypass(state, forward.reason)
         fetch = Fetch(Miss(state, forward, dict.fromkeys(state.call.scope.tags)), self._recorder)
         if then:
             fetch.when_settled(then)
@@ -91,6 +90,7 @@ class Forwarder:
         """Asks the upstream although the caller has been answered, unless that call is already in flight."""
         if not self.is_fetching(state, key):
             state.call = replace(state.call, request=state.call.request.refreshing())
+            state.is_answered = True
             self._counters.add("background_calls", purpose=purpose)
             fetch = self._start(state, Forward(Reason.EXPIRED, key, may_share=True))
             self._background.start(_read_to_end(fetch.listen()))
@@ -122,10 +122,10 @@ class Forwarder:
         return fetch
 
     def _count_miss(self, state: RequestState, miss: Miss, reason: Reason) -> None:
-        layer, answer = state.request.api.layer, miss.answer
-        self._counters.meter(layer).miss(perf_counter() - state.started, reason)
+        answer = miss.answer
+        self._ledger.miss(state, reason)
         if reason is Reason.COLLAPSED and answer is not None:
-            self._ledger.saved(layer, state.query.model, answer.version, answer.usage, 0.0)
+            self._ledger.saved(state, answer.version, answer.usage, 0.0)
 
 
 def _take_over(doubted: Fetch, retry: Fetch, miss: Miss) -> None:

@@ -84,14 +84,13 @@ class MissRecorder:
 
     async def _record(self, miss: Miss, answer: Answer | Unstorable, seconds: float) -> None:
         state = miss.state
-        layer, model = state.request.api.layer, state.query.model
         if isinstance(answer, Unstorable):
             miss.unstored_because = answer.reason
             if answer.usage is not None:
-                self._ledger.spent(layer, model, "", answer.usage)
+                self._ledger.spent(state, "", answer.usage)
             return
         miss.answer = answer
-        self._ledger.spent(layer, model, answer.version, answer.usage)
+        self._ledger.spent(state, answer.version, answer.usage)
         self.note_accepted(state)
         if not miss.forward.store_as:
             if miss.forward.reason in (Reason.SAMPLED, Reason.REMOTE_CONTENT):

@@ -1,7 +1,5 @@
 """Answers plain hits without waiting for anything. Every other request takes the pipeline's full path."""
 
-from time import perf_counter
-
 from msgspec import Struct
 
 from rehit.core.bounded import BoundedMap
@@ -91,9 +89,9 @@ class FastPath:
         candidate = self._checks.plain_candidate(request, entry, now)
         if candidate is None or type(decision := decide(request, candidate, now)) is not Serve:
             return None
-        layer = request.api.layer
-        self._ledger.saved(layer, entry.model, known.version, known.usage, entry.seconds)
-        self._store.counters.meter(layer).hit(perf_counter() - started, decision.kind)
+        self._ledger.hit(
+            request, decision.kind, started, entry.model, known.version, known.usage, entry.seconds
+        )
         return replies.hit(known.headers.copy(), entry.value, entry, entry.key, decision.kind, now)
 
     def _prepare(self, known: _Known, entry: Entry) -> bool:

@@ -18,6 +18,7 @@ class RequestState(Struct):
     upstream: Upstream
     started: float  # by the performance counter
     is_numbered: bool = False  # its run has given it a sample number
+    is_answered: bool = False  # the caller has had a hit, so any call is the cache's own
     previous: Entry | None = None  # the entry that a new answer would replace
     match: Match | None = None  # the semantic cache's result, if it was asked
 

@@ -10,11 +10,12 @@ import msgspec
 
 from rehit.core.counters import Counters
 from rehit.core.entry import Entry, Selector
-from rehit.core.errors import InputError
+from rehit.core.errors import InputError, StoreError
 from rehit.stores import lifecycle
 from rehit.stores.base import Change, Holding, Purged, Store, StoreBusyError
 from rehit.stores.changes.tombstones import with_tags
-from rehit.stores.documents import Documents
+from rehit.stores.documents import Documents, EntryDocuments
+from rehit.stores.history.history import History
 from rehit.stores.options import StoreOptions
 from rehit.stores.persistent import PersistentStore
 from rehit.stores.records import RecordCodec
@@ -48,16 +49,18 @@ class TieredStore(Store):
         self.codec = codec or RecordCodec()
         self.clock = options.clock
         self.counters = Counters()
-        self.documents = backing.documents if isinstance(backing, PersistentStore) else Documents()
+        self.documents = _documents_of(backing, self.clock)
         self.is_remote, self.is_shared = backing.is_remote, backing.is_shared
+        self.history = History(self.counters, self.documents, self.codec, self.clock)
         self._health = Health(self.counters)
         self._mirror = Mirror(backing, options, self._health)
-        self._writer = Writer(backing, self._mirror, self.counters, self._health)
+        self._writer = Writer(backing, self._mirror, self.counters, self.history, self._health)
         self._hot, self._note_use = self._mirror.tier.entries, self._writer.used.append
         # A batch must be small beside the store, or writing it would evict recently used entries.
         self._backlog_bytes = min(_MAX_BACKLOG_BYTES, options.max_bytes // 8)
         self._read_batcher = ReadBatcher()
         self._threads = StoreThreads(backing, self._mirror, self._writer, self._health)
+        self._threads.subscribe(self.history.note_change)
         self._writes_through = lifecycle.may_exit_abruptly()
         lifecycle.on_fork(child=self._reset_in_child)
         lifecycle.follow_exit(self)
@@ -210,7 +213,7 @@ class TieredStore(Store):
         is_written = self._writer.try_write(BUSY_RETRY_SECONDS)
         is_followed = False
         try:
-            counts = retry_busy(lambda: self.backing.purge(selector), _PURGE_RETRY_SECONDS)
+            counts = self._purge_with_history(selector)
             is_followed = self._mirror.follow()
             if not is_written:
                 self._writer.try_write()  # the purge may match tags that are still queued
@@ -311,6 +314,19 @@ class TieredStore(Store):
         self._threads.reset()
         self._writes_through = True  # a child usually ends with os._exit, which runs no handlers
 
+    def _purge_with_history(self, selector: Selector) -> dict[str, int]:
+        def purge() -> dict[str, int]:
+            return retry_busy(lambda: self.backing.purge(selector), _PURGE_RETRY_SECONDS)
+
+        try:
+            retry_busy(lambda: self.history.erase(selector))
+        except StoreError:  # a full store has room once the entries are gone
+            counts = purge()
+            retry_busy(lambda: self.history.erase(selector))
+            purge()
+            return counts
+        return purge()
+
     def _held(self, key: str) -> Entry | None:
         entry = self._mirror.pending.get(key)
         if entry is None:
@@ -341,3 +357,9 @@ class TieredStore(Store):
     def _sync(self) -> None:
         self._mirror.follow()
         self._threads.deliver()
+
+
+def _documents_of(backing: Store, clock: Callable[[], float]) -> Documents:
+    if isinstance(backing, PersistentStore):
+        return backing.documents
+    return EntryDocuments(backing, clock) if backing.is_shared else Documents()

@@ -96,7 +96,7 @@ class StoreThreads:
         is_written = self._writer.try_write()
         if time.monotonic() - self._ticked_at >= _TICK_SECONDS:
             self._ticked_at = time.monotonic()
-            self._writer.save_counts()
+            self._writer.save_counts(when_due=True)
             try:
                 self._backing.maintain()
             except Exception as error:

@@ -11,6 +11,7 @@ from rehit.core.counters import Counters
 from rehit.core.entry import Entry
 from rehit.core.errors import StoreError
 from rehit.stores.base import Store, StoreBusyError
+from rehit.stores.history.history import History
 from rehit.stores.tiered.health import Health
 from rehit.stores.tiered.mirror import Mirror
 
@@ -27,7 +28,9 @@ _MAX_USES_PER_ENTRY = 8  # in one batch; more would tell an eviction policy noth
 class Writer:
     """Writes a process's queued puts, tags, uses, lease releases and counts to the store in batches."""
 
-    def __init__(self, backing: Store, mirror: Mirror, counters: Counters, health: Health) -> None:
+    def __init__(
+        self, backing: Store, mirror: Mirror, counters: Counters, history: History, health: Health
+    ) -> None:
         self.lock = threading.RLock()  # one batch at a time, so that writes reach the store in order
         self.counting = threading.Lock()
         self.used: deque[Entry] = deque(maxlen=_MAX_QUEUED)
@@ -35,6 +38,7 @@ class Writer:
         self.retags: deque[tuple[Sequence[str], Sequence[str], float]] = deque(maxlen=_MAX_QUEUED)
         self.releases: deque[tuple[str, str]] = deque(maxlen=_MAX_QUEUED)
         self._backing, self._mirror, self._counters, self._health = backing, mirror, counters, health
+        self._history = history
 
     def write(self) -> None:
         """Write what is queued now. Raises if the store fails; what was not written stays queued."""
@@ -70,12 +74,13 @@ class Writer:
             return False
         return True
 
-    def save_counts(self) -> None:
+    def save_counts(self, when_due: bool = False) -> None:
         with self.counting:
             try:
                 if amounts := self._counters.unsaved():
                     self._backing.add_counts(amounts)
                     self._counters.mark_saved(amounts)
+                self._history.save(when_due)
                 self._health.worked("count")
             except Exception as error:
                 self._health.failed("count", error)

@@ -1,0 +1,1 @@
+"""Hits, misses and tokens by day, model, tenant, namespace and tag."""
