@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from rehit.core.counters import Counters
+from rehit.core.counters import Counters, Event
+from rehit.core.entry import Layer
 from rehit.core.prices import Price, Usage, cost_of, find_price
 from rehit.pipeline.exchange import Call, Request, Upstream, UpstreamError, header_value, whole_body
 from rehit.protocols.base import Answer, Api, ParsedRequest
@@ -52,7 +53,7 @@ class UpstreamCalls:
         fields = api.question_body(model, prompt)
         query, content_type, body = await _send(call, upstream, api, target, fields, seconds)
         answer = api.read(query, content_type, body)
-        self.count("helper", model, answer.usage)
+        self._count_own(call, model, answer.usage)
         return (isinstance(answer, Answer) and api.answer_text(answer)) or "", answer.usage
 
     async def embed(self, call: Call, upstream: Upstream, model: str, texts: list[str]) -> list[Any]:
@@ -62,10 +63,14 @@ class UpstreamCalls:
         target, fields = (path, query_string), api.inputs_body(model, texts)
         query, _, body = await _send(call, upstream, api, target, fields, _EMBED_SECONDS)
         rows = api.read_rows(query, len(texts), body)
-        self.count("helper", model, rows.usage)
+        self._count_own(call, model, rows.usage)
         if not isinstance(rows, Rows):
             raise UpstreamError(f"{model} gave no vectors ({rows.reason})")
         return [api.numbers(vector) for vector in rows.vectors]
+
+    def _count_own(self, call: Call, model: str, usage: Usage | None) -> None:
+        self.count("helper", model, usage)
+        self._counters.record(Event.OVERHEAD, Layer.ANSWER, model, "", call.scope, usage, call.began_at)
 
 
 async def _send(
