@@ -66,7 +66,7 @@ class SemanticMatcher(PinnedMatcher):
         if row or max_error == 0:
             return row
         question = question_of(call, conversation, service, key, max_error)
-        judge = self._models.for_call(call, upstream, conversation.turns) if self._models else None
+        judge = self._models.for_call(call, upstream, conversation) if self._models else None
         if judge:
             question.judge = judge.account
             judge.account.note_look_up()

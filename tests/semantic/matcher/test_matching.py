@@ -161,8 +161,9 @@ async def test_no_question_gets_an_answer_again_after_it_was_marked_wrong(worker
     desk.answer_with(lambda _: "Turn it off and on again.")
     key = (await worker.ask(STORED)).key
     paraphrases = [PARAPHRASE[:-1] + ending for ending in ("?", "", "??", "?!", ".", " please?", "? Thanks")]
-    assert {(await worker.ask(question)).key for question in paraphrases} == {key}
-    desk.now += 1
+    for question in paraphrases:
+        assert (await worker.ask(question)).key == key
+        desk.now += 100  # or the next would be audited as a retry
     take_feedback(worker.store, worker.store.get(key), False, lambda: purge(worker.store, key=key))
     desk.now += 1
     for question in (STORED, *paraphrases[1:]):  # the same text is stored again, under several keys

@@ -79,9 +79,9 @@ class PinnedMatcher:
         if one.split() == other.split():
             return True
         conversation = conversation_of(call)
-        question, turns = (conversation.question, conversation.turns) if conversation else ("", [])
-        if self._models is not None and question:
-            judge = self._models.for_call(call, upstream, turns)
+        question = conversation.question if conversation else ""
+        if self._models is not None and conversation is not None:
+            judge = self._models.for_call(call, upstream, conversation)
             judge.account.note_look_up()
             return await judge.ask(question, one, must_pay=False) if judge.account.is_working else None
         try:

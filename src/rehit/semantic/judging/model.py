@@ -1,14 +1,13 @@
 """A judge model: it says whether a stored answer answers a new question."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rehit.core.bounded import BoundedMap
 from rehit.core.counters import Counters
 from rehit.core.prices import Price, Usage
 from rehit.pipeline.exchange import Call, Upstream
-from rehit.protocols.conversation import Turn
+from rehit.protocols.conversation import Conversation
 from rehit.semantic.judging.account import JudgeAccount
 from rehit.semantic.judging.prompt import prompt_for, verdict_in
 from rehit.semantic.options import SemanticOptions, upstream_model
@@ -30,7 +29,7 @@ class ModelJudges:
         self._options, self._upstream_calls, self._counters = options, upstream_calls, counters
         self._accounts = BoundedMap[tuple[str, str], JudgeAccount](_MAX_ACCOUNTS)
 
-    def for_call(self, call: Call, upstream: Upstream, turns: Sequence[Turn]) -> "ModelJudge":
+    def for_call(self, call: Call, upstream: Upstream, conversation: Conversation) -> "ModelJudge":
         assert call.query is not None
         own, key = call.query.model, (call.scope.tenant, call.query.model)
         account = self._accounts[key] = self._accounts.get(key) or JudgeAccount(self._options.judge_false_yes)
@@ -38,7 +37,7 @@ class ModelJudges:
         own_price, price = map(self._upstream_calls.price, (own, model))
         prices = (own_price, price) if own_price and price else (_USUAL_PRICE, _USUAL_PRICE)
         return ModelJudge(
-            model, account, call, upstream, turns, *prices, self._upstream_calls, self._counters
+            model, account, call, upstream, conversation, *prices, self._upstream_calls, self._counters
         )
 
 
@@ -50,7 +49,7 @@ class ModelJudge:
     account: JudgeAccount
     _call: Call
     _upstream: Upstream
-    _turns: Sequence[Turn]
+    _conversation: Conversation
     _answer_price: Price
     _price: Price
     _upstream_calls: UpstreamCalls
@@ -60,7 +59,7 @@ class ModelJudge:
         self, question: str, answer: str, seconds: float = BACKGROUND_SECONDS, *, must_pay: bool = True
     ) -> bool | None:
         """Whether the answer answers the question. None if no clear verdict came within `seconds`."""
-        prompt, verdict = prompt_for(question, answer, self._turns), None
+        prompt, verdict = prompt_for(question, answer, self._conversation), None
         self._counters.add("semantic_judge_calls")
         try:
             reply, usage = await self._upstream_calls.ask(

@@ -2,9 +2,8 @@
 
 import html
 import re
-from collections.abc import Sequence
 
-from rehit.protocols.conversation import Turn
+from rehit.protocols.conversation import Conversation, Turn
 
 # Every word here is paid for on each check.
 INSTRUCTION = (
@@ -18,9 +17,10 @@ _EARLIER_TURNS = 4
 _VERDICT = re.compile(r"[\s*_`\"']*(?:(yes)[\s*_`\"'.!]*|no(?:[\s*_`\"']*|[*_`\"']*[.,!\n].*))", re.I | re.S)
 
 
-def prompt_for(question: str, answer: str, turns: Sequence[Turn] = ()) -> str:
-    """`turns` came before the question. A follow-up cannot be judged without them."""
-    earlier = [f"{role}: {_shortened(text, _MAX_TURN_CHARACTERS)}" for role, text in turns[-_EARLIER_TURNS:]]
+def prompt_for(question: str, answer: str, conversation: Conversation | None = None) -> str:
+    """A follow-up, or a question under a system prompt, means little alone. So the judge sees some of those."""
+    turns = [Turn("system", conversation.system), *conversation.turns[-_EARLIER_TURNS:]] if conversation else []
+    earlier = [f"{role}: {_shortened(text, _MAX_TURN_CHARACTERS)}" for role, text in turns if text]
     parts = [("conversation", "\n".join(earlier))] if earlier else []
     parts += [("question", question), ("answer", _shortened(answer, _MAX_ANSWER_CHARACTERS))]
     return INSTRUCTION + "\n".join(f"<{tag}>{html.escape(text, quote=False)}</{tag}>" for tag, text in parts)
