@@ -124,8 +124,8 @@ def _notes(stats: Mapping[str, Any]) -> Iterator[str]:
     if read or written:
         yield f"Upstream's prompt cache: {read:,} tokens read, {written:,} written"
     semantic = stats["semantic"]
-    if semantic["tenants"] or semantic["audits"]:
-        yield _semantic(semantic)
+    if semantic["tenants"] or semantic["audits"] or semantic["look_ups"]:
+        yield from _semantic(semantic)
     if shadow := stats.get("shadow"):
         yield "Shadow mode: {would_hit:,} would have hit, {would_miss:,} would have missed".format(**shadow)
         for match, verdicts in shadow["answers"].items():
@@ -134,16 +134,22 @@ def _notes(stats: Mapping[str, Any]) -> Iterator[str]:
         yield "Money is unknown for models with no list price. Give theirs under [prices] in rehit.toml."
 
 
-def _semantic(semantic: Mapping[str, Any]) -> str:
+def _semantic(semantic: Mapping[str, Any]) -> Iterator[str]:
     state = "Semantic matching (still learning)" if semantic["learning"] else "Semantic matching"
-    if not semantic["audits"]:
-        return f"{state}: no audits yet"
     low, high = semantic["audited_error_interval"]
-    money = "an unknown price" if semantic["audit_money"] is None else f"{semantic['audit_money']:,.4f}"
-    return (
-        f"{state}: {semantic['audited_error']:.1%} wrong ({low:.1%} to {high:.1%}) in {semantic['audits']:,} "
-        f"audits, which cost {semantic['audit_tokens']:,} tokens at {money}"
-    )
+    if semantic["audits"]:
+        error = f"{semantic['audited_error']:.1%} wrong ({low:.1%} to {high:.1%})"
+        yield f"{state}: {error} in {semantic['audits']:,} audits"
+    else:
+        yield f"{state}: no audits yet"
+    if semantic["look_ups"]:
+        money = "" if semantic["net_money"] is None else f" and {semantic['net_money']:,.4f} in money"
+        yield "  {hits:,} hits in {look_ups:,} look-ups; {waited_share:.0%} waited for the judge".format(
+            **semantic
+        )
+        yield f"  saved, less checks and audits: {semantic['net_tokens']:,} tokens{money}"
+    if semantic["advice"]:
+        yield f"  {semantic['advice']}"
 
 
 def _listed(counts: Mapping[str, int]) -> str:

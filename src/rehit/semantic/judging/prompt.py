@@ -18,8 +18,10 @@ _VERDICT = re.compile(r"[\s*_`\"']*(?:(yes)[\s*_`\"'.!]*|no(?:[\s*_`\"']*|[*_`\"
 
 
 def prompt_for(question: str, answer: str, conversation: Conversation | None = None) -> str:
-    """A follow-up, or a question under a system prompt, means little alone. So the judge sees some of those."""
-    turns = [Turn("system", conversation.system), *conversation.turns[-_EARLIER_TURNS:]] if conversation else []
+    """A follow-up, or a question under a system prompt, means little alone. So the judge sees excerpts."""
+    turns = (
+        [Turn("system", conversation.system), *conversation.turns[-_EARLIER_TURNS:]] if conversation else []
+    )
     earlier = [f"{role}: {_shortened(text, _MAX_TURN_CHARACTERS)}" for role, text in turns if text]
     parts = [("conversation", "\n".join(earlier))] if earlier else []
     parts += [("question", question), ("answer", _shortened(answer, _MAX_ANSWER_CHARACTERS))]

@@ -89,6 +89,7 @@ function missReasons(layers) {
 
 function semanticError(semantic, numHits) {
   if (!semantic?.audits) {
+    if (semantic?.advice) return dim(semantic.advice);
     if (semantic?.learning && !numHits) return dim("The matcher is learning from misses, and serves nothing yet.");
     const isInUse = numHits || Object.keys(semantic?.tenants ?? {}).length;
     return dim(isInUse ? "No semantic hit has been audited yet." : "There are no semantic hits. They need --semantic.");
@@ -112,9 +113,11 @@ function semanticError(semantic, numHits) {
       ["Budget", budget && element("span", { className: "bad" }, percent(budget))],
       ["Semantic hits", whole(numHits)],
       ["Audits", `${whole(semantic.audits_wrong)} wrong of ${whole(semantic.audits)}`],
-      ["Cost of audits", `${compact(semantic.audit_tokens)} tokens`],
+      ["Cost of checks", `${compact(semantic.audit_tokens + semantic.helper_tokens)} tokens`],
+      ["Waited for the judge", percent(semantic.waited_share ?? 0)],
       ["Marked wrong", whole(semantic.feedback_wrong)],
     ]),
+    ...(semantic.advice ? [dim(semantic.advice)] : []),
   ];
 }
 
