@@ -6,6 +6,7 @@ import pytest
 
 from rehit.protocols.registry import api_named
 from tests.protocols.support import client_of, parse
+from tests.support.provider import Scripted
 
 API = api_named("embeddings")
 
@@ -22,6 +23,22 @@ def rows_of(query, *rows, count=None):
 
 def identities(**fields):
     return API.identities(parse("embeddings", **fields))
+
+
+async def test_ollamas_reply_without_a_row_for_each_input_arrives_as_it_is(rig):
+    rig.start().provider.script += [Scripted({"embeddings": []})] * 2
+    for _ in range(2):
+        outcome, _, body = await rig.post("/api/embed", {"model": "m", "input": ""})
+        assert (outcome, json.loads(body)) == ("miss", {"embeddings": []})
+
+
+async def test_ollamas_vector_of_zeros_is_delivered_and_asked_for_again(rig):
+    rig.start().provider.script += [
+        Scripted({"embeddings": [[0, 0], [0, 1]]}),
+        Scripted({"embeddings": [[1, 0]]}),
+    ]
+    replies = [(await rig.post("/api/embed", {"model": "m", "input": ["a", "b"]}))[2] for _ in range(2)]
+    assert [json.loads(body)["embeddings"] for body in replies] == [[[0, 0], [0, 1]], [[1, 0], [0, 1]]]
 
 
 def test_only_unseen_inputs_are_asked_for_and_rows_return_in_order():

@@ -317,6 +317,24 @@ def test_invoke_models_streams(events):
     assert [verdict(api, query, FRAMES, body) for body in (b"".join(chunks), chunks[0])] == [None, Reason.CUT]
 
 
+@pytest.mark.parametrize(
+    ("path", "wrap", "tool"),
+    [
+        ("/v1/messages/count_tokens", dict, {"type": "mcp_toolset"}),
+        ("/v1/responses/input_tokens", dict, {"type": "mcp"}),
+        ("/v1/responses/compact", lambda tools: tools | {"input": "Hi"}, {"type": "mcp"}),
+        ("/v1beta/models/m:countTokens", lambda tools: {"generateContentRequest": tools}, {"urlContext": {}}),
+        (
+            "/model/m/count-tokens",
+            lambda tools: {"input": {"converse": {"toolConfig": tools}}},
+            {"systemTool": {}},
+        ),
+    ],
+)
+def test_a_prompt_with_a_hosted_tool_is_counted_afresh(path, wrap, tool):
+    assert [parse(path, wrap({"tools": tools}))[1].bypass for tools in ([], [tool])] == [None, "hosted-tool"]
+
+
 def test_one_route_can_carry_several_formats():
     assert parse("/api/embeddings", {"model": "m", "input": "prompt?"})[0].name == "embeddings"
     assert parse("/api/embeddings", {"model": "m", "prompt": "input?"})[0].name == "ollama-embedding"

@@ -8,9 +8,9 @@ from rehit.protocols.anthropic.count_tokens import CountTokensApi
 from rehit.protocols.anthropic.messages import MessagesApi
 from rehit.protocols.base import PATH_NAME, PATH_PREFIX, Api
 from rehit.protocols.bedrock.converse import ConverseApi
+from rehit.protocols.bedrock.count_tokens import BedrockCountApi
 from rehit.protocols.bedrock.invoke import InvokeApi, InvokeEmbeddingsApi
 from rehit.protocols.bedrock.invoke_chat import BedrockClaudeApi, NovaApi
-from rehit.protocols.bedrock.provider import BedrockCountApi
 from rehit.protocols.cohere.chat import CohereChatApi
 from rehit.protocols.cohere.embed import CohereEmbedApi, CohereMediaEmbedApi
 from rehit.protocols.gemini.embeddings import BatchEmbedApi, EmbedApi, PredictEmbeddingsApi
@@ -27,10 +27,10 @@ from rehit.protocols.kserve.infer import KServeApi
 from rehit.protocols.ollama.embeddings import OllamaEmbedApi, OllamaEmbeddingApi
 from rehit.protocols.ollama.text import OllamaChatApi, OllamaGenerateApi
 from rehit.protocols.openai.chat import ChatApi
-from rehit.protocols.openai.checks import InputTokensApi, ModerationsApi
 from rehit.protocols.openai.completions import CompletionsApi
 from rehit.protocols.openai.embeddings import EmbeddingsApi
 from rehit.protocols.openai.media import ImagesApi, SpeechApi
+from rehit.protocols.openai.prompt_calls import CompactApi, InputTokensApi, ModerationsApi
 from rehit.protocols.openai.responses import ResponsesApi
 from rehit.protocols.openai.transcriptions import TranscriptionsApi
 from rehit.protocols.per_input import PerInputApi
@@ -70,6 +70,7 @@ APIS: list[Api] = [
     RerankApi(),
     ModerationsApi(),
     InputTokensApi(),
+    CompactApi(),
     CountTokensApi(),
     SpeechApi(),
     ImagesApi(),

@@ -96,7 +96,7 @@ class MessagesApi(AnthropicApi, TextApi):
         is_continued = field_at(fields, "diagnostics.previous_message_id")
         if is_continued or any(fields.get(name) is not None for name in _STATE_FIELDS):
             return Reason.STATEFUL
-        if fields.get("mcp_servers") or not only_client_tools(fields, runs_on_client):
+        if has_hosted_tool(fields):
             return Reason.HOSTED_TOOL
         return Reason.PREWARM if fields.get("max_tokens") == 0 else None
 
@@ -219,7 +219,11 @@ class MessagesApi(AnthropicApi, TextApi):
         }
 
 
-def runs_on_client(tool: Any) -> bool:
+def has_hosted_tool(fields: dict[str, Any]) -> bool:
+    return bool(fields.get("mcp_servers")) or not only_client_tools(fields, _runs_on_client)
+
+
+def _runs_on_client(tool: Any) -> bool:
     if type(tool) is not dict:
         return False
     kind = tool.get("type")

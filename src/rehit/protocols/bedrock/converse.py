@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
-from rehit.protocols.anthropic.messages import runs_on_client
+from rehit.protocols.anthropic import messages
 from rehit.protocols.base import ParsedRequest, Resemblance, field_at
 from rehit.protocols.bedrock import converse_events, frames
 from rehit.protocols.bedrock.provider import BedrockApi, converse_usage
@@ -192,9 +192,7 @@ def has_hosted_tool(fields: dict[str, Any]) -> bool:
     config, extra = fields.get("toolConfig"), fields.get(_EXTRA)
     if type(config) is dict and not only_client_tools(config, _runs_on_client):
         return True
-    return type(extra) is dict and bool(
-        extra.get("mcp_servers") or not only_client_tools(extra, runs_on_client)
-    )
+    return type(extra) is dict and messages.has_hosted_tool(extra)
 
 
 def _runs_on_client(tool: Any) -> bool:

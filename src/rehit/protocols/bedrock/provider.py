@@ -6,7 +6,6 @@ from urllib.parse import quote
 
 from rehit.core.prices import Usage
 from rehit.protocols.base import Api
-from rehit.protocols.generic.whole import TokenCountApi
 from rehit.protocols.json_text import dumps
 from rehit.protocols.usage import token_count
 
@@ -44,14 +43,6 @@ class BedrockApi(Api):
 
     def _asks_for_stream(self, fields: dict[str, Any], path: str) -> bool:
         return _STREAM_SUFFIX.search(path) is not None
-
-
-class BedrockCountApi(BedrockApi, TokenCountApi):
-    """Counts the tokens of a request to Converse or InvokeModel."""
-
-    name = "bedrock-count"
-    route = "/count-tokens"
-    result_fields = ("inputTokens",)
 
 
 def invoke_headers(is_stream: bool, usage: Usage | None) -> list[tuple[bytes, bytes]]:

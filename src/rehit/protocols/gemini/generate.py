@@ -155,10 +155,7 @@ class GeminiApi(GoogleApi, TextApi):
             yield f"contents[{index}]", request.as_message(turn)
 
     def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
-        if request.has_hosted_tool(fields):
-            return Reason.HOSTED_TOOL
-        # Cached content can declare tools that the request does not show, and it expires.
-        return Reason.STATEFUL if fields.get("cachedContent") or fields.get("cached_content") else None
+        return request.bypass_reason(fields)
 
     def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
         return streams.fold(events, _num_candidates(request))

@@ -7,7 +7,8 @@ from rehit.core.reasons import Reason
 from rehit.protocols.anthropic.count_tokens import CountTokensApi
 from rehit.protocols.anthropic.messages import MessagesApi
 from rehit.protocols.base import ParsedRequest, Resemblance, field_at, is_random
-from rehit.protocols.gemini.provider import GoogleApi
+from rehit.protocols.gemini.provider import GoogleApi, camel_case
+from rehit.protocols.gemini.request import bypass_reason
 from rehit.protocols.generic.whole import TokenCountApi, WholeRequestApi
 from rehit.protocols.openai.chat import ChatApi
 from rehit.protocols.text import TextApi
@@ -20,6 +21,10 @@ class GeminiCountApi(GoogleApi, TokenCountApi):
     route = ":countTokens"
     prompt_field = "contents"
     result_fields = ("totalTokens",)
+
+    def _bypass(self, fields: dict[str, Any], headers: Mapping[str, str]) -> Reason | None:
+        inner = camel_case(fields).get("generateContentRequest")
+        return bypass_reason(inner if type(inner) is dict else fields)
 
 
 class ImagenApi(GoogleApi, WholeRequestApi):

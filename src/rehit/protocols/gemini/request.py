@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rehit.core.reasons import Reason
 from rehit.protocols.base import field_at
 from rehit.protocols.canonical import COMMON_SHAPERS
 from rehit.protocols.gemini.provider import camel_case, listed
@@ -32,7 +33,14 @@ def config_of(body: dict[str, Any]) -> dict[str, Any]:
     return config if type(config) is dict else {}
 
 
-def has_hosted_tool(body: dict[str, Any]) -> bool:
+def bypass_reason(body: dict[str, Any]) -> Reason | None:
+    if _has_hosted_tool(body):
+        return Reason.HOSTED_TOOL
+    # Cached content can declare tools that the request does not show, and it expires.
+    return Reason.STATEFUL if body.get("cachedContent") or body.get("cached_content") else None
+
+
+def _has_hosted_tool(body: dict[str, Any]) -> bool:
     """An empty object turns a tool on, so only null counts as absent."""
     return any(
         type(tool) is not dict or any(tool[name] is not None for name in tool.keys() - _CLIENT_TOOLS)

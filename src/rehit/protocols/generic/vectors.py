@@ -66,7 +66,7 @@ class JsonRowsApi(PerInputApi):
             rows = self._take_rows(reply)
             usage = self._usage_in(reply, rows)
             if len(rows) != count:
-                return Unstorable(Reason.UNFINISHED if len(rows) < count else Reason.MALFORMED, usage)
+                return Unstorable(Reason.MALFORMED, usage)
             faults = [vector_fault(row) for row in rows]
         except MISSHAPEN:
             return Unstorable(Reason.MALFORMED)

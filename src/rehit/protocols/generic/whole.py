@@ -109,7 +109,7 @@ class WholeRequestApi(Api):
 
 
 class TokenCountApi(WholeRequestApi):
-    """Counts a prompt's tokens. No tool runs and nothing is billed, so every request can be cached."""
+    """Counts a prompt's tokens. Hosted tools bypass, since the text that they add can change."""
 
     def _has_shape(self, fields: dict[str, Any]) -> bool:
         return bool(fields)

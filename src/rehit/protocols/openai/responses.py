@@ -110,14 +110,7 @@ class ResponsesApi(OpenAiApi, TextApi):
         return (STREAM if stream else PLAIN) + (_UNSTORED if fields.get("store") is False else "")
 
     def _bypass(self, fields: dict[str, Any], model: str) -> Reason | None:
-        items = _items(fields)
-        if any(map(fields.get, _STATE_FIELDS)):
-            return Reason.STATEFUL
-        if field_at(fields, "prompt_cache_options.prewarm"):
-            return Reason.PREWARM
-        is_local = all(only_client_tools(owner, _runs_on_client) for owner in (fields, *items))
-        searches = is_searching_model(model) or fields.get("plugins")
-        return Reason.HOSTED_TOOL if searches or not is_local else None
+        return bypass_reason(fields, model)
 
     def _assemble(self, events: Events, request: dict[str, Any]) -> Assembly:
         reply: dict[str, Any] = {}
@@ -246,6 +239,17 @@ class ResponsesApi(OpenAiApi, TextApi):
                 "total_tokens": usage.total,
             },
         }
+
+
+def bypass_reason(fields: dict[str, Any], model: str) -> Reason | None:
+    items = _items(fields)
+    if any(map(fields.get, _STATE_FIELDS)):
+        return Reason.STATEFUL
+    if field_at(fields, "prompt_cache_options.prewarm"):
+        return Reason.PREWARM
+    is_local = all(only_client_tools(owner, _runs_on_client) for owner in (fields, *items))
+    searches = is_searching_model(model) or fields.get("plugins")
+    return Reason.HOSTED_TOOL if searches or not is_local else None
 
 
 def _items(fields: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""POST …/moderations and …/responses/input_tokens: calls that inspect a prompt and generate nothing."""
+"""POST …/moderations, …/responses/input_tokens and …/responses/compact: calls that work on a prompt."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from rehit.core.reasons import Reason
 from rehit.protocols.generic.whole import TokenCountApi, WholeRequestApi
 from rehit.protocols.openai.provider import OpenAiApi
+from rehit.protocols.openai.responses import bypass_reason
 
 
 class ModerationsApi(OpenAiApi, WholeRequestApi):
@@ -24,4 +25,19 @@ class InputTokensApi(OpenAiApi, TokenCountApi):
     result_fields = ("input_tokens",)
 
     def _bypass(self, fields: dict[str, Any], headers: Mapping[str, str]) -> Reason | None:
-        return Reason.STATEFUL if fields.get("conversation") or fields.get("prompt") else None
+        return bypass_reason(fields, "")
+
+
+class CompactApi(OpenAiApi, WholeRequestApi):
+    """Shortens a conversation. A rerun of an agent can go on hitting only if it gets the same summary."""
+
+    name = "compact"
+    route = "/responses/compact"
+    harmless = frozenset({"prompt_cache_key"})
+    result_fields = ("output",)
+
+    def _has_shape(self, fields: dict[str, Any]) -> bool:
+        return "input" in fields or "previous_response_id" in fields
+
+    def _bypass(self, fields: dict[str, Any], headers: Mapping[str, str]) -> Reason | None:
+        return bypass_reason(fields, "")
