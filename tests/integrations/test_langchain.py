@@ -9,14 +9,17 @@ import pydantic
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
+from langchain_core.language_models import FakeListChatModel, SimpleChatModel
 from langchain_core.messages import HumanMessage
 from langchain_core.outputs import Generation
-from langchain_openai import ChatOpenAI, OpenAIEmbeddings
+from langchain_openai import ChatOpenAI, OpenAI, OpenAIEmbeddings
+from langgraph.graph.message import add_messages
 
 import rehit
 from rehit.integrations.langchain import RehitCache, RehitEmbeddings
-from rehit.integrations.settings import settings_digest
 from tests.support.provider import Scripted, chat_reply
+
+pytestmark = pytest.mark.filterwarnings("error::rehit.CacheWarning")
 
 with warnings.catch_warnings(action="ignore"):  # its other suites use marks of plugins that are off here
     from langchain_tests.integration_tests import cache as standard
@@ -38,7 +41,8 @@ class TestStandardAsync(standard.AsyncCacheTestSuite):
 def chat(store, provider):
     def build(**options):
         return ChatOpenAI(
-            model="m", api_key="k", base_url=provider.url + "/v1", **{"cache": RehitCache(store)} | options
+            **{"model": "m", "api_key": "k", "base_url": provider.url + "/v1", "cache": RehitCache(store)}
+            | options
         )
 
     return build
@@ -99,6 +103,84 @@ def test_a_token_callback_and_a_stream_both_give_the_full_text(chat, provider, s
     client = store.wrap(openai.OpenAI(base_url=provider.url + "/v1", api_key="k"))
     wrapped = chat(cache=False, client=client.chat.completions, root_client=client)
     assert [streamed(wrapped), streamed(wrapped)] == ["answer 4"] * 2
+
+
+async def test_accounts_and_services_stay_apart_wherever_a_model_gets_them(chat, provider, monkeypatch):
+    def from_the_environment(path):
+        monkeypatch.setenv("OPENAI_BASE_URL", provider.url + path)
+        return chat(base_url=None)
+
+    def with_client(path, key):
+        client = openai.OpenAI(base_url=provider.url + path, api_key=key)
+        return chat(client=client.chat.completions, root_client=client)
+
+    def models():
+        yield from (chat(api_key=key) for key in "ab")
+        yield from map(from_the_environment, ("/a/v1", "/b/v1"))
+        yield from (with_client(*settings) for settings in (("/a/v1", "a"), ("/b/v1", "a"), ("/a/v1", "b")))
+
+    answers = [model.invoke("Hi").text for model in models()]
+    assert len(set(answers)) == 7 and [(await model.ainvoke("Hi")).text for model in models()] == answers
+
+
+def test_a_completion_model_is_keyed_by_its_account_too(store, provider):
+    settings = {"model": "m", "base_url": provider.url + "/v1", "cache": RehitCache(store)}
+    assert [OpenAI(api_key=key, **settings).invoke("Hi")[-1] for key in "aba"] == list("121")
+
+
+def test_one_question_twice_in_a_thread_leaves_both_answers(chat, provider):
+    model, thread = chat(), []
+    for _ in range(3):
+        thread = add_messages(thread, [model.invoke("Hi")])
+    assert [message.text for message in thread] == ["answer 1"] * 3
+
+
+GREETING = "Hello"
+
+
+class Greeter(SimpleChatModel):
+    person: str
+    calls: int = 0
+    _llm_type = property(lambda _: "greeter")
+
+    def _call(self, messages, stop=None, run_manager=None, **_):
+        self.calls += 1
+        return f"{GREETING} {self.person} {self.calls}"
+
+
+def test_a_custom_models_code_and_settings_count_and_its_own_counter_does_not(store, monkeypatch):
+    model = Greeter(person="Ann", cache=RehitCache(store))
+    assert [model.invoke("Hi").text for _ in range(2)] == ["Hello Ann 1"] * 2
+    model.person = "Bo"
+    assert model.invoke("Hi").text == "Hello Bo 2"
+    monkeypatch.setitem(globals(), "GREETING", "Hey")
+    assert [model.invoke("Hi").text for _ in range(2)] == ["Hey Bo 3"] * 2
+    monkeypatch.setenv("REHIT_DISABLE", "1")
+    assert model.invoke("Hi").text == "Hey Bo 4"
+
+
+def test_langchains_fake_model_hits(store):
+    model = FakeListChatModel(responses=["a", "b", "c"], cache=RehitCache(store))
+    assert [model.invoke(text).text for text in "xyxy"] == list("abab")
+
+
+def test_a_setting_without_a_hash_ties_answers_to_the_object_unless_there_is_a_version(store):
+    class Local(Greeter):
+        session: object
+
+    def ask_twice(**options):
+        model = Local(person="Ann", session=object(), cache=RehitCache(store, **options))
+        return model.invoke("Hi").text, model.invoke("Hi").text, model.calls
+
+    with pytest.warns(rehit.CacheWarning, match="This Local holds.*version="):
+        assert ask_twice() == ask_twice() == ("Hello Ann 1", "Hello Ann 1", 1)
+    assert [ask_twice(version="1")[2] for _ in range(2)] == [1, 0]
+
+
+def test_a_models_call_that_arrives_without_the_model_is_not_cached(chat, store):
+    with pytest.warns(rehit.CacheWarning, match="only when that model calls it"):
+        RehitCache(store).update("Hi", chat()._get_llm_string(), [Generation(text="a")])
+    assert store.stats()["entries"] == 0
 
 
 def test_an_address_is_never_part_of_a_key(store):
@@ -173,12 +255,27 @@ def test_a_local_model_session_is_not_taken_for_an_http_client(store):
         RehitCache(store).lookup("question", "[('model', <onnxruntime.InferenceSession object at 0x7f01>)]")
 
 
-def test_embeddings_differ_by_the_service_that_their_client_calls():
-    def name(port):
-        client = openai.OpenAI(api_key="k", base_url=f"http://127.0.0.1:{port}/v1")
-        return settings_digest(OpenAIEmbeddings(model="m", api_key="k", client=client.embeddings))
+def test_embeddings_follow_their_service_account_and_present_settings(store, provider):
+    def model(path="/v1", key="k"):
+        client = openai.OpenAI(api_key=key, base_url=provider.url + path)
+        return OpenAIEmbeddings(
+            model="m", api_key="k", client=client.embeddings, check_embedding_ctx_length=False
+        )
 
-    assert name(1) == name(1) != name(2)
+    for inner in (model(), model("/other/v1"), model(key="other"), model()):
+        cached = RehitEmbeddings(inner, store)
+        assert len(cached.embed_query("a")) == 8
+    assert len(provider.calls) == 3
+    inner.dimensions = 4
+    assert len(cached.embed_query("a")) == 4
+
+
+def test_a_models_name_does_not_stand_for_its_plain_settings(store):
+    for size in (4, 8):
+        assert (
+            len(RehitEmbeddings(DeterministicFakeEmbedding(size=size), store, model="m").embed_query("a"))
+            == size
+        )
 
 
 def test_a_folder_or_a_swapped_argument_is_not_taken_for_a_cache(store):

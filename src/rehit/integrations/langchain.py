@@ -4,16 +4,18 @@ import asyncio
 import json
 import re
 import sys
-import time
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.core.extras import needs_extra
-from rehit.integrations.misses import PendingMisses
-from rehit.integrations.settings import settings_digest
+from rehit.integrations.embeddings import CachedModel
+from rehit.integrations.misses import Lookup, PendingMisses, callers_in
 from rehit.library.cache import Cache, checked_cache
+from rehit.library.checks import is_disabled
+from rehit.library.clients.components import ComponentIdentities
 from rehit.library.fingerprint import value_digest
 from rehit.library.functions.result_types import ResultTypes
 from rehit.library.functions.results import ResultCodec
@@ -22,8 +24,11 @@ from rehit.library.notices import warn
 with needs_extra("langchain", "rehit.integrations.langchain"):
     from langchain_core.caches import BaseCache
     from langchain_core.embeddings import Embeddings
+    from langchain_core.language_models import BaseLanguageModel
     from langchain_core.outputs import Generation
     from pydantic import BaseModel
+
+    from rehit.library.clients.langchain_generations import has_content, storable, tokens_of
 
 __all__ = ["RehitCache", "RehitEmbeddings"]
 
@@ -33,27 +38,39 @@ _PLUMBING = re.compile(
     r"<(?:requests\.|[\w.]*(?:client|transport|resources))[\w.]* object at 0x[0-9a-f]+>", re.IGNORECASE
 )
 _ADDRESS = re.compile(r"<[^<>]*(?:<\w+>[^<>]*)* at 0x[0-9a-fA-F]+>")
+_NAMES_A_MODEL = re.compile(r"""\('_type', |"lc": 1""")
 # These metadata fields change how a reply is sent back to the model, so they stay in the key.
 _READ_METADATA = ("model_provider", "output_version")
 
 
 class RehitCache(BaseCache):
-    """Caches a LangChain model's answers. Pass it to `set_llm_cache`, or as a model's `cache=`."""
+    """Caches a LangChain model's answers. Pass it to `set_llm_cache`, or as a model's `cache=`.
 
-    def __init__(self, cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> None:
+    `version` stands for the code of a custom model, and for any setting that has no stable hash.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        *,
+        ttl: str | float | None = None,
+        tags: Iterable[str] = (),
+        version: object = None,
+    ) -> None:
         self._section = checked_cache(cache)._section(Layer.ANSWER, _MODEL, ttl, tags)
-        self._keys_under = lru_cache(maxsize=256)(self._section.keys_under)
-        self._misses = PendingMisses(self._section)
+        self._identities = ComponentIdentities(version)
+        self._misses = PendingMisses()
+
+    def __cache_key__(self) -> str:
+        return "rehit.RehitCache"  # a model's answers do not depend on which cache it has
 
     def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
-        started = time.perf_counter()
-        key, codec = self._key(prompt, llm_string)
-        return self._answer(key, codec, self._section.get(key), started) if key else None
+        lookup = self._begin(prompt, llm_string)
+        return lookup and self._answer(prompt, llm_string, lookup, self._section.get(lookup.key))
 
     async def alookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
-        started = time.perf_counter()
-        key, codec = self._key(prompt, llm_string)
-        return self._answer(key, codec, await self._section.aget(key), started) if key else None
+        lookup = self._begin(prompt, llm_string)
+        return lookup and self._answer(prompt, llm_string, lookup, await self._section.aget(lookup.key))
 
     def update(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
         self._section.put(*self._entries(prompt, llm_string, return_val))
@@ -70,59 +87,75 @@ class RehitCache(BaseCache):
     async def aclear(self, **kwargs: Any) -> None:
         await asyncio.to_thread(self.clear)
 
-    def _key(self, prompt: str, llm_string: str) -> tuple[str, ResultCodec]:
-        """The call's key and codec. The key is empty if the model's settings have no stable hash."""
+    def _begin(self, prompt: str, llm_string: str) -> Lookup | None:
+        """None if the call cannot be cached."""
+        if is_disabled():
+            return None
         settings, class_names, unnamed = _read_settings(llm_string)
-        classes = tuple(kind for name in class_names for kind in _loaded_models(name))
         if unnamed:
             warn(f"This model's calls are not cached: its setting {unnamed} has no stable key.")
-            return "", _codec(())
-        schemas = value_digest(classes) if classes else ""
+            return None
+        if (model := _calling_model()) is None and _NAMES_A_MODEL.search(llm_string):
+            warn(
+                "A call was not cached: RehitCache can tell a model's account only when that model calls it."
+            )
+            return None
+        classes = tuple(kind for name in class_names for kind in _loaded_models(name))
         messages = _without_bookkeeping(prompt).encode("utf-8", "surrogatepass")
-        return self._keys_under(_MODEL, settings, schemas)(messages), _codec(classes)
+        parts = settings, value_digest(classes) if classes else "", messages
+        return Lookup(
+            self._section, _codec(classes), parts, None if model is None else self._identities.of(model)
+        )
 
-    def _answer(self, key: str, codec: ResultCodec, entry: Entry | None, started: float) -> Any:
-        if (generations := self._misses.value_of(key, entry, codec, started)) and entry:
-            self._section.meter.saved(entry.seconds, _tokens(generations))
+    def _answer(self, prompt: str, llm_string: str, lookup: Lookup, entry: Entry | None) -> Any:
+        if (generations := lookup.value_of(entry)) is None or entry is None:
+            self._misses.add((id(_calling_model()), prompt, llm_string), lookup)
+            return None
+        self._section.meter.saved(entry.seconds, tokens_of(generations))
+        for generation in generations:
+            # LangGraph replaces a message in a thread by any later one with the same id.
+            if getattr(getattr(generation, "message", None), "id", None):
+                generation.message.id = f"lc_run--{uuid.uuid4()}"
         return generations
 
     def _entries(
         self, prompt: str, llm_string: str, generations: Sequence[Generation]
     ) -> tuple[list[Entry], float]:
-        key, codec = self._key(prompt, llm_string)
-        began_at, seconds = self._misses.end(key)
-        if not key or not generations or not all(map(_has_content, generations)):
+        model = _calling_model()
+        lookup = self._misses.take((id(model), prompt, llm_string))
+        if model is not None:
+            self._identities.of(model)  # reads its settings again
+        elif lookup is None:  # the program stores an answer itself
+            lookup = self._begin(prompt, llm_string)
+        if lookup is None or not generations or not all(map(has_content, generations)):
             return [], 0
-        self._section.meter.spent(_tokens(generations), None)
-        # LangChain keeps the text in a subclass of str.
-        plain = [item.model_copy(update={"text": str.__str__(item.text)}) for item in generations]
-        if (value := codec.encode(plain, "A LangChain answer")) is None:
-            return [], 0
-        return [self._section.entry(key, value, began_at, seconds)], seconds
+        self._section.meter.spent(tokens_of(generations), None)
+        return lookup.entries(storable(generations), "A LangChain answer")
 
 
 class RehitEmbeddings(Embeddings):
-    """Caches the vectors of any LangChain `Embeddings`.
+    """Caches the vectors of any LangChain `Embeddings`, keyed by its present code, settings and account.
 
-    Without `model`, the wrapped object's settings identify the model. `options` go to `Cache.embedder`.
+    `model` stands for its code and for what cannot be hashed. `options` go to `Cache.embedder`.
     """
 
     def __init__(
         self, embeddings: Embeddings, cache: Cache, *, model: str | None = None, **options: Any
     ) -> None:
-        checked_cache(cache)
-        name = settings_digest(embeddings) if model is None else model
+        self._model = CachedModel(embeddings, cache, model, options)
 
         async def aembed_queries(texts: list[str]) -> list[list[float]]:
             return [await embeddings.aembed_query(text) for text in texts]
 
-        def embedder(function: Any, role: str) -> Any:
-            return cache.embedder(function, model=name, role=role, **options)
+        self._documents, self._adocuments = self._model.embedders(
+            embeddings.embed_documents, embeddings.aembed_documents, "document"
+        )
+        self._query, self._aquery = self._model.embedders(
+            lambda texts: list(map(embeddings.embed_query, texts)), aembed_queries, "query"
+        )
 
-        self._documents = embedder(embeddings.embed_documents, "document")
-        self._adocuments = embedder(embeddings.aembed_documents, "document")
-        self._query = embedder(lambda texts: list(map(embeddings.embed_query, texts)), "query")
-        self._aquery = embedder(aembed_queries, "query")
+    def __cache_key__(self) -> str:
+        return self._model.digest()
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
         return list(self._documents(texts).tolist())
@@ -135,6 +168,11 @@ class RehitEmbeddings(Embeddings):
 
     async def aembed_query(self, text: str) -> list[float]:
         return list((await self._aquery(text)).tolist())
+
+
+def _calling_model() -> Any:
+    found = (variables.get("self") for variables in callers_in("langchain_core.language_models."))
+    return next((model for model in found if isinstance(model, BaseLanguageModel)), None)
 
 
 @lru_cache(maxsize=256)
@@ -181,17 +219,3 @@ def _without_bookkeeping(prompt: str) -> str:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return prompt
     return json.dumps(messages)
-
-
-def _has_content(generation: Generation) -> bool:
-    message = getattr(generation, "message", None)
-    if generation.text or message is None:
-        return bool(generation.text)
-    return bool(
-        message.content or getattr(message, "tool_calls", None) or any(message.additional_kwargs.values())
-    )
-
-
-def _tokens(generations: Sequence[Generation]) -> int:
-    usage = getattr(getattr(generations[0], "message", None), "usage_metadata", None) if generations else None
-    return int((usage or {}).get("total_tokens", 0))

@@ -1,24 +1,28 @@
 """LlamaIndex's embedding and ingestion caches, on a `rehit.Cache`."""
 
-import asyncio
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rehit.core.entry import Layer, Selector
+from rehit.core.entry import INTERNAL_TAG, Layer, Selector
 from rehit.core.extras import needs_extra
-from rehit.integrations.misses import PendingMisses
-from rehit.integrations.settings import settings_digest
+from rehit.integrations.embeddings import CachedModel
+from rehit.integrations.misses import Lookup, PendingMisses, callers_in
 from rehit.library.cache import Cache, checked_cache
+from rehit.library.checks import is_disabled
+from rehit.library.clients.components import ComponentIdentities, describe_component
+from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.functions.result_types import ResultTypes
-from rehit.library.functions.results import MISSING, ResultCodec
+from rehit.library.functions.results import ResultCodec
+from rehit.library.notices import warn
+from rehit.library.section import Section
 
 with needs_extra("llamaindex", "rehit.integrations.llamaindex"):
     from llama_index.core.base.embeddings.base import BaseEmbedding
     from llama_index.core.ingestion import IngestionCache
     from llama_index.core.schema import NodeRelationship, ObjectType
-    from llama_index.core.storage.kvstore.types import DEFAULT_COLLECTION, BaseKVStore
+    from llama_index.core.storage.docstore.utils import doc_to_json, json_to_doc
     from pydantic import PrivateAttr
 
 __all__ = ["RehitEmbedding", "ingestion_cache"]
@@ -28,37 +32,51 @@ _CODEC = ResultCodec(ResultTypes(lambda: (NodeRelationship, ObjectType)))
 
 
 class RehitEmbedding(BaseEmbedding):
-    """Caches any `BaseEmbedding`, identified by `model` or its settings. `options` go to `Cache.embedder`.
+    """Caches any `BaseEmbedding`, keyed by its present code, settings and account.
 
-    LlamaIndex's own `embeddings_cache` keys on the text alone, so it would mix up models, and queries
-    with documents.
+    `model` stands for its code and for what cannot be hashed. `options` go to `Cache.embedder`. LlamaIndex's
+    own `embeddings_cache` keys on the text alone, so it would mix up models, and queries with documents.
     """
 
-    _inner: Any = PrivateAttr()
-    _cache: Cache = PrivateAttr()
-    _options: dict[str, Any] = PrivateAttr()
-    _embedders: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _model: CachedModel = PrivateAttr()
+    _rebuild: tuple[Any, ...] = PrivateAttr()
+    _documents: tuple[Any, Any] = PrivateAttr()
+    _queries: tuple[Any, Any] = PrivateAttr()
 
     def __init__(self, embedding: Any, cache: Cache, *, model: str | None = None, **options: Any) -> None:
-        checked_cache(cache)
+        cached = CachedModel(embedding, cache, model, options)
         # The wrapped model divides the misses into batches of its own size.
-        super().__init__(
-            model_name=settings_digest(embedding) if model is None else model, embed_batch_size=2048
+        super().__init__(model_name=cached.name, embed_batch_size=2048)
+
+        async def aembed_queries(queries: list[str]) -> Any:
+            return [await embedding.aget_query_embedding(query) for query in queries]
+
+        self._model, self._rebuild = (
+            cached,
+            (partial(RehitEmbedding, model=model, **options), (embedding, cache)),
         )
-        self._inner, self._cache, self._options = embedding, cache, options
+        self._documents = cached.embedders(
+            embedding.get_text_embedding_batch, embedding.aget_text_embedding_batch, "document"
+        )
+        self._queries = cached.embedders(
+            lambda queries: list(map(embedding.get_query_embedding, queries)), aembed_queries, "query"
+        )
 
     @classmethod
     def class_name(cls) -> str:
         return "RehitEmbedding"
 
+    def __cache_key__(self) -> object:
+        return self._model.digest(), self._rebuild[0].keywords.get("match")
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(RehitEmbedding, model=self.model_name, **self._options), (self._inner, self._cache)
+        return self._rebuild
 
     def _get_text_embeddings(self, texts: list[str]) -> Any:
-        return self._embedder(self._inner.get_text_embedding_batch, "document")(texts).tolist()
+        return self._documents[0](texts).tolist()
 
     async def _aget_text_embeddings(self, texts: list[str]) -> Any:
-        return (await self._embedder(self._aembed_texts, "document")(texts)).tolist()
+        return (await self._documents[1](texts)).tolist()
 
     def _get_text_embedding(self, text: str) -> Any:
         return self._get_text_embeddings([text])[0]
@@ -67,82 +85,86 @@ class RehitEmbedding(BaseEmbedding):
         return (await self._aget_text_embeddings([text]))[0]
 
     def _get_query_embedding(self, query: str) -> Any:
-        return self._embedder(self._embed_queries, "query")(query).tolist()
+        return self._queries[0](query).tolist()
 
     async def _aget_query_embedding(self, query: str) -> Any:
-        return (await self._embedder(self._aembed_queries, "query")(query)).tolist()
-
-    def _embed_queries(self, queries: list[str]) -> Any:
-        return [self._inner.get_query_embedding(query) for query in queries]
-
-    async def _aembed_queries(self, queries: list[str]) -> Any:
-        return [await self._inner.aget_query_embedding(query) for query in queries]
-
-    async def _aembed_texts(self, texts: list[str]) -> Any:
-        return await self._inner.aget_text_embedding_batch(texts)
-
-    def _embedder(self, function: Any, role: str) -> Any:
-        name = function.__name__
-        if name not in self._embedders:
-            self._embedders[name] = self._cache.embedder(
-                function, model=self.model_name, role=role, **self._options
-            )
-        return self._embedders[name]
+        return (await self._queries[1](query)).tolist()
 
 
-def ingestion_cache(cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = ()) -> Any:
-    """An `IngestionCache` for `IngestionPipeline(cache=…)`, so that a rerun skips each finished step."""
-    return IngestionCache(cache=_IngestionStore(cache, ttl, tags))
+def ingestion_cache(
+    cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = (), version: object = None
+) -> Any:
+    """An `IngestionCache` for `IngestionPipeline(cache=…)`, so that a rerun skips each finished step.
+
+    `version` stands for the code of the steps, and for any setting that has no stable hash.
+    """
+    steps = _IngestionCache()
+    steps._section = checked_cache(cache)._section(Layer.FUNCTION, _MODEL, ttl, tags)
+    steps._identities = ComponentIdentities(version)
+    steps._rebuild = partial(ingestion_cache, ttl=ttl, tags=steps._section.tags, version=version), (cache,)
+    return steps
 
 
-class _IngestionStore(BaseKVStore):
-    """Holds the results of ingestion steps. Entries expire, so do not use it as a document store."""
+class _IngestionCache(IngestionCache):
+    """Keys a step by its code, its settings and the whole of its input nodes.
 
-    def __init__(self, cache: Cache, ttl: str | float | None, tags: Iterable[str]) -> None:
-        self._section = checked_cache(cache)._section(Layer.FUNCTION, _MODEL, ttl, tags)
-        self._arguments = cache, ttl, self._section.tags
-        self._misses = PendingMisses(self._section)
+    LlamaIndex's own key holds only the nodes' text and the step's printed settings.
+    """
+
+    _section: Section = PrivateAttr()
+    _identities: ComponentIdentities = PrivateAttr()
+    _misses: PendingMisses = PrivateAttr(default_factory=PendingMisses)
+    _rebuild: tuple[Any, ...] = PrivateAttr()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _IngestionStore, self._arguments
+        return self._rebuild
 
-    def get(self, key: str, collection: str = DEFAULT_COLLECTION) -> Any:
-        section, started, stored_as = self._section, time.perf_counter(), self._key(key, collection)
-        entry = section.get(stored_as)
-        if (record := self._misses.value_of(stored_as, entry, _CODEC, started)) is None or entry is None:
+    def get(self, key: str, collection: str | None = None) -> Sequence[Any] | None:
+        if (lookup := self._begin(key, collection)) is None:
             return None
-        section.meter.saved(entry.seconds)
-        return record[2]
+        entry = lookup.section.get(lookup.key)
+        if (nodes := lookup.value_of(entry)) is None or entry is None:
+            self._misses.add(key, lookup)
+            return None
+        self._section.meter.saved(entry.seconds)
+        return [json_to_doc(node) for node in nodes]
 
-    def put(self, key: str, val: dict[str, Any], collection: str = DEFAULT_COLLECTION) -> None:
-        section, stored_as = self._section, self._key(key, collection)
-        began_at, seconds = self._misses.end(stored_as)
-        if value := _CODEC.encode([collection, key, val], "A step of a LlamaIndex pipeline"):
-            section.put([section.entry(stored_as, value, began_at, seconds)], seconds)
+    def put(self, key: str, nodes: Sequence[Any], collection: str | None = None) -> None:
+        lookup = self._misses.take(key)
+        if (step := _running_step()) is None:  # the program stores nodes itself
+            lookup = lookup or self._begin(key, collection)
+        elif "transform" in step:
+            self._identities.of(step["transform"])  # reads its settings again
+        if lookup is not None:
+            stored = [doc_to_json(node) for node in nodes]
+            lookup.section.put(*lookup.entries(stored, "A step of a LlamaIndex pipeline"))
 
-    def get_all(self, collection: str = DEFAULT_COLLECTION) -> dict[str, Any]:
-        entries = self._section.store.scan(
-            Selector(layer=Layer.FUNCTION, namespace=self._section.namespace, model=_MODEL)
+    def clear(self, collection: str | None = None) -> None:
+        self._section.store.purge(
+            Selector(namespace=self._section.namespace, model=_MODEL, tags=(self._tag_of(collection),))
         )
-        records = (_CODEC.decode(entry.value) for entry in entries)  # each a collection, a key and a value
-        return {
-            record[1]: record[2] for record in records if record is not MISSING and record[0] == collection
-        }
 
-    def delete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
-        return any(self._section.store.purge(Selector(key=self._key(key, collection))).values())
+    def _begin(self, key: str, collection: str | None) -> Lookup | None:
+        """None if the step cannot be cached."""
+        if is_disabled():
+            return None
+        tag = self._tag_of(collection)
+        section = replace(self._section, tags=(*self._section.tags, tag))
+        if (step := _running_step()) is None:
+            return Lookup(section, _CODEC, (tag, key))
+        try:
+            nodes, transform = step["nodes"], step["transform"]
+            inputs = value_digest(([doc_to_json(node) for node in nodes], step["kwargs"]), describe_component)
+        except (KeyError, UnstableValueError) as error:
+            warn(f"A step of a LlamaIndex pipeline was not cached: its input has no stable key ({error}).")
+            return None
+        texts = (text for node in nodes for text in node.metadata.values() if isinstance(text, str))
+        return Lookup(section, _CODEC, (tag, inputs), self._identities.of(transform), texts)
 
-    async def aget(self, key: str, collection: str = DEFAULT_COLLECTION) -> Any:
-        return await asyncio.to_thread(self.get, key, collection)
+    def _tag_of(self, collection: str | None) -> str:
+        return f"{INTERNAL_TAG}{_MODEL}:{value_digest(collection or self.collection)}"
 
-    async def aput(self, key: str, val: dict[str, Any], collection: str = DEFAULT_COLLECTION) -> None:
-        await asyncio.to_thread(self.put, key, val, collection)
 
-    async def aget_all(self, collection: str = DEFAULT_COLLECTION) -> dict[str, Any]:
-        return await asyncio.to_thread(self.get_all, collection)
-
-    async def adelete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
-        return await asyncio.to_thread(self.delete, key, collection)
-
-    def _key(self, key: str, collection: str) -> str:
-        return self._section.key(_MODEL, collection, key)
+def _running_step() -> dict[str, Any] | None:
+    """The variables of the pipeline's function that is calling the cache."""
+    return next(callers_in("llama_index.core.ingestion.pipeline"), None)

@@ -89,14 +89,17 @@ class Cache:
         from rehit.library.clients.wrap import wrap
         from rehit.library.clients.wrapping import Wrapping
 
+        tags = checked_tags(tags)
         controls = {
             b"rehit-ttl": "" if ttl is None else f"{parse_ttl(ttl):f}",
             b"rehit-run": os.environ.setdefault("REHIT_RUN_ID", os.urandom(12).hex()),
-            b"rehit-tags": ", ".join(checked_tags(tags)),
+            b"rehit-tags": ", ".join(tags),
             b"rehit-namespace": self._namespace if namespace is None else checked_namespace(namespace),
         }
         headers = [(name, value.encode()) for name, value in controls.items() if value]
-        return wrap(client, Wrapping(self._pipeline, service, headers))  # type: ignore[no-any-return]
+        generations = self._section(Layer.ANSWER, "langchain", ttl, tags)
+        generations.namespace = controls[b"rehit-namespace"]
+        return wrap(client, Wrapping(self._pipeline, service, headers, generations))  # type: ignore[no-any-return]
 
     @overload
     def memoize(

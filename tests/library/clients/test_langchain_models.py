@@ -5,6 +5,9 @@ import pytest
 from langchain_anthropic import ChatAnthropic
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel, GenericFakeChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_openai import ChatOpenAI
 from langgraph.graph.message import add_messages
 
@@ -27,7 +30,7 @@ class Tokens(BaseCallbackHandler):
         self.text = ""
 
     def on_llm_new_token(self, token, *, chunk=None, **_):
-        self.text += chunk.text
+        self.text += chunk.text if chunk else token
 
 
 async def test_streams_and_token_callbacks_give_the_full_text_from_one_call(cache, model_of, provider):
@@ -66,3 +69,52 @@ def test_tools_and_structured_output_work_on_either_side_of_wrap(cache, provider
         assert "city 2" in bound.invoke("Hi").text
     with pytest.raises(rehit.ConfigError, match="cannot cache a RunnableSequence"):
         cache.wrap(model.with_structured_output(City))
+
+
+class Local(BaseChatModel):
+    """Reports its tokens by itself, and says something new each time."""
+
+    word: str = "reply"
+    temperature: float = 0.8
+    calls: int = 0
+    _llm_type = property(lambda _: "local")
+
+    def _generate(self, messages, stop=None, run_manager=None, **_):
+        self.calls += 1
+        for token in (self.word, f" {self.calls}") if run_manager else ():
+            run_manager.on_llm_new_token(token)
+        call = {"name": "f", "args": {"a": 1}, "id": "x"}
+        message = AIMessage(f"{self.word} {self.calls}", id="fixed", tool_calls=[call])
+        return ChatResult(generations=[ChatGeneration(message=message)])
+
+    def _stream(self, messages, stop=None, **_):
+        self.calls += 1
+        for text in (self.word, f" {self.calls}"):
+            yield ChatGenerationChunk(message=AIMessageChunk(text))
+
+
+async def test_a_model_without_a_client_has_its_messages_and_chunks_stored(cache):
+    model, ids = cache.wrap(Local()), set()
+    for _ in range(2):
+        tokens = Tokens()
+        ids.add(model.invoke("a", {"callbacks": [tokens]}).id)
+        assert tokens.text == (await model.ainvoke("a")).text == "reply 1"
+        assert [chunk.text for chunk in model.stream("b")][:2] == ["reply", " 2"]
+    assert "".join([chunk.text async for chunk in model.astream("b")]) == model.invoke("b").text == "reply 2"
+    assert next(model.stream("a")).tool_calls == model.invoke("a").tool_calls != []
+    assert (model.calls, len(ids), cache.wrap(Local()).invoke("b").text) == (2, 2, "reply 2")
+    assert cache.wrap(Local(word="other")).invoke("b").text == "other 1"
+    assert cache.wrap(Local(), namespace="other").invoke("b").text == "reply 1"
+
+
+def test_such_a_model_gives_fresh_samples_and_stores_no_fragment(cache):
+    sampling, model = cache.wrap(Local(temperature=1)), cache.wrap(Local())
+    assert [sampling.invoke("a").text for _ in range(2)] == ["reply 1", "reply 2"]
+    next(model.stream("a"))
+    assert model.invoke("a").text == "reply 2"
+
+
+def test_a_stream_that_calls_generate_is_one_call(cache):
+    model = cache.wrap(GenericFakeChatModel(messages=iter(["one two", "three"])), service="fake")
+    assert ["".join(chunk.text for chunk in model.stream("a")) for _ in range(2)] == ["one two"] * 2
+    assert cache.stats()["misses"] == 1

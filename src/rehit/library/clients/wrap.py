@@ -8,7 +8,6 @@ from typing import Any
 from rehit.core.errors import ConfigError
 from rehit.library.clients.genai_adapter import wrap_genai
 from rehit.library.clients.httpx_adapter import library_of
-from rehit.library.clients.langchain_models import wrap_model
 from rehit.library.clients.transports import cached_http_client
 from rehit.library.clients.wrapping import Wrapping
 from rehit.library.fingerprint.sdk_adapter import http_client_of, modules_of
@@ -18,7 +17,9 @@ Wrapper = Callable[[Any, Wrapping], Any]
 
 def wrap(client: Any, wrapping: Wrapping) -> Any:
     if "langchain_core.runnables.base" in modules_of(client):
-        wrapped = wrap_model(client, lambda part: _wrapped_part(part, wrapping))
+        from rehit.library.clients.langchain_models import wrap_model
+
+        wrapped = wrap_model(client, wrapping, lambda part: _wrapped_part(part, wrapping))
     elif wrapper := _wrapper_for(client):
         wrapped = wrapper(client, wrapping)
     else:

@@ -22,7 +22,7 @@ from rehit.library.clients.upstreams import (
     would_stall_a_pump,
 )
 from rehit.library.notices import warn
-from rehit.library.section import refreshing_since, write_through
+from rehit.library.section import Section, refreshing_since, write_through
 from rehit.pipeline.exchange import Chunks, Headers, Reply, Request, UpstreamError
 from rehit.protocols.registry import find_api
 from rehit.stores.tiered.store import TieredStore
@@ -48,6 +48,7 @@ class Wrapping:
     pipeline: PipelineThread
     service: str | None
     controls: Headers  # for requests that do not set their own
+    generations: Section  # for a LangChain model that holds no SDK client
     base_url: str = ""
     cloud_client: Any = None  # a client whose AWS or Google credentials name the tenant
 
