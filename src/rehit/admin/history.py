@@ -44,7 +44,9 @@ def read_history(store: TieredStore, since: str | float | None = None, by: str =
             for key in product(*(_values(name, day, labels) for name in names)):
                 for figure, amount in figures.items():
                     groups[key][figure] += amount
-    rows = [dict(zip(names, key, strict=True)) | _report(figures) for key, figures in groups.items()]
+    rows: list[dict[str, Any]] = [
+        dict(zip(names, key, strict=True)) | _report(figures) for key, figures in groups.items()
+    ]
     if "tenant" in names:
         for each in rows:
             tenant = each["tenant"]

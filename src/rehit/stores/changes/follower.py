@@ -11,8 +11,7 @@ from rehit.core.entry import Entry, Selector
 from rehit.core.errors import StoreError
 from rehit.stores import lifecycle
 from rehit.stores.base import Change, Lost, Purged, Removed, Written
-from rehit.stores.changes.listeners import on_change
-from rehit.stores.tiered.store import TieredStore
+from rehit.stores.changes.listeners import FollowedStore, on_change
 
 log = logging.getLogger("rehit")
 
@@ -42,7 +41,12 @@ class Follower:
     """
 
     def __init__(
-        self, store: TieredStore, view: View, selector: Selector, prefix: str = "", later: Later | None = None
+        self,
+        store: FollowedStore,
+        view: View,
+        selector: Selector,
+        prefix: str = "",
+        later: Later | None = None,
     ) -> None:
         self._store, self._view, self._selector, self._prefix = store, view, selector, prefix
         self._later = later

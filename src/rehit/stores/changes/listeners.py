@@ -1,17 +1,30 @@
 """Subscriptions to a store's change feed that end when the listener is garbage collected."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
-from rehit.core.entry import Selector
+from rehit.core.entry import Entry, Selector
 from rehit.stores.base import Change, Lost, Purged
-from rehit.stores.tiered.store import TieredStore
 
 Unsubscribe = Callable[[], object]
 
 
+class FollowedStore(Protocol):
+    """What listeners and followers need of a `TieredStore`, whose package imports this one."""
+
+    clock: Callable[[], float]
+
+    @property
+    def problem(self) -> str | None: ...
+    def subscribe(self, listener: Callable[[Change], None]) -> Unsubscribe: ...
+    def get_many(self, keys: Sequence[str]) -> list[Entry | None]: ...
+    def put(self, entry: Entry) -> bool: ...
+    def scan(self, selector: Selector) -> Iterator[Entry]: ...
+
+
 def on_change(
-    store: TieredStore,
+    store: FollowedStore,
     method: Callable[..., None],
     convert: Callable[[Change], Change | None] = lambda change: change,
 ) -> Unsubscribe:
@@ -26,7 +39,7 @@ def on_change(
     return unsubscribe
 
 
-def on_purge(store: TieredStore, method: Callable[[Purged], None]) -> Unsubscribe:
+def on_purge(store: FollowedStore, method: Callable[[Purged], None]) -> Unsubscribe:
     """As `on_change`, for purges only. A gap in the feed may hide any purge, so it counts as a full one."""
     clock = store.clock
 

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Collection
+from random import Random
 from typing import Any
 
 from rehit.core.bounded import BoundedMap
@@ -19,6 +20,7 @@ from rehit.stores.sqlite.schema import IN_LIST, as_json, slot_of
 _SEEN_WHOLE = 1000  # entries; a larger group is sampled
 _SAMPLE_ROWS = (320, 20_000)
 _MAX_UNSAVED_USES = 500_000
+_FLOOD_USES, _FLOOD_SHARE = 5000, 1 / 16  # between two saves
 _COLUMNS = "printf('%016x', slot), size, cost, hits, round(used_at * 1e6)"  # JSON keeps only 15 digits
 _FIELDS = "slots.slot AS slot, size, cost, hits, used_at"
 
@@ -35,9 +37,15 @@ class Evictor:
         self.uses: deque[tuple[int, int, float, float]] = deque(maxlen=_MAX_UNSAVED_USES)
         self._hands: BoundedMap[tuple[str | None, str], int] = BoundedMap(1000)
         self._latest = 0.0
+        self._random = Random().random
 
     def note_use(self, slot: int, entry: Entry) -> None:
         self.uses.append((slot, entry.size, worth(entry.cost, entry.seconds), self._now()))
+
+    def sample_use(self, slot: int, entry: Entry) -> None:
+        """As `note_use`, but only now and then in a flood of hits, since saving each rewrites a page."""
+        if len(self.uses) < _FLOOD_USES or self._random() < _FLOOD_SHARE:
+            self.note_use(slot, entry)
 
     def history_for(self, slot: int, entry: Entry, size: int) -> tuple[float, int, float]:
         """The cost, hits and time of last use that a new row starts with."""

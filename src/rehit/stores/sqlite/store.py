@@ -82,7 +82,7 @@ class SqliteStore(PersistentStore):
         slot = slot_of(key)
         for row in self._database.read(_GET_ONE, (slot,)):
             if entry := self._decode(key, *row):
-                self._evictor.note_use(slot, entry)
+                self._evictor.sample_use(slot, entry)
                 return entry
         return None
 

@@ -92,6 +92,20 @@ class TieredStore(Store):
         self._note_use(entry)
         return entry
 
+    def get(self, key: str) -> Entry | None:
+        mirror = self._mirror
+        if key in self._hot or key in mirror.pending or wall_clock() > mirror.trusted_until or self.is_remote:
+            return self.get_many((key,))[0]
+        version = mirror.version
+        try:
+            entry = self.backing.get(key)
+        except Exception as error:
+            self._health.failed("read", error)
+            return None
+        if entry and self.options.memory_bytes:
+            mirror.promote((entry,), version)
+        return entry
+
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
         mirror = self._mirror
         if wall_clock() > mirror.trusted_until and not self._catch_up():
