@@ -27,7 +27,7 @@ def ask_the_engine(folder):
     return reply.json()["choices"][0]["text"], usage["prompt_tokens_details"]["cached_tokens"]
 
 
-def use_the_library(folder, image_format):
+def use_the_library(folder, image_format, vectors=((1.0, 2.0),), caption="a grid"):
     """What each layer gave, and how many of them had to compute it."""
     computed = []
 
@@ -42,9 +42,9 @@ def use_the_library(folder, image_format):
     with rehit.Cache(folder / "store", ttl=LIFE) as cache:
         features = rehit.training.FrozenFeatures(frozen, cache, version="1")
         results = [
-            cache.embedder(giving(np.float32([[1, 2]])), model="m")(["A"]).tolist(),
+            cache.embedder(giving(vectors), model="m")(["A"]).tolist(),
             cache.retriever(giving(["a page"]), name="docs")(np.ones(4, "float32")),
-            cache.memoize(version="1", match="image")(giving("a grid"))(picture.getvalue()),
+            cache.memoize(version="1", match="image")(giving(caption))(picture.getvalue()),
             features(torch.ones(1, 2)).tolist(),
         ]
         return results, len(computed) + features.misses

@@ -54,8 +54,14 @@ def test_the_librarys_saved_layers_answer(release, tmp_path, monkeypatch):
     folder = shutil.copytree(HERE / release / "sealed", tmp_path / "sealed")
     for name, value in sealed.ENV.items():
         monkeypatch.setenv(name, value)
-    # Another format of the same picture is found only through the saved sketch.
-    assert sealed.use_the_library(folder, "BMP") == ([[[1, 2]], ["a page"], "a grid", [[4]]], 0)
+    results = [[[1, 2]], ["a page"], "a grid", [[4]]]
+    # A version stands for captured objects that have no hash, so only the saved entries can give these
+    # results. Another format of the same picture is found only through the saved sketch.
+    # The key of a search in 0.1.0 left out the search itself, so that entry misses once.
+    assert sealed.use_the_library(folder, "BMP", object(), object()) == (results, release == "0.1.0")
+    # Those keys also left out captured values, and closures over different values shared entries.
+    other = sealed.use_the_library(folder, "BMP", [[3, 4]], "a net")
+    assert other == ([[[3, 4]], ["a page"], "a net", [[4]]], 2)
 
 
 @pytest.mark.parametrize("release", RELEASES)

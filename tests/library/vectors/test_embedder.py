@@ -126,7 +126,10 @@ def test_a_sentence_transformer_is_known_by_its_weights_and_settings(cache):
     network.max_seq_length = 4
     assert np.allclose(embed(texts), network.encode(texts), atol=1e-5)
     next(network.parameters()).data.mul_(0.5)
-    assert np.allclose(cache.embedder(network)(texts), network.encode(texts), atol=1e-5)
+    assert np.allclose(embed(texts), network.encode(texts), atol=1e-5)
+    for batch in (texts, [*texts, "A third."]):
+        with pytest.warns(rehit.CacheWarning, match="rest of its batch"):
+            assert np.array_equal(embed(batch, precision="int8"), network.encode(batch, precision="int8"))
     assert cache.stats()["hits"] == 2
 
 
@@ -239,3 +242,46 @@ def test_a_profile_of_another_length_is_rebuilt(cache):
     with pytest.warns(rehit.CacheWarning, match="name of its own"):
         shorter = cache.embedder(lambda texts: np.ones((len(texts), 3)), model="toy")
         assert shorter.profile("user-1", ["a", "b"]).shape == (3,)
+
+
+def test_a_model_name_does_not_stand_for_captured_values(cache):
+    weights = np.ones(2)
+
+    def embedder(dimensions):
+        return cache.embedder(lambda texts: [weights[:dimensions] for _ in texts], model="m")
+
+    assert [embedder(dimensions)("a").tolist() for dimensions in (1, 2)] == [[1], [1, 1]]
+    embed = embedder(2)
+    weights *= 2
+    assert embed("a").tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("asks_the_index", [True, False])
+def test_an_index_follows_a_change_of_model_and_back(cache, tmp_path, asks_the_index):
+    def embedder(scale):
+        return cache.embedder(lambda texts: [[scale]] * len(texts), model=f"model {scale}")
+
+    index = {}
+    (tmp_path / "a.md").write_text("A")
+    for step, scale in enumerate((1, 2, 1, 1)):
+        (tmp_path / "b.md").write_text(f"B{step}")
+        corpus = embedder(scale).sync(tmp_path, "*.md", have=index if asks_the_index else None)
+        index = {id: item for id, item in index.items() if id not in corpus.removed}
+        index |= {chunk.id: (chunk.text, *chunk.vector) for chunk in corpus.added}
+        assert sorted(index.values()) == [("A", scale), (f"B{step}", scale)]
+    assert len(corpus.added) == len(corpus.removed) == 1 and not corpus.is_first
+
+
+def test_the_next_sync_mends_an_update_that_failed(embed, tmp_path):
+    (tmp_path / "a.md").write_text("Old")
+    index = [chunk.id for chunk in embed.sync(tmp_path, "*.md", have=[]).added]
+    (tmp_path / "a.md").write_text("New")
+    for _ in range(2):
+        corpus = embed.sync(tmp_path, "*.md", have=iter(index))
+        assert ([chunk.text for chunk in corpus.added], corpus.removed, corpus.is_first) == (
+            ["New"],
+            index,
+            False,
+        )
+    with pytest.raises(rehit.InputError, match="have takes the ids"):
+        embed.sync(tmp_path, have=[1])

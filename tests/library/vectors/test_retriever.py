@@ -171,3 +171,24 @@ def test_a_retriever_counts_in_a_key_by_its_version_now_and_its_reranker(cache, 
         file.write_text(version)
         assert answer(retriever()) == [version]
     assert answer(retriever(lambda _, found: found * 2)) == ["2", "2"]
+
+
+def test_only_exact_repeats_are_served_by_default(cache):
+    retrieve, query = cache.retriever(lambda vector: vector[1], name="docs"), np.array([1, 0.001])
+    assert [retrieve(each) for each in (query, query * [1, -1], query)] == [0.001, -0.001, 0.001]
+    assert cache.stats()["hits_by_match"] == {"exact": 1}
+
+
+@pytest.mark.parametrize("options", [{}, {"version": 1}, NEAR])
+def test_the_search_counts_by_its_code_and_what_it_captures(cache, options):
+    def search_of(user):
+        return lambda vector: [user]
+
+    searches = (search_of("u1"), search_of("u2"), lambda vector: ["other"], search_of("u1"))
+    found = [cache.retriever(search, name="docs", **options)([1, 0]) for search in searches]
+    assert found == [["u1"], ["u2"], ["other"], ["u1"]] and cache.stats()["hits"] == 1
+
+
+def test_an_index_without_a_version_is_named_in_a_warning(cache, corpus):
+    with pytest.warns(rehit.CacheWarning, match="index.*version="):
+        cache.retriever(corpus.search, name="docs")
