@@ -66,6 +66,11 @@ def test_different_values_differ_and_equal_ones_agree():
     assert digests == [value_digest(value) for value in distinct_values()]
 
 
+def test_data_hashes_as_it_did_in_the_first_release():
+    values = [datetime.date(2020, 1, 1), Decimal(1), collections.OrderedDict(a=1), {1}]
+    assert [value_digest(value)[:8] for value in values] == ["0b990d1b", "514d3072", "a69ed791", "53e37823"]
+
+
 plain = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 2) | st.text("a1:s", max_size=3) | st.binary(max_size=2),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("a1", max_size=2), inner, max_size=2),

@@ -132,6 +132,7 @@ def test_a_parsed_reply_comes_back_with_its_type_argument(cache, provider):
         text: str
 
     client = openai.OpenAI(base_url=provider.url + "/v1", api_key="sk-one")
+    provider.answer = lambda _: '{"text": "fine"}'
 
     def parse():
         messages = [{"role": "user", "content": "Hi"}]

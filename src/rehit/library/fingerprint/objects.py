@@ -16,7 +16,7 @@ _INERT_MODULES = frozenset({"logging", "_thread", "threading", "asyncio.locks", 
 _READABLE_BASES = frozenset(
     {"object", "str", "int", "float", "bytes", "dict", "list", "tuple", "set", "frozenset"}
 )
-_READABLE_BASES |= {"deque", "defaultdict", "OrderedDict", "_local"}
+_READABLE_BASES |= {"deque", "defaultdict", "OrderedDict", "_local", "SimpleNamespace"}
 _IMMUTABLE_TYPE = 1 << 8  # a flag of classes written in C
 _POINTER_BYTES = 8
 

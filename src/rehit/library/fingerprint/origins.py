@@ -102,9 +102,12 @@ def installed_class_digest(kind: type) -> str:
     """Stored keys of arrays, tensors and paths depend on this exact form."""
     walker = Walker()
     walker.add("the function")
-    walker._write(b"#0;")
-    walker.add(qualified_name(kind))
-    walker.add(release_of(kind.__module__))
+    if globals_of(kind.__module__).get(kind.__name__) is kind:
+        walker.add((kind.__module__, kind.__name__, release_of(kind.__module__)))
+    else:
+        walker._write(b"#0;")
+        walker.add(qualified_name(kind))
+        walker.add(release_of(kind.__module__))
     return walker.hexdigest()
 
 

@@ -135,7 +135,7 @@ class DataWalk:
             self.words.add(str(value))
         if (members := self._members(value, kind, uses)) is not None:
             return self._parent(b"", members, value)
-        if (state := values.fixed_state(value)) is not None:
+        if kind is not types.SimpleNamespace and (state := values.fixed_state(value)) is not None:
             if kind is types.MappingProxyType:
                 watch.pairs(value)
             return self._typed(value, state)
@@ -181,6 +181,7 @@ class DataWalk:
         if not is_record and not objects.shows_its_state(kind):
             return self._opaque(value)
         state = self._watched_state(value)
+        is_record |= kind is types.SimpleNamespace
         is_installed = not self._is_own(origins.globals_of(kind.__module__))
         children = self._children([("__class__", kind)])
         is_network = is_instance(value, "torch.nn", "Module")
