@@ -28,7 +28,7 @@ _FILE_NAME = re.compile(r"[^\n\0]{1,1000}\.(?!pyc?$)\w{1,12}")
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 _SERVICE_VARIABLE = re.compile(r"_(BASE_URL|API_BASE|ENDPOINT)$")  # SDKs read these for the program
 _SYSTEM_FOLDERS = ("/etc/", "/usr/", "/run/", os.path.join(os.path.expanduser("~"), "."))
-_PYTHONS_OWN = ("importlib", "_frozen_importlib", "zipimport", "linecache", "zoneinfo")
+_PYTHONS_OWN = ("importlib._bootstrap", "importlib.metadata", "zipimport", "linecache", "zoneinfo")
 _CALLERS = tuple(
     f"rehit.{name}" for name in ("library.functions", "library.vectors", "files", "training", "integrations")
 )
@@ -168,7 +168,7 @@ class Recorder:
 
     def may_be_served_by(self, thread: threading.Thread) -> bool:
         """A worker thread does not say whose work it does, so its reads count for every computation."""
-        return thread not in self._threads or thread.name.startswith("ThreadPoolExecutor")
+        return thread not in self._threads or thread.name.startswith(("ThreadPoolExecutor", "asyncio_"))
 
     def read(self, name: str) -> None:
         if name not in self._seen:

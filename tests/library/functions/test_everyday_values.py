@@ -114,7 +114,8 @@ SCRIPT = """
         return reply, AIMessage("Hi", tool_calls=[{"name": "f", "args": {}, "id": "1"}]), Report("a")
 
     reply, message, report = ask(sys.argv[1])
-    print(type(reply).__name__, reply.id, message.tool_calls[0]["name"], report.title, type(report.parts[0]) is Part)
+    print(type(reply).__name__, reply.id, message.tool_calls[0]["name"], report.title)
+    print(type(report.parts[0]) is Part)
 """
 
 
@@ -206,7 +207,8 @@ async def test_an_async_generator(cache):
         for word in text.split():
             yield word
 
-    assert inspect.isasyncgenfunction(words) and await anext(partly := words("a b")) == "a"
+    partly = words("a b")
+    assert inspect.isasyncgenfunction(words) and await anext(partly) == "a"
     await partly.aclose()
     for text in ("a b", "a b", "c", "c"):
         assert [word async for word in words(text)] == text.split()

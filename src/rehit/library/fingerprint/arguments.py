@@ -78,8 +78,11 @@ class ArgumentTrackers:
         def root(walk: CodeWalk) -> Node:
             return walk.node(held()) if method is None else walk.bound(method, held())
 
-        # No version stands for an argument that cannot be hashed.
-        rules = identity.rules._replace(unhashable=identity.rules.unhashable or not isinstance(value, type))
+        rules = identity.rules
+        if not isinstance(value, type):  # no version stands for an argument that cannot be hashed
+            rules = rules._replace(unhashable=True)
+        elif hasattr(value, "__cache_key__"):
+            rules = rules._replace(unhashable=False)
         tracker = Tracker(identity.name, root, rules, identity.home, usages=identity.current().usages)
         if len(self._known) >= _MAX_TRACKERS:
             self._known.pop(next(iter(self._known.copy())), None)

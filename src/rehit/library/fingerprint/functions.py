@@ -93,8 +93,9 @@ class CodeWalk(DataWalk):
         self.keeps_results = False  # whether something reached has a cache of its own
         self.without_defaults: Any = None
 
-    def _bulk_digest(self) -> Callable[[Any], bytes]:
-        return _data_digest
+    @staticmethod
+    def _digest_of_data(state: Any) -> bytes:
+        return bytes.fromhex(value_digest(state))
 
     def _definition(self, value: Any, uses: Uses) -> Node | None:
         kind = type(value)
@@ -126,14 +127,9 @@ class CodeWalk(DataWalk):
         return self._parent(b"", {"__func__": self.node(function), "self": self.node(owner, uses)})
 
     def _subject(self, subject: Subject) -> Node:
-        outer, inside = self._rules, self._is_inside_a_package
-        self._rules = Rules(*(ours and theirs for ours, theirs in zip(outer, subject.rules, strict=True)))
-        self._is_inside_a_package = False
-        try:
-            function = self.node(subject.function, frozenset({("__call__",)}))
+        with self._under(subject.rules):
+            function = self.node(subject.function, usage.CALLED)
             return self._parent((subject.version or "").encode(), {"": function})
-        finally:
-            self._rules, self._is_inside_a_package = outer, inside
 
     def _installed(self, module: str | None, name: str, children: dict[Any, Node]) -> Node:
         return self._parent(
@@ -157,11 +153,8 @@ class CodeWalk(DataWalk):
                 held = {name: item for name, item in held.items() if type(item) in (str, int, float, bool)}
             children = self._children(held.items()) | {"": self.node(attributes.get("__wrapped__", ABSENT))}
             return self._installed(namespace.get("__name__"), code.co_qualname, children)
-        inside, self._is_inside_a_package = self._is_inside_a_package, False
-        try:
+        with self._under(Rules()):
             return self._own_function(function, cells, attributes)
-        finally:
-            self._is_inside_a_package = inside
 
     def _own_function(
         self, function: types.FunctionType, cells: dict[str, Any], attributes: dict[str, Any]
@@ -244,10 +237,9 @@ class CodeWalk(DataWalk):
         if children is None:
             self.watch.pairs(vars(kind))
             children = {("base", index): self.node(base) for index, base in enumerate(kind.__bases__)}
-            inside, self._is_inside_a_package = self._is_inside_a_package, False
-            children |= self._children(definitions.declarations(kind) if self._rules.code else ())
-            children |= self._children(definitions.members(kind))
-            self._is_inside_a_package = inside
+            with self._under(Rules()):
+                children |= self._children(definitions.declarations(kind) if self._rules.code else ())
+                children |= self._children(definitions.members(kind))
         return self._parent(self._code(name), children, kind, is_definition=True)
 
     def _members(self, value: Any, kind: type, uses: Uses) -> dict[Any, Node] | None:
@@ -303,7 +295,3 @@ def _subject_of(function: Any) -> Subject | None:
     """What a memoised function wraps. `functools.wraps` copies the attribute to other decorators."""
     subject = vars(function).get(SUBJECT) if isinstance(function, types.FunctionType) else None
     return subject if subject and subject.function is vars(function).get("__wrapped__") else None
-
-
-def _data_digest(state: Any) -> bytes:
-    return bytes.fromhex(value_digest(state))

@@ -76,7 +76,8 @@ class Node:
 
     def complaints(self, skipped: "Container[tuple[Node, Any]]" = ()) -> list[str]:
         """Each value in the tree that has no stable hash, with the name that holds it."""
-        found, pending, seen = {}, [(self, "")], {self}
+        found: dict[str, None] = {}
+        pending, seen = [(self, "")], {self}
         while pending:
             node, label = pending.pop()
             if node.complaint:

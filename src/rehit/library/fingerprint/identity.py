@@ -15,14 +15,13 @@ from rehit.library.fingerprint.effects import Effects
 from rehit.library.fingerprint.functions import CodeWalk, value_digest
 from rehit.library.fingerprint.graph import Node, Rules, Subject
 from rehit.library.fingerprint.sdk_adapter import describe_client
-from rehit.library.fingerprint.usage import Usage
+from rehit.library.fingerprint.usage import CALLED, WHOLE, Usage
 from rehit.library.fingerprint.values import Describe, UnstableValueError
 from rehit.library.notices import warn
 
 VERSIONED = Rules(code=False, unhashable=False)
 
 _MAX_REMEMBERED_READS = 256
-_CALLED = frozenset({("__call__",)})
 
 _running: ContextVar[tuple["Tracker", ...]] = ContextVar("running", default=())
 _lock = threading.RLock()  # held to record side effects, and never while the program's code runs
@@ -131,7 +130,7 @@ class FunctionIdentity(Tracker):
 
         def root(walk: CodeWalk) -> Node:
             walk.without_defaults = None if counts_defaults or rules.code else function
-            parts = {"the function": walk.node(function, _CALLED if callable(function) else frozenset({()}))}
+            parts = {"the function": walk.node(function, CALLED if callable(function) else WHOLE)}
             if also is not None and rules.code:
                 parts["validate"] = walk.node(also)
             return Node(b"", parts, rules)

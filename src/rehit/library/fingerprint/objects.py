@@ -2,7 +2,6 @@
 
 import contextvars
 import enum
-import functools
 import inspect
 import io
 import types
@@ -32,7 +31,6 @@ def is_lock(value: Any) -> bool:
     return is_inert(value) and type(value).__module__ != "logging"
 
 
-@functools.lru_cache(maxsize=1024)
 def shows_its_state(kind: type) -> bool:
     """Whether an instance's attributes and built-in content are all that it holds."""
     return kind is not object and all(map(_adds_no_hidden_state, kind.__mro__))

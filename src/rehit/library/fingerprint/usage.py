@@ -18,6 +18,7 @@ Step = str | tuple[Any]  # an attribute's name, or a constant subscript in a tup
 Uses = frozenset[tuple[Step, ...]]  # the paths that are read, from one value
 
 WHOLE: Uses = frozenset({()})
+CALLED: Uses = frozenset({("__call__",)})
 UNUSED: Uses = frozenset()
 
 # These methods of the built-in containers return nothing about the content.

@@ -2,11 +2,13 @@
 
 import contextvars
 import functools
+import operator
 import os
 import pathlib
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from rehit.library.fingerprint import objects, origins, usage, values
@@ -74,6 +76,10 @@ class DataWalk:
         self._nodes[key] = node, value
         return node
 
+    @staticmethod
+    def _digest_of_data(state: Any) -> bytes:
+        raise NotImplementedError
+
     def _definition(self, value: Any, uses: Uses) -> Node | None:
         """The node of a function, class, module or method; None for any other value."""
         raise NotImplementedError
@@ -100,6 +106,16 @@ class DataWalk:
     def _parent(self, own: bytes, children: dict[Any, Node], holder: Any = None, **fields: Any) -> Node:
         return Node(own, children, self._rules, place=None if holder is None else reference(holder), **fields)
 
+    @contextmanager
+    def _under(self, rules: Rules) -> Iterator[None]:
+        """Walk the program's own code, counting only what both these rules and the present ones count."""
+        outer = self._rules, self._is_inside_a_package
+        self._rules, self._is_inside_a_package = Rules(*map(operator.and_, self._rules, rules)), False
+        try:
+            yield
+        finally:
+            self._rules, self._is_inside_a_package = outer
+
     def _code(self, description: Any) -> bytes:
         return plain_digest(description) if self._rules.code else b""
 
@@ -116,8 +132,11 @@ class DataWalk:
             return node
         if hasattr(kind, "__cache_key__"):
             held = reference(value)
-            return self._typed(value, watch.equal(lambda: held().__cache_key__()))
-        if (bulk := Bulk.of(value, self._bulk_digest())) is not None:
+            key = self.node(watch.equal(lambda: held().__cache_key__()))
+            with self._under(Rules(unhashable=False)):  # the key stands for whatever has no hash
+                code = self._child("__class__", kind)
+            return self._parent(b"", {"__class__": code, "": key})
+        if (bulk := Bulk.of(value, self._digest_of_data)) is not None:
             return Node(watch.probe(bulk.digest), place=reference(value), is_bulk=True)
         if value is os.environ:  # its variables are noted as they are read
             return Node(b"environment")
@@ -138,14 +157,8 @@ class DataWalk:
         if kind is not types.SimpleNamespace and (state := values.fixed_state(value)) is not None:
             if kind is types.MappingProxyType:
                 watch.pairs(value)
-            return self._typed(value, state)
+            return self._parent(b"", self._children([("__class__", kind), ("", state)]))
         return self._object(value)
-
-    def _bulk_digest(self) -> Callable[[Any], bytes]:
-        raise NotImplementedError
-
-    def _typed(self, value: Any, state: Any) -> Node:
-        return self._parent(b"", self._children([("__class__", type(value)), ("", state)]))
 
     def _container(self, value: Any, uses: Uses) -> Node:
         kind, watch, steps = type(value), self.watch, usage.steps_of(uses)

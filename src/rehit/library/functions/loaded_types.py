@@ -37,7 +37,7 @@ def label(kind: type, home: str) -> str | None:
         return name
     names = getattr(kind, "_fields", None) if issubclass(kind, tuple) else field_names(kind)
     if names is None and is_plain_class(kind, home):
-        code = getattr(kind.__init__, "__code__", None)  # type: ignore[misc]
+        code = getattr(kind.__init__, "__code__", None)
         names = sorted(code.co_names) if code else []
     return None if names is None else f"{name}({','.join(names)})"
 

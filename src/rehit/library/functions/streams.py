@@ -20,11 +20,10 @@ class Recording:
         self._items: list[bytes] | None = []
 
     def add(self, item: Any) -> None:
-        if self._items is not None:
-            encoded = self._codec.encode(item, self._subject)
-            self._items = None if encoded is None else self._items
-            if self._items is not None:
-                self._items.append(encoded)  # type: ignore[arg-type]
+        if self._items is not None and (encoded := self._codec.encode(item, self._subject)):
+            self._items.append(encoded)
+        else:
+            self._items = None
 
     def spoil(self) -> None:
         """The caller has sent or thrown something in, which the key does not cover."""
@@ -57,8 +56,7 @@ def recorded(
             if given is not None:
                 recording.spoil()
     finally:
-        with recording.running():
-            source.close()
+        source.close()
 
 
 async def recorded_async(
@@ -82,8 +80,7 @@ async def recorded_async(
             if given is not None:
                 recording.spoil()
     finally:
-        with recording.running():
-            await source.aclose()
+        await source.aclose()
 
 
 def decode_items(codec: ResultCodec, value: bytes) -> Any:
