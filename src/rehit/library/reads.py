@@ -275,6 +275,8 @@ class _ReportingEnvironment(_Environment):
 
 
 def _variable(name: str) -> str | None:
+    if not _active:
+        return os.environ.get(name)
     with unrecorded():
         return os.environ.get(name)
 

@@ -62,19 +62,28 @@ class Section:
 
     def get(self, key: str) -> Entry | None:
         entry = self._used(self.store.peek(key) or self.store.get(key))
-        if entry is None or not _is_pointer(entry):
+        if entry is None or entry.layer == self.layer or not _is_pointer(entry):
             return entry
-        return self._follow([entry])[0]
+        for names in _read_sets(entry):
+            key = self._traced_key(entry.key, reads.digest_of(names))
+            if result := self._used(self.store.peek(key) or self.store.get(key)):
+                reads.inherit(names)
+                return result
+        return None
 
     async def aget(self, key: str) -> Entry | None:
         entry = self._used(self.store.peek(key) or (await self.store.aget_many((key,)))[0])
         if entry is None or not _is_pointer(entry):
             return entry
-        return (await asyncio.to_thread(self._follow, [entry]))[0]
+        return await asyncio.to_thread(self.get, key)
 
     def get_many(self, keys: Sequence[str]) -> list[Entry | None]:
         found = self._fresh(keys)
-        if rows := [row for row, entry in enumerate(found) if entry and _is_pointer(entry)]:
+        if rows := [
+            row
+            for row, entry in enumerate(found)
+            if entry and entry.layer != self.layer and _is_pointer(entry)
+        ]:
             for row, entry in zip(rows, self._follow([found[row] for row in rows]), strict=True):
                 found[row] = entry
         return found
@@ -182,8 +191,12 @@ def _is_pointer(entry: Entry) -> bool:
 
 def _read_sets(entry: Entry | None) -> list[tuple[str, ...]]:
     """The lists of reads in an entry, latest first. A function may read other files in another state."""
+    return _decoded_read_sets(entry.value) if entry and _is_pointer(entry) else []
+
+
+@functools.lru_cache(maxsize=256)
+def _decoded_read_sets(value: bytes) -> list[tuple[str, ...]]:
     try:
-        lists = json.loads(entry.value[1:]) if entry and _is_pointer(entry) else []
-        return [tuple(map(str, names)) for names in lists]
+        return [tuple(map(str, names)) for names in json.loads(value[1:])]
     except (ValueError, TypeError):
         return []

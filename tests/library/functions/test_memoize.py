@@ -49,6 +49,17 @@ def test_positional_keyword_and_default_arguments_bind_as_python_does(cache):
             wrong()
 
 
+def test_simple_calls_and_batches_share_their_keys(cache):
+    same = cache.memoize(lambda value, scale=1.5: (value, scale))
+    values = ["1", "é", 1, -(10**30), 1.0, True, None, b"1", [1]]
+    assert (
+        repr(same.batch(values))
+        == repr([same(value) for value in values])
+        == repr([(v, 1.5) for v in values])
+    )
+    assert cache.stats()["hits"] == cache.stats()["misses"] == len(values)
+
+
 def test_none_is_a_result_and_an_exception_is_not(cache):
     outcomes = [None, KeyError("flaky")]
 

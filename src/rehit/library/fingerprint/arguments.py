@@ -67,6 +67,9 @@ class ArgumentTrackers:
     def is_own(self, kind: type) -> bool:
         return origins.is_own(origins.globals_of(kind.__module__), self._identity.home)
 
+    def knows(self, value: Any, method: Any) -> bool:
+        return (id(value), id(method)) in self._known
+
     def of(self, value: Any, method: Any = None) -> Tracker:
         """With a `method`, only what that method uses of the value counts."""
         key = id(value), id(method)
@@ -114,7 +117,7 @@ class ArgumentHasher(ValueHasher):
         """`method` is given if the value is its `self`."""
         if type(value) in SCALARS:
             self.add(value)
-        elif method is not None and (isinstance(value, type) or _is_object(value, records=True)):
+        elif method is not None and (self._trackers.knows(value, method) or _is_receiver(value)):
             self.add(qualified_name(value))
             self._trackers.warn_once(self._add_tracked(value, method))
         elif _is_object(value, records=False) and self._describe and self._describe(value) is None:
@@ -161,6 +164,10 @@ class ArgumentHasher(ValueHasher):
             super()._add_object(value, depth)
         else:
             self._add_stable(value)
+
+
+def _is_receiver(value: Any) -> bool:
+    return isinstance(value, type) or _is_object(value, records=True)
 
 
 def _is_object(value: Any, records: bool) -> bool:
@@ -214,6 +221,28 @@ class Arguments:
         self._simple_names = tuple(parameters) if is_simple and not self._is_borrowed else None
         self._receiver = next((name for name in list(parameters)[:1] if name in ("self", "cls")), None)
         self._defaults = {name: item.default for name, item in parameters.items()}
+        names, defaults = self._simple_names, tuple(self._defaults.values())
+        self._labels = names and [values.encode_scalar(name) or b"" for name in names]
+        self._rest = {count: defaults[count:] for count in range(len(defaults))}
+
+    def quick_digest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """What `digest` gives, for the common call whose arguments are all texts or numbers. Else None."""
+        labels = self._labels
+        if not labels:
+            return None
+        if len(args) != len(labels) or kwargs:
+            if not kwargs and len(args) in self._rest:
+                args += self._rest[len(args)]
+            elif (named := self._bound_quickly(args, kwargs)) is not None:
+                args = tuple(named.values())
+            else:
+                return None
+        data = b""
+        for label, value in zip(labels, args):  # noqa: B905  # `strict` is slow, and the lengths are equal
+            if (encoded := values.encode_scalar(value)) is None:
+                return None
+            data += label + encoded
+        return blake3(data).hexdigest(20)
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if (named := self._bound_quickly(args, kwargs)) is not None:

@@ -68,13 +68,8 @@ class Walker:
 
     def add(self, value: Any, depth: int = 0) -> None:
         kind, write = type(value), self._write
-        if kind is str:
-            data = value.encode("utf-8", "surrogatepass")
-            write(b"s%d:%b" % (len(data), data))
-        elif kind is int:
-            write(b"i%x;" % value)
-        elif value is None or kind is bool or kind is float:
-            write(b"c%a;" % value)
+        if (encoded := encode_scalar(value)) is not None:
+            write(encoded)
         elif depth > MAX_DEPTH:
             raise UnstableValueError(f"a value that holds itself or is nested over {MAX_DEPTH} deep")
         elif kind is list or kind is tuple:
@@ -125,6 +120,17 @@ class Walker:
         finally:
             self._write = write
         write(b"%b%d:%b" % (b"e" if type(items) is set else b"E", len(encoded), b"".join(sorted(encoded))))
+
+
+def encode_scalar(value: Any) -> bytes | None:
+    """A text, a number or None as it is written to a hash. None for any other value."""
+    kind = type(value)
+    if kind is str:
+        data = value.encode("utf-8", "surrogatepass")
+        return b"s%d:%b" % (len(data), data)
+    if kind is int:
+        return b"i%x;" % value
+    return b"c%a;" % value if value is None or kind is bool or kind is float else None
 
 
 def plain_digest(value: Any) -> bytes:

@@ -1,11 +1,11 @@
 """Tells in about a microsecond whether anything that a fingerprint was taken from has changed."""
 
-import operator
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
+from operator import call, eq, is_, not_
 from typing import Any
 
 ABSENT: Any = type("Absent", (), {"__slots__": ()})()
@@ -26,9 +26,9 @@ class Watch:
 
     def holds(self) -> bool:
         try:
-            return all(map(operator.is_, map(operator.call, self._probes), self._answers)) and all(
-                map(operator.is_, chain.from_iterable(self._views), self._items)
-            )
+            if not all(map(is_, map(call, self._probes), self._answers)):
+                return False
+            return not self._views or all(map(is_, chain.from_iterable(self._views), self._items))
         except Exception:  # something is gone, or is being changed
             return False
 
@@ -58,13 +58,15 @@ class Watch:
         """Watch a container's items, and return a copy that other threads cannot change."""
         items = list(view)
         if type(view) is list and len(items) > _LONG and set(map(type, items)) in _FLAT:
-            self.probe(operator.eq, view, items)  # ten times quicker
+            self.probe(eq, view, items)  # ten times quicker
         else:
             self._views += (view, _END)
             self._items += (*items, ABSENT)
         return items
 
     def pairs(self, mapping: Any) -> dict[Any, Any]:
+        if type(mapping) in (dict, OrderedDict) and not mapping:  # as most of a torch module's are
+            return {} if self.probe(not_, mapping) else self.pairs(mapping)
         return dict(zip(self.items(mapping.keys()), self.items(mapping.values()), strict=False))
 
     def mark(self) -> tuple[int, int, int]:

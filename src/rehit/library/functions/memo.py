@@ -87,16 +87,31 @@ class Memo:
         key = self._key((identity + self._arguments.digest(named, seen)).encode())
         return Invocation(args, kwargs, named, seen, key, started)
 
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], missed: Callable[[Invocation], Any]) -> Any:
+        """The stored result, or what `missed` gives. A simple call's hit skips what only a miss needs."""
+        started = time.perf_counter()
+        if (digest := self._arguments.quick_digest(args, kwargs)) is None:
+            call = self.prepare(args, kwargs)
+            result = self.served(call, self.section.get(call.key))
+            return missed(call) if result is MISSING else result
+        entry = self.section.get(self._key((self.identity.current().digest + digest).encode()))
+        result = self._result(entry, started, "exact")
+        return missed(self.prepare(args, kwargs)) if result is MISSING else result
+
     def served(self, call: Invocation, entry: Entry | None, match: str = "exact") -> Any:
         """The entry's result, counted as a hit; or MISSING."""
+        if (result := self._result(entry, call.started, match)) is not MISSING:
+            call.entry = entry
+        return result
+
+    def _result(self, entry: Entry | None, started: float, match: str) -> Any:
         if entry is None:
             return MISSING
         if (result := self.codec.decode(entry.value)) is MISSING and entry.value[:1] in _STREAMS:
             result = streams.replayed(self.codec, entry.value)
         if result is not MISSING:
-            call.entry = entry
             meter = self.section.meter
-            meter.hit(time.perf_counter() - call.started, match)
+            meter.hit(time.perf_counter() - started, match)
             meter.saved(entry.seconds)
         return result
 

@@ -44,14 +44,10 @@ class SyncMemo(Memo):
     """Memoises a plain function or a generator function."""
 
     def wrapper(self) -> Callable[..., Any]:
-        function, prepare, served, get = self.function, self.prepare, self.served, self.section.get
+        function, call, missed = self.function, self.call, self.missed
 
         def memoized(*args: Any, **kwargs: Any) -> Any:
-            if is_disabled():
-                return function(*args, **kwargs)
-            call = prepare(args, kwargs)
-            result = served(call, get(call.key))
-            return self.missed(call) if result is MISSING else result
+            return function(*args, **kwargs) if is_disabled() else call(args, kwargs, missed)
 
         # Frameworks ask whether a function is a generator function.
         def generating(*args: Any, **kwargs: Any) -> Any:
