@@ -18,6 +18,7 @@ from tests.protocols.support import (
     output_message,
     output_text,
     parse,
+    read,
     response_reply,
     stream,
 )
@@ -151,6 +152,13 @@ async def test_a_refusal_of_the_usage_option_is_not_the_clients_problem(openai_r
     openai_rig.provider.script.append(Scripted({"error": {"message": "Unknown: stream_options"}}, 400))
     await openai_rig.ask(stream=True)
     assert openai_rig.reply.status == 200 and "stream_options" not in openai_rig.provider.calls[1].json
+
+
+def test_mistrals_thinking_does_not_hide_its_answer():
+    thinking = chunk({"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}]})
+    said, ending = [chunk({"content": piece}) for piece in ("Ye", "s")], (chunk({}, "stop"), "[DONE]")
+    assert api_named("chat").answer_text(read("chat", stream(thinking, *said, *ending))) == "Yes"
+    assert read("chat", stream(chunk({"content": ""}), thinking, *ending)).reason == "empty"
 
 
 async def test_llama_cpps_native_stream_is_delivered(rig):

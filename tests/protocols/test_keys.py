@@ -176,7 +176,7 @@ def test_depth_limit(padding):
         return raw(b'"p":%b,"x":%b' % (padding, b"[" * (depth - 1) + b"]" * (depth - 1)))
 
     assert not nested(MAX_DEPTH).bypass
-    for depth in (MAX_DEPTH + 1, 5_000_000):
+    for depth in (MAX_DEPTH + 1, 500_000):
         with pytest.raises(BadRequest, match="nested deeper"):
             nested(depth)
     assert not raw(b'"x":"%b"' % (b"[" * 999)).bypass

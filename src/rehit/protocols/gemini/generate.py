@@ -82,7 +82,7 @@ class GeminiApi(GoogleApi, TextApi):
         if isinstance(answer, Unstorable) or answer.form == PLAIN:
             return answer
         if streams.is_array(body):
-            return replace(answer, form=_ARRAY, content_type=JSON_TYPE)
+            return replace(answer, form=_ARRAY, content_type=content_type or JSON_TYPE)
         return replace(answer, form=STREAM)
 
     def usage(self, counts: Any) -> Usage | None:

@@ -43,7 +43,12 @@ class ChatApi(ChoicesApi):
 
     def _is_empty(self, choice: dict[str, Any]) -> bool:
         message = choice.get("message") or {}
-        return is_blank(message.get("content")) and not any(map(message.get, _SUBSTANCE))
+        content = message.get("content")
+        if type(content) is list:
+            content = text_of(content).strip() or [
+                p for p in content if p["type"] not in ("text", "thinking")
+            ]
+        return is_blank(content) and not any(map(message.get, _SUBSTANCE))
 
     def _pieces(self, choice: dict[str, Any]) -> list[dict[str, Any]] | None:
         delta = dict(choice.pop("message"))

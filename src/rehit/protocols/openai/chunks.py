@@ -64,6 +64,9 @@ class _Folder:
         for name, value in delta.items():
             if value is None:
                 message.setdefault(name, None)
+            elif name == "content" and list in (type(value), type(message.get(name))):
+                self.is_whole = False
+                message[name] = _with_parts(message.get(name), value)
             elif name in _TEXTS and type(value) is str and type(message.get(name)) is not list:
                 _append(message, name, value)
             elif name == "tool_calls":
@@ -185,6 +188,17 @@ def _append(owner: dict[str, Any], name: str, text: str) -> None:
     if owner.get(name) is None:
         owner[name] = _Pieces()
     owner[name].append(text)
+
+
+def _with_parts(held: Any, piece: Any) -> list[dict[str, Any]]:
+    """Mistral streams its thinking as lists of parts, and then its answer as strings."""
+    parts = held if type(held) is list else [{"type": "text", "text": _Pieces(held or ())}]
+    for part in piece if type(piece) is list else [{"type": "text", "text": piece}]:
+        if part.get("type") == "text":
+            parts[0]["text"].append(part["text"])
+        else:
+            parts.append(part)
+    return parts
 
 
 def _extend(owner: dict[str, Any], name: str, rows: Any) -> None:
