@@ -7,14 +7,15 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.engine import attention, quality, speed
-from benchmarks.engine.common import FOLDER, MODEL, THREADS, llama_cpp
+from benchmarks.engine import attention, drafting, quality, speed, starts
+from benchmarks.engine.common import FOLDER, MODEL, THREADS
+from benchmarks.engine.llama import llama_cpp, working_build
 from benchmarks.report import table, verdict, write_section
 
 
 def version() -> str:
     with llama_cpp() as call:
-        return call("version")
+        return f"{call('version')} {working_build()[0]}"
 
 
 PARTS = {
@@ -22,6 +23,7 @@ PARTS = {
     for part in (
         *(version, quality.divergence, quality.recall, quality.memory),
         *(speed.decode, speed.batch, speed.prefill, speed.first_token, speed.uncached, attention.attention),
+        *(speed.large, drafting.drafting, starts.starts),
     )
 }
 
@@ -47,11 +49,12 @@ def _speed_table(found: dict[str, Any]) -> str:
 
     comparisons = [
         ("Decode, batch 1", "decode", "rehit", "transformers", rate(1), 6),
-        ("Decode, batch 1", "decode", "rehit", "llama.cpp f16", rate(1), 1.5),
+        ("Decode, batch 1", "decode", "rehit", "llama.cpp f16", rate(1), 1.8),
+        ("Decode, batch 1, 1.7B model", "large", "rehit", "llama.cpp f16", rate(1), 1.3),
         ("Decode, batch 8 at depth 2,000", "batch", "rehit", "transformers", rate(8), 15),
-        ("Decode, batch 8 at depth 2,000", "batch", "rehit", "llama.cpp f16", rate(8), 3),
-        ("Decode, batch 1, int8 weights", "decode", "rehit int8", "llama.cpp Q8_0", rate(1), 1.5),
-        ("Prefill, 2,000 tokens", "prefill", "rehit", "llama.cpp f16", duration, 1.5),
+        ("Decode, batch 8 at depth 2,000", "batch", "rehit", "llama.cpp f16", rate(8), 3.5),
+        ("Decode, batch 1, int8 weights", "decode", "rehit int8", "llama.cpp Q8_0", rate(1), 1.8),
+        ("Prefill, 2,000 tokens", "prefill", "rehit", "llama.cpp f16", duration, 3),
         ("First token, prefix in memory", "first_token", "memory", "cold", duration, 20),
         ("First token, prefix on disk", "first_token", "disk", "cold", duration, 15),
         ("int4 attention, a layer at 8,192 tokens", "attention", "4-bit", "SDPA", duration, 6),
@@ -73,6 +76,22 @@ def _speed_table(found: dict[str, Any]) -> str:
     return table(("", "rehit", "Against", "Ratio", "Target"), rows)
 
 
+def _drafting_table(found: dict[str, Any]) -> str:
+    rows = []
+    for (task, rates), target in zip(found["drafting"].items(), (3, 1.5, 0.97), strict=True):
+        own, ratio = rates["rehit, drafting"], rates["rehit, drafting"] / rates["rehit"]
+        peer = rates["llama.cpp, look-up"]
+        rows.append(
+            (
+                task.capitalize(),
+                f"{own:.0f} tokens/s, {ratio:.2f} ×",
+                f"{peer:.0f} tokens/s, {peer / rates['llama.cpp']:.2f} ×",
+                f"{target} ×, {verdict(ratio >= target)}",
+            )
+        )
+    return table(("Drafting, 360M model", "rehit", "llama.cpp f16 with prompt look-up", "Target"), rows)
+
+
 def _quality_table(found: dict[str, Any]) -> str:
     kl, targets = found["divergence"], {"default": 1e-4, "--kv int4": 0.005}
     rows = []
@@ -86,7 +105,18 @@ def _quality_table(found: dict[str, Any]) -> str:
 def _markdown(found: dict[str, Any]) -> str:
     sizes, recall, uncached = found["memory"], found["recall"], found["uncached"]
     shrink, wasted = sizes["auto"] / sizes["int4"], sizes.get("wasted")
+    first, second, peak = (found["starts"][name] for name in ("first", "second", "peak"))
     facts = [
+        (
+            "First and second start, 1.7B model",
+            f"{first:.1f} s, {second:.1f} s: {second / first:.2f} ×",
+            f"at most 0.2 ×, {verdict(second <= 0.2 * first)}",
+        ),
+        (
+            "Peak memory of either start",
+            f"{peak:.2f} × the checkpoint",
+            f"at most 1.3 ×, {verdict(peak <= 1.3)}",
+        ),
         (
             "Bytes a token at 8,000 tokens: 16-bit / int8 / int4",
             " / ".join(f"{sizes[kv]:,.0f}" for kv in ("auto", "int8", "int4")),
@@ -108,11 +138,16 @@ def _markdown(found: dict[str, Any]) -> str:
 {_speed_table(found)}
 
 Contenders take turns, and each figure is the best of three to seven rounds. rehit is timed through
-`Engine.generate`, with its scheduler and greedy sampling. llama.cpp is built from the source of
-llama-cpp-python {found["version"]} for this CPU and called through its C API, with the faster of flash and plain
+`Engine.generate`, with its scheduler, greedy sampling and no drafts. llama.cpp is built from the source of
+llama-cpp-python {found["version"]}, and called through its C API, with the faster of flash and plain
 attention. transformers has the faster of fp32 and bf16, and torch's SDPA the fastest of those and fp16.
 A first token follows a 2,000-token prefix and 16 new tokens; "on disk" is a new engine over a SQLite store
 whose file the system still caches. Attention is timed over all 30 layers, each with its own keys and values.
+
+{_drafting_table(found)}
+
+Each ratio is to the same engine without drafts, over ten greedy answers of up to {drafting.MAX_TOKENS} tokens, after the prefill.
+No earlier answer is there to draft from. The peer's drafts are llama-cpp-python's `LlamaPromptLookupDecoding`, with its defaults.
 
 {_quality_table(found)}
 
@@ -121,6 +156,7 @@ rehit decodes them as a batch, a token at a time.
 
 {table(("", "Figure", "Target"), facts)}
 
+A start is a new process, up to its first token. The first also compiles the kernels and packs the weights.
 Five numeric codes are hidden at even depths. Waste is the share of held token slots that are empty, over every
 step of the first 5,000 requests of the Azure conversation trace (Microsoft, CC BY 4.0).
 """

@@ -10,12 +10,13 @@ from pathlib import Path
 import gguf
 import llama_cpp as llama
 import numpy as np
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 THREADS = int(sys.argv[1])
 
 
-def convert(folder, half_path, q8_path):
-    """A Llama checkpoint in bfloat16 as GGUF files. They have no tokenizer: the benchmark sends token ids."""
+def convert(folder, half_path):
+    """A Llama checkpoint in bfloat16 as a GGUF file. It has no tokenizer: the benchmark sends token ids."""
     config = json.loads((Path(folder) / "config.json").read_text())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(half_path, "llama")
@@ -39,6 +40,9 @@ def convert(folder, half_path, q8_path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def quantise(half_path, q8_path):
     parameters = llama.llama_model_quantize_default_params()
     parameters.ftype = llama.LLAMA_FTYPE_MOSTLY_Q8_0
     assert not llama.llama_model_quantize(half_path.encode(), q8_path.encode(), ctypes.byref(parameters))
@@ -114,6 +118,24 @@ def prefill(path, flash, prompt):
     context, started = _context(path, flash, 1, "prefill"), time.perf_counter()
     context.prefill(prompt)
     return time.perf_counter() - started
+
+
+def generate(path, prompt, max_tokens, end_ids, looks_up):
+    """Greedy decoding, with or without llama-cpp-python's prompt look-up. Returns the steps' tokens and seconds."""
+    context, look_up = _context(path, True, 1, "prefill"), LlamaPromptLookupDecoding()
+    text = [*prompt, int(context.prefill(prompt).argmax())]
+    started = time.perf_counter()
+    while len(text) < len(prompt) + max_tokens and text[-1] not in end_ids:
+        draft = look_up(np.array(text, np.intc)).tolist() if looks_up else []
+        rows = [(token, len(text) - 1 + index, 0) for index, token in enumerate([text[-1], *draft])]
+        for picked, drafted in zip(
+            context.run(rows, len(rows)).argmax(1).tolist(), [*draft, None], strict=True
+        ):
+            text.append(picked)
+            if picked != drafted or picked in end_ids:
+                break
+        llama.llama_memory_seq_rm(context.memory, 0, len(text) - 1, -1)
+    return len(text) - len(prompt) - 1, time.perf_counter() - started
 
 
 def save_logits(path, token_ids, num_scored, destination):

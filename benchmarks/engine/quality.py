@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.engine.common import FOLDER, HALF, MODEL, Q8, THREADS, llama_cpp, passage, transformers_model
+from benchmarks.engine.common import FOLDER, MODEL, THREADS, passage, transformers_model
+from benchmarks.engine.llama import gguf, llama_cpp
 from benchmarks.report import DATA
 from rehit.core.entry import Scope
 from rehit.engine.options import EngineOptions
@@ -45,7 +46,7 @@ def divergence() -> dict[str, float]:
         found[f"{name}, warm"] = _divergence(runtime, texts, truth)
         runtime.close()
     with llama_cpp() as call:
-        for name, path in (("llama.cpp f16", HALF), ("llama.cpp Q8_0", Q8)):
+        for name, path in (("llama.cpp f16", gguf(call)), ("llama.cpp Q8_0", gguf(call, "q8_0"))):
             logits, file = [], FOLDER / "logits.npy"
             for text in texts:
                 call("save_logits", path, text[:-1], _SCORED, str(file))

@@ -8,24 +8,23 @@ from functools import partial
 from typing import Any
 
 from benchmarks.engine.common import (
-    HALF,
+    LARGE_MODEL,
     MODEL,
-    Q8,
     THREADS,
     best_of,
-    llama_cpp,
     passage,
     seconds_of,
     transformers_model,
 )
+from benchmarks.engine.llama import gguf, llama_cpp
 from rehit.engine import Engine
 
 DEPTH = 2000
 _tenants = map(str, itertools.count())  # a new tenant starts cold
 
 
-def _engine(**options: Any) -> Engine:
-    return Engine(MODEL, threads=THREADS, **options)
+def _engine(model: str = MODEL, **options: Any) -> Engine:
+    return Engine(model, threads=THREADS, draft=False, **options)
 
 
 def _engine_steps(engine: Engine, prompts: list[list[int]], num_steps: int) -> Callable[[], float]:
@@ -37,7 +36,7 @@ def _llama_steps(call: Any, path: str, prompt: list[int], batch: int, num_steps:
     def step(flash: bool) -> float:
         return call("decode", path, flash, prompt, batch, num_steps) / num_steps
 
-    name = "llama.cpp f16" if path == HALF else "llama.cpp Q8_0"
+    name = "llama.cpp f16" if path.endswith("f16.gguf") else "llama.cpp Q8_0"
     return {f"{name}/flash": partial(step, True), f"{name}/plain": partial(step, False)}
 
 
@@ -75,12 +74,20 @@ def decode() -> dict[str, float]:
     with llama_cpp() as call, _engine() as unchanged, _engine(weights="int8") as int8:
         contenders = {
             "rehit": _engine_steps(unchanged, [prompt], 64),
-            **_llama_steps(call, HALF, prompt, 1, 64),
+            **_llama_steps(call, gguf(call), prompt, 1, 64),
             "rehit int8": _engine_steps(int8, [prompt], 64),
-            **_llama_steps(call, Q8, prompt, 1, 64),
+            **_llama_steps(call, gguf(call, "q8_0"), prompt, 1, 64),
             **_transformers_steps(prompt, 1, 16),
         }
         return _fastest_variants(best_of(5, contenders))
+
+
+def large() -> dict[str, float]:
+    """Seconds a step of the 1.7B model."""
+    prompt = passage(32)
+    with llama_cpp() as call, _engine(LARGE_MODEL) as engine:
+        peer = _llama_steps(call, gguf(call, model=LARGE_MODEL), prompt, 1, 16)
+        return _fastest_variants(best_of(3, {"rehit": _engine_steps(engine, [prompt], 16), **peer}))
 
 
 def batch() -> dict[str, float]:
@@ -89,7 +96,7 @@ def batch() -> dict[str, float]:
     with llama_cpp() as call, _engine() as engine:
         contenders = {
             "rehit": _engine_steps(engine, prompts, 32),
-            **_llama_steps(call, HALF, prompts[0], 8, 16),
+            **_llama_steps(call, gguf(call), prompts[0], 8, 16),
             **_transformers_steps(prompts[0], 8, 3),
         }
         return _fastest_variants(best_of(3, contenders))
@@ -100,8 +107,8 @@ def prefill() -> dict[str, float]:
     with llama_cpp() as call, _engine() as engine:
         contenders = {
             "rehit": lambda: seconds_of(engine.generate, prompt, 1, tenant=next(_tenants)),
-            "llama.cpp f16/flash": partial(call, "prefill", HALF, True, prompt),
-            "llama.cpp f16/plain": partial(call, "prefill", HALF, False, prompt),
+            "llama.cpp f16/flash": partial(call, "prefill", gguf(call), True, prompt),
+            "llama.cpp f16/plain": partial(call, "prefill", gguf(call), False, prompt),
         }
         return _fastest_variants(best_of(3, contenders))
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from rehit.core.entry import Layer, Scope, Selector
-from rehit.engine.chat.grammar import Constraint, Schema
 from rehit.engine.costs import StepCosts
 from rehit.engine.drafting.drafter import Drafter
+from rehit.engine.text.grammar import Constraint, Schema
 from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 from tests.engine.models import Job, run, run_all, tokens

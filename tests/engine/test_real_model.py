@@ -4,8 +4,8 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from rehit.engine.chat.template import Chat
 from rehit.engine.options import DEFAULT_MODEL
+from rehit.engine.text.template import Chat
 from tests.engine.models import Job, load_truth, mean_kl, run, run_all, true_logits
 
 PROSE = " ".join((topics["execmodel"] + topics["compound"]).split())[:15_000]

@@ -46,7 +46,7 @@ def check_pages(runtime):
 
 
 def test_a_long_prompt_is_prefilled_in_chunks_between_decodes(open_runtime):
-    runtime = open_runtime(prefill_chunk=64)
+    runtime = open_runtime(prefill_chunk=64, draft=False)
     Job(runtime, tokens(5), max_tokens=6)
     runtime.scheduler.step()
     steps = count_computed(runtime)
@@ -75,7 +75,7 @@ def test_no_more_than_max_batch_run_at_once(open_runtime):
 
 @pytest.mark.parametrize("may_store", [True, False])
 def test_choices_share_the_prompt_and_copy_on_write(may_store, open_runtime, tiny_truth):
-    runtime = open_runtime()
+    runtime = open_runtime(draft=False)
     job = Job(runtime, tokens(70), Scope(may_store=may_store), n=4)
     runtime.scheduler.step()
     assert num_used(runtime.scheduler.pager.pool) == 3

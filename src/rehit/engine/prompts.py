@@ -7,13 +7,13 @@ from contextlib import suppress
 from itertools import accumulate, chain
 
 from rehit.core.errors import InputError, RehitError
-from rehit.engine.chat.template import Chat, Message
 from rehit.engine.documents import Documents
 from rehit.engine.models.config import ModelConfig
 from rehit.engine.pages.index import common_length
 from rehit.engine.sampling import check_number
 from rehit.engine.sequence import Prompt
-from rehit.engine.vocabulary import CUT, Vocabulary
+from rehit.engine.text.template import Chat, Message
+from rehit.engine.text.vocabulary import CUT, Vocabulary
 
 RECOMPUTE = 0.16  # of blended tokens, by default
 

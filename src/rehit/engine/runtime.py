@@ -14,7 +14,7 @@ from rehit.core.units import parse_duration
 from rehit.engine.backends.base import Segment
 from rehit.engine.backends.factory import open_backend
 from rehit.engine.blending import Blender
-from rehit.engine.chat.grammar import GrammarCompiler
+from rehit.engine.costs import StepCosts
 from rehit.engine.documents import Documents
 from rehit.engine.drafting.history import AnswerHistory
 from rehit.engine.hybrid import make_rebuilder
@@ -30,7 +30,8 @@ from rehit.engine.prompts import ContextError, Prompts
 from rehit.engine.sampling import Sampling, model_defaults
 from rehit.engine.scheduler import Scheduler
 from rehit.engine.sequence import Delta, Generation, Prompt, Sequence
-from rehit.engine.vocabulary import Vocabulary
+from rehit.engine.text.grammar import GrammarCompiler
+from rehit.engine.text.vocabulary import Vocabulary
 from rehit.engine.worker import Worker
 from rehit.stores.tiered.store import TieredStore
 
@@ -64,13 +65,14 @@ class Runtime:
         self.backend.forward([Segment([0], 0, 0, [0], wants_logits=True)])
         config, ttl_seconds = checkpoint.config, parse_duration(options.ttl, "ttl")
         memory, rebuilder = self.backend.memory, make_rebuilder(self.backend, config, options, store)
-        offload = None if store is None else Offload(store, memory, rebuilder)
+        costs = StepCosts()
+        offload = None if store is None else Offload(store, memory, costs, rebuilder)
         cache = PrefixCache(memory, offload, model=name, eviction=options.eviction, ttl_seconds=ttl_seconds)
         pager, self.clock = Pager(cache), cache.clock
         meter = (Counters() if store is None else store.counters).meter(Layer.KV)
         blender = Blender(self.backend, pager, config, options.prefill_chunk)
         history = AnswerHistory(cache) if options.draft else None
-        self.scheduler = Scheduler(self.backend, pager, options, meter, blender, pruner, history)
+        self.scheduler = Scheduler(self.backend, pager, options, meter, blender, pruner, history, costs)
         obstacle = _reason_not_to_blend(config, options)
         self.prompts = Prompts(
             self.vocabulary, config, pager.pool.max_tokens, self._documents, self._pin, obstacle

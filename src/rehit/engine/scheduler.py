@@ -18,12 +18,12 @@ from rehit.core.errors import InputError
 from rehit.engine.backends.base import Backend, Segment
 from rehit.engine.blending import Blender
 from rehit.engine.costs import StepCosts
-from rehit.engine.drafting.drafter import Drafter
+from rehit.engine.drafting.drafter import MAX_DRAFT
 from rehit.engine.drafting.history import AnswerHistory
 from rehit.engine.options import EngineOptions
 from rehit.engine.pages.layout import PAGE_TOKENS, Array
 from rehit.engine.pages.paging import Pager
-from rehit.engine.pages.table import PageTable, pages_for
+from rehit.engine.pages.table import PageTable
 from rehit.engine.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -43,13 +43,13 @@ class Scheduler:
     _blender: Blender
     _pruner: "Pruner | None"
     _history: AnswerHistory | None  # None turns drafts off
+    costs: StepCosts
 
     def __post_init__(self) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._pinned: PageTable | None = None
         self._is_pool_full = False  # set by a preemption; no sequence is admitted until one finishes
-        self.costs = StepCosts()
 
     @property
     def has_work(self) -> bool:
@@ -124,16 +124,12 @@ class Scheduler:
 
     def _draft(self, sequence: Sequence, batch_size: int) -> list[int]:
         """Draft for a decoding sequence, as far as there are pages without a preemption."""
-        generation, table = sequence.generation, sequence.table
+        table = sequence.table
         if self._history is None or not sequence.is_decoding:
             return []
-        if sequence.drafter is None:
-            sequence.drafter = Drafter(sequence.token_ids, sequence.num_prompt, generation.prompt.prediction)
-        limit = generation.max_tokens - sequence.num_generated - 1
-        if self.pager.pool.packs:  # filling a page quantises an older one, which later tokens must see
-            limit = min(limit, ~table.length % PAGE_TOKENS)
-        history, row_cost = self._history.text_for(generation.origin), self.costs.row_cost(batch_size)
-        draft = sequence.drafter.draft(history, sequence.grammar, limit, row_cost)
+        # Filling a page quantises an older one, which the tokens after that page must see.
+        limit = ~table.length % PAGE_TOKENS if self.pager.pool.packs else MAX_DRAFT
+        draft = sequence.draft(self._history.text_for(table.origin), limit, self.costs.row_cost(batch_size))
         return draft and draft[: self.pager.reserve(table, 1 + len(draft)) - 1]
 
     def _admit(self) -> bool:
@@ -141,7 +137,8 @@ class Scheduler:
             return False
         sequence = self.waiting[0]
         generation, table = sequence.generation, sequence.table
-        if self.running and not self._can_admit(sequence):
+        others = [each.table for each in self.running]
+        if others and (self._is_pool_full or not self.pager.can_admit(table, others)):
             return False
         if generation.pins:
             self._unpin()
@@ -157,25 +154,6 @@ class Scheduler:
         if generation.cached_tokens is None:
             generation.cached_tokens = table.length
         return True
-
-    def _can_admit(self, sequence: Sequence) -> bool:
-        if self._is_pool_full:
-            return False
-        table = sequence.table
-        num_found, num_needed = self.pager.estimate_pages(table)
-        promised = sum(
-            pages_for(each.table.length + each.num_pending) - len(each.table.pages) for each in self.running
-        )
-        if num_needed + promised > self.pager.pool.num_available:
-            return False
-        # Wait for a page that another sequence is about to compute, rather than compute it twice.
-        end = (num_found + 1) * PAGE_TOKENS
-        return len(table.token_ids) < end or not any(
-            other.table.position < end <= len(other.token_ids)
-            and other.table.origin.scope.may_store
-            and other.table.key(num_found) == table.key(num_found)
-            for other in self.running
-        )
 
     def _make_room(self, sequence: Sequence, wanted: int) -> int:
         """Reserve pages, preempting newer sequences. Returns the tokens that fit, or 0 if preempted."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from rehit.engine.chat.grammar import Grammar
-from rehit.engine.detokenizer import Detokenizer
 from rehit.engine.drafting.drafter import Drafter
 from rehit.engine.pages.layout import Array
 from rehit.engine.pages.table import Origin, PageTable
 from rehit.engine.sampling import Logprobs, Sampler, Sampling, logprobs_of
-from rehit.engine.vocabulary import Vocabulary
+from rehit.engine.text.detokenizer import Detokenizer
+from rehit.engine.text.grammar import Grammar
+from rehit.engine.text.vocabulary import Vocabulary
 
 _LEAD_IN = 4  # tokens of a plain prompt that its continuation is decoded after
 
@@ -61,7 +61,6 @@ class Sequence:
     choice: int = 0
     queries: list[Array] = field(default_factory=list)  # of the prompt's last tokens, for pruning
     blending: Generator[bool, None, None] | None = None  # blending steps left before normal prefill
-    drafter: Drafter | None = None
 
     def __post_init__(self) -> None:
         prompt, sampling = self.generation.prompt, self.generation.sampling
@@ -69,6 +68,7 @@ class Sequence:
         self.num_prompt = len(prompt.token_ids)
         self._sampler = Sampler(sampling, self.choice, prompt.token_ids)
         self.grammar = prompt.grammar and prompt.grammar.copy()
+        self._drafter: Drafter | None = None
         lead_in = [] if prompt.is_chat else prompt.token_ids[-_LEAD_IN:]
         # The only special tokens that a grammar allows are those that mark tool calls.
         decode = partial(self.vocabulary.decode, skips_special=self.grammar is None)
@@ -87,11 +87,17 @@ class Sequence:
     def is_decoding(self) -> bool:
         return self.num_generated > 0 and self.num_pending == 1
 
+    def draft(self, history: str, limit: int, row_cost: float) -> list[int]:
+        if self._drafter is None:
+            self._drafter = Drafter(self.token_ids, self.num_prompt, self.generation.prompt.prediction)
+        room = self.generation.max_tokens - self.num_generated - 1
+        return self._drafter.draft(history, self.grammar, min(limit, room), row_cost)
+
     def extend(self, logits: Array) -> Delta:
         sampling = self.generation.sampling
         if not self.generation.max_tokens:
             return Delta(self.choice, [], "", None, "length")
-        token = self._sampler.pick(logits, self.grammar and self.grammar.mask(len(logits)))
+        token = self._sampler.pick(logits, self.grammar.mask(len(logits)) if self.grammar else None)
         self.token_ids.append(token)
         has_ended = token in self.vocabulary.end_ids and (bool(self.grammar) or not sampling.ignore_eos)
         shown = [] if has_ended else [token]

@@ -88,7 +88,7 @@ Engine({str(tiny)!r}, {kv!r}, {str(tmp_path)!r}, threads=1).generate({tokens(200
 """
     open_engine(kv=kv)  # so that the other process need not compile too
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONHASHSEED": "7"})
-    engine = open_engine(kv=kv, store=tmp_path)
+    engine = open_engine(kv=kv, store=tmp_path, draft=False)
     steps = count_computed(engine._runtime)
     warm = engine.generate(tokens(200), 4, ignore_eos=True)
     assert (warm.cached_tokens, steps) == (192, [[8], [1], [1], [1]])

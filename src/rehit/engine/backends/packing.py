@@ -112,7 +112,9 @@ def _twelve_bits(weight: Array) -> tuple[Array, Array]:
 
 def _in_lines(codes: Array, pair: type) -> Array:
     """[output, input] as [tile, line, code]. `pair` is an integer type as wide as two codes."""
-    pairs = np.ascontiguousarray(codes).view(pair).reshape(-1, LANES, codes.shape[1] // 2).swapaxes(1, 2)
+    pairs: Array = (
+        np.ascontiguousarray(codes).view(pair).reshape(-1, LANES, codes.shape[1] // 2).swapaxes(1, 2)
+    )
     return np.ascontiguousarray(pairs).view(codes.dtype).reshape(len(pairs), -1, LINE_INPUTS * LANES)
 
 

@@ -9,7 +9,7 @@ Tokens are held as strings, one character each, so that `str.rfind` does the sea
 from bisect import bisect_right
 from collections.abc import Iterable
 
-from rehit.engine.chat.grammar import Grammar
+from rehit.engine.text.grammar import Grammar
 
 MAX_DRAFT = 23
 
@@ -39,9 +39,8 @@ class Drafter:
     def draft(self, history: str, grammar: Grammar | None, limit: int, row_cost: float) -> list[int]:
         """Up to `limit` tokens that are worth scoring, if each adds `row_cost` to a step that costs 1."""
         self._learn()
-        limit = min(limit, MAX_DRAFT)
         if grammar and (forced := grammar.forced_tokens()):
-            return forced[:limit]
+            return forced[: min(limit, MAX_DRAFT)]
         self._matched, self._guess = max(
             (_continuation(self._text, source) for source in (self._prediction, self._text, history)),
             key=lambda found: found[0],

@@ -47,7 +47,7 @@ class AnswerHistory:
         purges = (selector for when, selector in self._cache.purges if when > origin.began_at)
         if not origin.scope.may_store or any(_takes(selector, label) for selector in purges):
             return
-        answers = self._answers[_owner(origin)] = self._answers.pop(_owner(origin), None) or _Answers()
+        answers = self._answers[_owner(origin)] = self._answers.pop(_owner(origin), _Answers())
         text = as_text(token_ids[max(num_prompt - _LEAD_IN, 0) :])
         answers.parts.append((label, text))
         excess = len(answers.text) + len(text) - _MAX_OWNER_TOKENS

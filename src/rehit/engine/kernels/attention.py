@@ -20,6 +20,7 @@ from rehit.engine.kernels.vector import LANES, height, keep_lanes, largest, maxi
 SPAN = 8  # pages scored at a time
 KEYS, VALUES = 0, 1
 
+_PAGES_AHEAD = 2  # to prefetch
 _HIDDEN = -3e38  # the score of a key that may not be seen
 _FLOOR = -1e30  # where a running maximum starts: far above _HIDDEN, far below any score
 
@@ -120,19 +121,20 @@ def _weigh(
 def _multiply(
     empty: Any, row: int, out: Any, x: Any, pages: Pages, slots: Any, keys: int, side: int, ranges: Any
 ) -> Any:
-    """`scores = queries @ keys`, or `sums += weights @ values`, over the first span of `slots`.
-
-    The pass over keys prefetches the same pages' values. The pass over values prefetches the next keys.
-    """
+    """`scores = queries @ keys`, or `sums += weights @ values`, over the first span of `slots`."""
     num_pages, per_head = min(len(slots), SPAN), pages.tiles_per_head
     num_outputs, num_inputs = (num_pages, per_head) if side == KEYS else (per_head, num_pages)
     for output in range(num_outputs):
         sums = empty if side == KEYS else load_rows(out, (row, output * LANES), empty)
         for input_ in range(num_inputs):
             page, tile = (output, keys + input_) if side == KEYS else (input_, keys + output)
-            later_page = page if side == KEYS else min(page + SPAN, len(slots) - 1)
-            here = (slots[page], tile + side * per_head)
-            later = (slots[later_page], tile + (1 - side) * per_head)
+            later_page, later_side = page + _PAGES_AHEAD, side
+            if later_page >= num_pages:  # this span's values follow its keys, and then come the next keys
+                later_page, later_side = min(later_page - num_pages + side * SPAN, len(slots) - 1), 1 - side
+            here, later = (
+                (slots[page], tile + side * per_head),
+                (slots[later_page], tile + later_side * per_head),
+            )
             sums = _add_tile(sums, x, (row, input_ * LANES), pages, pages.codes, here, later, ranges)
         store(out, (row, output * LANES), sums)
     return height(empty)

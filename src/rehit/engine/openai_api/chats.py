@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from rehit.core.errors import InputError
-from rehit.engine.chat.grammar import Constraint, Schema
-from rehit.engine.chat.template import Chat, Message, call_id
+from rehit.engine.text.grammar import Constraint, Schema
+from rehit.engine.text.template import Chat, Message, call_id
 
 _MAX_TOOLS = 128
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rehit.engine.chat.calls import CallDelta, CallParser
 from rehit.engine.openai_api.requests import CompletionRequest
 from rehit.engine.sequence import Delta, Generation
-from rehit.engine.vocabulary import Vocabulary
+from rehit.engine.text.calls import CallDelta, CallParser
+from rehit.engine.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 

@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from rehit.core.errors import InputError
-from rehit.engine.chat.grammar import Constraint
-from rehit.engine.chat.template import Chat
 from rehit.engine.openai_api.chats import read_chat, text_parts
 from rehit.engine.prompts import RECOMPUTE
 from rehit.engine.sampling import MAX_CHOICES, Sampling, check_number
+from rehit.engine.text.grammar import Constraint
+from rehit.engine.text.template import Chat
 from rehit.protocols.openai.provider import HARMLESS_FIELDS
 
 _AS_GIVEN = (

@@ -17,13 +17,23 @@ class Pager:
         self.cache = cache
         self.pool = cache.pool
 
-    def estimate_pages(self, table: PageTable) -> tuple[int, int]:
-        """The number of the table's leading pages that are cached, and of the slots that it needs."""
+    def can_admit(self, table: PageTable, running: list[PageTable]) -> bool:
+        """Whether a new table fits beside the running ones, and has no reason to wait for them."""
         found = shared = 0
         while found < len(table.token_ids) // PAGE_TOKENS and (page := self.cache.peek(table.key(found))):
             found += 1
             shared += page.refs > 0
-        return found, pages_for(len(table.token_ids)) - shared
+        promised = sum(pages_for(len(each.token_ids) - each.num_pruned) - len(each.pages) for each in running)
+        if pages_for(len(table.token_ids)) - shared + promised > self.pool.num_available:
+            return False
+        # Wait for a page that another sequence is about to compute, rather than compute it twice.
+        end = (found + 1) * PAGE_TOKENS
+        return len(table.token_ids) < end or not any(
+            other.position < end <= len(other.token_ids)
+            and other.origin.scope.may_store
+            and other.key(found) == table.key(found)
+            for other in running
+        )
 
     def reuse(self, table: PageTable, stop: int) -> None:
         """Fill an empty table with the longest cached prefix of its first `stop` tokens."""

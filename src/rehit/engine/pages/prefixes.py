@@ -100,9 +100,7 @@ class PrefixCache:
 
     def save_later(self, table: PageTable) -> None:
         if self.offload and table.origin.scope.may_store:
-            for page in table.pages[: table.length // PAGE_TOKENS]:
-                if page.label:
-                    self.offload.schedule(page.label.key, page)
+            self.offload.schedule(table.pages[: table.length // PAGE_TOKENS])
 
     def purge(self, selector: Selector, when: float) -> None:
         """Drop the matching pages. Running requests keep their pages, but cannot publish them."""
@@ -125,8 +123,8 @@ class PrefixCache:
     def _evict(self) -> bool:
         if (key := self._policy.evict()) is None:
             return False
-        if self.offload and self._index.num_tokens(key) == PAGE_TOKENS:
-            self.offload.save(key, self._index.pages[key])
+        if self.offload:
+            self.offload.save_evicted(key, self._index.pages[key])
         self.drop(key)
         return True
 

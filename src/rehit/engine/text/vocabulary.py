@@ -8,8 +8,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from rehit.core.errors import ConfigError, InputError
-from rehit.engine.chat.template import Chat, ChatTemplate
 from rehit.engine.models.checkpoint import Checkpoint, read_json
+from rehit.engine.text.template import Chat, ChatTemplate
 
 # Random markers that survive a chat template, and that a caller cannot forge.
 CUT, _DISGUISE = secrets.token_hex(16), secrets.token_hex(8)
@@ -22,7 +22,7 @@ class Vocabulary:
         self._name, folder = checkpoint.name, checkpoint.folder
         self._path = folder / "tokenizer.json"
         self._tokenizer = self._read_tokenizer() if self._path.is_file() else None
-        ends = checkpoint.generation.get("eos_token_id")
+        ends: Any = checkpoint.generation.get("eos_token_id")
         ends = checkpoint.fields.get("eos_token_id") if ends is None else ends
         self.end_ids: frozenset[int] = frozenset(ends if isinstance(ends, list) else [ends]) - {None}
 
@@ -33,7 +33,7 @@ class Vocabulary:
             if name.endswith("_token") and isinstance(value, str | dict)
         }
         file = folder / "chat_template.jinja"
-        source = file.read_text("utf-8") if file.is_file() else settings.get("chat_template")
+        source: Any = file.read_text("utf-8") if file.is_file() else settings.get("chat_template")
         is_named = isinstance(source, list)
         sources = {each["name"]: each["template"] for each in source} if is_named else {"default": source}
         self.has_template = bool(sources.get("default"))

@@ -11,9 +11,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from rehit.core.errors import InputError
-from rehit.engine.chat.calls import CallFormat
 from rehit.engine.pages.layout import Array
-from rehit.engine.vocabulary import Vocabulary
+from rehit.engine.text.calls import CallFormat
+from rehit.engine.text.vocabulary import Vocabulary
 
 # With free whitespace, a small model can write blank lines until it runs out of tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rehit.engine.chat.template import Chat
-from rehit.engine.detokenizer import Detokenizer
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.sampling import Sampler, Sampling
-from rehit.engine.vocabulary import Vocabulary
+from rehit.engine.text.detokenizer import Detokenizer
+from rehit.engine.text.template import Chat
+from rehit.engine.text.vocabulary import Vocabulary
 from tests.engine.models import END
 
 LOGITS = np.log(np.array([0.1, 0.5, 0.25, 0.15], np.float32))

@@ -11,8 +11,8 @@ from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from rehit.core.errors import ConfigError, InputError
-from rehit.engine.chat.calls import CallFormat, to_json
 from rehit.engine.pages.index import common_length
+from rehit.engine.text.calls import CallFormat, to_json
 
 Message = dict[str, Any]
 

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer
 
-from rehit.engine.chat.calls import CallParser
-from rehit.engine.chat.grammar import Constraint, GrammarCompiler, Schema
-from rehit.engine.chat.template import GENERIC_FORMAT, Chat
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.openai_api.chats import read_chat
-from rehit.engine.vocabulary import Vocabulary
+from rehit.engine.text.calls import CallParser
+from rehit.engine.text.grammar import Constraint, GrammarCompiler, Schema
+from rehit.engine.text.template import GENERIC_FORMAT, Chat
+from rehit.engine.text.vocabulary import Vocabulary
 from tests.engine.models import END, TEMPLATE, edit_json
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from rehit.engine.detokenizer import start_of
+from rehit.engine.text.detokenizer import start_of
 
 
 class CallFormat(NamedTuple):

@@ -1,1 +1,0 @@
-"""Chats: templates, tool calls, and the grammars that hold an answer to JSON."""

@@ -1,0 +1,1 @@
+"""Between text and tokens: the tokenizer, chat templates, tool calls and grammars."""
