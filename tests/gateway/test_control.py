@@ -27,7 +27,7 @@ def test_samples_are_separate_and_stable(gateway, upstream):
     five = [text_of(sample(gateway, number)) for number in range(1, 6)]
     assert len(set(five)) == 5
     assert [text_of(sample(gateway, number)) for number in range(1, 8)] == [*five, "answer 6", "answer 7"]
-    assert text_of(gateway.ask("A", temperature=1)) == five[0]
+    assert text_of(gateway.ask("A", temperature=1)) == "answer 8"
 
 
 def test_samples_sent_at_once_are_not_merged_and_only_the_failed_one_is_retried(gateway, upstream):

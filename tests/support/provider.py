@@ -191,7 +191,8 @@ _ROUTES = {
 class Provider:
     """`script` holds the next replies. Without one, the text is `answer(request)`, or else "answer N"."""
 
-    def __init__(self):
+    def __init__(self, owned_by="openai"):
+        self.owned_by = owned_by
         self.reset()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -205,6 +206,7 @@ class Provider:
         self.version = None  # the model that replies name, if not the one asked for
         self.gate = None  # a threading.Event that every reply waits for
         self.revoked = set()
+        self.accepted = None  # the only keys that work, if not all do
         self.abandoned = 0
         self.sent_bytes = 0
 
@@ -233,6 +235,10 @@ class Provider:
 
     async def _handle(self, request):
         seen = Seen(request.method, request.raw_path, request.headers, await request.read())
+        if seen.path.endswith("/models") and seen.headers.get("user-agent", "").startswith("rehit/"):
+            return web.json_response(
+                {"data": [{"id": "m", "owned_by": self.owned_by}]}
+            )  # a gateway asks who we are
         self.calls.append(seen)
         reply = self.script.popleft() if self.script else self._usual_reply(seen, request.path)
         try:
@@ -243,7 +249,8 @@ class Provider:
             raise
 
     def _usual_reply(self, seen, path):
-        if seen.headers.get("authorization", "").removeprefix("Bearer ") in self.revoked:
+        key = seen.headers.get("authorization", "").removeprefix("Bearer ")
+        if key in self.revoked or (self.accepted is not None and key not in self.accepted):
             return Scripted(
                 {"error": {"message": "This key is revoked", "type": "authentication_error"}}, 401
             )

@@ -119,7 +119,10 @@ async def _try_judge(args: argparse.Namespace, settings: Settings, cases: "list[
         services = Services(settings, store)
         task = progress.add_task("Judging", total=len(cases))
         trial = JudgeTrial(
-            args.judge, args.model or judge_model, call, services if settings.all_services() else None
+            args.judge,
+            args.model or judge_model,
+            call,
+            services.locate(call.request) if settings.all_services() else None,
         )
         try:
             return await trial.run(cases, lambda: progress.advance(task))

@@ -23,7 +23,14 @@ if TYPE_CHECKING:
 
 DEFAULT_CONFIG = "rehit.toml"
 _PREFIX = "setting_"  # keeps a setting apart from a command's own flag of the same name
-_OTHER_VARIABLES = ("REHIT_CONFIG", "REHIT_SECRET", "REHIT_ADMIN_TOKEN", "REHIT_ENCRYPTION_KEY")
+_OTHER_VARIABLES = (
+    "REHIT_CONFIG",
+    "REHIT_SECRET",
+    "REHIT_ADMIN_TOKEN",
+    "REHIT_ENCRYPTION_KEY",
+    "REHIT_RUN_ID",
+    "REHIT_DISABLE",
+)
 
 
 def add_setting_arguments(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:

@@ -20,7 +20,7 @@ from rehit.engine.launch import follow_if_launched
 from rehit.gateway import admin_token
 from rehit.gateway.assembly import dry_run
 from rehit.gateway.server import serve
-from rehit.gateway.services import replica_urls
+from rehit.gateway.services import base_url_hint, replica_urls
 from rehit.settings.gateway import Settings
 from rehit.upstreams.services import service_root
 
@@ -57,15 +57,18 @@ def run(args: argparse.Namespace) -> None:
 def _banner(settings: Settings, url: str, config: str | None) -> str:
     variable = admin_token.VARIABLE
     kept_in = f"${variable}" if os.environ.get(variable) else admin_token.token_file(settings.store)
-    upstreams = [service_root(url) for service in settings.all_services() for url in replica_urls(service)]
-    rows = {
-        "upstream": ", ".join(upstreams),
-        "model": settings.model,
-        "store": store_name(settings.store),
-        "settings": config,
-        "base URL": f"{url}/v1 for OpenAI clients" + (f", {url} for Anthropic's" if upstreams else ""),
-        "dashboard": f"{url}/rehit/ (its token is in {kept_in})",
-    }
+    services = settings.all_services()
+    rows = [
+        ("model", settings.model),
+        ("base URL", f"{url}/v1" if settings.model and not settings.upstream else ""),
+    ]
+    for service in services:
+        rows += [
+            ("upstream", ", ".join(map(service_root, replica_urls(service)))),
+            ("base URL", base_url_hint(service, url)),
+        ]
+    rows += [("store", store_name(settings.store)), ("settings", config or "")]
+    rows.append(("dashboard", f"{url}/rehit/ (its token is in {kept_in})"))
     return "\n".join(
-        [f"rehit is listening on {url}", *(f"  {name:<10} {text}" for name, text in rows.items() if text)]
+        [f"rehit is listening on {url}", *(f"  {name:<10} {text}" for name, text in rows if text)]
     )

@@ -18,10 +18,13 @@ _PREFIX = "rehit1-"
 _ARGUMENT = "rehit_scope"
 
 
-def vllm_fields(secret: bytes, scope: Scope, body: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields to set in a request's `body`. The client's own salt and `vllm_xargs` still apply."""
+def vllm_fields(secret: bytes, scope: Scope, body: Mapping[str, Any], epoch: str = "") -> dict[str, Any]:
+    """The fields to set in a request's `body`. The client's own salt and `vllm_xargs` still apply.
+
+    A new `epoch` gives a new salt, which puts all that vLLM holds for the tenant out of reach.
+    """
     own_salt, own_arguments = repr(body.get("cache_salt") or ""), body.get("vllm_xargs")
-    salt = _PREFIX + fingerprint(secret, "cache salt", scope.tenant, scope.namespace, own_salt)
+    salt = _PREFIX + fingerprint(secret, "cache salt", scope.tenant, scope.namespace, epoch, own_salt)
     text = msgspec.json.encode(scope).decode()
     signed = f"{fingerprint(secret, 'scope', salt, text)} {text}"
     arguments = own_arguments if isinstance(own_arguments, dict) else {}

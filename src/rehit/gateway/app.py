@@ -8,6 +8,7 @@ from rehit.core.units import format_size
 from rehit.gateway.cors import Cors
 from rehit.gateway.http.routes import Handler, Route
 from rehit.gateway.observing import OnEnd, observed
+from rehit.gateway.token_owners import TokenOwners
 from rehit.pipeline.exchange import Continuation, Reply, Request, header_value
 from rehit.pipeline.reply import replies
 from rehit.protocols.base import Api
@@ -28,6 +29,8 @@ class Gateway:
     checks: Sequence[Check]
     observers: Sequence[Callable[[Request], OnEnd]]
     max_body_bytes: int
+    token_owners: TokenOwners | None = None
+    reads_every_body: bool = False  # the model in a body chooses its service, on any route
 
     def __post_init__(self) -> None:
         self._cors = Cors(self.cache)
@@ -46,8 +49,10 @@ class Gateway:
                 return Route(lambda _: refusal)
         api = find_api(head.method, head.path)
         if api is None:
-            return Route(self.cache)
+            return Route(self.cache, self.max_body_bytes) if self.reads_every_body else Route(self.cache)
         handler: Handler = partial(self._within_limit, api)
+        if self.token_owners is not None:
+            handler = self.token_owners.around(handler, head)
         if origin := header_value(head.headers, b"origin"):
             handler = self._cors.around(handler, origin)
         return Route(handler, self.max_body_bytes)

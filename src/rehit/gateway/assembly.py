@@ -21,6 +21,7 @@ from rehit.gateway.http.routes import Handler
 from rehit.gateway.logs import RequestLog
 from rehit.gateway.observing import OnEnd
 from rehit.gateway.services import Services, own_key, replica_urls
+from rehit.gateway.token_owners import TokenOwners
 from rehit.pipeline.exchange import Continuation, Reply, Request
 from rehit.pipeline.pipeline import Pipeline
 from rehit.semantic.factory import open_matcher
@@ -40,7 +41,8 @@ def check(settings: Settings) -> None:
         )
     for service in services:
         replica_urls(service)
-        own_key(service)
+        if not settings.offline:
+            own_key(service)
     for name in ("upstream_key", "service"):
         if getattr(settings, name) and not settings.upstream:
             raise ConfigError(f"--{name.replace('_', '-')} goes with --upstream")
@@ -85,11 +87,8 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Gateway]:
         stack.push_async_callback(pipeline.aclose)
         await matcher.start()
 
-        upstream = services.simplest()
-
         def begin(request: Request) -> Reply | Continuation:
-            request.path = services.full_path(request.path)
-            return pipeline.begin(request, upstream)
+            return pipeline.begin(request, services.locate(request))
 
         handler: Handler = begin
         if settings.record:
@@ -103,8 +102,17 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Gateway]:
             return {**read_stats(store, semantic), "replicas": services.replicas()}
 
         admin = Admin(store, admin_token(settings.store), pipeline, matcher, stats)
+        owners = TokenOwners(store.secret, services.checker_of)
         checks, observers = _checks(settings, pipeline), _observers(settings, stack)
-        yield Gateway(handler, asgi_handler(admin.app()), checks, observers, settings.max_body)
+        yield Gateway(
+            handler,
+            asgi_handler(admin.app()),
+            checks,
+            observers,
+            settings.max_body,
+            owners,
+            services.routes_by_model,
+        )
 
 
 async def dry_run(settings: Settings) -> None:

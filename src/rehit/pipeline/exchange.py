@@ -3,7 +3,7 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import msgspec
 
@@ -59,6 +59,7 @@ class Request(msgspec.Struct):
     headers: Headers
     body: bytes
     rest: AsyncIterator[bytes] | None = None  # in place of `body`, for an upload too large to hold
+    token_owner: str = ""  # whose token the Authorization header holds, once that has been verified
 
     def refreshing(self) -> "Request":
         """The same request, marked so that a cache further upstream does not answer it."""
@@ -111,6 +112,11 @@ class ServiceSelector(ABC):
     @abstractmethod
     def choose(self, request: Request, model: str) -> Upstream:
         """Requests that would share a key get the same upstream. Raises BadRequest if none serves it."""
+
+
+class Selection(NamedTuple):
+    selector: Upstream | ServiceSelector
+    upstream: Upstream
 
 
 def header_value(headers: Headers, name: bytes) -> str:

@@ -11,6 +11,7 @@ from rehit.core.reasons import Reason
 from rehit.pipeline.decide import Bypass, Decision, Forward, Refuse, Serve, ServeAndRefresh, miss
 from rehit.pipeline.exchange import (
     Reply,
+    Selection,
     discard,
 )
 from rehit.pipeline.forward.entry_writer import EntryWriter
@@ -46,13 +47,12 @@ class FullPath:
     _forgone: ForgoneHits
     _shadow: Shadow | None
 
-    async def answer(self, state: RequestState, digest: bytes, was_selected: bool) -> Reply:
+    async def answer(self, state: RequestState, digest: bytes, selection: Selection | None) -> Reply:
         """With a `digest`, the fast path remembers where the request's bytes led."""
         decision, found = await self._find(state)
         request = state.request
         if digest:
-            selected = state.upstream if was_selected else None
-            self._fast_path.remember(digest, request, selected, isinstance(decision, Serve))
+            self._fast_path.remember(digest, request, selection, isinstance(decision, Serve))
         if (
             request.is_sampled
             and request.context.controls.run

@@ -17,6 +17,7 @@ from rehit.pipeline.exchange import (
     RepeatedHeaders,
     Reply,
     Request,
+    Selection,
     ServiceSelector,
     Upstream,
     UpstreamError,
@@ -179,7 +180,8 @@ class Pipeline:
         state = RequestState(keyed, query, call, selected, started)
         if is_per_input:
             return partial(self._per_input.answer, state)
-        return partial(self._full_path.answer, state, digest if is_plain else b"", selected is not upstream)
+        selection = None if selected is upstream else Selection(upstream, selected)
+        return partial(self._full_path.answer, state, digest if is_plain else b"", selection)
 
     async def _answer_large(
         self,

@@ -76,6 +76,8 @@ APIS: list[Api] = [
     ImagesApi(),
 ]
 
+MODEL_LIST_PATH = "/v1/models"
+
 _MODEL_LIST = re.compile(rf"({PATH_PREFIX}|/v1beta)/models(/{PATH_NAME}){{0,2}}|/api/(tags|version)")
 _MAX_REMEMBERED_PATH = 512
 _UNCACHED_ROUTES = ("/models", "/audio")

@@ -20,6 +20,9 @@ class Service(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     upstream: str | tuple[str, ...]  # several URLs are replicas of one service
     name: str = ""
+    prefix: Annotated[str, msgspec.Meta(pattern=r"^(/?(?!rehit(/|$))[\w.-]+(/[\w.-]+)*/?)?$")] = (
+        ""  # takes the requests under it
+    )
     paths: tuple[str, ...] = ("*",)
     models: tuple[str, ...] = ("*",)
     client: Literal["any", "openai", "anthropic"] = "any"  # Anthropic's clients send `anthropic-version`
@@ -31,7 +34,12 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
     """Configures the gateway: the shared cache settings, plus upstreams, access and the server."""
 
     upstream: Annotated[
-        tuple[str, ...], Flag("URL", "the service to cache: a URL, openai or anthropic; repeat for replicas")
+        tuple[str, ...],
+        Flag(
+            "URL",
+            "the service to cache: a URL, or openai, anthropic, gemini, ollama, cohere, "
+            "bedrock or openrouter; repeat for replicas",
+        ),
     ] = ()
     service: Annotated[str, Flag("NAME", "what keys call the upstream (its URL, less /v1)")] = ""
     services: tuple[Service, ...] = ()
@@ -52,10 +60,19 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
         Literal["off", "auto"], Flag("MODE", "auto places the provider's cache breakpoints (off)")
     ] = "off"
     shadow: Annotated[bool, Flag("", "forward everything, and count what would have hit")] = False
+    offline: Annotated[bool, Flag("", "send nothing upstream, and refuse what the cache cannot answer")] = (
+        False
+    )
     record: Annotated[str, Flag("FILE", "log requests for `rehit replay`")] = ""
     tracing: Annotated[bool, Flag("", "send OpenTelemetry spans")] = False
 
-    upstream_key: Annotated[str, Flag("KEY", "the gateway's own key for the upstream, best as env:NAME")] = ""
+    upstream_key: Annotated[
+        str,
+        Flag(
+            "KEY",
+            "the gateway's own key for the upstream, best as env:NAME; aws signs with its AWS credentials",
+        ),
+    ] = ""
     upstream_key_header: Annotated[str, Flag("NAME", "the header that carries it (Authorization)")] = (
         "authorization"
     )

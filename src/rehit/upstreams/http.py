@@ -27,6 +27,7 @@ from rehit.upstreams.services import service_root
 
 _NOT_SENT = HOP_BY_HOP | {b"host", b"content-length", b"accept-encoding", b"expect"}
 _NOT_RELAYED = HOP_BY_HOP | {b"content-length"}
+_GOOGLE_KEY = b"x-goog-api-key"
 _SLICE_BYTES = 1 << 18  # a longer body goes out in slices, so that encrypting it stalls no one
 _HAS_EFFECTS = (Reason.STATEFUL, Reason.HOSTED_TOOL)
 # Servers close idle connections after 2 s or more, and a request can cross that close on the wire.
@@ -116,8 +117,14 @@ class HttpUpstream:
         headers = end_to_end(request.headers, _NOT_SENT - {b"content-length"} if request.rest else _NOT_SENT)
         if self._own_key:
             extra = self._credential_headers
+            own_key = self._own_key
+            if own_key[0] == b"authorization" and any(name == _GOOGLE_KEY for name, _ in headers):
+                own_key = (
+                    _GOOGLE_KEY,
+                    own_key[1].removeprefix(b"Bearer "),
+                )  # there, a bearer is an OAuth token
             headers = [header for header in headers if not names_credential(header[0].decode(), extra)]
-            headers.append(self._own_key)
+            headers.append(own_key)
             query_string, _ = split_query(query_string, extra)
         if not header_value(headers, b"range"):  # a range of a compressed body could not be decoded
             headers.append((b"accept-encoding", b"gzip"))

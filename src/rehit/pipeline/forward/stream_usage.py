@@ -14,9 +14,9 @@ from rehit.protocols.json_text import dumps
 async def send_asking_for_usage(state: RequestState) -> tuple[Reply, StreamFilter | None]:
     """The reply that the client's own request would get, and the filter that holds back the usage, if any."""
     call, upstream = state.call, state.upstream
-    is_own_engine = isinstance(upstream, PagedUpstream)
+    is_known_server = isinstance(upstream, PagedUpstream) or getattr(upstream, "is_inference_server", False)
     asking = state.request.api.usage_request(
-        state.query, upstream.service, call.request.query_string, is_own_engine
+        state.query, upstream.service, call.request.query_string, is_known_server
     )
     if asking is None:
         return await upstream.send(call), None

@@ -6,7 +6,7 @@ from rehit.core.bounded import BoundedMap
 from rehit.core.entry import Entry
 from rehit.core.prices import Usage
 from rehit.pipeline.decide import Serve, decide
-from rehit.pipeline.exchange import Headers, Reply, ServiceSelector, Upstream
+from rehit.pipeline.exchange import Headers, Reply, Selection, ServiceSelector, Upstream
 from rehit.pipeline.lookup.entry_checks import EntryChecks
 from rehit.pipeline.lookup.refresh import Refresher
 from rehit.pipeline.reply import replies
@@ -23,7 +23,7 @@ class _Known(Struct, gc=False):
     """What a request's bytes led to. It holds no prompt and no answer."""
 
     request: KeyedRequest
-    selected: Upstream | None
+    selected: Selection | None
     # These are set by a hit, and hold for as long as the entry has these very `meta` and `tags` objects.
     meta: object = None
     tags: object = None
@@ -55,9 +55,8 @@ class FastPath:
         self._is_hitting = False
 
     def remember(
-        self, digest: bytes, request: KeyedRequest, selected: Upstream | None, was_hit: bool
+        self, digest: bytes, request: KeyedRequest, selected: Selection | None, was_hit: bool
     ) -> None:
-        """`selected` is the upstream that a service selector chose, if there is one."""
         self._is_hitting = was_hit
         self._known[digest] = _Known(request, selected)
 
@@ -66,7 +65,15 @@ class FastPath:
         known = self._known.get(digest)
         if known is None or (entry := self._store.peek(known.request.key)) is None:
             return None
-        if getattr(known.selected or upstream, "service", None) != known.request.service:
+        selection = known.selected
+        if (
+            selection is not None and selection.selector is not upstream
+        ):  # the same bytes under another prefix
+            return None
+        if (
+            getattr(upstream if selection is None else selection.upstream, "service", None)
+            != known.request.service
+        ):
             return None
         return self._hit(known, entry, started)
 

@@ -18,6 +18,7 @@ from rehit.pipeline.request.credentials import (
     Credentials,
     credential_tag,
     header_credentials,
+    is_signature,
     names_credential,
     split_query,
     tenant_of,
@@ -42,9 +43,8 @@ class Context(Struct, frozen=True, kw_only=True):
     scope: Scope
     address: str  # the path, the query and the configured headers: each changes the answer
     unknown_headers: dict[str, str] = {}  # a hash of each other header that is not known to be harmless
-    cookies: dict[
-        str, str
-    ] = {}  # for each cookie among the credentials, the key of `UpstreamCookies`' record
+    cookies: dict[str, str] = {}  # the key of each credential cookie's record in `UpstreamCookies`
+    is_signed: bool = False  # with a signature, which says who is calling only to whoever can verify it
 
     @property
     def full_address(self) -> str:
@@ -77,7 +77,7 @@ class Contexts:
         headers = request.headers
         if upstream_cookies or not isinstance(headers, RepeatedHeaders):
             return self._of(request, api, upstream_cookies)
-        name = (self, api, request.method, request.path, request.query_string)
+        name = (self, api, request.method, request.path, request.query_string, request.token_owner)
         context: Context | None = headers.memo.get(name)
         if context is None:
             context = headers.memo[name] = self._of(request, api, upstream_cookies)
@@ -85,7 +85,7 @@ class Contexts:
 
     def _of(self, request: Request, api: Api | None, upstream_cookies: frozenset[str]) -> Context:
         matters = self._matters[api]
-        pieces = [f"{request.method} {request.path}?{request.query_string}".encode()]
+        pieces = [f"{request.method} {request.path}?{request.query_string} {request.token_owner}".encode()]
         for header in request.headers:
             wanted = matters.get(header[0])
             if wanted is None:
@@ -152,7 +152,12 @@ class Contexts:
         credentials = [pair for pair in self.credentials(request) if pair[0] not in upstream_cookies]
         if api and len(credentials) > _MAX_CREDENTIALS:
             raise BadRequest(f"A request may carry {_MAX_CREDENTIALS} credentials and cookies at most.", 431)
-        account = tenant_of(self._secret, credentials)
+        if owner := request.token_owner:  # no header can have this name
+            account = tenant_of(
+                self._secret, [("token owner", owner), *(c for c in credentials if c[0] != "authorization")]
+            )
+        else:
+            account = tenant_of(self._secret, credentials)
         cookies = [pair for pair in credentials if pair[0].startswith("cookie ")]
         bare_account = (
             tenant_of(self._secret, [pair for pair in credentials if pair not in cookies])
@@ -181,6 +186,7 @@ class Contexts:
                 ttl_seconds=controls.ttl,
             ),
             address="\n".join(lines),
+            is_signed=not owner and any(is_signature(value) for _, value in credentials),
             unknown_headers=self._unknown_headers(headers, api) if api else {},
             cookies={name: cookie_key(self._secret, bare_account, name, value) for name, value in cookies},
         )

@@ -31,6 +31,10 @@ def names_credential(name: str, extra: Collection[str] = ()) -> bool:
     return _SECRET_NAME.search(name) is not None and "idempoten" not in name
 
 
+def is_signature(credential: str) -> bool:
+    return credential.startswith("AWS4-")
+
+
 def split_query(query_string: str, extra: Collection[str] = ()) -> tuple[str, Credentials]:
     """The query string less its credentials, and those credentials."""
     public, credentials = [], []

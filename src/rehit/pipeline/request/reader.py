@@ -104,6 +104,8 @@ class RequestReader:
     def _bypass(self, request: Request, api: Api, context: Context, query: ParsedRequest) -> Reason | None:
         if self.rules and self.rules.exclude(query.body, query.model, request.path, context.scope.namespace):
             return Reason.RULE
+        if context.is_signed:
+            return Reason.CREDENTIAL
         if query.bypass:
             return query.bypass
         if isinstance(api, PerInputApi) and _is_too_large(api, query):

@@ -78,7 +78,12 @@ def _fits(logged: Logged, path: str) -> bool:
 
 
 def explain_miss(
-    missed: Logged, store: TieredStore, options: PipelineOptions, path: str = "", own_key: str = ""
+    missed: Logged,
+    store: TieredStore,
+    options: PipelineOptions,
+    path: str = "",
+    own_key: str = "",
+    own_tenant_only: bool = False,
 ) -> Explanation:
     """A is the missed request, and B the stored one that is nearest to it, other than `own_key`."""
     keyer = Keyer(options, store.secret)
@@ -88,6 +93,8 @@ def explain_miss(
         return Explanation(same_key=False, summary=f"This request is never cached ({one.bypass}).")
     words = _words(one)
     candidates = _stored(store, keyer, one, own_key)
+    if own_tenant_only:
+        candidates = (pair for pair in candidates if pair[0].tenant == missed.tenant)
     nearest = max(candidates, key=lambda pair: _nearness(one, words, *pair), default=None)
     if nearest is None:
         summary = "The store holds no request to compare with: it is empty, or keeps only answers."

@@ -10,7 +10,7 @@ from rehit.core.counters import Counters
 from rehit.core.entry import Scope
 from rehit.core.errors import ConfigError, InputError, RehitError
 from rehit.files.reading import read_rows
-from rehit.pipeline.exchange import Call, Request, ServiceSelector, UpstreamError
+from rehit.pipeline.exchange import Call, Request, ServiceSelector, Upstream, UpstreamError
 from rehit.protocols.registry import find_api
 from rehit.protocols.text import TextApi
 from rehit.semantic.interval import error_interval
@@ -89,7 +89,7 @@ class JudgeTrial:
     judge: str
     model: str
     call: Call  # says which API to use, and with which headers
-    services: ServiceSelector | None
+    services: Upstream | ServiceSelector | None
 
     async def run(self, cases: Sequence[Case], advance: Callable[[], None]) -> ErrorRates:
         function = None if upstream_model(self.judge) else FunctionJudge(self.judge)
@@ -122,7 +122,9 @@ class JudgeTrial:
             raise ConfigError(
                 "A judge function needs the columns answer and answer b, or a --model to write them"
             )
-        upstream = self.services.choose(self.call.request, model)
+        upstream = self.services
+        if isinstance(upstream, ServiceSelector):
+            upstream = upstream.choose(self.call.request, model)
         reply, _ = await UpstreamCalls(Counters(), {}).ask(
             self.call, upstream, model, prompt, BACKGROUND_SECONDS
         )
