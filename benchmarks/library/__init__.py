@@ -1,4 +1,4 @@
-"""The library: hits beside diskcache and LangChain, Proximity, and approximate reuse."""
+"""The library: hits beside diskcache, joblib and LangChain, Proximity, and approximate reuse."""
 
 from benchmarks.library import hits, questions, retrieval, reuse
 from benchmarks.report import write_section

@@ -12,7 +12,8 @@ from benchmarks.report import table, verdict
 
 METHOD = """
 Each side runs in a process of its own, one after the other; a figure is the median of five passes.
-`memoize` cycles through 1,000 keys with a result of three small dicts, both caches evicting by LRU.
+`memoize` cycles through 1,000 keys with a result of three small dicts, rehit and diskcache evicting by LRU.
+The peers' figures are for the plain function, since they look at nothing that a function captures or reads.
 A LangChain hit is a whole `invoke` of a stub chat model; with LangChain's own memory cache that takes {floor}.
 The embeddings have 384 dimensions. "From disk" has the memory tier off, and rehit's times include
 the writes that it defers.
@@ -47,7 +48,9 @@ def faster(name: str, ours: float, peer: str, theirs: float, factor: float | Non
 
 def report() -> str:
     python = (
-        peer_environment("library", "diskcache", "langchain-community", "langchain-classic", "httpx")
+        peer_environment(
+            "library", "diskcache", "joblib", "langchain-community", "langchain-classic", "httpx"
+        )
         / "python"
     )
     ours, peers = timings(sys.executable, "ours"), timings(python, "peers")
@@ -56,8 +59,13 @@ def report() -> str:
     files = "CacheBackedEmbeddings", peers["embeddings"]
     opening = import_seconds(sys.executable, "import rehit; rehit.Cache('memory')")
     rows = [
-        at_most("`memoize` hit from disk", ours["memoize disk"], *diskcache, 1),
-        at_most("`memoize` hit from memory", ours["memoize memory"], *diskcache, 0.3),
+        at_most("`memoize` hit from memory", ours["memoize memory"], *diskcache, 0.25),
+        at_most("The same", ours["memoize memory"], "joblib", peers["joblib"], 0.1),
+        at_most("The same, with a helper that uses globals", ours["with_helper"], *diskcache, 0.25),
+        at_most("The same, reading an environment variable", ours["with_variable"], *diskcache, None),
+        at_most("The same, capturing an array of 100 MB", ours["with_array"], *diskcache, None),
+        at_most("`memoize` hit from disk", ours["memoize disk"], *diskcache, 0.4),
+        at_most("The same", ours["memoize disk"], "joblib", peers["joblib"], None),
         faster("LangChain hit", ours["langchain memory"], *sqlite, 2),
         faster("The same from disk", ours["langchain disk"], *sqlite, None),
         faster("10,000 cached embeddings from disk, as an array", ours["embeddings disk"], *files, 10),

@@ -4,6 +4,7 @@ It is run as a script, by the interpreter that has the side's packages: `python 
 """
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -25,6 +26,27 @@ ROUNDS = 5
 
 def search(query: str, limit: int = 3) -> list[dict]:
     return [{"title": query, "url": f"/help/{rank}", "score": 1 / (rank + 1)} for rank in range(limit)]
+
+
+SETTINGS = {"model": "small", "temperature": 0.2}
+PROMPT = "Answer from the help pages only. " * 20
+WEIGHTS = np.zeros((65_536, 384), np.float32)
+
+
+def prompt(query):
+    return f"{PROMPT} {SETTINGS} {query}"
+
+
+def with_helper(query):
+    return search(prompt(query)[-len(query) :])
+
+
+def with_variable(query):
+    return search(query, int(os.environ.get("NUM_RESULTS", 3)))
+
+
+def with_array(query):
+    return search(query, 3 + int(WEIGHTS[0, 0]))
 
 
 def random_array(texts):
@@ -64,6 +86,8 @@ def ours(folder):
         with rehit.Cache(folder / tier, eviction="lru", **options) as cache:
             time_each = partial(seconds_each, settle=cache._store.flush)
             seconds[f"memoize {tier}"] = time_each(cache.memoize(search), QUERIES * 3)
+            for function in (with_helper, with_variable, with_array) if tier == "memory" else ():
+                seconds[function.__name__] = time_each(cache.memoize(function), QUERIES * 3)
             seconds[f"langchain {tier}"] = time_each(invoke_with(RehitCache(cache)), QUERIES[:300])
             seconds[f"embeddings {tier}"] = time_each(cache.embedder(random_array, model="array"), [TEXTS])
             if tier == "disk":
@@ -74,6 +98,7 @@ def ours(folder):
 
 def peers(folder):
     import diskcache
+    import joblib
     from langchain_classic.embeddings import CacheBackedEmbeddings
     from langchain_classic.storage import LocalFileStore
     from langchain_community.cache import SQLiteCache
@@ -84,6 +109,7 @@ def peers(folder):
     backed = CacheBackedEmbeddings.from_bytes_store(RandomVectors(), files, key_encoder="blake2b")
     return {
         "memoize": seconds_each(lru.memoize()(search), QUERIES * 3),
+        "joblib": seconds_each(joblib.Memory(folder / "joblib", verbose=0).cache(search), QUERIES),
         "langchain": seconds_each(invoke_with(SQLiteCache(str(folder / "langchain.db"))), QUERIES[:300]),
         "langchain memory": seconds_each(invoke_with(InMemoryCache()), QUERIES[:300]),
         "embeddings": seconds_each(backed.embed_documents, [TEXTS]),

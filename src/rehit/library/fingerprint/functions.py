@@ -163,7 +163,8 @@ class CodeWalk(DataWalk):
         self.usages.append(used)
         self.words |= used.words
         children, places = self._children(attributes.items()), {}
-        defaults = watch.attribute(function, "__defaults__"), watch.attribute(function, "__kwdefaults__")
+        named = watch.attribute(function, "__kwdefaults__") if function.__code__.co_kwonlyargcount else None
+        defaults = watch.attribute(function, "__defaults__"), named
         if any(defaults) and function is not self.without_defaults:
             children["a default"] = self.node(defaults)
         for name, cell in cells.items():
@@ -182,7 +183,6 @@ class CodeWalk(DataWalk):
         for name, members, alias in used.imports if self._rules.globals else ():
             uses = frozenset((member,) for member in members) or (used.of_local(alias) if alias else WHOLE)
             children[name, members] = self._imported(name, namespace, members, uses)
-        watch.attribute(function, "__doc__")
         written = definitions.function_digest(function) if self._rules.code else b""
         return self._parent(written, children, function, places=places, is_definition=True)
 

@@ -1,6 +1,7 @@
 """What sync and async memoised functions share: keys, and turning results into entries and back."""
 
 import inspect
+import sys
 import time
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -28,6 +29,8 @@ from rehit.pipeline.single_flight import SingleFlight
 if TYPE_CHECKING:
     from rehit.library.approximate.lookalikes import LookAlikes, Probe
 
+_EXACT_TYPES = frozenset({str, int})
+_MAX_REMEMBERED_KEYS, _MAX_REMEMBERED_BYTES = 2048, 1024
 _STREAMS = (streams.SYNC, streams.ASYNC)
 
 
@@ -73,6 +76,7 @@ class Memo:
         self._arguments = Arguments(function, self.identity, ignore)
         self.codec = ResultCodec(ResultTypes.returned_by(function))
         self._key = section.keys_under("call")
+        self._recent_keys: dict[tuple[str, tuple[Any, ...]], str] = {}
         self._flights, self._lookalikes = flights, lookalikes
         self._is_worth_a_lease = section.store.is_shared
 
@@ -90,13 +94,28 @@ class Memo:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], missed: Callable[[Invocation], Any]) -> Any:
         """The stored result, or what `missed` gives. A simple call's hit skips what only a miss needs."""
         started = time.perf_counter()
-        if (digest := self._arguments.quick_digest(args, kwargs)) is None:
+        if (key := self._quick_key(args, kwargs)) is None:
             call = self.prepare(args, kwargs)
             result = self.served(call, self.section.get(call.key))
             return missed(call) if result is MISSING else result
-        entry = self.section.get(self._key((self.identity.current().digest + digest).encode()))
-        result = self._result(entry, started, "exact")
+        result = self._result(self.section.get(key), started, "exact")
         return missed(self.prepare(args, kwargs)) if result is MISSING else result
+
+    def _quick_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """The key of a call whose arguments are all texts or numbers; otherwise None."""
+        identity = self.identity.current().digest
+        # Other types have equal values that differ in keys, such as 1 and 1.0.
+        is_remembered = not kwargs and _EXACT_TYPES.issuperset(map(type, args))
+        if is_remembered and (key := self._recent_keys.get((identity, args))):
+            return key
+        if (digest := self._arguments.quick_digest(args, kwargs)) is None:
+            return None
+        key = self._key((identity + digest).encode())
+        if is_remembered and sum(map(sys.getsizeof, args)) < _MAX_REMEMBERED_BYTES:
+            if len(self._recent_keys) >= _MAX_REMEMBERED_KEYS:
+                self._recent_keys.clear()
+            self._recent_keys[identity, args] = key
+        return key
 
     def served(self, call: Invocation, entry: Entry | None, match: str = "exact") -> Any:
         """The entry's result, counted as a hit; or MISSING."""
@@ -110,9 +129,7 @@ class Memo:
         if (result := self.codec.decode(entry.value)) is MISSING and entry.value[:1] in _STREAMS:
             result = streams.replayed(self.codec, entry.value)
         if result is not MISSING:
-            meter = self.section.meter
-            meter.hit(time.perf_counter() - started, match)
-            meter.saved(entry.seconds)
+            self.section.meter.hit(time.perf_counter() - started, match, 1, entry.seconds)
         return result
 
     def invalidate(self, /, *args: Any, **kwargs: Any) -> bool:

@@ -174,8 +174,7 @@ class BaseRetriever:
             if self._known is not None:
                 with self._known.lock:
                     self._known.proximity.touch(entry.parent or entry.key)
-            self._section.meter.hit(time.perf_counter() - query.started, match)
-            self._section.meter.saved(entry.seconds)
+            self._section.meter.hit(time.perf_counter() - query.started, match, 1, entry.seconds)
         return documents
 
     def _start(self, query: _Query, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
