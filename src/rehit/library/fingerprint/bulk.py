@@ -27,6 +27,10 @@ class _Reader(NamedTuple):
     whole: Callable[[Any], Any]
 
 
+class _All(tuple[Any, ...]):
+    """A glance that takes in the whole value."""
+
+
 class Bulk:
     """One value's hash, shared by every function that captures the value."""
 
@@ -48,17 +52,21 @@ class Bulk:
 
     def digest(self) -> bytes:
         """The same bytes object for as long as the content is the same."""
-        value, now = self._value(), time.monotonic()
-        glance, period = self._reader.glance(value), Bulk._total_seconds / _TIME_SHARE
-        if glance is None or glance != self._glance or self._paid_until + period <= now:
-            started = time.thread_time()
-            digest = self._digest_of(self._reader.whole(value))
-            if glance is not None:
-                self._set_cost(time.thread_time() - started)
-                period = Bulk._total_seconds / _TIME_SHARE
-            self._paid_until = min(max(self._paid_until, now - _BURST_SECONDS) + period, time.monotonic())
-            self._digest, self._glance = self._digest if digest == self._digest else digest, glance
+        value = self._value()
+        glance = self._reader.glance(value)
+        if glance is not None and glance == self._glance and (type(glance) is _All or not self._is_due()):
+            return self._digest
+        now, started = time.monotonic(), time.thread_time()
+        digest = self._digest_of(self._reader.whole(value))
+        if glance is not None and type(glance) is not _All:
+            self._set_cost(time.thread_time() - started)
+            paid_until = max(self._paid_until, now - _BURST_SECONDS) + Bulk._total_seconds / _TIME_SHARE
+            self._paid_until = min(paid_until, time.monotonic())
+        self._digest, self._glance = self._digest if digest == self._digest else digest, glance
         return self._digest
+
+    def _is_due(self) -> bool:
+        return self._paid_until + Bulk._total_seconds / _TIME_SHARE <= time.monotonic()
 
     def _set_cost(self, seconds: float) -> None:
         Bulk._total_seconds += seconds - self._seconds
@@ -95,7 +103,7 @@ def _no_glance(value: Any) -> None:
 
 def _glance_at_array(array: Any) -> Any:
     if array.nbytes <= _SMALL:
-        return None
+        return _All((array.dtype, array.shape, xxh3_128_digest(array.tobytes())))
     # A step that shares no factor with usual row lengths visits many columns.
     sample = array.flat[:: array.size // _SAMPLES // 30 * 30 + 1].tobytes()
     return array.dtype, array.shape, sample, array.flat[-1:].tobytes()
@@ -116,13 +124,11 @@ def _memory_of(tensor: Any) -> memoryview | None:
 
 
 def _glance_at_tensor(tensor: Any) -> Any:
-    if (memory := _memory_of(tensor)) is not None:
-        # An odd step visits every byte of an element in turn.
-        sample = (
-            memory[:: len(memory) // _SAMPLES | 1].tobytes()
-            if len(memory) > _SMALL
-            else xxh3_128_digest(memory)
-        )
+    memory = _memory_of(tensor)
+    if memory is not None and len(memory) <= _SMALL:
+        return _All((tensor.dtype, tensor.shape, xxh3_128_digest(memory)))
+    if memory is not None:
+        sample = memory[:: len(memory) // _SAMPLES | 1].tobytes()  # an odd step visits each byte of a number
     else:
         torch, size = sys.modules["torch"], tensor.numel()
         places = torch.arange(0, size, size // _SAMPLES | 1, device=tensor.device)
