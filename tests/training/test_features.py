@@ -344,6 +344,45 @@ def test_what_a_hook_adds_counts_in_the_key(tmp_path, inputs, hook):
     assert misses == [6, 6, 6, 6, 0]
 
 
+SETTINGS = {"by": 1.0}
+
+
+def test_one_element_written_through_data_or_numpy_is_seen():
+    module, inputs = frozen(nn.Linear(300, 300)), torch.ones(2, 300)
+    cached, shared = FrozenFeatures(module, "memory"), module.weight.numpy()
+    for weights in (module.weight.data, shared):
+        cached(inputs)
+        weights[123, 77] += 1
+        torch.testing.assert_close(cached(inputs), module(inputs))
+
+
+def test_dicts_globals_and_files_that_hooks_and_layers_read_count(tmp_path, inputs, monkeypatch):
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.nested = {"a": {"b": {"c": [np.zeros(50_000, np.float32)]}}}
+
+        def forward(self, inputs):
+            return inputs + SETTINGS["by"] + float(file.read_text()) + self.nested["a"]["b"]["c"][0].sum()
+
+    (file := tmp_path / "shift.txt").write_text("0")
+    module, steering, recorded = Shifted(), {"scale": 1.0}, {}
+    module.register_forward_hook(lambda _, __, output: output * steering["scale"])
+    module.register_forward_hook(lambda _, __, output: recorded.update(last=output))
+    cached = FrozenFeatures(module, "memory")
+    for change in (
+        lambda: None,
+        lambda: steering.update(scale=2.0),
+        lambda: monkeypatch.setitem(SETTINGS, "by", 5.0),
+        lambda: file.write_text("30"),
+        lambda: module.nested["a"]["b"]["c"][0].put(31_337, 4),
+    ):
+        change()
+        first, misses = cached(inputs), cached.misses
+        assert torch.equal(first, cached(inputs)) and cached.misses == misses
+        assert torch.equal(first, module(inputs))
+
+
 def test_time_steps_are_not_taken_for_examples():
     def layer(batch_first):
         return frozen(nn.TransformerEncoderLayer(4, 2, 8, batch_first=batch_first))

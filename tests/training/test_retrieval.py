@@ -1,4 +1,5 @@
 import pickle
+import queue
 
 import numpy as np
 import pytest
@@ -42,6 +43,46 @@ def test_results_are_never_staler_than_the_limit_and_a_rerun_sees_the_same(tmp_p
     assert run(range(1, 7)) == (seen, 3)
     assert run(range(1, 7)) == (seen, 0)
     assert run([0]) == ([("a0", 0)], 1)  # never a result of later weights
+
+
+def test_a_rerun_with_other_settings_gets_its_own_passages(tmp_path):
+    def run(rate):
+        weights = torch.zeros(1)
+        search = lambda queries: [f"{query}{weights.item():g}" for query in queries]  # noqa: E731
+        cached, seen = RetrievalCache(search, tmp_path, retriever="r", index=1, max_stale_steps=9), []
+        for step, query in enumerate("abab"):
+            seen += cached([query], step=step)
+            weights += rate
+        return seen, cached.misses
+
+    assert run(1) == (["a0", "b1", "a0", "b1"], 2)
+    assert run(5) == (["a0", "b5", "a0", "b5"], 1)
+    assert run(1) == (["a0", "b1", "a0", "b1"], 0)
+
+
+def test_training_that_cannot_be_seen_is_not_shared_between_runs(tmp_path):
+    def run(rate):
+        server = queue.SimpleQueue()
+        search = lambda queries: [server.get() for _ in queries]  # noqa: E731
+        cached = RetrievalCache(search, tmp_path, retriever="r", index=1, max_stale_steps=0)
+        for step in range(2):
+            server = queue.SimpleQueue()
+            server.put(step * rate)
+            yield from cached(["a"], step=step)
+
+    assert [list(run(1)), list(run(5))] == [[0, 1], [0, 5]]
+
+
+def test_what_the_search_captures_and_reads_counts(tmp_path, monkeypatch):
+    def search(queries):
+        return [f"{user} {(tmp_path / 'index').read_text()}" for _ in queries]
+
+    cached = RetrievalCache(search, "memory", retriever="r", index="i")
+    for user, index in [("u1", "old"), ("u2", "old"), ("u2", "newer"), ("u1", "old")]:
+        (tmp_path / "index").write_text(index)
+        assert cached(["a"]) == [f"{user} {index}"]
+    monkeypatch.setenv("REHIT_DISABLE", "1")
+    assert (cached(["a"]), cached.hits, cached.misses) == (["u1 old"], 1, 3)
 
 
 def test_a_ttl_bounds_age_in_time():

@@ -54,11 +54,6 @@ def is_compile_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
-def num_writes(tensor: Tensor) -> int:
-    """How often the tensor was changed in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
 def register_collate(kind: type, collate: Any) -> None:
     default_collate_fn_map[kind] = collate  # how PyTorch documents extending default_collate
 

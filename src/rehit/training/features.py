@@ -11,6 +11,7 @@ from torch import nn
 from rehit.core.entry import FOREVER, Layer
 from rehit.core.errors import ConfigError
 from rehit.kv.torch_adapter import is_compile_wrapper
+from rehit.library.checks import is_disabled
 from rehit.training import outputs
 from rehit.training.batches import ExampleBatch
 from rehit.training.randomness import RandomState, devices_of, is_close
@@ -62,6 +63,8 @@ class FeatureCache:
         self._batch_first: set[str] = set()  # digests of modules whose rows proved independent
 
     def call(self, compute: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_disabled():
+            return compute(*args, **kwargs)
         batch = ExampleBatch(args, kwargs, self._ignores_padding)
         weights = self._weights.digest()
         if not batch.size:
@@ -76,10 +79,11 @@ class FeatureCache:
             if batch.is_indivisible:
                 missing = {key: row for row, key in enumerate(keys)}
             began_at, started = self.storage.now(), time.perf_counter()
-            values = dict(
-                zip(missing, self._compute(compute, batch, weights, [*missing.values()]), strict=True)
-            )
-            self.storage.keep(values, began_at, time.perf_counter() - started)
+            run = self._weights.code.start()
+            with run:
+                packed = self._compute(compute, batch, weights, [*missing.values()])
+            values = dict(zip(missing, packed, strict=True))
+            self.storage.keep(values, began_at, time.perf_counter() - started, run.finish())
             # Decode misses just like hits, so that the first epoch and later ones are bit-identical.
             records |= {key: record for key, value in values.items() if (record := outputs.unpack(value))}
         return outputs.assemble([records[key] for key in keys], batch.padded_length, batch.device)

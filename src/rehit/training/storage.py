@@ -13,6 +13,7 @@ from rehit.core.units import format_size, parse_size
 from rehit.library.cache import Cache
 from rehit.library.checks import checked_tags
 from rehit.library.notices import warn
+from rehit.library.reads import Reads
 from rehit.library.section import Section
 from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
@@ -76,23 +77,32 @@ class Storage:
     def look_up(self, keys: Sequence[str], read: Callable[[Entry], _Value | None]) -> dict[str, _Value]:
         """The stored values by key, without those for which `read` returns None."""
         started, section = time.perf_counter(), self._section
-        entries = [entry for entry in section.get_many(list(dict.fromkeys(keys))) if entry]
-        found = {entry.key: value for entry in entries if (value := read(entry)) is not None}
+        distinct = list(dict.fromkeys(keys))
+        entries = {
+            key: entry for key, entry in zip(distinct, section.get_many(distinct), strict=True) if entry
+        }
+        found = {key: value for key, entry in entries.items() if (value := read(entry)) is not None}
         if count := sum(key in found for key in keys):
             self.hits += count
             section.meter.hit(time.perf_counter() - started, count=count)
-            section.meter.saved(sum(entry.seconds for entry in entries if entry.key in found))
+            section.meter.saved(sum(entries[key].seconds for key in found))
         return found
 
-    def keep(self, values: Mapping[str, bytes | None], began_at: float, seconds: float, **meta: Any) -> None:
-        """Store what one call computed. None stands for a result that cannot be stored."""
+    def keep(
+        self, values: Mapping[str, bytes | None], began_at: float, seconds: float, reads: Reads | None
+    ) -> None:
+        """Store what one call computed. None stands for a result that cannot be stored.
+
+        `reads` is None if an input changed during the call, so that no key fits the results.
+        """
         section, each = self._section, seconds / len(values)
         self.misses += len(values)
         section.meter.miss(seconds, count=len(values))
-        entries = [
-            section.entry(key, value, began_at, each, meta=meta) for key, value in values.items() if value
-        ]
-        section.put(entries, math.inf)  # written through, so that other ranks see them at their next step
+        if reads is None:
+            return
+        entries = [section.entry(key, value, began_at, each) for key, value in values.items() if value]
+        # Written through, so that other ranks see them at their next step.
+        section.put(section.traced(entries, reads), math.inf)
         before, limit = self._written_bytes, section.store.options.max_bytes
         self._written_bytes += sum(entry.size for entry in entries)
         if before <= limit < self._written_bytes:

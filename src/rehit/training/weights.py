@@ -3,23 +3,25 @@
 import types
 import uuid
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
+from xxhash import xxh3_128_digest
 
 from rehit.core.errors import ConfigError
-from rehit.kv.torch_adapter import forward_hooks, has_children, has_dropout_on, num_writes, own_tensors
-from rehit.library.fingerprint import FunctionFingerprint, UnstableValueError, origins, value_digest
+from rehit.kv.tensors import checksums
+from rehit.kv.torch_adapter import forward_hooks, has_children, has_dropout_on, own_tensors
+from rehit.library.fingerprint import UnstableValueError, origins, value_digest
+from rehit.library.fingerprint.identity import FunctionIdentity
 from rehit.library.notices import warn
-from rehit.training.hooks import hook_parts, is_installed
+from rehit.training.code import Code, is_installed
 from rehit.training.randomness import uses_batch_statistics
 
 Members = list[tuple[str, nn.Module]]  # each module is hashed without its children
 
-_SAMPLES = 16
-_ARRAY_SAMPLES = 1024
+_MAX_DEPTH = 12  # of the objects inside an attribute that are watched for changes
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _BARE = frozenset(vars(nn.Module()))
 _MACHINERY = _BARE - {"training"}
@@ -40,7 +42,9 @@ class ModuleFingerprint:
         self._members, self._version = members, version
         self._digest = ""
         self._signature: list[Any] = []
-        self._samples: list[Tensor] = []
+        self._checksums: list[bytes] = []
+        self._code = Code((), version is not None, _describe)
+        self._reported: set[str] = set()
         self._private_name = uuid.uuid4().hex
         self.check()
 
@@ -68,51 +72,61 @@ class ModuleFingerprint:
     def may_be_time_major(self) -> bool:
         return any(vars(module).get("batch_first") is False for _, module in self._members())
 
+    @property
+    def code(self) -> FunctionIdentity:
+        """The classes, hooks and functions in the module that are the user's own, as of the last `digest`."""
+        return self._code.identity
+
     def digest(self) -> str:
-        """The module's hash. Hashing reads every weight, so it is redone only if a cheap check fails."""
-        signature, samples = self._quick_signature()
-        is_same = signature == self._signature and all(map(torch.equal, samples, self._samples))
-        if not is_same:
+        """The module's hash. Every weight is checked at each call, and hashed again if anything changed."""
+        signature, sums = self._current_signature(), checksums(self.tensors())
+        if (signature, sums) != (self._signature, self._checksums):
             self.check()
-            self._digest, self._signature, self._samples = self._hash(), signature, samples
-        return self._digest
+            self._digest, self._signature, self._checksums = self._hash(), signature, sums
+        own_code = tuple({id(code): code for code in _own_code(self._members())}.values())
+        if list(map(id, own_code)) != list(map(id, self._code.function)):
+            self._code = Code(own_code, self._version is not None, _describe)
+        if not own_code:
+            return self._digest
+        self._report(self.code.unstable)
+        return f"{self._digest} {self.code.digest()}"
 
     def accept_attributes(self) -> None:
         """Accept attributes that the module set in its forward pass, such as a call count."""
-        self._signature = self._quick_signature()[0]
+        self._signature = self._current_signature()
 
-    def _quick_signature(self) -> tuple[list[Any], list[Tensor]]:
-        """Cheap signs of change. Sampled weights catch writes through `.data`, which bump no version."""
+    def _current_signature(self) -> list[Any]:
+        """All of the module but its weights' values, in a form that is quick to compare."""
         signature: list[Any] = []
-        pieces: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        configs = {}
+        seen: set[int] = set()
         for _, module in self._members():
             signature += (id(module), *(number for number, _ in forward_hooks(module)))
-            signature += map(_outline, hook_parts(module))
+            signature += (tensor.requires_grad for tensor in own_tensors(module).values())
             for name, value in vars(module).items():
-                if name == "config":
-                    configs[id(value)] = getattr(value, "__dict__", value)
-                elif name not in _MACHINERY:
-                    signature.append(value if type(value) in _PLAIN else _outline(value))
-            for tensor in own_tensors(module).values():
-                signature += (id(tensor), tensor.requires_grad, num_writes(tensor))
-                if tensor.layout == torch.strided and tensor.is_contiguous():
-                    sample = tensor.view(-1)[:: tensor.numel() // _SAMPLES | 1]
-                    pieces.setdefault((tensor.device, tensor.dtype), []).append(sample)
-        signature += [_outline(config) for config in configs.values()] + [*pieces]
-        return signature, [torch.cat(each).view(torch.uint8) for each in pieces.values()]
+                if name not in _MACHINERY:
+                    signature.append(value if type(value) in _PLAIN else _outline(value, seen, _MAX_DEPTH))
+        return signature
+
+    def _report(self, unstable: list[str]) -> None:
+        if unstable and self._version is None and unstable[0] not in self._reported:
+            self._reported.add(unstable[0])
+            warn(
+                f"The frozen module uses {unstable[0]}, which has no stable hash, so its features are not "
+                "shared with other runs. To share them, pass version= and change it when that object changes."
+            )
 
     def _hash(self) -> str:
         parts: list[Any] = [self._version]
         unstable: list[str] = []
-        classes: dict[type, str] = {}
+        own_hooks = [hook for _, module in self._members() for hook in _own_hooks(module)]
         for name, module in self._members():
             kind = type(module)
-            if kind not in classes:
-                code = None if is_installed(kind) else FunctionFingerprint(kind, _describe)
-                classes[kind] = code.finish() if code else value_digest(kind)
-                unstable += code.unstable if code else ()
-            parts += (name, classes[kind], value_digest([*hook_parts(module)], _describe))
+            hooks = [own_hooks.index(hook) for hook in _own_hooks(module)]  # `code` covers what they do
+            parts += (
+                name,
+                value_digest(kind) if is_installed(kind) else kind.__qualname__,
+                value_digest(hooks),
+            )
             settings = {
                 key: value for key, value in vars(module).items() if key not in _MACHINERY | _INCIDENTAL
             }
@@ -121,28 +135,41 @@ class ModuleFingerprint:
                     parts += (key, value_digest(value, _describe))
                 except UnstableValueError as error:
                     unstable.append(f"{name or kind.__name__}.{key} ({error})")
-        if unstable and self._version is None:
-            warn(
-                f"The frozen module uses {unstable[0]}, which has no stable hash, so its features are not "
-                "shared with other runs. To share them, pass version= and change it when that object changes."
-            )
-            parts.append(self._private_name)
-        return value_digest(parts)
+        self._report(unstable)
+        return value_digest([*parts, self._private_name] if unstable and self._version is None else parts)
 
 
-def _outline(value: Any, depth: int = 2) -> Any:
+def _own_hooks(module: nn.Module) -> list[Any]:
+    hooks = [hook for _, hook in forward_hooks(module)]
+    return [hook for hook in hooks if not is_installed(hook.func if isinstance(hook, partial) else hook)]
+
+
+def _own_code(members: Members) -> Iterator[Any]:
+    for _, module in members:
+        functions = (each for each in vars(module).values() if isinstance(each, types.FunctionType | partial))
+        for code in (type(module), *functions):
+            if not is_installed(code.func if isinstance(code, partial) else code):
+                yield code
+        yield from _own_hooks(module)
+
+
+def _outline(value: Any, seen: set[int], depth: int) -> Any:
+    """An attribute's contents. `seen` holds the objects met so far, since many layers share one."""
     if type(value) in _PLAIN:
         return value
+    if id(value) in seen or not depth or isinstance(value, nn.Module | nn.Parameter | types.ModuleType):
+        return id(value)
+    seen.add(id(value))
     if isinstance(value, Tensor):
-        return id(value), num_writes(value)
+        return checksums([value])
     if isinstance(value, np.ndarray):
-        return id(value), value.flat[:: value.size // _ARRAY_SAMPLES | 1].tobytes()
-    is_record = not isinstance(value, dict | types.ModuleType) and not callable(value)  # such as a dataclass
-    if depth and is_record and getattr(value, "__dict__", None):
-        return id(value), _outline(vars(value), depth)
-    if depth and isinstance(value, dict | list | tuple | set) and len(value) < 1000:
-        return [_outline(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value)]
-    return id(value)
+        return value.shape, xxh3_128_digest(value.tobytes())
+    if isinstance(value, dict):
+        return [(key, _outline(item, seen, depth - 1)) for key, item in list(value.items())]
+    if isinstance(value, list | tuple | set):
+        return [_outline(item, seen, depth - 1) for item in value]
+    fields = None if isinstance(value, type) else getattr(value, "__dict__", None)
+    return id(value), fields and _outline(fields, seen, depth)
 
 
 def _describe(value: Any) -> Any:

@@ -172,7 +172,7 @@ def test_moving_the_folder_the_file_or_the_function_still_hits(build, tmp_path, 
 
 class Opaque:
     def __init__(self):
-        self.suffix, self.calls = "a", 0
+        self.suffix, self.calls, self.endings = "a", 0, (ending for ending in ())
 
 
 def test_a_function_with_no_stable_hash_warns_and_is_never_reused_unless_versioned(build, expected, tmp_path):
@@ -180,15 +180,53 @@ def test_a_function_with_no_stable_hash_warns_and_is_never_reused_unless_version
 
     def prepare(row):
         opaque.calls += 1
-        return row["text"] + opaque.suffix
+        return row["text"] + opaque.suffix + next(opaque.endings, "")
 
     for opaque.suffix in "ab":
-        with pytest.warns(UserWarning, match="opaque .* no stable hash.*--map-version"):
+        with pytest.warns(UserWarning, match="opaque.* no stable hash.*--map-version"):
             assert documents_in(build(path, map=prepare).out) == expected(["x" + opaque.suffix])
     with warnings.catch_warnings(action="error"):
         for version in ("1", "1", "2"):
             build(path, map=prepare, map_version=version)
     assert opaque.calls == 4
+
+
+def test_files_and_variables_that_the_map_function_reads_count(build, expected, tmp_path, monkeypatch):
+    path, banned = write_jsonl(tmp_path / "a.jsonl", ["x", "y", "z"]), tmp_path / "banned.txt"
+
+    def prepare(row):
+        return None if row["text"] in banned.read_text() else row["text"] + os.environ["ENDING"]
+
+    for left_out, ending, kept in [
+        ("x", ".", ["y.", "z."]),
+        ("y", ".", ["x.", "z."]),
+        ("y", "!", ["x!", "z!"]),
+    ]:
+        banned.write_text(left_out)
+        monkeypatch.setenv("ENDING", ending)
+        assert documents_in(build(path, map=prepare).out) == expected(kept)
+    monkeypatch.delattr("rehit.training.dataset.documents.DocumentReader.read")
+    assert build(path, map=prepare).documents == 2
+
+
+def test_a_map_function_with_state_meets_every_row_again(build, expected, tmp_path, monkeypatch):
+    def built(*files):
+        seen = set()
+
+        def first_only(row):
+            is_new = row["text"] not in seen
+            seen.add(row["text"])
+            return row["text"] if is_new else None
+
+        paths = [write_jsonl(tmp_path / f"{number}.jsonl", list(texts)) for number, texts in enumerate(files)]
+        return documents_in(build(paths, map=first_only).out)
+
+    assert built("ab", "bc") == expected("abc")
+    assert built("ab", "bca") == expected("abc")
+    assert built("bca", "ab") == expected("bca")
+    assert built("d", "ab") == expected("dab")
+    monkeypatch.delattr("rehit.training.dataset.documents.DocumentReader.read")
+    assert built("d", "ab") == expected("dab")
 
 
 def test_a_flags_text_is_not_taken_for_what_it_names(build, tmp_path):

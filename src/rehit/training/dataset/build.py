@@ -3,25 +3,27 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from filelock import FileLock, Timeout
+from msgspec.structs import replace
 
 from rehit.core.errors import ConfigError, InputError
 from rehit.files.rows import BadRow
 from rehit.files.source import Progress, suffix_of
-from rehit.library.fingerprint import FunctionFingerprint
-from rehit.library.notices import warn
+from rehit.library.reads import digest_of
 from rehit.training.dataset import folder as layout
 from rehit.training.dataset.documents import DocumentReader
 from rehit.training.dataset.encoding import Document
 from rehit.training.dataset.folder import Folder, Manifest, Skipped, Source, file_digest, key_of, read_checked
 from rehit.training.dataset.inputs import Input, local_inputs
+from rehit.training.dataset.mapping import MapWatcher
 from rehit.training.dataset.options import BuildOptions
 from rehit.training.dataset.shards import SHARD_VERSION
 from rehit.training.dataset.tokenizer import TokenizerSpec, resolve_tokenizer
@@ -111,7 +113,8 @@ def _find_inputs(patterns: Iterable[str | os.PathLike[str]], options: BuildOptio
 class _Build:
     def __init__(self, folder: Folder, spec: TokenizerSpec, options: BuildOptions, stack: ExitStack) -> None:
         self._folder, self._spec, self._options = folder, spec, options
-        self._reader = DocumentReader(spec, options)
+        self._map = MapWatcher(options)
+        self._reader = DocumentReader(spec, replace(options, map=self._map) if options.map else options)
         self._records: set[Path] = set()
         recipe = key_of(spec.fingerprint, str(options.eos), str(SHARD_VERSION))
         if options.ray:
@@ -120,8 +123,9 @@ class _Build:
             start_workers = partial(thread_workers, spec, options.eos, options.workers)
         self._writer = ShardWriter(folder, recipe, start_workers, stack)
         reading = (_READER_VERSION, options.field, options.format, options.encoding, options.chat)
-        mapping = _map_fingerprint(options)
+        mapping = self._map.digest
         self._settings = mapping and key_of(recipe, repr(reading), options.chat_template or "", mapping)
+        self._chain = ""  # a digest of the files so far
 
     def run(self, inputs: list[Input], progress: Progress) -> list[Source]:
         sources, done, total = [], 0, sum(each.size for each in inputs)
@@ -130,8 +134,9 @@ class _Build:
             progress(min(done + position, total), total)
 
         try:
-            for each in inputs:
-                source = self._recorded(each, each.known_digest()) or self._read(each, within_file)
+            for each, recorded in zip(inputs, self._reusable(inputs), strict=True):
+                source = recorded if recorded and not self._map.has_state else self._read(each, within_file)
+                self._chain = key_of(self._chain, source.digest)
                 source.name = each.name
                 sources.append(source)
                 done += each.size
@@ -179,10 +184,26 @@ class _Build:
     def _key(self, file: Input, digest: str | None) -> str | None:
         return self._settings and digest and key_of(self._settings, suffix_of(file.name), digest)
 
+    def _reusable(self, inputs: list[Input]) -> Iterator[Source | None]:
+        """Each file's record, where it still holds."""
+        if self._options.map is None:
+            return (self._recorded(each, each.known_digest()) for each in inputs)
+        digests = [each.known_digest() or "" for each in inputs]
+        sources = [self._recorded(each, digest) for each, digest in zip(inputs, digests, strict=True)]
+        chains = accumulate(digests, key_of, initial="")
+        orders = [(source and source.follows, chain) for source, chain in zip(sources, chains, strict=False)]
+        # A function with state, such as the texts seen so far, must meet every row again if any has changed.
+        has_state = any(follows is not None for follows, _ in orders)
+        if has_state and (None in sources or any(follows not in (None, chain) for follows, chain in orders)):
+            return iter([None] * len(inputs))
+        return iter(sources)
+
     def _recorded(self, file: Input, digest: str | None) -> Source | None:
         key = self._key(file, digest)
         source = read_checked(self._folder.source(key), Source) if key else None
-        if key is None or source is None or (source.num_skipped and not self._options.skip_bad):
+        if not key or source is None or (source.num_skipped and not self._options.skip_bad):
+            return None
+        if source.reads and digest_of(source.reads) != source.reads_digest:
             return None
         if not all(self._writer.holds(shard.name) for shard in source.shards):
             return None
@@ -192,17 +213,21 @@ class _Build:
     def _read(self, file: Input, progress: Progress) -> Source:
         source = Source()
         with file.fetch() as path:
-            digest = file_digest(path)
-            if recorded := self._recorded(file, digest):
+            digest = source.digest = file_digest(path)
+            recorded = self._recorded(file, digest)
+            if recorded and recorded.follows is None and not self._map.has_state:
                 return recorded
-            names = self._writer.add(self._documents(path, file.name, source, progress), file.name)
+            with self._map.watching(source):
+                names = self._writer.add(self._documents(path, file.name, source, progress), file.name)
             if file_digest(path) != digest:
                 raise InputError(f"{file.name} changed while it was being read. Run the build again")
+        source.follows = self._chain if self._map.has_state else None
+        key = self._key(file, digest) if self._map.is_sound else None
 
         def record() -> None:
             source.shards = [self._writer.ready[name] for name in names]
-            if key := self._key(file, digest):
-                layout.write_checked(self._folder.source(key), msgspec.structs.replace(source, name=""))
+            if key:
+                layout.write_checked(self._folder.source(key), replace(source, name=""))
                 self._records.add(self._folder.source(key))
 
         self._writer.then(record)
@@ -222,20 +247,3 @@ class _Build:
                 source.num_empty += 1
             else:
                 yield document
-
-
-def _map_fingerprint(options: BuildOptions) -> str | None:
-    """A hash of the map function, or None if a change to the function could go unnoticed."""
-    function: Callable[..., Any] | None = options.map
-    if function is None:
-        return "none"
-    fingerprint = FunctionFingerprint(function)
-    digest = fingerprint.finish()
-    if fingerprint.unstable and options.map_version is None:
-        warn(
-            f"The map function uses {fingerprint.unstable[0]}, which has no stable hash, so it runs on "
-            "every row at every build. To avoid that, name its version with --map-version (in Python, "
-            "map_version=) and change the name whenever its results change."
-        )
-        return None
-    return key_of(digest, repr(options.map_version))

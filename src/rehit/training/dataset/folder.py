@@ -35,10 +35,14 @@ class Skipped(msgspec.Struct, frozen=True):
 
 class Source(msgspec.Struct, kw_only=True):
     name: str = ""
+    digest: str = ""  # of the file's content
     shards: list[ShardInfo] = []
     num_empty: int = 0
     num_skipped: int = 0
     first_skipped: list[Skipped] = []
+    reads: tuple[str, ...] = ()  # the files and variables that the map function read
+    reads_digest: str = ""
+    follows: str | None = None  # the files before this one, if the map function keeps state between rows
 
 
 class Manifest(msgspec.Struct, kw_only=True):
