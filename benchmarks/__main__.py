@@ -9,6 +9,7 @@ NAMES = (
     "gateway",
     "engine",
     "beyond",
+    "reuse",
     "semantic",
     "federated",
     "library",
