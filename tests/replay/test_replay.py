@@ -57,7 +57,7 @@ def test_keys_are_the_gateways_own(report, write):
     hi = chat_request("Hi")
     same = [
         dict(reversed(hi.items())),
-        hi | {"stream": True, "user": "u"},
+        hi | {"stream": True, "store": True},
         hi | {"timestamp": 5, "id": "row"},
     ]
     other = [
