@@ -190,9 +190,9 @@ def _append(owner: dict[str, Any], name: str, text: str) -> None:
     owner[name].append(text)
 
 
-def _with_parts(held: Any, piece: Any) -> list[dict[str, Any]]:
+def _with_parts(held: Any, piece: Any) -> Any:
     """Mistral streams its thinking as lists of parts, and then its answer as strings."""
-    parts = held if type(held) is list else [{"type": "text", "text": _Pieces(held or ())}]
+    parts: Any = held if type(held) is list else [{"type": "text", "text": _Pieces(held or ())}]
     for part in piece if type(piece) is list else [{"type": "text", "text": piece}]:
         if part.get("type") == "text":
             parts[0]["text"].append(part["text"])
