@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="for a file that is not Unicode, such as cp1252")
     add("--judge", metavar="NAME", help="measure this judge instead: upstream:MODEL or module:function")
     add("--model", metavar="NAME", help="with --judge: writes the answers that the file lacks (the judge)")
-    add("--path", metavar="PATH", help="with --judge: the chat API's route (/v1/chat/completions)")
+    add("--path", metavar="PATH", help="with --judge: the route of a chat API other than OpenAI's")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -113,8 +113,7 @@ async def _try_judge(args: argparse.Namespace, settings: Settings, cases: "list[
     from rehit.stores.factory import open_store
 
     judge_model = upstream_model(args.judge)
-    is_anthropic = "anthropic" in "".join(settings.upstream).lower()
-    call = chat_call(args.path or ("/v1/messages" if is_anthropic else "/v1/chat/completions"))
+    call = chat_call(args.path)
     with open_store("memory") as store, progress_bar() as progress:
         services = Services(settings, store)
         task = progress.add_task("Judging", total=len(cases))

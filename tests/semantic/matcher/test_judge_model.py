@@ -8,9 +8,11 @@ import pytest
 from rehit.admin.purging import purge
 from rehit.core.entry import Layer, Selector
 from rehit.core.prices import Price
+from rehit.pipeline.exchange import Request, header_value, whole_body
 from rehit.semantic.faq.importing import PinScope, pin_rows
 from rehit.semantic.faq.rows import ANY
 from rehit.semantic.judging.prompt import verdict_in
+from tests.protocols.native import CASES, Case, parse
 from tests.semantic.simulation import Asked, Simulation, judged_pair
 from tests.semantic.support import questions, varied, word_vectors
 from tests.support.provider import Scripted, chat_reply
@@ -19,6 +21,20 @@ STORED, PARAPHRASE, THIRD = (
     f"{frame} the rooftop pool." for frame in ("Tell me about", "Describe", "Explain")
 )
 STREAM = [Asked(question, topic, varied(question)) for question, topic in questions(500)]
+
+
+def said(field):
+    return lambda question: {field: [{"role": "user", "content": question}]}
+
+
+CHATS = CASES | {
+    path: Case(path, path, said(field), {}, stream_field=True, model="m", **fields)
+    for path, field, fields in (
+        ("/v1/chat/completions", "messages", {}),
+        ("/v1/responses", "input", {"store": False}),
+        ("/v1/messages", "messages", {"max_tokens": 9}),
+    )
+}
 
 
 @pytest.fixture
@@ -73,6 +89,24 @@ async def test_the_judge_is_asked_once_with_the_callers_key_and_the_texts_stay_t
     stats = worker.stats()
     assert (stats["judge_calls"], stats["helper_tokens"], stats["net_tokens"]) == (1, 15, 15)
     assert stats["waited_share"] == 1 / 3
+
+
+@pytest.mark.parametrize("name", CHATS)
+async def test_the_judge_is_asked_plainly_through_the_api_of_a_streamed_request(start, desk, provider, name):
+    provider.answer = lambda request: "yes" if "<question>" in json.dumps(request) else "It is on the roof."
+    worker, (path, _, query_string) = (
+        await start(judge="upstream:referee"),
+        CHATS[name].paths[True].partition("?"),
+    )
+    for question in (STORED, PARAPHRASE):
+        body = json.dumps(CHATS[name].body(stream=True, question=question)).encode()
+        request = Request("POST", path, query_string, [(b"authorization", b"Bearer sk-one")], body)
+        reply = await worker.pipeline.handle(request, desk.upstream)
+        await whole_body(reply)
+    assert "detail=semantic" in header_value(reply.headers, b"cache-status")
+    (check,) = checks(provider)
+    query = parse(check.path, check.json)[1]
+    assert (query.model, query.stream) == ("referee", False)
 
 
 async def test_a_follow_up_is_judged_with_its_conversation(start, desk, provider):

@@ -11,7 +11,7 @@ from rehit.core.entry import Scope
 from rehit.core.errors import ConfigError, InputError, RehitError
 from rehit.files.reading import read_rows
 from rehit.pipeline.exchange import Call, Request, ServiceSelector, Upstream, UpstreamError
-from rehit.protocols.registry import find_api
+from rehit.protocols.registry import APIS, find_api
 from rehit.protocols.text import TextApi
 from rehit.semantic.interval import error_interval
 from rehit.semantic.judging.function import FunctionJudge
@@ -71,13 +71,14 @@ def error_rates(verdicts: Sequence[tuple[bool, bool | None]]) -> ErrorRates:
     return ErrorRates(*rate(passed), *rate(failed), sum(verdict is None for _, verdict in verdicts))
 
 
-def chat_call(path: str) -> Call:
-    """Stands in for a client's request to this route."""
+def chat_call(path: str | None) -> Call:
+    """Stands in for a client's request to this route, or to the most common chat API."""
+    path = path or next(api for api in APIS if isinstance(api, TextApi)).usual_path
     api = find_api("POST", path)
     if not isinstance(api, TextApi) or not api.is_chat:
         raise ConfigError(f"{path} is not the route of a chat API that rehit knows")
-    headers = [(b"content-type", b"application/json")]
-    headers += [(b"anthropic-version", b"2023-06-01")] * path.endswith("/messages")  # Anthropic requires it
+    named = (("content-type", "application/json"), *api.required_headers)
+    headers = [(name.encode(), value.encode()) for name, value in named]
     route, _, query_string = path.partition("?")
     return Call(Request("POST", route, query_string, headers, b""), Scope(), api)
 

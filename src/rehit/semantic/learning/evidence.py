@@ -14,7 +14,7 @@ from rehit.semantic.vectors import Vectors, Whitening
 NEIGHBOURS = 24
 
 _CONTENDERS = 3
-_MEMBERS_TRIED = 4
+_MEMBERS_TRIED = 8
 _KERNEL_SHARPNESS = 3.0
 _RIDGE = 0.3 * np.eye(NEIGHBOURS, dtype=np.float32)
 _UNSEEN_TERM = 0.05  # the count that a group is given for a term that none of its questions holds

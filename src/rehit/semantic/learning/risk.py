@@ -19,7 +19,7 @@ MIN_LABELS = 30
 
 _MAX_LOOK_UPS = 1000
 _REFIT_EVERY = 15  # the fewest new labels between two fits
-_ROOM = 0.035  # a margin for chance: a budget of 1% aims at 0.74%, and one of 5% at 4.3%
+_ROOM = 0.0034  # a margin for chance: a budget of 1% aims at 0.75%, and one of 2% at 1.7%
 _DOUBT = 0.4  # errors assumed beyond those seen, so a tighter budget takes more labels
 _WORST_HIT = 4  # no single hit may have a risk above this multiple of the budget
 _RECENT_LABELS = 60
@@ -67,7 +67,7 @@ class RiskModel:
         if self._changes >= _REFIT_EVERY + len(self.labels) // 80:
             self._refit()
         if budget not in self._cut_offs:
-            aim = budget * math.sqrt(budget) / (math.sqrt(budget) + _ROOM)
+            aim = budget * budget / (budget + _ROOM)
             fits = (self._errors <= aim) & (self._risks <= _WORST_HIT * budget)
             self._cut_offs[budget] = float(self._risks[fits].max(initial=0.0))
         return self._cut_offs[budget]
