@@ -65,12 +65,14 @@ class RehitCache(BaseCache):
         return "rehit.RehitCache"  # a model's answers do not depend on which cache it has
 
     def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
-        lookup = self._begin(prompt, llm_string)
-        return lookup and self._answer(prompt, llm_string, lookup, self._section.get(lookup.key))
+        if (lookup := self._begin(prompt, llm_string)) is None:
+            return None
+        return self._answer(prompt, llm_string, lookup, self._section.get(lookup.key))
 
     async def alookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
-        lookup = self._begin(prompt, llm_string)
-        return lookup and self._answer(prompt, llm_string, lookup, await self._section.aget(lookup.key))
+        if (lookup := self._begin(prompt, llm_string)) is None:
+            return None
+        return self._answer(prompt, llm_string, lookup, await self._section.aget(lookup.key))
 
     def update(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
         self._section.put(*self._entries(prompt, llm_string, return_val))
@@ -107,8 +109,11 @@ class RehitCache(BaseCache):
             self._section, _codec(classes), parts, None if model is None else self._identities.of(model)
         )
 
-    def _answer(self, prompt: str, llm_string: str, lookup: Lookup, entry: Entry | None) -> Any:
-        if (generations := lookup.value_of(entry)) is None or entry is None:
+    def _answer(
+        self, prompt: str, llm_string: str, lookup: Lookup, entry: Entry | None
+    ) -> list[Generation] | None:
+        generations: list[Generation] | None = lookup.value_of(entry)
+        if generations is None or entry is None:
             self._misses.add((id(_calling_model()), prompt, llm_string), lookup)
             return None
         self._section.meter.saved(entry.seconds, tokens_of(generations))

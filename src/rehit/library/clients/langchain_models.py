@@ -74,7 +74,7 @@ def _taking_a_run_manager(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _call_of(model: Any, messages: list[Any], stop: Any, options: dict[str, Any]) -> ModelCall | None:
     cache: GenerationCache | None = vars(model).get(_GENERATIONS)
-    return cache and cache.call(model, messages, stop, options)
+    return cache.call(model, messages, stop, options) if cache else None
 
 
 def _without_id(model: Any, generation: Any) -> Any:
