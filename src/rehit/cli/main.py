@@ -12,6 +12,7 @@ from rehit.core.errors import ConfigError, RehitError
 
 _COMMANDS = {
     "serve": ("serve", "Run the gateway"),
+    "run": ("run", "Run a program behind a private gateway, so that a rerun is free"),
     "stats": ("stats", "Show hits, misses and savings"),
     "inspect": ("inspect", "Show one entry"),
     "purge": ("purge", "Erase entries from every layer"),

@@ -28,7 +28,7 @@ from rehit.upstreams.services import service_root
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Each flag is also a key in rehit.toml and a REHIT_* variable. A flag beats both."
     parser.add_argument("--check", action="store_true", help="test the settings and the store, and exit")
-    add_setting_arguments(parser)
+    add_setting_arguments(parser, set(Settings.__struct_fields__) - {"cassette"})
 
 
 def run(args: argparse.Namespace) -> None:

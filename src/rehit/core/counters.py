@@ -6,7 +6,7 @@ A series is `name|label=value|…`. Label values come from small fixed sets, nev
 import math
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Final
 
@@ -49,6 +49,9 @@ class Counters:
     def __init__(self) -> None:
         self.values: defaultdict[str, float] = defaultdict(float)
         self.events: deque[EventRow] = deque(maxlen=_MAX_EVENTS)  # until the history takes them
+        self.add_event: Callable[[EventRow], None] = (
+            self.events.append
+        )  # `rehit run` puts its tally in between
         self._saved: dict[str, float] = {}
         self._meters: dict[str, Meter] = {}
 
@@ -66,7 +69,7 @@ class Counters:
         began_at: float,
     ) -> None:
         """Add an event to the history. A purge after `began_at` takes the event's labels too."""
-        self.events.append((kind, layer, model, version, scope, usage, began_at, 1))
+        self.add_event((kind, layer, model, version, scope, usage, began_at, 1))
 
     def labelled_meter(self, layer: str, model: str, scope: Scope) -> "Meter":
         """A meter whose hits and misses also enter the history."""

@@ -60,6 +60,7 @@ class Request(msgspec.Struct):
     body: bytes
     rest: AsyncIterator[bytes] | None = None  # in place of `body`, for an upload too large to hold
     token_owner: str = ""  # whose token the Authorization header holds, once that has been verified
+    account: str = ""  # the caller's tenant, where a private gateway knows it without the credential
 
     def refreshing(self) -> "Request":
         """The same request, marked so that a cache further upstream does not answer it."""

@@ -33,6 +33,8 @@ class SingleFlight(Generic[Work]):
     A purge empties the list, since work that began before a purge must not answer a caller who came after it.
     """
 
+    _is_renewing: bool
+
     def __init__(self, store: TieredStore, lease_seconds: float = LEASE_SECONDS) -> None:
         self.store = store
         self.lease_seconds = lease_seconds

@@ -29,7 +29,7 @@ GATEWAY_KEYS = frozenset(
         "allowed_hosts recheck_credentials host port workers max_body verbose tracing routing "
         "prompt_caching prompt_cache health_check shadow record model kv weights context backend device "
         "threads pool_size draft max_batch max_queue prune keep "
-        "prefill_chunk tensor_parallel pipeline_parallel offload"
+        "prefill_chunk tensor_parallel pipeline_parallel offload offline cassette log_format"
     ).split()
 )
 

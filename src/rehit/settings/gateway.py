@@ -63,6 +63,9 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
     offline: Annotated[bool, Flag("", "send nothing upstream, and refuse what the cache cannot answer")] = (
         False
     )
+    cassette: Annotated[
+        str, Flag("DIR", "for `rehit run`: keep answers as files in DIR, in place of the store")
+    ] = ""
     record: Annotated[str, Flag("FILE", "log requests for `rehit replay`")] = ""
     tracing: Annotated[bool, Flag("", "send OpenTelemetry spans")] = False
 

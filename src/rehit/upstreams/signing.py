@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from rehit.core.errors import ConfigError
+from rehit.core.errors import ConfigError, RehitError
 from rehit.core.extras import needs_extra
 from rehit.pipeline.exchange import Call, Reply, Request, Upstream, UpstreamError, header_value
 from rehit.pipeline.request.credentials import is_signature, names_credential, split_query
@@ -48,7 +48,8 @@ def aws_credentials() -> Any:
 class AwsSigning:
     """Wraps the upstream at `root`, and signs each call with the gateway's own credentials."""
 
-    def __init__(self, upstream: Upstream, root: str, credentials: Any) -> None:
+    def __init__(self, upstream: Upstream, root: str, credentials: Any = None) -> None:
+        """Without `credentials`, they are looked for at the first call."""
         self.service = upstream.service
         self._upstream, self._root, self._credentials = upstream, root, credentials
         in_host = _AWS_HOST.search(urlsplit(root).netloc)
@@ -58,6 +59,8 @@ class AwsSigning:
         try:
             # Temporary credentials renew themselves over the network, and a long body takes time to hash.
             signed = await asyncio.to_thread(self._signed, call.request)
+        except RehitError as error:
+            raise UpstreamError(f"The gateway cannot sign the request: {error}") from None
         except Exception as error:
             raise UpstreamError(
                 f"The gateway could not sign the request ({type(error).__name__})."
@@ -71,6 +74,7 @@ class AwsSigning:
         from botocore.auth import SigV4Auth
         from botocore.awsrequest import AWSRequest
 
+        self._credentials = self._credentials or aws_credentials()
         query_string, _ = split_query(request.query_string)
         headers = [
             pair for pair in without_signature(request).headers if not names_credential(pair[0].decode())

@@ -21,7 +21,7 @@ class Ledger:
     """Adds outcomes to the counters and to the history, which prices tokens when it is read."""
 
     def __init__(self, counters: Counters, prices: Mapping[str, Price]) -> None:
-        self._counters, self._record = counters, counters.events.append
+        self._counters, self._record = counters, counters.add_event
         self._find = lru_cache(maxsize=1024)(partial(find_price, prices))
 
     def price(self, model: str, version: str = "") -> Price | None:

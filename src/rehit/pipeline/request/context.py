@@ -30,6 +30,7 @@ from rehit.protocols.base import Api, BadRequest
 _MAX_REMEMBERED = 8192
 _MAX_REMEMBERED_BYTES = 8192
 _MAX_CREDENTIALS = 128
+_TOKEN_HEADERS = ("authorization", "x-amz-security-token")
 
 
 class Context(Struct, frozen=True, kw_only=True):
@@ -77,7 +78,15 @@ class Contexts:
         headers = request.headers
         if upstream_cookies or not isinstance(headers, RepeatedHeaders):
             return self._of(request, api, upstream_cookies)
-        name = (self, api, request.method, request.path, request.query_string, request.token_owner)
+        name = (
+            self,
+            api,
+            request.method,
+            request.path,
+            request.query_string,
+            request.token_owner,
+            request.account,
+        )
         context: Context | None = headers.memo.get(name)
         if context is None:
             context = headers.memo[name] = self._of(request, api, upstream_cookies)
@@ -85,7 +94,8 @@ class Contexts:
 
     def _of(self, request: Request, api: Api | None, upstream_cookies: frozenset[str]) -> Context:
         matters = self._matters[api]
-        pieces = [f"{request.method} {request.path}?{request.query_string} {request.token_owner}".encode()]
+        line = f"{request.method} {request.path}?{request.query_string}"
+        pieces = [f"{line} {request.token_owner} {request.account}".encode()]
         for header in request.headers:
             wanted = matters.get(header[0])
             if wanted is None:
@@ -154,10 +164,11 @@ class Contexts:
             raise BadRequest(f"A request may carry {_MAX_CREDENTIALS} credentials and cookies at most.", 431)
         if owner := request.token_owner:  # no header can have this name
             account = tenant_of(
-                self._secret, [("token owner", owner), *(c for c in credentials if c[0] != "authorization")]
+                self._secret,
+                [("token owner", owner), *(c for c in credentials if c[0] not in _TOKEN_HEADERS)],
             )
         else:
-            account = tenant_of(self._secret, credentials)
+            account = request.account or tenant_of(self._secret, credentials)
         cookies = [pair for pair in credentials if pair[0].startswith("cookie ")]
         bare_account = (
             tenant_of(self._secret, [pair for pair in credentials if pair not in cookies])
@@ -186,7 +197,7 @@ class Contexts:
                 ttl_seconds=controls.ttl,
             ),
             address="\n".join(lines),
-            is_signed=not owner and any(is_signature(value) for _, value in credentials),
+            is_signed=not (owner or request.account) and any(is_signature(value) for _, value in credentials),
             unknown_headers=self._unknown_headers(headers, api) if api else {},
             cookies={name: cookie_key(self._secret, bare_account, name, value) for name, value in cookies},
         )

@@ -1,0 +1,1 @@
+"""`rehit run` and the pytest plugin: a private gateway for one program, with a store or with cassettes."""

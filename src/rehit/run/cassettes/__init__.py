@@ -1,0 +1,1 @@
+"""Cassettes: recorded answers as readable files to commit."""
