@@ -30,9 +30,7 @@ def main():
         rows = plain_client.embeddings.create(model=args.embedding_model, input=texts).data
         return np.array([row.embedding for row in sorted(rows, key=lambda row: row.index)], np.float32)
 
-    embed = cache.embedder(
-        embed_texts, model=f"{args.embedding_model} at {plain_client.base_url}", tags=["rag"]
-    )
+    embed = cache.embedder(embed_texts, model=args.embedding_model, tags=["rag"])
     corpus = embed.sync(args.folder, ["*.md", "*.txt"])
     if not corpus.chunks:
         sys.exit(f"{args.folder} holds no .md or .txt file")
@@ -40,9 +38,10 @@ def main():
     matrix = np.stack([chunk.vector for chunk in corpus.chunks])
     matrix /= np.linalg.norm(matrix, axis=1, keepdims=True)
 
+    texts = [f"[{chunk.path}]\n{chunk.text}" for chunk in corpus.chunks]
+
     def search(vector):
-        nearest = np.argsort(matrix @ -vector)[:3]
-        return [f"[{corpus.chunks[row].path}]\n{corpus.chunks[row].text}" for row in nearest]
+        return [texts[row] for row in np.argsort(matrix @ -vector)[:3]]
 
     retrieve = cache.retriever(search, name="rag-example", version=corpus.version, tags=["rag"])
 

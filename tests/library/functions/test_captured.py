@@ -203,6 +203,32 @@ def test_functions_that_share_a_log_keep_their_hits(cache):
     assert [outer(1), inner(2), outer(3)] == results and inner(1) == 2 and len(calls) == 5
 
 
+@pytest.mark.parametrize("values", [(0.1, 0.9), ("a", "b"), ([1], [2])])
+def test_what_a_caller_sets_is_an_input_of_the_function_inside(cache, values, company):
+    config = {"setting": values[0]}
+
+    @cache.memoize
+    def ask():
+        request = {}
+        request["setting"] = config["setting"]
+        return request
+
+    sweep = cache.memoize(lambda value: config.update(setting=value) or (ask(), direct()))
+    direct = cache.memoize(lambda: config.get("setting"))
+    assert [sweep(value) for value in values] == [({"setting": value}, value) for value in values]
+
+
+def test_threads_that_count_their_calls_compute_each_result_once(cache):
+    calls = []
+
+    @cache.memoize
+    def square(x):
+        calls.append(x)
+        return x * x, len(calls)
+
+    assert square.batch(range(100)) == square.batch(range(100)) and len(calls) == 100
+
+
 async def test_a_value_changed_during_the_call_spoils_no_key(cache):
     config, began, changed = {"model": "a"}, asyncio.Event(), asyncio.Event()
 

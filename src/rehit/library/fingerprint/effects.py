@@ -5,7 +5,7 @@ standing for the old. Once any other code changes that value, its real content c
 """
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +22,8 @@ Place = tuple[Callable[[], Any] | None, Any]  # a reference to an object, and a 
 @dataclass(slots=True)
 class _Record:
     holder: Callable[[], Any]
-    before: bytes
-    after: bytes
-    writers: set[str]
+    after: bytes  # the value's digest as its writers left it
+    before: dict[Any, bytes]  # what that stands for, by writer
 
 
 _records: dict[tuple[Any, ...], _Record] = {}
@@ -33,51 +32,50 @@ _records: dict[tuple[Any, ...], _Record] = {}
 class Effects:
     """The side effects of the function called `name` on one tree. Callers take turns."""
 
-    def __init__(self, name: str, root: Node, usages: Iterable[Usage]) -> None:
-        self._name, self._root, usages = name, root, list(usages)
-        self._written = set().union(*(usage.written for usage in usages))
+    def __init__(self, name: str, root: Node, usages: Sequence[Usage]) -> None:
+        """`usages` are of all the code that may run, and start with the function's own."""
+        self._root = root
+        # Lambdas, and a notebook's old and new definitions, share a name and not their effects.
+        self._writer = name, *(frozenset(usage.words | usage.written) for usage in usages[:1])
+        self._written: set[Any] = set().union(*(usage.written for usage in usages))
+        self._passed: set[Any] = set()
         if any(usage.changes_an_argument for usage in usages):
-            self._written.update(*(usage.passed for usage in usages))
+            self._passed.update(*(usage.passed for usage in usages))
         self._digests: dict[tuple[Node, Any], bytes] = {}  # of a parent's child, without own effects
         self.stand_ins: set[tuple[Node, Any]] = set()
         self.fills_a_cache = False
 
     def digest(self) -> bytes:
         """The tree's digest without the function's own effects."""
-        return self._settle(self._root, False, {})
+        return self._settle(self._root, {}) if _records else self._root.digest
 
-    def _settle(self, node: Node, is_writable: bool, done: dict[Any, bytes]) -> bytes:
-        if not node.children:
-            return node.digest
-        if (node, is_writable) not in done:
+    def _settle(self, node: Node, done: dict[Node, bytes]) -> bytes:
+        if node.children and node not in done:
             digests = []
             for slot, child in node.children.items():
-                may_write = self._may_write(node, slot, child, is_writable)
-                if record := self._record_for(node, slot, child, may_write):
+                if (before := self._stand_in(node, slot, child)) is not None:
                     self.stand_ins.add((node, slot))
-                digests.append(record.before if record else self._settle(child, may_write, done))
+                digests.append(self._settle(child, done) if before is None else before)
                 self._digests[node, slot] = digests[-1]
             is_same = digests == [child.digest for child in node.children.values()]
-            done[node, is_writable] = node.digest if is_same else node.fold(digests)
-        return done[node, is_writable]
+            done[node] = node.digest if is_same else node.fold(digests)
+        return done.get(node, node.digest)
 
     def _may_write(self, parent: Node, slot: Any, child: Node, is_writable: bool) -> bool:
-        if slot in self._written:
+        if slot in self._written or (child.kind is list and slot in self._passed):
             return True
         # A model's weights do not change in a forward pass, but may in another thread's training.
         return not child.is_bulk and not parent.is_definition and (is_writable or parent.is_internal)
 
-    def _record_for(self, parent: Node, slot: Any, child: Node, may_write: bool) -> _Record | None:
-        for holder, name in ((child.place, None), _place_of(parent, slot)) if _records else ():
+    def _stand_in(self, parent: Node, slot: Any, child: Node) -> bytes | None:
+        for holder, name in ((child.place, None), _place_of(parent, slot)):
             record = holder and _records.get(self._key(holder, name, child))
-            if not record or record.after != child.digest or record.holder() is None:
-                continue
-            if may_write or self._name in record.writers:
-                return record
+            if record and record.after == child.digest and record.holder() is not None:
+                return record.before.get(self._writer)
         return None
 
     def _key(self, holder: Callable[[], Any], slot: Any, node: Node) -> tuple[Any, ...]:
-        return id(holder()), slot, self._root.rules, None if node.kind in _TALLIES else self._name
+        return id(holder()), slot, self._root.rules, None if node.kind in _TALLIES else self._writer
 
     def record_since(self, earlier: "Effects", is_alone: bool) -> None:
         """Record what has changed since the earlier tree, if the function can have changed it.
@@ -99,7 +97,9 @@ class Effects:
                 if is_same_object and is_same_shape and (old, slot) not in earlier.stand_ins:
                     pending.append((former, child, may_write))
                 elif holder and (is_alone or may_write or self._adds_written(former, child)):
-                    self._record(holder, name, child, earlier._digests.get((old, slot), former.digest))
+                    self._record(
+                        holder, name, former, child, earlier._digests.get((old, slot), former.digest)
+                    )
 
     def _adds_written(self, old: Node, new: Node) -> bool:
         """Whether all that differs between two states of an object is something that the function sets."""
@@ -108,11 +108,12 @@ class Effects:
         changed = {slot for slot in slots if before.get(slot) != after.get(slot)}
         return bool(changed) and old.kind is new.kind and (changed <= self._written or new.is_internal)
 
-    def _record(self, holder: Callable[[], Any], slot: Any, node: Node, before: bytes) -> None:
+    def _record(self, holder: Callable[[], Any], slot: Any, old: Node, node: Node, before: bytes) -> None:
         key = self._key(holder, slot, node)
         known = _records.pop(key, None)
-        writers = known.writers if known and known.holder() is not None else set()
-        _records[key] = _Record(holder, before, node.digest, writers | {self._name})
+        is_unbroken = known and known.holder() is not None and known.after in (old.digest, node.digest)
+        others = known.before if known and is_unbroken else {}
+        _records[key] = _Record(holder, node.digest, others | {self._writer: before})
         self.fills_a_cache |= node.kind not in _TALLIES
         if len(_records) > _MAX_RECORDS:
             del _records[next(iter(_records))]

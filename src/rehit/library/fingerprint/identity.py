@@ -77,7 +77,7 @@ class Tracker:
             with _lock:
                 if self._snapshot is not old:
                     continue
-                effects = Effects(self.name, root, [*walk.usages, *self._usages])
+                effects = Effects(self.name, root, [*self._usages, *walk.usages])
                 if old and (runs := self.runs.copy()):
                     effects.record_since(old.effects, all(run.is_alone for run in runs) and _is_alone())
                 digest = self._digest_of(effects.digest(), walk.words)

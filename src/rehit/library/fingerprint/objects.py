@@ -4,6 +4,7 @@ import contextvars
 import enum
 import inspect
 import io
+import itertools
 import types
 from typing import Any
 
@@ -24,6 +25,8 @@ def is_inert(value: Any) -> bool:
     kind = type(value)
     if isinstance(value, io.TextIOWrapper):  # a log, or standard output
         return not value.closed and not value.readable()
+    if kind is itertools.count:  # using it changes it, and a function's own effects are no input
+        return True
     return kind.__module__ in _INERT_MODULES and "local" not in kind.__name__
 
 

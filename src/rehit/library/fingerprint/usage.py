@@ -88,11 +88,11 @@ def usage_of(function_code: types.CodeType) -> Usage:
         ops = [*_ops(code), *[_Op("")] * 4]
         for index, op in enumerate(ops):
             if op.name in _GLOBAL_LOADS:
-                usage.globals[op.value] |= _follow(usage, code, ops, index)
+                usage.globals[op.value] |= _follow(usage, function_code, ops, index)
             if op.name.startswith("LOAD_") and op.name.endswith(("FAST", "DEREF", "NAME")):
-                usage.locals[op.value] |= _follow(usage, code, ops, index)
+                usage.locals[op.value] |= _follow(usage, function_code, ops, index)
             elif op.name in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
-                op.name == "STORE_DEREF" and op.value in code.co_freevars
+                op.name == "STORE_DEREF" and op.value in function_code.co_freevars
             ):
                 usage.written.add(op.value)
             elif op.name == "IMPORT_NAME":
@@ -128,9 +128,11 @@ def _follow(usage: Usage, code: types.CodeType, ops: list[_Op], index: int) -> U
         target = steps[-2]
     elif not is_blind and any(map(_is_write, outer)):
         target = steps[-1]
-    if target is not None:
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    # Any other local variable most likely holds a new object.
+    if target is not None and (load.name in _GLOBAL_LOADS or load.value in arguments + code.co_freevars):
         usage.written.add(target)
-        usage.changes_an_argument |= not path[1:] and load.value in _arguments(code)
+        usage.changes_an_argument |= not path[1:] and load.value in set(arguments) - {"self", "cls"}
     if is_blind:
         return UNUSED
     if outer and outer[0].name.startswith(("CALL", "PRECALL", "KW_NAMES")):
@@ -159,10 +161,6 @@ def _is_key(op: _Op) -> bool:
 
 def _is_write(op: _Op) -> bool:
     return op.name in _STORES or (op.name in _ATTRIBUTE_LOADS and op.value in _WRITERS)
-
-
-def _arguments(code: types.CodeType) -> set[str]:
-    return set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self", "cls"}
 
 
 def _texts(constants: Any) -> Iterator[str]:
