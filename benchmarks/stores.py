@@ -1,9 +1,14 @@
-"""Hits through the gateway on Redis beside the embedded store, with and without encryption."""
+"""The stores: Redis beside SQLite, encryption, faults, erasure, an idle gateway, and what the history costs.
+
+`python -m benchmarks.stores PART…` prints only those parts (hits, faults, costs), and leaves the page alone.
+"""
 
 import base64
 import itertools
+import math
 import os
 import secrets
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -14,13 +19,24 @@ from pathlib import Path
 from statistics import median
 from urllib.request import Request, urlopen
 
+import psutil
+
 from benchmarks import load
 from benchmarks.report import table, verdict, write_section
+from rehit.core.counters import Event
+from rehit.core.entry import Scope, Selector
+from rehit.core.prices import Usage
+from rehit.stores.factory import open_store
+from tests.stores.helpers import entry, sized
 from tests.stores.servers import Server, wait_for
+from tests.stores.test_parts import turns
 
 ROUNDS = 5
 ENTRIES = 500
 FAULT_REQUESTS = 20
+TENANTS = 100
+IDLE_SECONDS = 8
+ERASURE_ENTRIES = 100_000
 HOT, COLD, ENCRYPTED = "memory tier", "no memory tier", "no memory tier, encrypted"
 STORES = ("SQLite", "Redis")
 
@@ -83,22 +99,22 @@ def fault_rows() -> list[list[str]]:
             stack.enter_context(load.rehit(upstream.url, "--store", redis.url, env=env)) for _ in "12"
         )
 
-        def hits(number: int) -> bool:
+        def is_hit(number: int) -> bool:
             return "; hit" in load.post(one.url, load.request_body(number))["cache-status"]
 
         def mean_miss_ms() -> float:
             began = time.perf_counter()
             for number in itertools.islice(numbers, FAULT_REQUESTS):
-                hits(number)
+                is_hit(number)
             return 1000 * (time.perf_counter() - began) / FAULT_REQUESTS
 
         def purge_ms() -> float:
-            wait_for(lambda: hits(0))
+            wait_for(lambda: is_hit(0))
             purge = Request(
                 f"{other.url}/rehit/api/purge", b'{"all": true}', {"Authorization": "Bearer token"}
             )
             urlopen(purge).close()
-            return 1000 * seconds_until(lambda: not hits(0))
+            return 1000 * seconds_until(lambda: not is_hit(0))
 
         slowest = max(purge_ms() for _ in range(10))
         rows = [
@@ -114,7 +130,7 @@ def fault_rows() -> list[list[str]]:
             delay = mean_miss_ms() - healthy
             time.sleep(1.5)
             recover()
-            resumed = seconds_until(partial(hits, next(numbers)))
+            resumed = seconds_until(partial(is_hit, next(numbers)))
             rows += [
                 [
                     f"Redis {name}: mean delay added to the next {FAULT_REQUESTS} requests",
@@ -130,11 +146,82 @@ def fault_rows() -> list[list[str]]:
     return rows
 
 
+def history_row() -> list[str]:
+    """The CPU time of recording, adding up and saving hits, against all that a gateway spends on a hit."""
+    with load.instant_upstream() as upstream, load.rehit(upstream.url) as gateway:
+        load.wrk(gateway.url, 1)
+        before = gateway.cpu_seconds()
+        sent = load.wrk(gateway.url, 3)
+        hit_seconds = (gateway.cpu_seconds() - before) / sent.requests
+    scopes = [Scope(tenant=f"tenant {number}", tags=(f"tag {number}",)) for number in range(TENANTS)]
+    usages = [Usage(input=200 + number, output=80) for number in range(TENANTS * 5)]
+    askers = list(zip(itertools.cycle(scopes), usages)) * 40  # as many as wait for one save
+    with tempfile.TemporaryDirectory() as folder, open_store(folder) as store:
+        record, began = store.counters.events.append, time.process_time()
+        for _ in range(20):
+            for scope, usage in askers:
+                record((Event.HIT, "answer", "gpt-4o-mini", "gpt-4o-mini", scope, usage, math.inf, 1))
+            store.history.save()
+        share = (time.process_time() - began) / (20 * len(askers)) / hit_seconds
+    what = f"The history's share of a hit's CPU time, with {TENANTS} tenants and tags"
+    return [what, f"{share:.1%}", f"≤ 5%, {verdict(share <= 0.05)}"]
+
+
+def idle_row() -> list[str]:
+    with ExitStack() as stack:
+        redis = stack.enter_context(Server(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        upstream = stack.enter_context(load.instant_upstream())
+        env = {"REHIT_SECRET": secrets.token_hex()}
+        gateway = stack.enter_context(load.rehit(upstream.url, "--store", redis.url, env=env))
+        load.post(gateway.url, load.request_body(0))
+        time.sleep(4)
+        before = redis.client.info("stats")["total_commands_processed"]
+        time.sleep(IDLE_SECONDS)
+        rate = (redis.client.info("stats")["total_commands_processed"] - before - 1) / IDLE_SECONDS
+    return ["Commands a second that an idle gateway sends Redis", f"{rate:.1f}", f"≤ 1, {verdict(rate <= 1)}"]
+
+
+def erasure_row() -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        with open_store(folder) as store:
+            for start in range(0, ERASURE_ENTRIES, 1000):
+                leaver = start + 500 if start % (ERASURE_ENTRIES // 25) == 0 else None
+                numbers = range(start, start + 1000)
+                store.backing.put_many([sized(f"k{n}", 2000, tenant="ab"[n == leaver]) for n in numbers])
+        size = (Path(folder) / "cache.sqlite").stat().st_size
+        with open_store(folder) as store:
+            before, began = psutil.Process().io_counters().write_chars, time.perf_counter()
+            (count,) = store.purge(Selector(tenant="b")).values()
+            seconds, written = (
+                time.perf_counter() - began,
+                psutil.Process().io_counters().write_chars - before,
+            )
+    what = f"Erasing {count} scattered entries of a {size / 1e6:.0f} MB store"
+    return [what, f"{seconds * 1000:.0f} ms, {written / 1e6:.1f} MB written", ""]
+
+
+def conversation_row() -> list[str]:
+    with tempfile.TemporaryDirectory() as folder, open_store(folder) as store:
+        for number, request in enumerate(turns(200)):
+            store.backing.put(entry(f"k{number}", bytes(1500), request=request))
+        ratio = sum(path.stat().st_size for path in Path(folder).iterdir()) / 500_000
+    what = "Disk for an agent's 200 turns, over their 0.5 MB of text"
+    return [what, f"{ratio:.1f} ×", f"≤ 15 ×, {verdict(ratio <= 15)}"]
+
+
+def costs() -> str:
+    return table(["", "Measured", "Target"], [history_row(), idle_row(), erasure_row(), conversation_row()])
+
+
+def faults() -> str:
+    return table(["Two gateways, one request at a time", "Measured", "Target"], fault_rows())
+
+
 def paired_ratio(figures: dict[Setup, list[float]], ours: Setup, baseline: Setup) -> float:
     return median(one / other for one, other in zip(figures[ours], figures[baseline], strict=True))
 
 
-def main() -> None:
+def hits() -> str:
     latencies, rates = measure()
 
     def latency_row(name: str, mode: str, most: float | None) -> list[str]:
@@ -162,5 +249,16 @@ def main() -> None:
         "interleaved one-second rounds, and ratios are taken within a round."
     )
     figures = table(["", "Measured", "Beside", "Ratio", "Target"], rows)
-    faults = table(["Two gateways, one request at a time", "Measured", "Target"], fault_rows())
-    write_section("stores", "Redis and encryption", f"{figures}\n\n{method}\n\n{faults}")
+    return f"{figures}\n\n{method}"
+
+
+def main() -> None:
+    parts = {"hits": hits, "faults": faults, "costs": costs}
+    if chosen := sys.argv[1:] if __name__ == "__main__" else ():
+        print(*(parts[name]() for name in chosen), sep="\n\n")
+    else:
+        write_section("stores", "Redis and encryption", "\n\n".join(part() for part in parts.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -26,6 +26,7 @@ _PREFIX = "history.1."  # followed by a day's number since 1970, or by `total`
 _TOTAL = _PREFIX + "total"
 _CPU_SHARE = 0.005  # saving is put off for long enough to take no more than this
 _MAX_PAUSE_SECONDS = 10.0
+_MAX_WAITING_EVENTS = 20_000
 _MAX_AMOUNT = 10**12  # an upstream can report any usage, and a stored number has 64 bits
 _NO_USAGE = Usage()
 
@@ -47,10 +48,12 @@ class History:
 
     def save(self, when_due: bool = False) -> None:
         """Add what this process has counted to the store. Raises StoreError, and keeps what is unsaved."""
-        self._collect()
-        if (when_due and time.monotonic() < self._save_at) or not (self._unsaved or self._late):
+        if when_due and time.monotonic() < self._save_at and len(self._events) < _MAX_WAITING_EVENTS:
             return
         began = time.thread_time()
+        self._collect()
+        if not (self._unsaved or self._late):
+            return
         with self._saving:
             while self._late:  # the last save may have crossed a purge
                 self._erase_stored(self._late[0], [_name_of(self._today())])
@@ -159,6 +162,9 @@ class History:
             counted = Counter([take() for _ in range(len(self._events))])
             fresh = Table()
             for (layer, model, scope, purges), row in self._rows_of(counted).items():
+                if not purges:
+                    fresh.add(_labels_of(layer, model, scope), row)
+                    continue
                 one = Table({_labels_of(layer, model, scope): row})
                 for purge in purges:
                     one.erase(purge.selector)

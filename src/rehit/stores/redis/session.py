@@ -33,6 +33,7 @@ class Session:
         self.tombstones = LabelTombstones()
         self.skew = 0.0  # the server's time less this host's
         self.is_joined = False
+        self.has_undone_purges = False  # the server was rolled back to before a purge
         self._compared_at = (0.0, 0.0)  # by the wall clock and the monotonic one
         self._shards, self._nodes, self._home = shards, shards.nodes, shards.layout.bases[HOME]
         self._name, self._secret, self._keyring, self._clock = name, secret, keyring, clock
@@ -155,3 +156,4 @@ class Session:
         lost = [(terms, at) for terms, at in known if any(purges.get(terms, 0) < at for purges in lists)]
         if lost and not self._nodes.fault:
             self.add_tombstones(lost)
+            self.has_undone_purges = True

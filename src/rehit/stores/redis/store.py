@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
@@ -182,6 +182,9 @@ class RedisStore(PersistentStore):
         self._maintained_at = time.monotonic()
         self._session.keep_time()
         self._session.tombstones.forget_old(self._session.now())
+        if self._session.has_undone_purges:
+            deque(self.scan(Selector()), maxlen=0)  # reading a purged entry notes it
+            self._session.has_undone_purges = False
         resurfaced, self._resurfaced = self._resurfaced, set()
         for key, value in self._read(list(resurfaced), long_timeout=True).items():
             self._entry(key, value)  # notes it again, unless it has been written anew

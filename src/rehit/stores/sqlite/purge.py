@@ -65,6 +65,8 @@ class Purge:
             with suppress(StoreError):
                 maintenance.shrink(self._database, self._disk)
                 maintenance.empty_log(self._database)
+                if self._selector.key is None:  # programs purge single keys too often to wait for this
+                    traces.sweep(self._database)
         return dict(self._counts)
 
     def _step(self) -> bool:
