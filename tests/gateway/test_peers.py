@@ -56,7 +56,7 @@ def test_curl(gateway, upstream, flags, stream):
     body = json.dumps(chat_request("A", stream=stream))
     command = ["-sSf", "--noproxy", "*", *flags, "-H", "content-type: application/json", "-d", body]
     first, second = (output_of("curl", *command, gateway.url + CHAT) for _ in range(2))
-    assert first == second and "answer" in first
+    assert first == second and '"finish_reason": "stop"' in first
     assert [call.body.decode() for call in upstream.calls] == [body]
 
 

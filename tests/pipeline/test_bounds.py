@@ -99,10 +99,11 @@ async def test_a_request_is_freed_without_the_collector(rig, path, body, script)
         asked = asyncio.create_task(rig.post(path, {**body, "marker": "only in this test"}))
         await until(lambda: rig.provider.calls)
         await (leave(asked) if script == "leave" else asked)
-        del asked
+        asked = rig.reply = None
         await rig.settle()
-        await asyncio.sleep(0)
-        assert not [held for held in gc.get_objects() if type(held) is Request and b"only in" in held.body]
+        await until(
+            lambda: not any(type(held) is Request and b"only in" in held.body for held in gc.get_objects())
+        )
     finally:
         gc.enable()
 
