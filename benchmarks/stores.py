@@ -1,6 +1,6 @@
 """The stores: Redis beside SQLite, encryption, faults, erasure, an idle gateway, and what the history costs.
 
-`python -m benchmarks.stores PART…` prints only those parts (hits, faults, costs), and leaves the page alone.
+`make bench ARGS="stores PART…"` prints only those parts (hits, faults, costs), and leaves the page alone.
 """
 
 import base64
@@ -254,11 +254,7 @@ def hits() -> str:
 
 def main() -> None:
     parts = {"hits": hits, "faults": faults, "costs": costs}
-    if chosen := sys.argv[1:] if __name__ == "__main__" else ():
+    if chosen := sys.argv[1:]:
         print(*(parts[name]() for name in chosen), sep="\n\n")
     else:
         write_section("stores", "Redis and encryption", "\n\n".join(part() for part in parts.values()))
-
-
-if __name__ == "__main__":
-    main()
