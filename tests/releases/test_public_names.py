@@ -17,6 +17,7 @@ MODULES = (
     "rehit.kv",
     "rehit.training",
     "rehit.integrations.langchain",
+    "rehit.integrations.langgraph",
     "rehit.integrations.llamaindex",
 )
 # The docs import these from modules that are otherwise private.
