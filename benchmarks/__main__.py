@@ -7,6 +7,7 @@ from benchmarks.report import ROOT
 
 NAMES = (
     "gateway",
+    "run",
     "engine",
     "beyond",
     "reuse",

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections import defaultdict
-from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -90,13 +90,9 @@ class CassetteFolder:
 
 def _excerpts(diff: list[str]) -> list[str]:
     """Cuts long lines down to the place where the first changed pair of them differs."""
-    start = 0
-    with suppress(StopIteration):
-        old, new = (next(line[1:] for line in diff[2:] if line[0] == sign) for sign in "-+")
-        num_equal = next(
-            (at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new))
-        )
-        start = max(0, num_equal - _MAX_LINE_CHARS // 3)
+    old, new = (next((line[1:] for line in diff[2:] if line[0] == sign), "") for sign in "-+")
+    num_equal = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False)))
+    start = max(0, num_equal - _MAX_LINE_CHARS // 3)
     return [
         line
         if len(line) <= _MAX_LINE_CHARS
