@@ -48,6 +48,14 @@ def test_a_prefix_serves_other_questions_and_the_next_turn(reused, tmp_path, kin
     assert "uncached" not in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_16_bits_under_inference_mode_agree_up_to_rounding(tmp_path, kind):
+    model = decoder(kind).bfloat16()
+    with torch.inference_mode(), reuse(model, tmp_path) as kv:
+        cold, warm = (generated_logits(model, 1, input_ids=PREFIX) for _ in range(2))
+    assert kv.cached_tokens == 96 and (cold - warm).norm() < 0.05 * cold.norm()
+
+
 def test_a_prompt_that_is_wholly_stored_still_computes_its_last_token(reused):
     assert [reused(decoder(), PREFIX[:, :64]) for _ in range(2)] == [0, 63]
     assert [reused(decoder("lfm2"), PREFIX[:, :64]) for _ in range(2)] == [0, 48]
@@ -197,7 +205,8 @@ def test_what_cannot_be_keyed_runs_uncached(reused, tmp_path, caplog):
 
 
 def test_a_model_that_continues_its_cache_wrongly_stores_nothing(reused, caplog):
-    assert [reused(decoder("mamba"), PREFIX[:, :40]) for _ in range(2)] == [0, 0]
+    model = decoder("mamba", initializer_range=0.02).bfloat16()  # so that rounding hides the fault
+    assert [reused(model, PREFIX[:, :40]) for _ in range(2)] == [0, 0]
     assert "in a trial" in caplog.text
 
 

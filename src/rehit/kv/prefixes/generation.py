@@ -46,6 +46,7 @@ class Generation:
             raise Unsupported(f"the model's rotary embedding changes beyond {self._max_tokens:,} tokens")
         self._digest = model_digest(self.model)
         self._snapshots: dict[int, bytes] = {}  # by the number of tokens before them
+        self._held: list[Any] = []  # the cache's tensors after the last pass
         self._saved_at = 0
         empty_layers = deepcopy(prompts.cache.layers)
         try:

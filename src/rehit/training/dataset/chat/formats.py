@@ -125,7 +125,7 @@ def _messages(number: int, turn: Any) -> Iterator[Message]:
     calls = list(calls) if isinstance(calls, list) else [calls]
     if not isinstance(content, str | list) and (content is not None or not calls):
         raise ValueError(f"message {number} has no content")
-    parts = content if isinstance(content, list) else [content or ""]
+    parts: list[Any] = content if isinstance(content, list) else [content or ""]
     results = [part for part in parts if _kind(part) == "tool_result"]
     calls += (part for part in parts if _kind(part) == "tool_use")
     for part in results:
@@ -156,7 +156,7 @@ def _call(number: int, call: Any) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"message {number} has a tool call with no name: {excerpt(call)}")
-    arguments = next(
+    arguments: Any = next(
         (function[name] for name in ("arguments", "input", "parameters") if function.get(name)), {}
     )
     # Templates write arguments as JSON, so OpenAI's JSON text would be quoted a second time.
