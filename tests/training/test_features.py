@@ -161,6 +161,13 @@ def test_padding_is_ignored_and_a_model_output_keeps_its_type(width):
     torch.testing.assert_close(output[0], truth[0] * batch["attention_mask"][..., None])
 
 
+def test_a_decoders_kv_cache_is_left_out_of_its_features():
+    model, batch = frozen(tiny_decoder(head="Model")), padded([4, 4], 4)
+    output = FrozenFeatures(model, "memory")(**batch)
+    assert list(output) == ["last_hidden_state"]
+    torch.testing.assert_close(output[0], model(**batch)[0])
+
+
 @pytest.mark.parametrize("lengths", [[4, 2], [4, 4]])
 def test_arguments_that_mark_tokens_are_padded_as_the_batch_pads_them(lengths):
     class Scoring(nn.Module):

@@ -86,7 +86,8 @@ class LowerLayers(Counted, AbstractContextManager["LowerLayers"]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs |= zip(inspect.signature(self.__wrapped__).parameters, args, strict=False)
         inputs = {name: value for name, value in kwargs.items() if value is not None and name not in _UNUSED}
-        is_whole = "past_key_values" in inputs or any(kwargs.get(name) for name in _NEED_EVERY_LAYER)
+        is_whole = bool(inputs.keys() & {"past_key_values", "cache"})
+        is_whole |= any(kwargs.get(name) for name in _NEED_EVERY_LAYER)
         is_whole |= any(getattr(self._base.config, name, False) for name in _NEED_EVERY_LAYER[1:])
         members = [module for _, module in self._members()]
         # Modules such as the base model also hold upper layers, so their mode is restored afterwards.

@@ -51,7 +51,7 @@ def flatten(output: Any, batch_size: int) -> Flattened:
             return _TENSOR
         kind = [type(value).__module__, type(value).__qualname__]
         if isinstance(value, dict) and all(isinstance(name, str) for name in value) and _class(*kind):
-            items = {name: item for name, item in value.items() if name != "past_key_values"}
+            items = {name: item for name, item in value.items() if not _is_kv_cache(name, item)}
             return [*kind, {name: outline(item, f"{where}[{name!r}]") for name, item in items.items()}]
         if isinstance(value, tuple | list):
             kind = kind if _class(*kind) else ["builtins", "tuple"]
@@ -101,6 +101,10 @@ def assemble(records: Sequence[Record], padded_length: int | None, device: torch
             target[row * row_bytes : row * row_bytes + len(piece.data)] = piece.data
         tensors.append(batch.to(device))
     return _filled(records[0].outline, iter(tensors))
+
+
+def _is_kv_cache(name: str, value: Any) -> bool:
+    return name == "past_key_values" or hasattr(value, "get_seq_length")
 
 
 def _size(piece: _Piece) -> int:

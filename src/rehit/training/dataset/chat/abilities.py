@@ -1,6 +1,6 @@
 """Many chat templates ignore tools or a system message. What one cannot write goes into the messages' text.
 
-Tools then take the form of Hermes and Qwen: JSON inside <tools>, <tool_call> and <tool_response> tags.
+Tools then take Hermes's tags and the engine's wording, so that a tuned model is served as it was trained.
 """
 
 import json
@@ -63,8 +63,11 @@ class Abilities(NamedTuple):
 
 def _describe(tools: list[dict[str, Any]]) -> str:
     listed = _tagged("tools", "\n".join(map(_json, tools)))
-    form = _tagged("tool_call", '{"name": <function-name>, "arguments": <json-object>}')
-    return f"You may call these functions:\n{listed}\nTo call one, reply in this form:\n{form}"
+    example = _tagged("tool_call", _json({"name": "function_name", "arguments": {"key": "value"}}))
+    return (
+        f"You can call these functions:\n{listed}\n\nTo call one, write:\n{example}\n\n"
+        "Its result will follow in <tool_response> tags."
+    )
 
 
 def _with_calls_as_text(messages: list[Message]) -> list[Message]:
