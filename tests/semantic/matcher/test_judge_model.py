@@ -14,7 +14,7 @@ from rehit.semantic.faq.rows import ANY
 from rehit.semantic.judging.prompt import verdict_in
 from tests.protocols.native import CASES, Case, parse
 from tests.semantic.simulation import Asked, Simulation, judged_pair
-from tests.semantic.support import questions, varied, word_vectors
+from tests.semantic.support import canned, questions, varied, word_vectors
 from tests.support.provider import Scripted, chat_reply
 
 STORED, PARAPHRASE, THIRD = (
@@ -202,6 +202,15 @@ async def test_safe_hits_stop_waiting_and_a_noisy_judge_does_not_inflate_the_aud
     stats = worker.stats()
     assert stats["audits"] > 50 and stats["audited_error"] < 0.05
     assert [tenant["audits"] for tenant in stats["tenants"].values()] == [stats["audits"]]
+
+
+async def test_a_few_recurring_wordings_are_not_taken_for_canned_answers(start):
+    stream = [
+        asked._replace(answer=f"{canned(asked.question)} {'!' * (n % 3)}")
+        for n, asked in enumerate(STREAM[:250])
+    ]
+    outcomes = await drive(await start(), stream, Simulation(stream, error=0))
+    assert outcomes[-100:].count(True) > 70 and False not in outcomes
 
 
 async def test_a_judge_that_costs_more_than_it_saves_stops_and_is_tried_again(start):

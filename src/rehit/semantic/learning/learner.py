@@ -17,9 +17,12 @@ from rehit.semantic.vectors import Vectors, Whitening, group_means, unpacked
 _TRAINING_RECORDS = 3000  # the metric and the risk models learn from this many recent records
 _RELATED_COSINE = 0.5  # a stored question with a lower cosine is not a candidate
 _SIMILAR_COSINE = 0.75
+_TWIN_COSINE = 0.85
 _UNRELATED_COSINE = 0.25
 _MIN_REPEATS = 6
+_MIN_TWINS = 15
 _CANNED_SHARE = 0.6
+_ENOUGH_LABELS = 1000
 _FIRST_METRIC = 100
 _METRIC_GROWTH = 0.3
 _METRIC_DIMENSIONS = 128
@@ -43,6 +46,7 @@ class Learner:
         self._scaled = scaled
         self._pools: dict[str, ContextPool] = {}
         self._repeats: deque[bool] = deque(maxlen=100)  # whether each recent answer was a stored text
+        self._twins: deque[bool] = deque(maxlen=300)  # whether it was the text that a near copy had got
         self._metric: Whitening | None = None
         self._until_metric = _FIRST_METRIC
         self._assessed: tuple[str, Assessment] | None = None  # valid until the records change
@@ -51,10 +55,17 @@ class Learner:
         for record in records[-_TRAINING_RECORDS:]:
             self.add(record, is_replay=True)
 
-    @property
-    def is_canned(self) -> bool:
-        """Whether similar questions mostly get the very same text, so that comparing texts is enough."""
-        return sum(self._repeats) >= max(_MIN_REPEATS, _CANNED_SHARE * len(self._repeats))
+    def is_canned(self, budget: float) -> bool:
+        """Whether similar questions get the very same text, so that comparing texts is enough.
+
+        Texts also recur where a model picks among a few wordings. That shows when near copies of one question
+        get different ones, or at the latest when many labels still support no hit.
+        """
+        if sum(self._repeats) < max(_MIN_REPEATS, _CANNED_SHARE * len(self._repeats)):
+            return False
+        if len(self._twins) >= _MIN_TWINS and sum(self._twins) < _CANNED_SHARE * len(self._twins):
+            return False
+        return len(self.risk.labels) < _ENOUGH_LABELS or self.risk.cut_off(budget) > 0
 
     def is_related(self, cosine: float) -> bool:
         return cosine >= self._scaled(_RELATED_COSINE)
@@ -114,10 +125,7 @@ class Learner:
         elif not record.source:
             near = self._label_by_answer(record, vector, group, is_replay)
         if is_new and record.digest and not record.source:
-            if self.group_saying(record.context, record.digest) is not None:
-                self._repeats.append(True)
-            elif near := near or self.neighbours(record.context, vector):
-                self._repeats.extend([False] * (near.cosines[0] >= self._scaled(_SIMILAR_COSINE)))
+            self._note_wording(record, near or self.neighbours(record.context, vector))
         self._insert(record, vector, group)
         return group
 
@@ -152,6 +160,14 @@ class Learner:
             if is_replay and candidate.is_servable:
                 self.risk.note_look_up(features, record.weight)
         return near
+
+    def _note_wording(self, record: Record, near: Neighbours | None) -> None:
+        cosine = near.cosines[0] if near else 0.0
+        is_repeat = self.group_saying(record.context, record.digest) is not None
+        if is_repeat or cosine >= self._scaled(_SIMILAR_COSINE):
+            self._repeats.append(is_repeat)
+        if near and cosine >= self._scaled(_TWIN_COSINE):
+            self._twins.extend([near.records[0].digest == record.digest] * min(record.weight, _MIN_TWINS))
 
     def _insert(self, record: Record, vector: Vectors, group: str) -> None:
         if record.context not in self._pools:

@@ -127,12 +127,12 @@ class Tenants:
             return
         budget = self._options.budget_of(tenant.name) if self._options.similarity is None else None
         learner = tenant.learner
-        account = None if learner.is_canned and self._options.judge == AUTO_JUDGE else tenant.judge
-        if account is not None:
+        is_canned = learner.is_canned(self._options.budget_of(tenant.name))
+        uses_model = self._options.has_judge_model and not (is_canned and self._options.judge == AUTO_JUDGE)
+        notice = tenant.judge.notice if uses_model and tenant.judge else ""
+        if uses_model:
             labels = len(learner.verdicts.labels)
-            is_learning = (
-                labels < MIN_LABELS and len(tenant.records) < _FIRST_QUESTIONS and not account.notice
-            )
+            is_learning = labels < MIN_LABELS and len(tenant.records) < _FIRST_QUESTIONS and not notice
         else:
             labels, is_learning = (
                 len(learner.risk.labels),
@@ -145,9 +145,9 @@ class Tenants:
             labels=labels,
             audits=tenant.verdicts.total(),
             audits_wrong=tenant.verdicts[True],
-            judge="model" if account else "function" if self._options.has_judge_function else "local",
-            canned=learner.is_canned,
-            notice=account.notice if account else "",
+            judge="model" if uses_model else "function" if self._options.has_judge_function else "local",
+            canned=is_canned,
+            notice=notice,
         )
         last = tenant.published
         has_changed = last is None or status != replace(last, questions=status.questions, labels=labels)

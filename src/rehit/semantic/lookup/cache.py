@@ -103,7 +103,7 @@ class SemanticCache:
         if (tenant := self._tenants.find(tenant_name)) is None:
             return False
         with tenant.lock:
-            return tenant.learner.is_canned
+            return tenant.learner.is_canned(self._options.budget_of(tenant_name))
 
     def _resolve(self, tenant: Tenant | None, question: UserQuestion) -> tuple[str, History | None]:
         """Returns the context to search: the question's own, or that of a stored equivalent history."""

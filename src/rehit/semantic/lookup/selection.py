@@ -50,8 +50,8 @@ def for_the_judge(embedder: Embedder, learner: Learner, asked: Record, vector: V
     first, nearest_cosine = near.records[0], near.cosines[0]
     if first.role == "complaint":
         return "guarded"
-    if first.key == asked.key and first.source and first.fresh_until > asked.time:
-        return Choice(first, nearest_cosine)  # the judge has passed this very pair
+    if first.key == asked.key and first.fresh_until > asked.time:
+        return Choice(first, nearest_cosine)  # the answer is this question's own, or was passed for it
     rows = [
         row
         for row, record in enumerate(near.records)
