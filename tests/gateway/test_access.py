@@ -86,3 +86,12 @@ def test_a_refused_credential_cannot_give_feedback_on_a_pool(start_gateway, prov
     feedback = {"key": cache_status(gateway.ask("A"))["key"], "correct": False}
     assert gateway.post("/rehit/api/feedback", feedback, key="made-up").status_code == 401
     assert gateway.post("/rehit/api/feedback", feedback).json()["purged"] == 1
+
+
+def test_a_browsers_preflight_needs_no_client_key(start_gateway, provider):
+    client = start_gateway("--upstream", provider.url, "--client-keys", "sk-one").client
+    asking = {"origin": "https://app.test", "access-control-request-method": "POST"}
+    assert [client.options("/v1/chat/completions", headers=sent).status_code for sent in (asking, {})] == [
+        200,
+        401,
+    ]

@@ -8,6 +8,7 @@ import ssl
 from contextlib import asynccontextmanager
 
 import pytest
+import uvloop
 
 from rehit.core.counters import Counters
 from rehit.core.entry import Scope
@@ -18,6 +19,7 @@ from rehit.upstreams.http import HttpUpstream
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 CHAT = "/v1/chat/completions"
+LOOPS = [asyncio.run, uvloop.run]  # each has its own TLS
 
 
 @asynccontextmanager
@@ -201,7 +203,7 @@ async def test_failures_are_all_counted_and_logged_at_a_bounded_rate(caplog):
 
 @pytest.fixture
 def tls(tmp_path, monkeypatch):
-    """A server's context for the name model.test, whose certificate the client trusts."""
+    """A server's context for the names model.test and localhost, whose certificate the client trusts."""
     x509 = pytest.importorskip("cryptography.x509")
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -209,7 +211,9 @@ def tls(tmp_path, monkeypatch):
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name, day = x509.Name.from_rfc4514_string("CN=model.test"), datetime.timedelta(days=1)
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("model.test")]), False)
+    builder = builder.add_extension(
+        x509.SubjectAlternativeName([x509.DNSName("model.test"), x509.DNSName("localhost")]), False
+    )
     pem, path = serialization.Encoding.PEM, tmp_path / "server.pem"
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     path.write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem) + secret)
@@ -227,8 +231,29 @@ async def test_a_certificate_for_another_name_is_refused(tls):
             await HttpUpstream(f"https://127.0.0.1:{port}").send(call())
 
 
+@pytest.mark.parametrize("run", LOOPS)
+def test_long_bodies_go_both_ways_over_one_tls_connection(tls, run):
+    body, connections = bytes(range(256)) * 20_000, []
+
+    async def echo(reader, writer):
+        connections.append(writer)
+        while await reader.readuntil(b"\r\n\r\n"):
+            received = await reader.readexactly(len(body))
+            writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), received))
+
+    async def twice():
+        async with listening(echo, ssl=tls) as port:
+            upstream = HttpUpstream(f"https://localhost:{port}")
+            echoes = [await body_of(upstream, call("GET", body=body)) for _ in range(2)]
+            await upstream.aclose()
+            return echoes
+
+    assert (run(twice()) == [body, body], len(connections)) == (True, 1)
+
+
+@pytest.mark.parametrize("run", LOOPS)
 @pytest.mark.parametrize("scheme", ["http", "https"])
-async def test_the_environments_proxy_is_used(tls, monkeypatch, scheme):
+def test_the_environments_proxy_is_used(tls, monkeypatch, scheme, run):
     heads = []
 
     async def proxy(reader, writer):
@@ -239,11 +264,14 @@ async def test_the_environments_proxy_is_used(tls, monkeypatch, scheme):
             heads.append(await reader.readuntil(b"\r\n\r\n"))
         writer.write(OK)
 
-    async with listening(proxy) as port:
-        monkeypatch.setenv(f"{scheme}_proxy", f"http://me:p%40ss@127.0.0.1:{port}")
-        upstream = HttpUpstream(f"{scheme}://model.test")
-        assert await body_of(upstream) == b"ok"
-        await upstream.aclose()
+    async def ask():
+        async with listening(proxy) as port:
+            monkeypatch.setenv(f"{scheme}_proxy", f"http://me:p%40ss@127.0.0.1:{port}")
+            upstream = HttpUpstream(f"{scheme}://model.test")
+            assert await body_of(upstream) == b"ok"
+            await upstream.aclose()
+
+    run(ask())
     first = b"CONNECT model.test:443 " if scheme == "https" else b"POST http://model.test/v1/files "
     assert heads[0].startswith(first) and b"proxy-authorization: Basic bWU6cEBzcw==" in heads[0]
     assert all(b"proxy-authorization" not in head for head in heads[1:])

@@ -53,7 +53,7 @@ def requiring_keys(keys: Sequence[str], credentials: Callable[[Request], Credent
     allowed = Callers(names, "client_keys")
 
     def checked(request: Request) -> Reply | None:
-        if allowed.include("", credentials(request)):
+        if allowed.include("", credentials(request)) or _is_preflight(request):
             return None
         return _refusal(request, 401, "This gateway needs one of its client keys as the API key.")
 
@@ -77,6 +77,13 @@ def refusing_foreign_pages(hosts: Sequence[str]) -> Check:
         return None
 
     return checked
+
+
+def _is_preflight(request: Request) -> bool:
+    """A browser sends no key with one."""
+    return request.method == "OPTIONS" and bool(
+        header_value(request.headers, b"access-control-request-method")
+    )
 
 
 def _refusal(request: Request, status: int, message: str) -> Reply:

@@ -1,5 +1,7 @@
 """Gives a hit the CORS headers that the upstream would have sent with a miss."""
 
+import asyncio
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 
@@ -17,6 +19,8 @@ _CORS = (
 )
 _MAX_ORIGINS = 1024
 _TRUST_SECONDS = 600
+_ASK_SECONDS = 2
+_ASK_AGAIN_SECONDS = 10  # after the upstream has failed to answer
 
 
 class Cors:
@@ -59,10 +63,13 @@ class Cors:
     async def _ask_upstream(self, place: tuple[str, str], earlier: Headers) -> Headers:
         origin, path = place
         headers = [(b"origin", origin.encode("latin-1")), (b"access-control-request-method", b"POST")]
-        begun = self._forward(Request("OPTIONS", path, "", headers, b""))
-        reply = begun if isinstance(begun, Reply) else await begun()
-        await discard(reply)
-        if reply.status >= 500:  # hits go on while the upstream is down
+        begun, reply = self._forward(Request("OPTIONS", path, "", headers, b"")), None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ASK_SECONDS):
+                reply = begun if isinstance(begun, Reply) else await begun()
+                await discard(reply)
+        if reply is None or reply.status >= 500:  # hits go on while the upstream is down
+            self._known[place] = (monotonic() - _TRUST_SECONDS + _ASK_AGAIN_SECONDS, earlier)
             return earlier
         # A preflight's reply may leave out the exposed headers.
         allowed = list((dict(earlier) | dict(_cors_of(reply))).items())

@@ -61,9 +61,10 @@ def _work(settings: Settings, listener: socket.socket, on_ready: Callable[[], No
 
     async def run() -> None:
         async with running_gateway(settings) as app:
-            # Requests free their objects by reference count; frequent collections would find nothing.
+            # Requests free their objects by reference count. So young collections are kept short, since
+            # requests wait for them, and full ones are rare.
             gc.freeze()
-            gc.set_threshold(20_000, 20, 20)
+            gc.set_threshold(2000, 5, 200)
             with suppress(asyncio.CancelledError):
                 async with serving(app, listener):
                     stopped = _stop_requested()

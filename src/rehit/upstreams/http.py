@@ -119,10 +119,8 @@ class HttpUpstream:
             extra = self._credential_headers
             own_key = self._own_key
             if own_key[0] == b"authorization" and any(name == _GOOGLE_KEY for name, _ in headers):
-                own_key = (
-                    _GOOGLE_KEY,
-                    own_key[1].removeprefix(b"Bearer "),
-                )  # there, a bearer is an OAuth token
+                # There, a bearer is an OAuth token.
+                own_key = (_GOOGLE_KEY, own_key[1].removeprefix(b"Bearer "))
             headers = [header for header in headers if not names_credential(header[0].decode(), extra)]
             headers.append(own_key)
             query_string, _ = split_query(query_string, extra)

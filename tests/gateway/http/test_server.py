@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import h11
 import pytest
+import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -288,10 +289,14 @@ async def test_a_client_that_sends_its_whole_body_first_still_reads_the_refusal(
         (b"POST /later HTTP/1.1\r\ncontent-length: 999\r\n\r\nhalf", []),
     ],
 )
-async def test_idle_and_half_sent_requests_are_timed_out(sent, statuses):
-    async with running(idle_seconds=0.1, request_seconds=0.1) as connect:
-        reader, _ = await connect(sent)
-        assert [status for status, _ in replies_in(await reader.read())] == statuses
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_idle_and_half_sent_requests_are_timed_out(sent, statuses, run):
+    async def until_closed():
+        async with running(idle_seconds=0.1, request_seconds=0.1) as connect:
+            reader, _ = await connect(sent)
+            return await reader.read()
+
+    assert [status for status, _ in replies_in(run(until_closed()))] == statuses
 
 
 async def test_a_head_that_trickles_in_is_timed_out_too():

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+_SMALL_BYTES = 64 * 1024  # a request that holds no more than this never waits for large ones
 _PROGRESS_BYTES = 64 * 1024  # a sender that adds less than this between two checks has stalled
 
 
@@ -17,7 +18,7 @@ class Sender(Protocol):
 class HalfSent:
     """Counts the bytes of unfinished requests, over all connections.
 
-    Over the cap, only the oldest request is read on, so that a burst of large uploads is slowed and none
+    Over the cap, only small requests and the oldest are read on, so a burst of uploads is slowed and none
     fails. Senders that have stalled are then refused, to make room.
     """
 
@@ -32,7 +33,7 @@ class HalfSent:
         """`num_bytes` is all that the sender's request holds now."""
         self._total += num_bytes - self.held.get(sender, 0)
         self.held[sender] = num_bytes
-        if self._total > self._max_bytes and sender is not next(iter(self.held)):
+        if self._total > self._max_bytes and num_bytes > _SMALL_BYTES and sender is not next(iter(self.held)):
             self._paused.add(sender)
             sender.pause_reading()
 

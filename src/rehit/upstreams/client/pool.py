@@ -7,6 +7,7 @@ import urllib.request
 from base64 import b64encode
 from functools import cache
 from time import monotonic
+from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 import aiohappyeyeballs
@@ -16,6 +17,7 @@ from rehit.upstreams.client.connection import Connection
 
 _CONNECT_SECONDS = 10
 _IDLE_SECONDS = 30
+_ADDRESS_SECONDS = 10
 _NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305: the next address is tried while the first may still answer
 
 
@@ -32,6 +34,8 @@ class Pool:
         self._read_seconds = read_seconds
         self._open: set[Connection] = set()
         self._idle: dict[Connection, None] = {}  # the most recently used is last
+        self._look_up: asyncio.Future[Any] | None = None  # shared, or a burst of calls would queue for DNS
+        self._looked_up_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
         authority = url.netloc if url.netloc.isascii() else url.netloc.encode("idna").decode()
         is_relayed = self._proxy is not None and url.scheme == "http"  # https goes through a tunnel
@@ -60,6 +64,7 @@ class Pool:
         raise UnreachableError(f"{self._name} cannot be reached: {cause.rstrip('.')}.")
 
     def close(self) -> None:
+        self._look_up = None
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -68,7 +73,13 @@ class Pool:
 
     async def _connect_to(self, url: SplitResult) -> Connection:
         loop, is_tls = asyncio.get_running_loop(), url.scheme == "https"
-        addresses = await loop.getaddrinfo(url.hostname, _port(url), type=socket.SOCK_STREAM)
+        look_up = self._look_up
+        has_failed = look_up and look_up.done() and (look_up.cancelled() or look_up.exception())
+        if look_up is None or has_failed or monotonic() - self._looked_up_at > _ADDRESS_SECONDS:
+            finding = loop.getaddrinfo(url.hostname, _port(url), type=socket.SOCK_STREAM)
+            look_up = self._look_up = asyncio.ensure_future(finding)
+            self._looked_up_at = monotonic()
+        addresses = await asyncio.shield(look_up)
         connected = await aiohappyeyeballs.start_connection(
             addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS
         )
