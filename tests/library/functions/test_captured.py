@@ -42,6 +42,10 @@ WAYS = {
     "whole dict": ("C = {'m': ''}\ndef f(): return C.get('m')", "C['m'] = {!r}"),
     "nested": ("C = [{'m': ['']}]\ndef f(): return [*C][0]['m'][0]", "C[0]['m'][0] = {!r}"),
     "long list": ("L = [''] * 999\ndef f(): return max(L)", "L[500] = {!r}"),
+    "many rows": (
+        "R = [{'m': ['']} for _ in range(3000)]\ndef f(): return [*R][7]['m'][0]",
+        "R[7]['m'][0] = {!r}",
+    ),
     "set": ("S = set()\ndef f(): return min(S)", "S.clear(); S.add({!r})"),
     "helper's global": ("def g(): return M\ndef f(): return g()", "M = {!r}"),
     "helper's default": ("def f(): return g()", "def g(m={!r}): return m"),

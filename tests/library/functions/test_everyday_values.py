@@ -147,6 +147,20 @@ def test_a_parsed_reply_comes_back_with_its_type_argument(cache, provider):
     assert type(again[0].choices[0].message.parsed) is type(again[1].output_parsed) is Verdict
 
 
+def test_subclasses_of_texts_and_containers_come_back(cache):
+    from langchain_core.messages import AIMessage
+
+    class Ranking(list):
+        def __init__(self, query):
+            super().__init__(query.split())
+            self.query = query
+
+    rank = cache.memoize(lambda: (AIMessage("Hi").text, Ranking("a b")))
+    first, again = rank(), rank()
+    assert first == again and list(map(type, first)) == list(map(type, again)) and again[1].query == "a b"
+    assert cache.stats()["hits"] == 1
+
+
 def test_a_generator_is_lazy_and_is_stored_once_it_is_exhausted(cache):
     made = []
 

@@ -1,6 +1,7 @@
 """The tree of all that a function reaches, and the part of building it that concerns data."""
 
 import collections
+import operator
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ CONTAINERS = frozenset(
         collections.Counter,
     }
 )
+
+_MANY_ITEMS = 10_000
 
 
 class Rules(NamedTuple):
@@ -110,6 +113,11 @@ class Skeleton(Walker):
         self._sets_entered = 0
         self.add(container)
         self.digest, self._digest_of = self._hash.digest(20), None
+        if self.watch.mark()[2] > _MANY_ITEMS and self.is_reusable and not self.embedded:
+            # Comparing with a copy is several times quicker, though it takes 1 for 1.0.
+            quick = Watch()
+            if quick.probe(operator.eq, container, _copied(container)) and self.watch.holds():
+                self.watch = quick
 
     def add(self, value: Any, depth: int = 0) -> None:
         kind = type(value)
@@ -131,3 +139,12 @@ class Skeleton(Walker):
         else:
             self._write(b"?")
             self.embedded.append(value)
+
+
+def _copied(value: Any) -> Any:
+    """New containers around the same texts and numbers."""
+    if type(value) in SCALARS:
+        return value
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in list(value.items())}
+    return type(value)(map(_copied, list(value)))

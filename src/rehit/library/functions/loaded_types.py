@@ -1,7 +1,7 @@
 """Finds the class of a stored result that no annotation names.
 
-A stored name can select a record, an enum or one of the program's own plain classes, and only if it is loaded
-already. The modules of a few SDKs, which load their types lazily, are the only ones that a name can import.
+A stored name can select a record, an enum, a kind of text or one of the program's own plain classes, and only
+if it is loaded. A name can import only the modules of a few SDKs, which load their types lazily.
 """
 
 import contextlib
@@ -43,11 +43,11 @@ def label(kind: type, home: str) -> str | None:
 
 
 def is_plain_class(kind: type, home: str) -> bool:
-    """Whether the program wrote the class, and its instances are only their attributes."""
+    """Whether instances are only their content and attributes, and are the program's own or texts."""
     bases = (base for base in kind.__mro__ if base.__module__ not in ("builtins", "abc", "typing"))
     is_own = all(origins.is_own(origins.globals_of(base.__module__), home) for base in bases)
     is_data = not hasattr(kind, "__del__") and kind.__module__ != "builtins"
-    return is_own and is_data and objects.shows_its_state(kind)
+    return (is_own or issubclass(kind, str)) and is_data and objects.shows_its_state(kind)
 
 
 def in_a_module(name: str) -> Any:

@@ -83,12 +83,20 @@ def _state(value: Any) -> Any:
     attributes = attributes_of(value)
     if isinstance(value, tuple):
         return [list(value), attributes]
+    if field_names(kind) is None and (base := _base_of(kind)):
+        return [str.__str__(value) if base is str else base(value), attributes]
     if isinstance(value, dict | list | set | frozenset | deque | str | bytes | int | float | BaseException):
-        raise TypeError(f"a {kind.__qualname__} has both fields and a built-in base")
+        raise TypeError(f"a {kind.__qualname__} has a built-in base that it cannot be rebuilt on")
     if is_pydantic_model(kind):
         given = sorted(value.__pydantic_fields_set__)
         return [attributes, given, value.__pydantic_extra__, value.__pydantic_private__]
     return {name: getattr(value, name) for name in field_names(kind) or ()} | attributes
+
+
+def _base_of(kind: type) -> Any:
+    """The built-in container that holds the content of a plain subclass's instances, or None."""
+    built_in = next(base for base in kind.__mro__ if base.__module__ in ("builtins", "collections"))
+    return built_in if built_in in (str, list, dict, set) else None
 
 
 def _build(kind: Any, state: Any) -> Any:
@@ -100,6 +108,10 @@ def _build(kind: Any, state: Any) -> Any:
         return member
     if issubclass(kind, tuple):
         value, state = tuple.__new__(kind, state[0]), state[1]
+    elif base := _base_of(kind):
+        (content, state), value = state, base.__new__(kind, state[0])
+        if base is not str:
+            base.__init__(value, content)
     elif issubclass(kind, msgspec.Struct):
         if not hasattr(kind, "__post_init__"):
             return kind(**state)
