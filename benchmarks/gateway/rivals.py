@@ -86,6 +86,7 @@ def litellm(upstream: str) -> Iterator[Server]:
         "LITELLM_TELEMETRY": "False",
         "LITELLM_LOG": "ERROR",
         "LITELLM_MODE": "PRODUCTION",
+        "LITELLM_RUST_FIRST": "false",  # its Rust path takes no request that is to be cached
     }
     port = free_port()
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:

@@ -51,6 +51,7 @@ from rehit.protocols.registry import find_api
 from rehit.stores.tiered.store import TieredStore
 
 _DRAIN_SECONDS = 10.0
+_HASH_STRIDE = 16 * 1024  # BLAKE3 takes this much in one vector step, and any remainder far more slowly
 
 _Parsed = tuple[ParsedRequest, KeyedRequest, Upstream]
 
@@ -222,7 +223,10 @@ class Pipeline:
 
 
 def _digest(request: Request, context: Context) -> bytes:
-    return context.digest + blake3(request.body).digest()
+    body, size = request.body, len(request.body)
+    if _HASH_STRIDE < size <= LARGE_BYTES:
+        body = body.ljust(size + -size % _HASH_STRIDE)
+    return b"%b%b%d" % (context.digest, blake3(body).digest(), size)
 
 
 def _selected(upstream: Upstream | ServiceSelector, request: Request, model: str) -> Upstream:

@@ -15,6 +15,7 @@ from rehit.core.cache_salt import vllm_fields
 from rehit.core.entry import FOREVER, INTERNAL_TAG, Entry, Layer, Scope
 from rehit.core.keys import derive_key
 from rehit.core.reasons import Reason
+from rehit.pipeline.background import run_sized
 from rehit.pipeline.decide import MAX_ENTRY_TAGS
 from rehit.pipeline.exchange import Call, Reply, Request, Upstream, UpstreamError, whole_body
 from rehit.pipeline.request.credentials import names_credential
@@ -57,12 +58,14 @@ class CacheSalting:
             await self._identify(call)
         if not self._server or call.query.bypass in (Reason.ENCODED, Reason.UNUSUAL):
             return await self._upstream.send(call)
-        body = loads(call.request.body)
+        size = len(call.request.body)
+        body = await run_sized(size, loads, call.request.body)
         fields = vllm_fields(
             self._store.secret, call.scope, body, await self._epoch(call.scope, call.began_at)
         )
         body |= fields if self._server == "vllm" else {"cache_salt": fields["cache_salt"]}
-        reply = await self._upstream.send(replace(call, request=replace(call.request, body=dumps(body))))
+        salted = replace(call.request, body=await run_sized(size, dumps, body))
+        reply = await self._upstream.send(replace(call, request=salted))
         if reply.status not in (400, 422):
             return reply
         reply.body = await whole_body(reply)

@@ -51,16 +51,14 @@ async def test_the_callers_own_error_is_not_tried_elsewhere(make_fleet):
 
 
 @pytest.mark.parametrize("is_cached_route", [False, True])
-async def test_what_may_have_effects_is_never_repeated(make_fleet, is_cached_route):
-    fleet = make_fleet(2)
-    fleet.replicas[0].is_down = True
+async def test_what_may_have_effects_moves_only_if_it_never_arrived(make_fleet, is_cached_route):
+    fleet = make_fleet(3, "round-robin")
+    fleet.replicas[0].is_down, fleet.replicas[1].status = True, 503
     call = Call(Request("POST", "/v1/files", "", [], b""), Scope())
-    with pytest.raises(UpstreamError):
-        await fleet.send(
-            fleet.call({"input": "Hi", "conversation": "c"}, "responses") if is_cached_route else call
-        )
-    assert not fleet.replicas[1].calls
-    assert await fleet.send(call) == 1
+    if is_cached_route:
+        call = fleet.call({"input": "Hi", "conversation": "c"}, "responses")
+    assert (await fleet.router.send(call)).status == 503
+    assert [len(replica.calls) for replica in fleet.replicas] == [1, 1, 0]
 
 
 async def test_when_all_fail_the_caller_sees_why(make_fleet):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from rehit.pipeline.background import run_sized
 from rehit.pipeline.exchange import Chunks, PagedUpstream, Reply, header_value, whole_body
 from rehit.pipeline.request.state import RequestState
 from rehit.protocols.framing import StreamFilter
@@ -21,7 +22,8 @@ async def send_asking_for_usage(state: RequestState) -> tuple[Reply, StreamFilte
     if asking is None:
         return await upstream.send(call), None
     fields, usage_filter = asking
-    request, query = replace(call.request, body=dumps(fields)), replace(state.query, body=fields)
+    body = await run_sized(len(call.request.body), dumps, fields)
+    request, query = replace(call.request, body=body), replace(state.query, body=fields)
     reply = await upstream.send(replace(call, request=request, query=query))
     if reply.status == 400:
         reply.body = await whole_body(reply)

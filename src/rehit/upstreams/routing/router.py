@@ -97,11 +97,11 @@ class Router:
         may_repeat = call.query is not None and not call.query.bypass
         replica = await self._choose(call, segments, untried)
         others = [other for other in untried if other is not replica]
-        if not (may_repeat and others):
+        if not others:
             return await self._begin(replica, call)
         elsewhere = partial(self._fail_over, call, segments, others)
-        if num_deliveries + 1 == _MAX_DELIVERIES:
-            with suppress(UnreachableError):
+        if not may_repeat or num_deliveries + 1 == _MAX_DELIVERIES:
+            with suppress(UnreachableError):  # the replica never saw the call
                 return await self._begin(replica, call)
             return await elsewhere(num_deliveries)
         frozen = asyncio.Event()
@@ -160,7 +160,8 @@ class Router:
         home = next((replica for replica in replicas if replica.name == noted), None)
         home = home or policies.claim_previous_turn(replicas, prompt, held)
         chosen = self._holder_of_sequence(call, replicas) or self._by_policy(replicas, prompt, held, home)
-        policies.count_call(self._replicas, chosen, prompt.length, held[chosen])
+        if call.began_at:  # the gateway's own probes have no start time, and are no load
+            policies.count_call(self._replicas, chosen, prompt.length, held[chosen])
         if segments and self._purges.may_remember(call):
             chosen.remember(prompt, owner, is_next_turn=home is not None)
             if self._is_shared:
@@ -246,4 +247,4 @@ def _response_needed(call: Call) -> str:
     """The id of the stored response that the call continues or names in its path, if any."""
     if call.api is None or call.query is None:
         return stored_reply_in(call.request.path)
-    return call.api.continued_reply(call.query) if call.query.bypass else ""
+    return call.api.continued_reply(call.query)
