@@ -18,6 +18,7 @@ CASSETTE_VERSION = 1
 MAX_FILE_BYTES = 100_000_000
 
 _MAX_NESTING = 1000
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _HEADING = "# Recorded by rehit. Only `replay` is served; delete this file to record the call again.\n"
 _BASE64 = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{500,}={0,2}")
 _MIN_SECRET_CHARS = 8  # a shorter key, such as `none`, is a placeholder and may be an ordinary word
@@ -124,12 +125,9 @@ def read_recording(path: Path) -> Recording:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError("it is over 100 MB")
-        data, loader, depth = path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader), 0
-        for event in yaml.parse(data, loader):  # the fast loader would crash on deep nesting
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_NESTING:
-                raise ValueError(f"it is nested deeper than {_MAX_NESTING} levels")
-        fields = yaml.load(data, loader)
+        data = path.read_bytes()
+        _check_nesting(data)
+        fields = yaml.load(data, _LOADER)
         if isinstance(fields, dict) and fields.get("rehit_cassette", CASSETTE_VERSION) != CASSETTE_VERSION:
             raise InputError(
                 f"the cassette {path} has format {fields['rehit_cassette']}; upgrade rehit to read it"
@@ -146,6 +144,16 @@ def read_recording(path: Path) -> Recording:
     except (OSError, ValueError, yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
         raise damaged(path, " ".join(str(error).split())[:200]) from None
     return recording
+
+
+def _check_nesting(data: bytes) -> None:
+    """The fast loader would crash on deep nesting. Each level takes a mark, and most files have few."""
+    depth = 0
+    if sum(map(data.count, b"[{-:?")) > _MAX_NESTING:
+        for event in yaml.parse(data, _LOADER):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MAX_NESTING:
+                raise ValueError(f"it is nested deeper than {_MAX_NESTING} levels")
 
 
 def damaged(path: Path, cause: str) -> InputError:
