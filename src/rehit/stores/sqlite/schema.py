@@ -14,6 +14,7 @@ from rehit.stores.documents import END_USERS_TAGGED
 
 FORMATS = ("1", "2")
 IN_LIST = "IN (SELECT value FROM json_each(?))"
+RECORD_COLUMNS = "CAST(head AS BLOB), CAST(body AS BLOB), parts"  # whatever damage has made of them
 EVERYONE = ""  # in `usage`, the tenant whose rows are the sums of all
 
 # A typical answer with its request takes just over half of a 4 KB page, and would waste the rest.

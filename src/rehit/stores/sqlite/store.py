@@ -6,8 +6,6 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import msgspec
-
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import ConfigError, StoreError
 from rehit.stores.base import Change, Holding, Lost, StoreFullError
@@ -26,15 +24,14 @@ from rehit.stores.sqlite.eviction import Evictor
 from rehit.stores.sqlite.leases import Leases
 from rehit.stores.sqlite.parts import Parts
 from rehit.stores.sqlite.purge import Purge, erase_traces
-from rehit.stores.sqlite.schema import IN_LIST, as_json, slot_of
+from rehit.stores.sqlite.scan import scan_rows
+from rehit.stores.sqlite.schema import IN_LIST, RECORD_COLUMNS, as_json, slot_of
 
 _OLDEST_SQLITE = (3, 34)
 _RECORDS = "FROM slots JOIN entries ON id = entry WHERE slots.slot"
-_BYTES = "CAST(head AS BLOB), CAST(body AS BLOB), parts"  # whatever damage has made of them
-_GET_ONE = f"SELECT {_BYTES} {_RECORDS} = ?"
-_GET_MANY = f"SELECT slots.slot, {_BYTES} {_RECORDS} {IN_LIST}"
+_GET_ONE = f"SELECT {RECORD_COLUMNS} {_RECORDS} = ?"
+_GET_MANY = f"SELECT slots.slot, {RECORD_COLUMNS} {_RECORDS} {IN_LIST}"
 _NO_FILE = "0:"  # a cursor
-_SCAN_ROWS = 200
 _MAINTENANCE_SECONDS = 1.0
 _SAVE_USES_SECONDS = 5.0
 _MERGE_NOTES_SECONDS = 600.0
@@ -140,7 +137,7 @@ class SqliteStore(PersistentStore):
         placed: list[Placed] = []
         with self._batch() as batch:
             tombstones = None if at is None else batch.tombstones_since(at)
-            query = f"SELECT slots.slot, id, {_BYTES}, cost, hits, used_at {_RECORDS} {IN_LIST}"
+            query = f"SELECT slots.slot, id, {RECORD_COLUMNS}, cost, hits, used_at {_RECORDS} {IN_LIST}"
             rows = batch.connection.execute(query, (as_json(list(keys_by_slot)),)).fetchall()
             purged = []
             for slot, row_id, head, body, listed, *history in rows:
@@ -167,18 +164,8 @@ class SqliteStore(PersistentStore):
         return Purge(selector, self._database, self._disk, self._batch, self._clock).run()
 
     def scan(self, selector: Selector) -> Iterator[Entry]:
-        condition, parameters = schema.condition_for(selector)
-        query = f"SELECT json_group_array(id) FROM (SELECT id FROM entries WHERE {condition} AND id < ? {{}})"
-        before = 2**63 - 1
-        # The first page comes at once, for someone who is browsing. The rest is listed after it.
-        for limit in (f"ORDER BY id DESC LIMIT {_SCAN_ROWS}", ""):
-            ids = sorted(
-                msgspec.json.decode(self._database.read(query.format(limit), [*parameters, before])[0][0])
-            )
-            yield from self._entries_at(ids[::-1], selector)
-            if len(ids) < _SCAN_ROWS:
-                return
-            before = ids[0]
+        entries = (self._decode(*row) for row in scan_rows(self._database, selector))
+        return (entry for entry in entries if entry and selector.matches(entry))
 
     def lease(self, name: str, holder: str, seconds: float) -> bool:
         return self._leases.take(name, holder, seconds)
@@ -293,18 +280,6 @@ class SqliteStore(PersistentStore):
     def _held(self) -> dict[str, Holding]:
         query = "SELECT layer, sum(entries), sum(bytes) FROM usage WHERE tenant = ? GROUP BY layer"
         return {layer: Holding(*held) for layer, *held in self._database.read(query, (schema.EVERYONE,))}
-
-    def _entries_at(self, ids: list[int], selector: Selector) -> Iterator[Entry]:
-        query = f"SELECT key, {_BYTES} FROM entries WHERE id {IN_LIST} ORDER BY id DESC"
-        start, count = 0, 8
-        while start < len(ids):
-            rows = self._database.read(query, (as_json(ids[start : start + count]),))
-            start += count
-            largest = max((len(row[2] or b"") for row in rows), default=0)
-            count = max(1, min(2 * count, _SCAN_ROWS, 16_000_000 // (largest + 1)))
-            for row in rows:
-                if (entry := self._decode(*row)) and selector.matches(entry):
-                    yield entry
 
     def _expire(self) -> bool:
         now = self._clock()

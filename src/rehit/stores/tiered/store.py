@@ -10,7 +10,6 @@ import msgspec
 
 from rehit.core.counters import Counters
 from rehit.core.entry import Entry, Selector
-from rehit.core.errors import InputError, StoreError
 from rehit.stores import lifecycle
 from rehit.stores.base import Change, Holding, Purged, Store, StoreBusyError
 from rehit.stores.changes.tombstones import with_tags
@@ -21,11 +20,11 @@ from rehit.stores.persistent import PersistentStore
 from rehit.stores.records import RecordCodec
 from rehit.stores.tiered.health import Health
 from rehit.stores.tiered.mirror import Mirror
+from rehit.stores.tiered.purge import purge_everywhere
 from rehit.stores.tiered.read_batching import ReadBatcher
 from rehit.stores.tiered.threads import StoreThreads
 from rehit.stores.tiered.writer import BUSY_RETRY_SECONDS, Writer, retry_busy
 
-_PURGE_RETRY_SECONDS = 20.0
 _MAX_BACKLOG_BYTES = 128_000_000  # with more than this queued, a put waits for the store
 _MAX_OUTAGE_BYTES = 32_000_000  # with more than this queued for a failing store, puts are dropped
 
@@ -219,23 +218,10 @@ class TieredStore(Store):
     def purge(self, selector: Selector) -> dict[str, int]:
         """This process's listeners have been told of the purge by the time this returns."""
         try:
-            msgspec.msgpack.encode(selector)
-        except UnicodeEncodeError:
-            raise InputError("a purge filter must be valid Unicode text") from None
-        began = self.clock()
-        # Queued entries are written first, to be counted. A full store may refuse them and still purge.
-        is_written = self._writer.try_write(BUSY_RETRY_SECONDS)
-        is_followed = False
-        try:
-            counts = self._purge_with_history(selector)
-            is_followed = self._mirror.follow()
-            if not is_written:
-                self._writer.try_write()  # the purge may match tags that are still queued
+            purge = Purged(selector, self.clock())
+            return purge_everywhere(purge, self.backing, self.history, self._writer, self._mirror)
         finally:
-            if not is_followed:
-                self._mirror.apply([Purged(selector, began)])
             self._threads.deliver()
-        return counts
 
     def scan(self, selector: Selector) -> Iterator[Entry]:
         self._write_if_able()
@@ -327,19 +313,6 @@ class TieredStore(Store):
         self._writer.reset_in_child()
         self._threads.reset()
         self._writes_through = True  # a child usually ends with os._exit, which runs no handlers
-
-    def _purge_with_history(self, selector: Selector) -> dict[str, int]:
-        def purge() -> dict[str, int]:
-            return retry_busy(lambda: self.backing.purge(selector), _PURGE_RETRY_SECONDS)
-
-        try:
-            retry_busy(lambda: self.history.erase(selector))
-        except StoreError:  # a full store has room once the entries are gone
-            counts = purge()
-            retry_busy(lambda: self.history.erase(selector))
-            purge()
-            return counts
-        return purge()
 
     def _held(self, key: str) -> Entry | None:
         entry = self._mirror.pending.get(key)
