@@ -1,4 +1,4 @@
-"""`rehit explain`: says why a request missed, or why two requests share no entry."""
+"""`rehit explain`: ranks the causes of misses, or says why one request missed or two share no entry."""
 
 import argparse
 import os
@@ -7,20 +7,33 @@ import re
 from rehit.admin.inspection import find_entry
 from rehit.cli.common import add_store_arguments, opened_store, print_result, settings_from
 from rehit.core.errors import InputError
+from rehit.replay.causes.live import live_causes
 from rehit.replay.explain.comparison import Divergence, Explanation
 from rehit.replay.explain.sources import explain_miss, explain_pair, read_one, stored_request
 from rehit.replay.formats import Logged
+from rehit.replay.tables import cause_lines, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help="a request as a JSON file, or its key from Cache-Status")
+    parser.add_argument(
+        "a",
+        metavar="A",
+        nargs="?",
+        help="a request as a JSON file, or its key from Cache-Status; without it, rank the causes of misses",
+    )
     parser.add_argument("b", metavar="B", nargs="?", help="another; without it, the nearest in the store")
     parser.add_argument("--path", default="", help="the route of a bare body, such as /v1/messages (guessed)")
     add_store_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    options = settings_from(args).pipeline_options()
+    settings = settings_from(args)
+    if args.a is None:
+        with opened_store(args, must_exist=True, must_last=True) as store:
+            causes = live_causes(store, settings)
+        print_result(args, causes, *cause_lines(causes))
+        return
+    options = settings.pipeline_options()
     one = _request(args, args.a)
     if args.b:
         explanation = explain_pair(one, _request(args, args.b), options, args.path)
@@ -47,17 +60,17 @@ def _request(args: argparse.Namespace, name: str) -> Logged:
 
 
 def _lines(explanation: Explanation) -> list[str]:
-    lines = [_printable(explanation.summary)]
+    lines = [printable(explanation.summary)]
     if explanation.nearest_key:
         lines.append(f"B is the nearest stored request: rehit inspect {explanation.nearest_key}")
     for difference in explanation.differences:
-        lines += ["", _printable(difference.field) + f"  ({difference.note})" * bool(difference.note)]
+        lines += ["", printable(difference.field) + f"  ({difference.note})" * bool(difference.note)]
         for side, text in (("A", difference.a), ("B", difference.b)):
-            lines.append(f"  {side}: {'(absent)' if text is None else _printable(text)}")
+            lines.append(f"  {side}: {'(absent)' if text is None else printable(text)}")
     if explanation.prefix and explanation.differences:
         lines += ["", _about(explanation.prefix)]
     if explanation.fixes:
-        lines += ["", *map(_printable, explanation.fixes)]
+        lines += ["", *map(printable, explanation.fixes)]
     if explanation.ignore_rules:
         effect = (
             "they share an entry" if explanation.rules_suffice else "that is left out, though more differs"
@@ -74,8 +87,3 @@ def _about(prefix: Divergence) -> str:
     if not prefix.place:
         return f"One prompt is the start of the other: a prefix cache reuses {amount}."
     return f"The prompts part in {prefix.place}, at character {prefix.character:,}, after {amount}."
-
-
-def _printable(text: str) -> str:
-    """Escapes characters that would be invisible or would control the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -60,6 +60,8 @@ def run(args: argparse.Namespace) -> None:
         _check_output(Path(args.html), args.files)
     options = analysis.ReplayOptions(
         pipeline=settings.pipeline_options(),
+        store=settings.store_options(),
+        prompt_cache=settings.prompt_cache if settings.prompt_caching == "off" else None,
         semantic=msgspec.structs.replace(settings, semantic=True).semantic_options(),
         capacities=tuple(args.capacity or ()),
         policies=tuple(dict.fromkeys(args.eviction or ())),
@@ -131,6 +133,9 @@ def _print(report: Report) -> None:
             if tables.has_costs(curves):
                 title = f"\n{layer.name}: share of cost saved"
                 _print_table(console, title, tables.curve_table(curves, of_cost=True))
+    if report.causes:
+        console.print("\nCauses of misses", style="bold")
+        console.print("\n".join(tables.cause_lines(report.causes)), soft_wrap=True)
     console.print("\nRecommended rehit.toml", style="bold")
     console.print(tables.config_text(report.recommended), soft_wrap=True)
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import hmac
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,8 +27,10 @@ from rehit.gateway.dashboard.routes import api_routes, page_routes, read_json
 from rehit.pipeline import exchange
 from rehit.pipeline.matcher import Matcher
 from rehit.pipeline.pipeline import Pipeline
+from rehit.settings.gateway import Settings
 from rehit.stores.tiered.store import TieredStore
 
+_CAUSES_REUSE = 20  # a slow result is reused for this many times as long as it took, to spare the gateway
 _FEEDBACK = "/rehit/api/feedback"
 
 
@@ -56,6 +60,9 @@ class Admin:
     _pipeline: Pipeline
     _matcher: Matcher
     _read_stats: Callable[[], dict[str, Any]]
+    _settings: Settings = field(default_factory=Settings, repr=False)
+    _analysing: threading.Lock = field(default_factory=threading.Lock, init=False)
+    _last_causes: tuple[float, bytes] = field(default=(0.0, b""), init=False)  # until when, and the JSON
 
     def app(self) -> Starlette:
         routes = [
@@ -64,6 +71,7 @@ class Admin:
             Route("/rehit/metrics", self._metrics),
             Route("/rehit/api/stats", self._stats),
             Route("/rehit/api/history", self._history),
+            Route("/rehit/api/causes", self._causes),
             Route("/rehit/api/inspect", self._inspect),
             Route("/rehit/api/purge", self._purge, methods=["POST"]),
             Route(_FEEDBACK, self._feedback, methods=["POST"]),
@@ -107,6 +115,17 @@ class Admin:
     def _history(self, request: Request) -> Response:
         query = request.query_params
         return JSONResponse(read_history(self._store, query.get("since"), query.get("by", "day")))
+
+    def _causes(self, _: Request) -> Response:
+        from rehit.replay.causes.live import live_causes
+
+        with self._analysing:
+            began, (until, body) = time.monotonic(), self._last_causes
+            if began >= until:
+                body = msgspec.json.encode(live_causes(self._store, self._settings))
+                seconds = time.monotonic() - began
+                self._last_causes = began + seconds * _CAUSES_REUSE * (seconds > 0.5), body
+        return Response(body, media_type="application/json")
 
     def _inspect(self, request: Request) -> Response:
         described = inspect(self._store, request.query_params.get("key", ""))

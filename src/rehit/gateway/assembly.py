@@ -101,7 +101,7 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Gateway]:
         def stats() -> dict[str, Any]:
             return {**read_stats(store, semantic), "replicas": services.replicas()}
 
-        admin = Admin(store, admin_token(settings.store), pipeline, matcher, stats)
+        admin = Admin(store, admin_token(settings.store), pipeline, matcher, stats, settings)
         owners = TokenOwners(store.secret, services.checker_of)
         checks, observers = _checks(settings, pipeline), _observers(settings, stack)
         yield Gateway(

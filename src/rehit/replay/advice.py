@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from rehit.core.units import parse_duration
+from rehit.replay.causes.findings import Causes
 from rehit.replay.report import Advice, Curves, LayerReport, Run
 
 _ENOUGH = 0.95  # a size or TTL is enough if it gets this share of the possible hits
@@ -13,11 +14,26 @@ _WORTHWHILE = 0.02
 
 
 def advise(
-    layers: Mapping[str, LayerReport], main: LayerReport, span: float, uses_messages: bool
+    layers: Mapping[str, LayerReport],
+    main: LayerReport,
+    span: float,
+    uses_messages: bool,
+    causes: Causes | None,
 ) -> list[Advice]:
     """Returns the recommended settings. `span` is the number of seconds that the file covers."""
-    advice = [*_eviction(main.curves), *_size(layers), *_ttl(main, span)]
-    if main.hit_rate < _WORTHWHILE and main.name != "prefix":
+    kinds = {cause.kind for cause in causes.causes} if causes else set()
+    gain = (causes.hit_rate_if_fixed or 0) - (causes.hit_rate or 0) if causes else 0
+    advice = []
+    if gain >= _WORTHWHILE and kinds - {"ttl", "size"}:
+        # The curves are those of today's keys, which the fixes will change.
+        advice.append(
+            Advice("", "", "Fix the causes of misses first, and replay again for a size and a policy.")
+        )
+    else:
+        advice += _eviction(main.curves)
+        advice += () if "size" in kinds else _size(layers)
+        advice += () if "ttl" in kinds else _ttl(main, span)
+    if main.hit_rate < _WORTHWHILE and main.name != "prefix" and not kinds:
         reason = f"Only {main.hit_rate:.1%} of requests repeat. `rehit explain` shows why two of them differ."
         advice.append(Advice("", "", reason))
     if semantic := layers.get("semantic"):

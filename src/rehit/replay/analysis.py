@@ -15,14 +15,20 @@ from rehit.files.rows import BadRow
 from rehit.files.source import StrPath
 from rehit.pipeline.options import PipelineOptions
 from rehit.replay.advice import advise
+from rehit.replay.causes.findings import Causes
+from rehit.replay.causes.model import CacheModel, Limits
+from rehit.replay.causes.ranking import rank
+from rehit.replay.costs import CHARS_PER_TOKEN
 from rehit.replay.curves import SimulationPlan, chain_curves, key_curves
 from rehit.replay.formats import read_requests
 from rehit.replay.paraphrases import semantic_layer
 from rehit.replay.report import LayerReport, Report
 from rehit.replay.simulate import Keys
 from rehit.replay.streams import KeyStream
-from rehit.replay.traffic import BLOCK_TOKENS, CHARS_PER_TOKEN, MAX_TEXT_BLOCKS, Traffic
+from rehit.replay.traffic import BLOCK_TOKENS, MAX_TEXT_BLOCKS, Traffic
 from rehit.semantic.options import SemanticOptions
+from rehit.stores.options import StoreOptions
+from rehit.upstreams.prompt_caching.options import PromptCacheOptions
 
 Progress = Callable[[str, int, int], None]  # a stage, how much of it is done, and its total
 
@@ -33,6 +39,8 @@ _MAX_PROMPT_BLOCKS = 60_000  # the most blocks to simulate when the file holds p
 
 class ReplayOptions(msgspec.Struct, frozen=True, kw_only=True):
     pipeline: PipelineOptions = PipelineOptions()
+    store: StoreOptions = StoreOptions()
+    prompt_cache: PromptCacheOptions | None = PromptCacheOptions()  # None if prompt caching is on already
     capacities: tuple[int, ...] = ()
     policies: tuple[str, ...] = ()  # empty means every policy
     model: str = ""  # the model of rows that name no model
@@ -68,8 +76,11 @@ def replay(paths: Sequence[StrPath], options: ReplayOptions, progress: Progress 
     if traffic.tokens_are_estimated:
         notes.append(f"Where the file gives no usage, a token is taken as {CHARS_PER_TOKEN} characters.")
     if stored and all(layer.money_saved is None for layer in stored):
-        notes.append("For savings in money, give --config a rehit.toml with [prices], or the rows a cost.")
+        notes.append(
+            "No price is known. For savings in money, name the --model, or give --config a [prices] table."
+        )
     span = max((max(s.times) - min(s.times) for s in traffic.layers.values() if s.times), default=0.0)
+    causes = None if traffic.is_trace else _causes(traffic, options)
     return Report(
         requests=traffic.num_requests,
         skipped_rows=num_skipped,
@@ -78,15 +89,26 @@ def replay(paths: Sequence[StrPath], options: ReplayOptions, progress: Progress 
         runs=main.curves.runs if main.curves else [],
         belady=main.curves.belady if main.curves else [],
         layers=list(layers.values()),
-        recommended=advise(layers, main, span, traffic.num_messages_api > 0),
+        causes=causes,
+        recommended=advise(layers, main, span, traffic.num_messages_api > 0, causes),
+        columns=[],
         notes=notes,
     )
+
+
+def _causes(traffic: Traffic, options: ReplayOptions) -> Causes:
+    trace, notes = traffic.trace, []
+    model = CacheModel(trace, Limits(options.pipeline.ttl, options.store.max_bytes, options.store.eviction))
+    if trace.num_requests < traffic.num_requests:
+        notes.append(f"The causes are those of the first {trace.num_requests:,} requests.")
+    return rank(model, trace.num_requests, notes)
 
 
 def _read(
     paths: Sequence[StrPath], options: ReplayOptions, progress: Progress
 ) -> tuple[Traffic, list[str], int]:
-    traffic, notes, num_skipped = Traffic(options.pipeline, options.max_questions), [], 0
+    traffic = Traffic(options.pipeline, options.max_questions, options.prompt_cache)
+    notes, num_skipped = [], 0
 
     def on_bad(error: BadRow) -> None:
         nonlocal num_skipped

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from rehit.core.entry import OVERHEAD_BYTES
 from rehit.core.errors import InputError
 from rehit.core.prices import Usage
 from rehit.files.reading import FORMATS, format_of, read_rows
@@ -24,6 +25,7 @@ from rehit.replay.log import LOG_VERSION, LogRecord
 
 UNNAMED_MODEL = "unnamed"
 
+_TYPICAL_ANSWER_BYTES = 1500
 _QUESTIONS = "question prompt text query input instruction message content q body".split()
 _SAMPLING = ("temperature", "top_p", "max_tokens", "seed")
 _JSON_CELLS = {"tools": list, "response_format": dict}
@@ -70,6 +72,11 @@ class Logged(msgspec.Struct, gc=False):
     cost: float = 0.0
     seconds: float = 0.0
     row: Row | None = None
+
+    @property
+    def entry_bytes(self) -> int:
+        """What its entry would count toward the store's limit."""
+        return OVERHEAD_BYTES + len(self.body) + (self.answer_bytes or _TYPICAL_ANSWER_BYTES)
 
     def error(self, cause: str) -> InputError:
         return self.row.error(cause) if self.row else InputError(cause)

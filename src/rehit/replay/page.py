@@ -4,7 +4,7 @@ import math
 from html import escape
 
 from rehit.replay.report import Curves, Report, Run
-from rehit.replay.tables import Table, config_text, curve_table, has_costs, layer_table, remarks
+from rehit.replay.tables import Table, cause_lines, config_text, curve_table, has_costs, layer_table, remarks
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 320, 48, 28, 12, 44
 _COLOURS = ("#7a8699", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#3b5bdb", "#d55e00", "#8d6e63")
@@ -33,8 +33,11 @@ def render_page(report: Report, title: str) -> str:
         "<h2>By layer, with no size limit</h2>",
         _table(layer_table(report)),
         "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in remarks(report)) + "</ul>",
-        f"<h2>Recommended rehit.toml</h2><pre>{escape(config_text(report.recommended))}</pre>",
     ]
+    if report.causes:
+        text = "\n".join(cause_lines(report.causes))
+        parts.append(f"<h2>Causes of misses</h2><pre>{escape(text)}</pre>")
+    parts.append(f"<h2>Recommended rehit.toml</h2><pre>{escape(config_text(report.recommended))}</pre>")
     for layer in report.layers:
         if curves := layer.curves:
             for of_cost in (False, True) if has_costs(curves) else (False,):

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from rehit.replay.causes.findings import Causes
+
 
 class Run(msgspec.Struct):
     policy: str
@@ -55,5 +57,7 @@ class Report(msgspec.Struct, kw_only=True):
     runs: list[Run]
     belady: list[Run]
     layers: list[LayerReport]
+    causes: Causes | None  # None for a trace of blocks
     recommended: list[Advice]
+    columns: list[str]  # for each file, which columns made the request and which were passed over
     notes: list[str]

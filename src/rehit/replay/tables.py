@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from rehit.replay.causes.findings import Causes
 from rehit.replay.report import Advice, Curves, LayerReport, Report
 
 
@@ -47,7 +48,34 @@ def has_costs(curves: Curves) -> bool:
 def remarks(report: Report) -> list[str]:
     lines = [f"{layer.name}: {remark}" for layer in report.layers for remark in _remarks_on(layer)]
     skipped = [f"Rows skipped: {report.skipped_rows:,}."] if report.skipped_rows else []
-    return [*lines, *skipped, *report.notes]
+    return [*report.columns, *lines, *skipped, *report.notes]
+
+
+def cause_lines(found: Causes) -> list[str]:
+    """The causes of misses as text, with each fix on lines of its own."""
+    if not found.requests:
+        return ["No requests have been counted yet."]
+    opening = f"{found.hit_rate:.1%} of {found.requests:,} requests hit."
+    if not found.causes:
+        return [f"{opening} No setting would have made a miss into a hit.", *found.notes]
+    if found.hit_rate_if_fixed != found.hit_rate:
+        opening += f" With every fix below, {found.hit_rate_if_fixed:.1%} would."
+    lines = [opening, *found.notes]
+    for number, cause in enumerate(found.causes, 1):
+        costs = [f"{cause.misses:,} {'request' if cause.misses == 1 else 'requests'}"]
+        costs += [f"{cause.tokens:,} tokens"] if cause.tokens else []
+        costs += [f"costing {_money(cause.money)}"] if cause.money else []
+        lines += ["", f"{number}. {printable(cause.title)}: {', '.join(costs)}", f"   {cause.detail}"]
+        if cause.fix:
+            above = " and those above" if any(each.fix for each in found.causes[: number - 1]) else ""
+            lines += [f"   With this{above} in rehit.toml, {cause.hit_rate_after:.1%} would hit:", ""]
+            lines += (f"     {printable(line)}".rstrip() for line in cause.fix.split("\n"))
+    return lines
+
+
+def printable(text: str) -> str:
+    """Escapes characters that would be invisible or would control the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def config_text(advice: list[Advice]) -> str:

@@ -1,38 +1,39 @@
 """Sorts each request of a file into the layers that would see it."""
 
-import re
 from collections import defaultdict
 
 from blake3 import blake3
 
-from rehit.core.counters import Counters
 from rehit.core.entry import FOREVER, OVERHEAD_BYTES, Entry, Layer
 from rehit.core.prices import Usage
 from rehit.core.reasons import Reason
 from rehit.pipeline.decide import Candidate, Forward, Serve, decide
 from rehit.pipeline.options import PipelineOptions
-from rehit.pipeline.reply.ledger import Ledger
 from rehit.protocols.per_input import PerInputApi
 from rehit.protocols.registry import find_api
 from rehit.protocols.text import TextApi
+from rehit.replay.causes.trace import Trace
+from rehit.replay.costs import CHARS_PER_TOKEN, Prices, shrink_media
 from rehit.replay.formats import Blocks, Logged
 from rehit.replay.keying import Keyed, Keyer
 from rehit.replay.streams import KeyStream, PrefixStream
+from rehit.upstreams.prompt_caching.options import PromptCacheOptions
 
-CHARS_PER_TOKEN = 4
 BLOCK_TOKENS = 64  # of prompts that are given as text
 MAX_TEXT_BLOCKS = 500_000  # the prefix layer is measured on this many
 
 _TRACE_BLOCK_TOKENS = 512
 _MAX_SEMANTIC_BYTES = 16_000_000
-_TYPICAL_ANSWER_BYTES, _TYPICAL_VECTOR_BYTES = 1500, 6144
-_BASE64 = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{1000,}")
+_TYPICAL_VECTOR_BYTES = 6144
 
 
 class Traffic:
     """Collects, for each layer, the sequence of keys that a file's requests would look up."""
 
-    def __init__(self, options: PipelineOptions, max_questions: int) -> None:
+    def __init__(
+        self, options: PipelineOptions, max_questions: int, prompt_cache: PromptCacheOptions | None = None
+    ) -> None:
+        self.trace = Trace(options, prompt_cache)
         self.layers: defaultdict[str, KeyStream] = defaultdict(KeyStream)
         self.prefix = PrefixStream()
         self.questions: list[tuple[Logged, int]] = []  # the first exact misses, with their keys' numbers
@@ -40,13 +41,14 @@ class Traffic:
         self.is_trace = self.tokens_are_estimated = False
         self.time_problem = ""
         self._keyer = Keyer(options)
-        self._ledger = Ledger(Counters(), options.prices)
+        self._prices = Prices(options.prices)
         self._max_questions, self._question_bytes = max_questions, 0
 
     def add(self, request: Logged | Blocks) -> None:
         """Raises BadRow, and then has counted nothing."""
         if self.num_requests and isinstance(request, Blocks) != self.is_trace and request.row:
             raise request.row.error("a trace of blocks and a log of requests cannot be replayed together")
+        keyed = None
         if isinstance(request, Blocks):
             self._add_blocks(request)
         elif request.bypass:
@@ -61,8 +63,9 @@ class Traffic:
         else:
             self._add_request(request, keyed)
         self.num_requests += 1
-        if not self.time_problem and isinstance(request, Logged):
-            self.time_problem = request.time_problem
+        if isinstance(request, Logged):
+            self.trace.add(request, keyed)
+            self.time_problem = self.time_problem or request.time_problem
 
     def _add_blocks(self, request: Blocks) -> None:
         self.is_trace = True
@@ -97,9 +100,8 @@ class Traffic:
             usage = logged.usage or Usage()
             if isinstance(keyed.api, TextApi):
                 usage = self._add_prompt(logged, keyed, keyed.api)
-            answer_bytes = logged.answer_bytes or _TYPICAL_ANSWER_BYTES
-            size = OVERHEAD_BYTES + len(logged.body) + answer_bytes
-            number = stream.add_key(key, usage.total, self._money(logged, keyed, usage), logged.seconds, size)
+            money = self._money(logged, keyed, usage)
+            number = stream.add_key(key, usage.total, money, logged.seconds, logged.entry_bytes)
         stream.use(number, logged.time)
 
     def _add_prompt(self, logged: Logged, keyed: Keyed, api: TextApi) -> Usage:
@@ -116,14 +118,14 @@ class Traffic:
             usage = Usage(-(-len(text) // CHARS_PER_TOKEN), len(logged.answer or "") // CHARS_PER_TOKEN)
         if len(self.prefix.chains.blocks) < MAX_TEXT_BLOCKS:
             num_tokens = usage.total - usage.output
-            price = self._ledger.price(keyed.query.model)
+            price = self._prices.price(keyed.query.model)
             saving = price.of(Usage(input=1)) - price.of(Usage(cache_read=1)) if price else 0.0
             block_tokens = num_tokens * BLOCK_TOKENS * CHARS_PER_TOKEN / max(len(text), 1)
             self.prefix.add(_block_ids(keyed, text), num_tokens, block_tokens, saving)
         return usage
 
     def _money(self, logged: Logged, keyed: Keyed, usage: Usage) -> float:
-        return logged.cost or self._ledger.cost(keyed.query.model, "", usage) or 0.0
+        return self._prices.money(logged, keyed.query.model, usage) or 0.0
 
     def _is_left_out(self, logged: Logged, keyed: Keyed, stream: KeyStream, number: int | None) -> bool:
         """Counts a request that neither hits nor adds an entry. The report studies expiry separately."""
@@ -149,13 +151,6 @@ class Traffic:
             return False
         stream.bypassed[reason] += 1
         return True
-
-
-def shrink_media(text: str) -> str:
-    """An image counts for a few hundred tokens, whatever the length of its base64."""
-    if len(text) < 1000 or "data" not in text:
-        return text
-    return _BASE64.sub(lambda found: blake3(found[0].encode()).hexdigest(500), text)
 
 
 def _block_ids(keyed: Keyed, text: str) -> list[int]:

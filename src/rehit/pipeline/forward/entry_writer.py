@@ -72,6 +72,8 @@ class EntryWriter:
         grace = max(options.keep_stale, controls.stale_while_revalidate, controls.stale_if_error)
         meta["path"] = call.request.path
         meta["source"] = blake3(state.source.encode()).hexdigest(8)
+        if hashes := state.request.context.unknown_headers:  # so that `rehit explain` can name them
+            meta["headers"] = hashes
         return Entry(
             key=key,
             layer=state.request.api.layer,

@@ -1,6 +1,5 @@
 """Compares two requests, and suggests how to make them share an entry or a prefix."""
 
-import json
 import re
 from collections.abc import Sequence
 from itertools import islice
@@ -10,13 +9,12 @@ import msgspec
 
 from rehit.protocols.conversation import SYSTEM_ROLES, Segment
 from rehit.protocols.ignore import IgnoreRule
-from rehit.protocols.json_text import dumps
 from rehit.protocols.per_input import PerInputApi
 from rehit.protocols.text import TextApi
+from rehit.replay.costs import CHARS_PER_TOKEN, shrink_media
 from rehit.replay.explain.differences import Difference, common_length, differences
-from rehit.replay.explain.volatile import Volatile, find_volatile, names_volatile_field
+from rehit.replay.explain.volatile import Volatile, find_volatile, names_volatile_field, rule_as_toml
 from rehit.replay.keying import Keyed
-from rehit.replay.traffic import CHARS_PER_TOKEN, shrink_media
 
 MAX_DIFFERENCES = 50
 
@@ -76,8 +74,8 @@ def compare(one: Keyed, other: Keyed, configured: Sequence[IgnoreRule] = ()) -> 
             explanation.prefix = None
     if rules:
         rules = list(dict.fromkeys(rules))
-        explanation.ignore_rules = "\n\n".join(map(_as_toml, rules))
-        identities = {_identity(keyed, [*configured, *rules]) for keyed in (one, other)}
+        explanation.ignore_rules = "\n\n".join(map(rule_as_toml, rules))
+        identities = {keyed.identity_under([*configured, *rules]) for keyed in (one, other)}
         explanation.rules_suffice = len(identities) == 1 and not scope and not bypass
     explanation.fixes = list(dict.fromkeys(fixes))
     explanation.summary = _summary(explanation, one, other)
@@ -94,12 +92,6 @@ def _scope(keyed: Keyed) -> dict[str, Any]:
         "end user": keyed.request.user,
         "headers": keyed.query.headers | context.unknown_headers,
     }
-
-
-def _identity(keyed: Keyed, rules: Sequence[IgnoreRule]) -> bytes:
-    path = keyed.context.address.partition("?")[0].partition("\n")[0]
-    query = keyed.api.parse(dumps(keyed.query.body), keyed.context.headers, rules, path)
-    return (query or keyed.query).identity
 
 
 def _summary(explanation: Explanation, one: Keyed, other: Keyed) -> str:
@@ -201,10 +193,3 @@ def _shared(one: list[Segment], other: list[Segment]) -> tuple[int, int, int]:
 def _without(segments: list[Segment], volatile: list[Volatile]) -> list[Segment]:
     pattern = re.compile("|".join(item.pattern for item in volatile), re.MULTILINE)
     return [segment._replace(text=pattern.sub("", segment.text)) for segment in segments]
-
-
-def _as_toml(rule: IgnoreRule) -> str:
-    name, value = ("field", rule.field) if rule.field else ("pattern", rule.pattern)
-    is_plain = "'" not in value and value.isprintable()
-    quoted = f"'{value}'" if is_plain else json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
-    return f"[[ignore]]\n{name} = {quoted.encode(errors='replace').decode()}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from itertools import islice
 
 import msgspec
@@ -12,6 +13,7 @@ from rehit.core.errors import InputError
 from rehit.files.reading import read_rows
 from rehit.files.source import StrPath
 from rehit.pipeline.options import PipelineOptions
+from rehit.pipeline.reply.answers import stored_answer
 from rehit.protocols.base import Resemblance
 from rehit.protocols.json_text import dumps
 from rehit.protocols.registry import find_api, guess_api
@@ -24,6 +26,10 @@ from rehit.stores.tiered.store import TieredStore
 MAX_SEARCHED = 20_000  # only this many of the newest entries are searched
 
 _EDGE_CHARS = 2000  # nearness is judged by this much of each end of a prompt
+_FORM = (
+    "This request is stored, but in another form (a stream or a plain reply, with or without usage), and "
+    "converting that answer would lose something. Each form misses once, and then has an entry of its own."
+)
 
 
 def read_one(path: StrPath) -> Logged:
@@ -45,7 +51,21 @@ def stored_request(entry: Entry) -> Logged | None:
     if not entry.request or not isinstance(path, str):
         return None
     headers = {"rehit-namespace": entry.namespace} if entry.namespace else {}
-    return Logged(path, entry.request, headers, entry.tenant)
+    # The request was stored, so it had a sample number or a TTL if it needed one.
+    headers |= {"rehit-sample": "1", "rehit-ttl": "never"}
+    answer = stored_answer(entry)
+    usage = answer.usage if answer else None
+    return Logged(path, entry.request, headers, entry.tenant, entry.created_at, usage=usage)
+
+
+def stored_headers(entry: Entry, options: PipelineOptions) -> dict[str, str]:
+    """The hashes of the unknown headers that the entry's request had, and that still count."""
+    hashes = entry.meta.get("headers", {})
+    return {name: value for name, value in hashes.items() if not is_ignored_header(name, options)}
+
+
+def is_ignored_header(name: str, options: PipelineOptions) -> bool:
+    return any(fnmatchcase(name, rule.header.lower()) for rule in options.ignore)
 
 
 def explain_pair(one: Logged, other: Logged, options: PipelineOptions, path: str = "") -> Explanation:
@@ -91,6 +111,10 @@ def explain_miss(
     one = _keyed(keyer, missed, path or _guessed_path(missed))
     if one.bypass:
         return Explanation(same_key=False, summary=f"This request is never cached ({one.bypass}).")
+    if own_key and (own := store.get(own_key)):
+        if other_form := _other_form(store, own):
+            return Explanation(same_key=True, summary=_FORM, nearest_key=other_form.key)
+        one = one.with_unknown_headers(stored_headers(own, options))
     words = _words(one)
     candidates = _stored(store, keyer, one, own_key)
     if own_tenant_only:
@@ -100,6 +124,8 @@ def explain_miss(
         summary = "The store holds no request to compare with: it is empty, or keeps only answers."
         return Explanation(same_key=False, summary=summary)
     entry, other = nearest
+    if own_key or one.context.unknown_headers:
+        other = other.with_unknown_headers(stored_headers(entry, options))
     # A bare body has no route or tenant, so assume the entry's.
     if not has_path:
         one = _keyed(keyer, missed, entry.meta["path"])
@@ -110,8 +136,16 @@ def explain_miss(
     explanation = compare(one, other, options.ignore)
     explanation.nearest_key = entry.key
     if explanation.same_key:
-        explanation.summary = _why_stored_yet_missed(entry, store.clock())
+        answer = stored_answer(entry)
+        lacks_form = answer is not None and one.api.render(one.query, answer) is None
+        explanation.summary = _FORM if lacks_form else _why_stored_yet_missed(entry, store.clock())
     return explanation
+
+
+def _other_form(store: TieredStore, own: Entry) -> Entry | None:
+    """An entry for the same request in another form. A copy in a group's pool has another tenant."""
+    family = store.scan(Selector(key=own.parent or own.key, layer=own.layer, tenant=own.tenant))
+    return next((entry for entry in family if entry.key != own.key), None)
 
 
 def _keyed(keyer: Keyer, logged: Logged, path: str) -> Keyed:

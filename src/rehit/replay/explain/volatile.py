@@ -1,7 +1,10 @@
 """Finds text that changes with every request though the question does not: timestamps and ids."""
 
+import json
 import re
 from typing import NamedTuple
+
+from rehit.protocols.ignore import IgnoreRule
 
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
 _WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6}"
@@ -49,6 +52,14 @@ def find_volatile(one: str, other: str) -> list[Volatile]:
 
 def names_volatile_field(name: str) -> bool:
     return bool(re.search(f"{_NAMES_AN_ID.pattern}|timestamp|trace|sent_at|created_at", name, re.IGNORECASE))
+
+
+def rule_as_toml(rule: IgnoreRule) -> str:
+    name = "field" if rule.field else "header" if rule.header else "pattern"
+    value = getattr(rule, name)
+    is_plain = "'" not in value and value.isprintable()
+    quoted = f"'{value}'" if is_plain else json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+    return f"[[ignore]]\n{name} = {quoted.encode(errors='replace').decode()}"
 
 
 def _in_line(line: str, other_line: str) -> list[Volatile]:

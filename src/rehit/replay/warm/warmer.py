@@ -18,9 +18,9 @@ from rehit.pipeline.request.credentials import names_credential, split_query
 from rehit.protocols.base import Answer, Unstorable
 from rehit.protocols.screening import all_text
 from rehit.protocols.text import TextApi
+from rehit.replay.costs import CHARS_PER_TOKEN
 from rehit.replay.formats import Logged
 from rehit.replay.keying import Keyed, Keyer
-from rehit.replay.traffic import CHARS_PER_TOKEN
 from rehit.replay.warm.options import WarmOptions
 from rehit.replay.warm.plan import FollowUps, likely_next_turns
 
