@@ -99,7 +99,9 @@ def test_a_hit_comes_back_in_the_sdks_own_types(sdk, provider):
     assert sdk.cache.stats()["tokens_saved"] == 15
 
 
-def test_whatever_changes_the_answer_changes_the_key(sdk):
+def test_whatever_changes_the_answer_changes_the_key(sdk, provider):
+    provider.answer = lambda request: json.dumps({"a": str(len(provider.calls))})  # it fits both schemas
+
     def picture(data):
         return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": f"data:,{data}"}}]}]
 
@@ -110,6 +112,7 @@ def test_whatever_changes_the_answer_changes_the_key(sdk):
     variants = [
         {},
         {"model": "other"},
+        {"user": "someone"},
         *({"tools": [{"type": "function", "function": {"name": "f", "description": text}}]} for text in "ab"),
         *({"messages": picture(colour)} for colour in ("red", "blue")),
         *({"reasoning_effort": effort} for effort in ("low", "high")),
@@ -122,7 +125,7 @@ def test_whatever_changes_the_answer_changes_the_key(sdk):
     ]
     answers = [sdk.ask(**variant) for variant in variants]
     assert len(set(answers)) == len(variants) and answers == [sdk.ask(**variant) for variant in variants]
-    assert sdk.ask(user="someone", headers={"traceparent": "00-1-2-01"}, timeout=99) == answers[0]
+    assert sdk.ask(headers={"traceparent": "00-1-2-01"}, timeout=99) == answers[0]
 
 
 @pytest.mark.parametrize("stream_first", [True, False])
@@ -203,9 +206,12 @@ def test_tool_calls_survive(sdk, provider):
         {"id": id, "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}} for id in "xy"
     ]
     provider.script.append(Scripted(chat_reply(None, finish_reason="tool_calls", tool_calls=calls)))
-    sdk.ask()
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    sdk.ask(tools=tools)
     message = (
-        sdk.final(sdk.openai.chat.completions.stream(**asking()), "get_final_completion").choices[0].message
+        sdk.final(sdk.openai.chat.completions.stream(**asking(), tools=tools), "get_final_completion")
+        .choices[0]
+        .message
     )
     assert [(call.id, call.function.arguments) for call in message.tool_calls] == [
         (id, '{"a": 1}') for id in "xy"
