@@ -99,6 +99,9 @@ class Upstream(socketserver.BaseRequestHandler):
             allowed = [f"access-control-allow-origin: {ALLOWED_PAGE}"] * (
                 headers.get(b"origin") == ALLOWED_PAGE.encode()
             )
+            if head.target == b"/v1/models":  # the gateway asks what server this is
+                self.request.sendall(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
+                continue
             if head.method == b"OPTIONS":
                 self.request.sendall("\r\n".join(["HTTP/1.1 204 No Content", *allowed, "\r\n"]).encode())
                 continue
