@@ -1,4 +1,4 @@
-"""A vector index behind HTTP. `python -m benchmarks.library.index_server VECTORS.npy` prints its URL."""
+"""A vector index behind HTTP. `python index_server.py VECTORS.npy` prints its URL."""
 
 import json
 import sys

@@ -13,7 +13,7 @@ import numpy as np
 
 import rehit
 from benchmarks.library import index_server, questions
-from benchmarks.report import ROOT, table, verdict
+from benchmarks.report import table, verdict
 
 NUM_DOCUMENTS, NUM_QUERIES, ZIPF, K, FETCHED = 3000, 10_000, 0.8, 5, 40
 NUM_BARE_QUERIES = 2000  # an uncached search takes the same time whatever came before it
@@ -51,8 +51,8 @@ def served(documents):
     """A search through a server that holds the documents."""
     with tempfile.TemporaryDirectory() as folder:
         np.save(file := Path(folder, "documents.npy"), documents)
-        command = [sys.executable, "-m", index_server.__name__, file]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
+        command = [sys.executable, index_server.__file__, file]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
                 with httpx.Client(base_url=server.stdout.readline().strip(), trust_env=False) as client:
                     yield lambda vector, k: client.post("/", json={"vector": vector.tolist(), "k": k}).json()

@@ -96,7 +96,7 @@ def members(kind: type) -> Iterator[tuple[str, Any]]:
             yield name, member.fget
         elif isinstance(member, functools.cached_property):
             yield name, member.func
-        elif isinstance(member, types.FunctionType):
+        elif isinstance(member, types.FunctionType) and not name.startswith("__annotate"):
             written = inspect.unwrap(member)
             source = getattr(getattr(written, "__code__", None), "co_qualname", "")
             if not name.startswith("__") or source.startswith(f"{kind.__qualname__}."):
