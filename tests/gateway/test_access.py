@@ -95,3 +95,11 @@ def test_a_browsers_preflight_needs_no_client_key(start_gateway, provider):
         200,
         401,
     ]
+
+
+def test_an_admitted_key_admits_no_other_on_the_same_connection(paying):
+    keys = ["plain-key", "plain-kez", "plain-key", None]
+    statuses = [
+        paying[0].ask("A", {"x-request-id": str(n)}, key=key).status_code for n, key in enumerate(keys)
+    ]
+    assert statuses == [200, 401, 200, 401]

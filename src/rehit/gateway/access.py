@@ -1,16 +1,19 @@
 """Who may use a gateway that spends its own key or runs its own model."""
 
 import ipaddress
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from urllib.parse import urlsplit
 
+from rehit.core.bounded import BoundedMap
 from rehit.gateway.app import Check
 from rehit.pipeline.exchange import Call, Reply, Request, Upstream, header_value
 from rehit.pipeline.reply import replies
-from rehit.pipeline.request.credentials import Credentials
+from rehit.pipeline.request.context import Contexts
 from rehit.pipeline.request.groups import Callers, digest_name
 from rehit.protocols.registry import find_api, is_model_list, is_provider_route
+
+_MAX_REMEMBERED = 4096
 
 _is_provider_route = lru_cache(maxsize=64)(is_provider_route)
 
@@ -47,13 +50,18 @@ class CachedRoutesOnly:
         await self._upstream.aclose()
 
 
-def requiring_keys(keys: Sequence[str], credentials: Callable[[Request], Credentials]) -> Check:
+def requiring_keys(keys: Sequence[str], contexts: Contexts) -> Check:
     """Each key is the key itself, `env:NAME` or `sha256:DIGEST`."""
     names = [key if key.startswith(("env:", "sha256:")) else digest_name(key) for key in keys]
     allowed = Callers(names, "client_keys")
+    admitted: BoundedMap[bytes, None] = BoundedMap(_MAX_REMEMBERED)
 
     def checked(request: Request) -> Reply | None:
-        if allowed.include("", credentials(request)) or _is_preflight(request):
+        digest = contexts.of(request, None).digest  # it covers every credential, and no tracing header
+        if digest in admitted or _is_preflight(request):
+            return None
+        if allowed.include("", contexts.credentials(request)):
+            admitted[digest] = None
             return None
         return _refusal(request, 401, "This gateway needs one of its client keys as the API key.")
 
@@ -64,17 +72,23 @@ def refusing_foreign_pages(hosts: Sequence[str]) -> Check:
     """Any web page can post to a local port, or point a name of its own at it, and so spend the key."""
     known = {host.lower().strip("[]") for host in hosts}
 
-    def checked(request: Request) -> Reply | None:
-        host, origin = header_value(request.headers, b"host"), header_value(request.headers, b"origin")
+    @lru_cache(maxsize=64)
+    def refusal_message(host: str, origin: str) -> str:
         try:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:
             name = ""
         if not is_loopback(name) and name not in known:
-            return _refusal(request, 403, f"The Host {host!r} is not one of this gateway's --allowed-hosts.")
+            return f"The Host {host!r} is not one of this gateway's --allowed-hosts."
         if origin and origin.lower().partition("://")[2] != host.lower():
-            return _refusal(request, 403, "This gateway takes no requests from other sites' pages (Origin).")
-        return None
+            return "This gateway takes no requests from other sites' pages (Origin)."
+        return ""
+
+    def checked(request: Request) -> Reply | None:
+        message = refusal_message(
+            header_value(request.headers, b"host"), header_value(request.headers, b"origin")
+        )
+        return _refusal(request, 403, message) if message else None
 
     return checked
 

@@ -137,7 +137,7 @@ def _checks(settings: Settings, pipeline: Pipeline) -> list[Check]:
     if any(service.key for service in settings.all_services()):
         checks.append(refusing_foreign_pages((settings.host, *settings.allowed_hosts)))
     if settings.client_keys:
-        checks.append(requiring_keys(settings.client_keys, pipeline.contexts.credentials))
+        checks.append(requiring_keys(settings.client_keys, pipeline.contexts))
     return checks
 
 

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 
 from rehit.core.errors import ConfigError, RehitError
 from rehit.core.extras import needs_extra
-from rehit.pipeline.exchange import Call, Reply, Request, Upstream, UpstreamError, header_value
+from rehit.pipeline.exchange import (
+    Call,
+    RepeatedHeaders,
+    Reply,
+    Request,
+    Upstream,
+    UpstreamError,
+    header_value,
+)
 from rehit.pipeline.request.credentials import is_signature, names_credential, split_query
 from rehit.upstreams.services import aws_region
 
@@ -20,7 +28,10 @@ _AWS_HOST = re.compile(r"(bedrock-mantle|bedrock|sagemaker)[\w.-]*?\.([a-z]{2}(?
 
 
 def is_signed(request: Request) -> bool:
-    return is_signature(header_value(request.headers, b"authorization"))
+    memo = request.headers.memo if isinstance(request.headers, RepeatedHeaders) else {}
+    if is_signed not in memo:
+        memo[is_signed] = is_signature(header_value(request.headers, b"authorization"))
+    return bool(memo[is_signed])
 
 
 def without_signature(request: Request) -> Request:
