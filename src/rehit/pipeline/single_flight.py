@@ -38,7 +38,6 @@ class SingleFlight(Generic[Work]):
     def __init__(self, store: TieredStore, lease_seconds: float = LEASE_SECONDS) -> None:
         self.store = store
         self.lease_seconds = lease_seconds
-        self._is_renewing = False
         self._doubted: BoundedMap[str, bool] = BoundedMap(_MAX_DOUBTED)
         self._reset()
         on_fork(child=self._reset)
