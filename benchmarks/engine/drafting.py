@@ -16,7 +16,7 @@ from rehit.engine.text.vocabulary import Vocabulary
 MAX_TOKENS = 128
 
 _FUNCTIONS = """colorsys.rgb_to_hsv colorsys.hsv_to_rgb shlex.quote difflib.get_close_matches calendar.monthrange
-fnmatch.filter posixpath.split string.capwords textwrap.indent statistics.median""".split()
+fnmatch.filter shutil.copyfileobj string.capwords textwrap.indent statistics.median""".split()
 _ABOUT_TOPICS = {
     "assert": "When does the compiler emit no code for an assert statement?",
     "break": "What happens to a finally clause when break leaves a try statement?",

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer
 
+from rehit.core.errors import InputError
 from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.openai_api.chats import read_chat
 from rehit.engine.text.calls import CallParser
@@ -137,3 +138,13 @@ def test_a_template_without_a_system_role_gets_the_note_in_the_question(vocabula
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
     text = vocabulary_with(refusal + TEMPLATE).render(Chat([{"role": "user", "content": "Hi"}], schema=CITY))
     assert text.startswith("<|start|>user\nGive your answer as JSON")
+
+
+def test_a_pattern_that_looks_ahead_is_refused_only_in_a_strict_schema(vocabulary_with):
+    vocabulary = vocabulary_with(TEMPLATE)
+    schema = {"type": "object", "properties": {"pattern": {"type": "string", "pattern": "^(?!x).*$"}}}
+    lenient, strict = (Constraint(Schema(schema, is_strict, "here"), {}) for is_strict in (False, True))
+    assert allows(vocabulary, lenient, '{"pattern": "a"}')
+    assert not allows(vocabulary, lenient, '{"pattern": 1}')
+    with pytest.raises(InputError, match="here cannot be enforced"):
+        allows(vocabulary, strict, "{}")

@@ -148,9 +148,18 @@ class GrammarCompiler:
 
     def _json(self, schema: Schema) -> str:
         leniency = {"lenient": not schema.is_strict, "coerce_one_of": not schema.is_strict}
-        rule = "%json " + json.dumps(schema.value | {"x-guidance": _SPACING | leniency}, ensure_ascii=False)
-        is_error, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=_LIMITS)
-        if is_error:
-            reason = re.sub(r"^at \d+\(\d+\): ", "", messages[0].partition("\n")[0])
-            raise InputError(f"the schema in {schema.place} cannot be enforced: {reason:.300}")
-        return rule
+        for value in [schema.value] if schema.is_strict else [schema.value, _without_patterns(schema.value)]:
+            rule = "%json " + json.dumps(value | {"x-guidance": _SPACING | leniency}, ensure_ascii=False)
+            is_error, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}", limits=_LIMITS)
+            if not is_error:
+                return rule
+        reason = re.sub(r"^at \d+\(\d+\): ", "", messages[0].partition("\n")[0])
+        raise InputError(f"the schema in {schema.place} cannot be enforced: {reason:.300}")
+
+
+def _without_patterns(value: Any) -> Any:
+    """llguidance refuses a pattern that looks ahead, as Zod's for an email address does."""
+    if isinstance(value, dict):
+        kept = (name for name, item in value.items() if not (name == "pattern" and isinstance(item, str)))
+        return {name: _without_patterns(value[name]) for name in kept}
+    return list(map(_without_patterns, value)) if isinstance(value, list) else value

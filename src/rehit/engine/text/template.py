@@ -16,18 +16,19 @@ from rehit.engine.text.calls import CallFormat, to_json
 
 Message = dict[str, Any]
 
-# The tags of Nous Research's Hermes models, which many other models have seen in training.
+# A list, so that even a model that knows no tools can tell when it has made its last call.
 GENERIC_FORMAT = CallFormat(
-    opening='<tool_call>\n{"name": "',
+    opening='<tool_call>[{"name": "',
     middle='", "arguments": ',
-    closing="}\n</tool_call>",
-    separator='}\n</tool_call>\n<tool_call>\n{"name": "',
+    closing="}]</tool_call>",
+    separator='}, {"name": "',
 )
 
 _TOOLS_NOTE = (
-    "You can call these functions:\n<tools>\n{}\n</tools>\n\n"
-    "To call one, write:\n{}\n\nIts result will follow in <tool_response> tags."
+    "You have access to the following tools:\n<tools>\n{}\n</tools>\n\n"
+    "If you need a tool, reply in exactly this format:\n{}\nOtherwise, answer in words."
 )
+_RESULTS_NOTE = "\n\nIf that is enough, answer my question in words."
 _SCHEMA_NOTE = "Give your answer as JSON that fits this schema: {}"
 _QUESTION = {"role": "user", "content": "?"}
 _ARGUMENTS = {"probe": 1}
@@ -130,8 +131,8 @@ def _spell_out_tools(messages: list[Message]) -> list[Message]:
     plain: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
+            results = (f"The tool returned: {message['content']}" for message in run)
+            plain.append({"role": "user", "content": "\n".join(results) + _RESULTS_NOTE})
             continue
         for message in map(dict, run):
             if calls := message.pop("tool_calls", None):
