@@ -3,13 +3,17 @@
 import asyncio
 import json
 import random
+import tempfile
 import tomllib
 import uuid
 from datetime import UTC, datetime
 from itertools import accumulate
+from pathlib import Path
 
 from rehit.pipeline.exchange import Reply, Request, whole_body
 from rehit.pipeline.pipeline import Pipeline
+from rehit.replay.analysis import ReplayOptions, replay
+from rehit.replay.causes.findings import Causes
 from rehit.settings.gateway import Settings
 from rehit.settings.sources import build
 from rehit.stores.factory import open_store
@@ -25,9 +29,12 @@ USAGE = {"prompt_tokens": 60, "completion_tokens": 40}
 def planted_log(count: int, seed: int = 7) -> list[dict]:
     """One request every ten seconds, with questions drawn at Zipf 1."""
     chance, rows = random.Random(seed), []
+    weights = {
+        app: list(accumulate(1 / rank for rank in range(1, max(round(count * share / 8), 2))))
+        for app, share in SHARES.items()
+    }
     for at, app in enumerate(chance.choices(list(SHARES), list(SHARES.values()), k=count)):
-        weights = list(accumulate(1 / rank for rank in range(1, max(round(count * SHARES[app] / 8), 2))))
-        (number,) = chance.choices(range(len(weights)), cum_weights=weights)
+        (number,) = chance.choices(range(len(weights[app])), cum_weights=weights[app])
         now = 1_780_000_000 + 10 * at
         system, headers, fields = f"You are the help desk of {app}.", {"authorization": "Bearer sk-one"}, {}
         match app:
@@ -47,6 +54,16 @@ def planted_log(count: int, seed: int = 7) -> list[dict]:
     return rows
 
 
+def measure(count: int = 10_000) -> tuple[Causes, float]:
+    """What a replay finds in a planted log, and the hit rate of a pipeline that has its fixes."""
+    rows = planted_log(count)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "log.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        found = replay([path], ReplayOptions(policies=("lru",), max_questions=0)).causes
+    return found, serve(rows, found.fixes)[0]
+
+
 def settings_in(config: str) -> Settings:
     return build(Settings, {}, {}, tomllib.loads(config), "rehit.toml")
 
@@ -60,6 +77,8 @@ class _Model:
         if call.request.method == "GET":  # the gateway checks a new key by asking for the list of models
             has_key = dict(call.request.headers).get(b"authorization", b"").startswith(b"Bearer sk-")
             return Reply(200 if has_key else 401, [(b"content-type", b"application/json")], b'{"data": []}')
+        if call.request.body == b"{}":
+            return Reply(400, [], b"")
         message = {"role": "assistant", "content": f"Answer {uuid.uuid4()}."}
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
         body = {"id": "c", "object": "chat.completion", "model": "m", "choices": [choice], "usage": USAGE}

@@ -90,7 +90,7 @@ def test_too_short_a_ttl(causes, keep_stale):
 
 
 def test_too_small_a_store(causes):
-    chance, config = random.Random(1), 'max_size = "1MB"'
+    chance, config = random.Random(1), 'max_size = "1MB"\neviction = "lru"'
     rows = [row(f"{chance.randrange(100)} " + "word " * 6000, at) for at in range(400)]
     found, (hit_rate, live) = causes(rows, config), serve(rows, config, live_causes)
     assert kinds(found) == [cause.kind for cause in live.causes] == ["size"]
@@ -133,13 +133,13 @@ def test_the_report_puts_a_timestamp_before_any_policy(run, write):
 def test_a_gateway_its_store_and_its_log_agree(run, start_gateway, provider, tmp_path):
     store, log = tmp_path / "store", tmp_path / "traffic.jsonl"
     with start_gateway("--upstream", provider.url, "--store", store, "--record", log) as gateway:
-        assert gateway.admin("causes").json()["causes"] == []
+        assert gateway.admin("api/causes").json()["causes"] == []
         for number in range(5):
             gateway.ask("A", {"x-job": str(number)})
         for _ in range(3):
             gateway.ask("B", temperature=1)
         gateway.post("/v1/files", {})
-        served = gateway.admin("causes").json()
+        served = gateway.admin("api/causes").json()
     expected = [("header", 4), ("sampled", 2), ("route", 1)]
     assert [(cause["kind"], cause["misses"]) for cause in served["causes"]] == expected
     assert run("explain", "--store", store, "--json").json == served

@@ -4,6 +4,7 @@ import pytest
 
 from rehit.replay.explain.volatile import find_volatile
 from tests.support.gateway import cache_status, chat_request, is_hit, wait_for
+from tests.support.provider import Scripted, chat_reply
 
 MANUAL = "You are the help desk of a bank. Answer briefly.\n" * 20
 
@@ -148,3 +149,21 @@ def test_bare_bodies_of_two_apis_each_go_to_their_own_route(run, write, other):
     chat = {"model": "m", "messages": [{"role": "user", "content": "A"}]}
     result = run("explain", write("a.json", chat), write("b.json", {"model": "m", **other}), "--json")
     assert result.json["differences"][0]["field"] == "address"
+
+
+def test_a_miss_on_a_form_or_a_header_blames_no_other_entry(run, start_gateway, provider):
+    gateway = start_gateway("--upstream", provider.url)
+
+    def explain(reply):
+        key = cache_status(reply)["key"]
+        return wait_for(lambda: run("explain", key, "--store", gateway.store, "--json").json)
+
+    gateway.ask("Something else")
+    provider.script.append(Scripted(chat_reply("Hi", audio={"id": "a", "data": "AAAA"})))
+    gateway.ask("A")
+    streamed = gateway.ask("A", stream=True)
+    assert cache_status(streamed)["detail"] == "form"
+    gateway.ask("B", {"X-Job": "1"})
+    (difference,) = explain(gateway.ask("B", {"X-Job": "2"}))["differences"]
+    assert difference["field"] == "headers.x-job"
+    assert "another form" in explain(streamed)["summary"] and not explain(streamed)["differences"]

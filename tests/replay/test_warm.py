@@ -186,3 +186,22 @@ def test_a_tenant_chosen_for_the_log_leaves_plain_questions_in(warm, write):
     write("log.jsonl", *({"turns": ["A", "B"], "tenant": name} for name in "aab"))
     result = warm(write("q.jsonl", chat_request("A")), "--follow-ups", "log.jsonl", "--tenant", "a")
     assert (result.json["fetched"], result.json["follow_ups"]) == (2, 1)
+
+
+def test_samples_are_warmed_only_where_a_request_would_find_them(warm, write, gateway, provider):
+    body = chat_request("A", temperature=1)
+    result = warm(write("q.jsonl", body))
+    assert result.status and "--samples shared" in result.err and not provider.calls
+
+    in_run = {"body": body, "headers": {"Rehit-Run": "old"}}
+    result = warm(write("q.jsonl", body, in_run, in_run)).json
+    assert (result["fetched"], result["left_out"]) == (2, {"sampled": 1})
+    assert [is_hit(gateway.ask("A", {"Rehit-Run": "new"}, temperature=1)) for _ in range(3)] == [1, 1, 0]
+
+
+def test_end_users_and_unknown_headers_are_warmed_as_they_were_sent(warm, write, gateway):
+    rows = [chat_request("A", user="ann"), {"body": chat_request("B"), "headers": {"X-Plan": "gold"}}]
+    recorded = {"rehit_log": 1, "time": 1e9, "path": "/v1/chat/completions", "body": chat_request("C")}
+    result = warm(write("q.jsonl", *rows, recorded | {"headers": {"x-plan": "0" * 32}})).json
+    assert (result["fetched"], result["left_out"]) == (2, {"header": 1})
+    assert is_hit(gateway.ask("A", user="ann")) and is_hit(gateway.ask("B", {"X-Plan": "gold"}))

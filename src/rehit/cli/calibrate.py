@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from rehit.cli.common import add_setting_arguments, print_json, progress_bar, settings_from
+from rehit.cli.table_options import add_table_arguments, table_options
 from rehit.core.errors import ConfigError
 from rehit.core.extras import needs_extra
 from rehit.semantic.judging.account import TOO_LENIENT
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-plot", dest="plot", action="store_const", const=None, help="print only")
     add("--save", metavar="FILE", type=Path, help="train a projection, for `serve --projection`")
     add("--dimensions", metavar="N", type=int, help="with --save: compress vectors to N by PCA")
-    add("--encoding", metavar="NAME", help="for a file that is not Unicode, such as cp1252")
+    add_table_arguments(parser)
     add("--judge", metavar="NAME", help="measure this judge instead: upstream:MODEL or module:function")
     add("--model", metavar="NAME", help="with --judge: writes the answers that the file lacks (the judge)")
     add("--path", metavar="PATH", help="with --judge: the route of a chat API other than OpenAI's")
@@ -55,7 +56,8 @@ def run(args: argparse.Namespace) -> None:
         )
     if args.dimensions is not None and not args.save:
         raise ConfigError("--dimensions goes with --save")
-    pairs = read_pairs(args.file, args.encoding)
+    with table_options(args) as table:
+        pairs = read_pairs(args.file, *table)
     embedder = open_models(options).embedder
     with progress_bar() as progress:
         task = progress.add_task("Embedding", total=len(pairs))
@@ -90,7 +92,9 @@ def _run_judge(args: argparse.Namespace) -> None:
     if args.save or args.dimensions is not None:
         raise ConfigError("--judge measures a judge and trains nothing; run --save without it")
     settings = settings_from(args)
-    rates = asyncio.run(_try_judge(args, settings, read_cases(args.file, args.encoding)))
+    with table_options(args) as table:
+        cases = read_cases(args.file, table)
+    rates = asyncio.run(_try_judge(args, settings, cases))
     if args.json:
         print_json(rates._asdict())
         return

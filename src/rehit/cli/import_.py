@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from rehit.admin.transfer import check_origin, import_store
 from rehit.cli.common import add_store_arguments, opened_store, print_result, progress_bar, settings_from
+from rehit.cli.table_options import add_table_arguments, table_options
 from rehit.core.entry import INTERNAL_TAG
 from rehit.core.errors import ConfigError, MissingExtraError, RehitError
 from rehit.core.extras import needs_extra
@@ -27,12 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("file", metavar="FILE", nargs="?", type=Path, help="what `rehit export` wrote")
     source.add_argument("--faq", metavar="FILE", type=Path, help="a table of questions and answers to pin")
     add_store_arguments(parser)
-    add = parser.add_argument_group("with --faq").add_argument
+    faq = parser.add_argument_group("with --faq")
+    add = faq.add_argument
     add("--model", action="append", metavar="NAME", help="whose requests the rows answer; '*' is any")
     add("--tenant", action="append", metavar="NAME", help="a tenant or group that gets the rows (all)")
     add("--system", metavar="TEXT", help="the one system prompt that the rows answer under (any)")
     add("--tag", action="append", metavar="TAG", help="a label to purge the rows by")
-    add("--encoding", metavar="NAME", help="for a file that is not Unicode, such as cp1252")
+    add_table_arguments(faq)
     add("--embedder", dest="setting_embedder", metavar="NAME", help="the gateway's (MiniLM)")
 
 
@@ -40,9 +42,9 @@ def run(args: argparse.Namespace) -> None:
     if args.faq:
         _import_faq(args)
         return
-    for name in ("model", "tenant", "system", "tag"):
+    for name in ("model", "tenant", "system", "tag", "column", "skip_bad_rows"):
         if getattr(args, name, None):
-            raise ConfigError(f"--{name} goes with --faq")
+            raise ConfigError(f"--{name.replace('_', '-')} goes with --faq")
     _check_before_creating(args)
     with opened_store(args, must_last=True) as store:
         counts = import_store(store, args.file)
@@ -76,7 +78,8 @@ def _import_faq(args: argparse.Namespace) -> None:
     given = args.tenant or [ANY], args.model, args.tag or ()
     tenants, models, tags = (tuple(dict.fromkeys(names)) for names in given)
     pin_scope = PinScope(tenants, models, ANY if args.system is None else args.system, tags)
-    answers = read_faq(args.faq, args.encoding)
+    with table_options(args) as table:
+        answers = read_faq(args.faq, table)
     with opened_store(args, must_last=True) as store, progress_bar() as progress:
         embedder = _embedder(settings_from(args).embedder) if len(answers) >= _EMBED_FROM else None
         task = progress.add_task("Pinning", total=len(answers))

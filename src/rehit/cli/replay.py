@@ -12,6 +12,7 @@ from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn, Tim
 from rich.table import Table
 
 from rehit.cli.common import add_setting_arguments, print_json, progress_bar, settings_from
+from rehit.cli.table_options import add_table_arguments
 from rehit.core.errors import ConfigError
 from rehit.core.eviction.registry import policy_class
 from rehit.replay import analysis, tables
@@ -40,8 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eviction", action="append", metavar="POLICY", help="run only this policy; may be repeated")
     add("--html", metavar="OUT", help="also write a page with plots")
     add("--model", default="", metavar="NAME", help="the model of rows that name none, for its price")
-    add("--encoding", metavar="NAME", help="of a file that is not Unicode, such as cp1252")
-    add("--skip-bad-rows", action="store_true", help="count rows that cannot be read, and go on")
+    add_table_arguments(parser)
+    add(
+        "--date-order", choices=("dmy", "mdy"), help="of dates such as 01/02/2026 (as the file's others show)"
+    )
     add(
         "--semantic-limit",
         type=int,
@@ -67,6 +70,8 @@ def run(args: argparse.Namespace) -> None:
         policies=tuple(dict.fromkeys(args.eviction or ())),
         model=args.model,
         encoding=args.encoding,
+        chosen_columns=dict(args.column),
+        day_first=args.date_order and args.date_order == "dmy",
         skip_bad_rows=args.skip_bad_rows,
         max_questions=0 if args.setting_semantic is False else args.semantic_limit,
     )

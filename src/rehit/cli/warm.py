@@ -10,13 +10,15 @@ from datetime import datetime
 
 from rehit.cli.common import add_setting_arguments, print_result, progress_bar, settings_from
 from rehit.cli.remote import gateway_url
+from rehit.cli.table_options import add_table_arguments, table_options
 from rehit.core.errors import ConfigError, RehitError
+from rehit.files.reading import TableOptions
 from rehit.replay.warm.options import WarmOptions, Window
-from rehit.replay.warm.plan import learn_follow_ups, plan_requests
+from rehit.replay.warm.plan import learn_follow_ups, plan_requests, why_left_out
 from rehit.replay.warm.warmer import Warmer, WarmReport
 
 _PASSED_AS_GIVEN = (
-    "key_header model tenant encoding num_follow_ups concurrency max_requests max_tokens max_money".split()
+    "key_header model tenant num_follow_ups concurrency max_requests max_tokens max_money".split()
 )
 
 
@@ -36,15 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, kind in (("requests", int), ("tokens", int), ("money", float)):
         text = f"stop at this limit on the {name} spent upstream"
         add(f"--max-{name}", type=_above_zero(kind), default=math.inf, metavar="N", help=text)
-    add("--encoding", metavar="NAME", help="of a file that is not Unicode, such as cp1252")
+    add_table_arguments(parser)
     add("--dry-run", action="store_true", help="check the files and count the requests; send nothing")
-    add_setting_arguments(parser, ("host", "port"))
+    add_setting_arguments(parser, ("host", "port", "samples", "share_users"))
 
 
 def run(args: argparse.Namespace) -> None:
-    options = _options(args)
-    requests = plan_requests(args.file, options, takes_unowned=bool(args.follow_ups))
-    follow_ups = learn_follow_ups(args.follow_ups, options) if args.follow_ups else None
+    with table_options(args) as table:
+        options = _options(args, table)
+        requests, left_out = plan_requests(args.file, options, takes_unowned=bool(args.follow_ups))
+        follow_ups = learn_follow_ups(args.follow_ups, options) if args.follow_ups else None
     result = WarmReport(planned=len(requests))
     if not args.dry_run:
         if options.window and (wait := options.window.seconds_to_open(datetime.now())):
@@ -56,12 +59,13 @@ def run(args: argparse.Namespace) -> None:
             )
             result = asyncio.run(warmer.run(requests))
     text = f"{result.planned:,} distinct requests; none was sent." if args.dry_run else _summary(result)
-    print_result(args, result, text)
+    result.left_out = left_out
+    print_result(args, result, f"{text} {why_left_out(left_out)}".rstrip())
     if result.failed:
         raise RehitError(f"{result.failed:,} requests failed. The last: {result.last_error!a}")
 
 
-def _options(args: argparse.Namespace) -> WarmOptions:
+def _options(args: argparse.Namespace, table: TableOptions) -> WarmOptions:
     api_key = os.environ.get(args.key_env, "").strip() if args.key_env else ""
     if args.key_env and not api_key:
         # The message leaves out the name, in case the user passed the key itself.
@@ -74,6 +78,7 @@ def _options(args: argparse.Namespace) -> WarmOptions:
         gateway=gateway_url(args),
         pipeline=settings_from(args).pipeline_options(),
         api_key=api_key,
+        table=table,
         window=Window.parse(args.between) if args.between else None,
         per_second=args.rate,
         **{name: getattr(args, name) for name in _PASSED_AS_GIVEN},

@@ -42,6 +42,7 @@ def json_rows(lines: Lines, file: str, columns: Columns, on_bad: OnBad, max_byte
         if type(value) is not dict:
             on_bad(BadRow(file, line, f"expected a JSON object, not {excerpt(value)}"))
             continue
+        headings: tuple[str, ...] = ()
         if is_renaming and (found := tuple(value)) != usual:
             if mismatch := columns.mismatch(found):
                 on_bad(BadRow(file, line, mismatch))
@@ -50,8 +51,8 @@ def json_rows(lines: Lines, file: str, columns: Columns, on_bad: OnBad, max_byte
             if names == found:
                 usual = found
             else:
-                value = dict(zip(names, value.values(), strict=True))
-        yield Row(value, file, line)
+                value, headings = dict(zip(names, value.values(), strict=True)), found
+        yield Row(value, file, line, "line", headings)
 
 
 def parse_json(text: str) -> Any:

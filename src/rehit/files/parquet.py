@@ -35,7 +35,7 @@ def parquet_rows(source: Source, columns: Columns, only_wanted: bool) -> Iterato
                 source.report_progress()
                 for fields in batch.rename_columns([names[old] for old in batch.schema.names]).to_pylist():
                     number += 1
-                    yield Row(fields, source.name, number, "row")
+                    yield Row(fields, source.name, number, "row", tuple(names))
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise InputError(f"{source.name} is a damaged Parquet file: {error}") from error
         except InputError:

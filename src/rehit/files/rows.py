@@ -4,18 +4,21 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from typing import Any, NoReturn
 
 import msgspec
 
 from rehit.core.errors import InputError
+from rehit.files.dates import AmbiguousDate, DayFirst, parse_date
 
+_MAX_LISTED = 100
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "y", "t"), True),
     **dict.fromkeys(("false", "no", "n", "f"), False),
 }
 _SHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!"}
+_NUMBER = re.compile(r"[+-]?(\d+|\d{1,3}([,.'\s]\d{3})+)([.,]\d*)?([eE][+-]?\d+)?")
 _THREE_AFTER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 # A separator of thousands, and the decimal mark that goes with it.
 _NUMBER_STYLES = [
@@ -42,6 +45,22 @@ def stop(error: BadRow) -> NoReturn:
     raise error from None
 
 
+class SkippedRows:
+    """An `OnBad` for `--skip-bad-rows`. It lists bad rows or, without the flag, stops at the first."""
+
+    def __init__(self, is_allowed: bool) -> None:
+        self._is_allowed = is_allowed
+        self.count = 0
+        self.listed: list[str] = []
+
+    def __call__(self, error: BadRow) -> None:
+        if not self._is_allowed:
+            raise InputError(f"{str(error).rstrip('.')}. --skip-bad-rows passes over such rows.") from None
+        self.count += 1
+        if self.count <= _MAX_LISTED:
+            self.listed.append(f"Skipped {error}")
+
+
 class Row(msgspec.Struct, gc=False):
     """One row of a file. `fields` has the raw values; each typed getter parses one or raises BadRow."""
 
@@ -49,6 +68,7 @@ class Row(msgspec.Struct, gc=False):
     file: str
     line: int
     unit: str = "line"  # "row" in a workbook or a Parquet file
+    headings: tuple[str, ...] = ()  # the file's own names for `fields`, if any was renamed
 
     def error(self, cause: str) -> BadRow:
         return BadRow(self.file, self.line, cause, self.unit)
@@ -105,19 +125,21 @@ class Row(msgspec.Struct, gc=False):
             raise self._wrong(name, wanted)
         return bool(flag)
 
-    def time(self, name: str) -> float:
-        """A number as it is, or a date with the year first as Unix seconds; UTC unless it names a zone."""
+    def time(self, name: str, day_first: DayFirst = lambda: None) -> float:
+        """A number as it is, or a date as Unix seconds."""
         value = self.value(name)
-        wanted = "a number or a date with the year first, such as 2024-01-31 18:05:00"
+        wanted = "a number or a date, such as 2024-01-31 18:05:00"
         if isinstance(value, date):
             value = value.isoformat()
-        if not isinstance(value, str) or value.strip()[4:5] not in ("-", "/"):
+        if not isinstance(value, str) or _NUMBER.fullmatch(value.strip()):
             return self._finite(name, value, wanted)
         try:
-            moment = datetime.fromisoformat(value.strip().replace("/", "-").removesuffix(" UTC"))
+            return parse_date(value, day_first).timestamp()
+        except AmbiguousDate:
+            cause = f"{name!r} holds {excerpt(value)}, in which the day or the month could come first"
+            raise self.error(f"{cause}. Say which with --date-order dmy or mdy") from None
         except ValueError:
             raise self._wrong(name, wanted) from None
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
     def _finite(self, name: str, value: Any, wanted: str) -> float:
         try:

@@ -11,7 +11,8 @@ from rehit.core.errors import InputError, RehitError
 from rehit.core.eviction.base import worth
 from rehit.core.eviction.registry import policy_names
 from rehit.core.units import parse_duration
-from rehit.files.rows import BadRow
+from rehit.files.reading import TableOptions
+from rehit.files.rows import BadRow, SkippedRows
 from rehit.files.source import StrPath
 from rehit.pipeline.options import PipelineOptions
 from rehit.replay.advice import advise
@@ -23,6 +24,7 @@ from rehit.replay.curves import SimulationPlan, chain_curves, key_curves
 from rehit.replay.formats import read_requests
 from rehit.replay.paraphrases import semantic_layer
 from rehit.replay.report import LayerReport, Report
+from rehit.replay.rows.fields import ColumnSurvey
 from rehit.replay.simulate import Keys
 from rehit.replay.streams import KeyStream
 from rehit.replay.traffic import BLOCK_TOKENS, MAX_TEXT_BLOCKS, Traffic
@@ -32,6 +34,7 @@ from rehit.upstreams.prompt_caching.options import PromptCacheOptions
 
 Progress = Callable[[str, int, int], None]  # a stage, how much of it is done, and its total
 
+_MAX_LISTED_ROWS = 5
 _TTLS = ("5m", "1h", "1d", "7d", "30d")
 _MAX_TRACE_BLOCKS = 1_000_000  # the most blocks of a trace to simulate when no --capacity is given
 _MAX_PROMPT_BLOCKS = 60_000  # the most blocks to simulate when the file holds prompts and not a trace
@@ -45,13 +48,17 @@ class ReplayOptions(msgspec.Struct, frozen=True, kw_only=True):
     policies: tuple[str, ...] = ()  # empty means every policy
     model: str = ""  # the model of rows that name no model
     encoding: str | None = None
+    chosen_columns: dict[str, str] = {}
+    day_first: bool | None = None
     skip_bad_rows: bool = False
     max_questions: int = 2000  # the most questions to try the semantic layer on
     semantic: SemanticOptions = SemanticOptions()
 
 
 def replay(paths: Sequence[StrPath], options: ReplayOptions, progress: Progress = lambda *_: None) -> Report:
-    traffic, notes, num_skipped = _read(paths, options, progress)
+    skipped = SkippedRows(options.skip_bad_rows)
+    traffic, columns = _read(paths, options, progress, skipped)
+    notes = skipped.listed[:_MAX_LISTED_ROWS]
     plan = SimulationPlan(options.policies or policy_names(), sorted(set(options.capacities)), progress)
     layers: dict[str, LayerReport] = {}
     for layer in sorted(traffic.layers):
@@ -83,7 +90,7 @@ def replay(paths: Sequence[StrPath], options: ReplayOptions, progress: Progress 
     causes = None if traffic.is_trace else _causes(traffic, options)
     return Report(
         requests=traffic.num_requests,
-        skipped_rows=num_skipped,
+        skipped_rows=skipped.count,
         layer=main.name,
         ceiling=main.hit_rate,
         runs=main.curves.runs if main.curves else [],
@@ -91,7 +98,7 @@ def replay(paths: Sequence[StrPath], options: ReplayOptions, progress: Progress 
         layers=list(layers.values()),
         causes=causes,
         recommended=advise(layers, main, span, traffic.num_messages_api > 0, causes),
-        columns=[],
+        columns=columns,
         notes=notes,
     )
 
@@ -105,31 +112,26 @@ def _causes(traffic: Traffic, options: ReplayOptions) -> Causes:
 
 
 def _read(
-    paths: Sequence[StrPath], options: ReplayOptions, progress: Progress
-) -> tuple[Traffic, list[str], int]:
-    traffic = Traffic(options.pipeline, options.max_questions, options.prompt_cache)
-    notes, num_skipped = [], 0
-
-    def on_bad(error: BadRow) -> None:
-        nonlocal num_skipped
-        if not options.skip_bad_rows:
-            raise InputError(f"{str(error).rstrip('.')}. --skip-bad-rows passes over such rows.") from None
-        num_skipped += 1
-        if num_skipped <= 5:
-            notes.append(f"Skipped {error}")
-
+    paths: Sequence[StrPath], options: ReplayOptions, progress: Progress, skipped: SkippedRows
+) -> tuple[Traffic, list[str]]:
+    """Also returns, for each file, how its columns were used."""
+    traffic, columns = Traffic(options.pipeline, options.max_questions, options.prompt_cache), []
+    table = TableOptions(options.encoding, options.chosen_columns, skipped)
     for path in paths:
-        reading = partial(progress, f"Reading {path}")
-        rows = read_requests(path, options.model, encoding=options.encoding, progress=reading, on_bad=on_bad)
-        for request in rows:
+        reading, survey = partial(progress, f"Reading {path}"), ColumnSurvey()
+        for request in read_requests(
+            path, options.model, table, day_first=options.day_first, progress=reading, survey=survey
+        ):
             try:
                 traffic.add(request)
             except BadRow as error:
-                on_bad(error)
+                skipped(error)
+        if summary := survey.summary():
+            columns.append(f"{path}: {summary}")
     if not traffic.num_requests:
-        cause = f" {notes[0]}" if notes else ""
+        cause = next((f" {line}" for line in (*skipped.listed, *columns)), "")
         raise InputError(f"{', '.join(map(str, paths))} holds no requests.{cause}")
-    return traffic, notes, num_skipped
+    return traffic, columns
 
 
 def _keyed_layer(name: str, stream: KeyStream, plan: SimulationPlan) -> LayerReport:

@@ -8,7 +8,8 @@ from blake3 import blake3
 
 from rehit.core.price_list import PriceList
 from rehit.core.prices import Price, Usage, size_class_of
-from rehit.replay.formats import UNNAMED_MODEL, Logged
+from rehit.replay.formats import Logged
+from rehit.replay.rows.bodies import UNNAMED_MODEL
 
 CHARS_PER_TOKEN = 4
 

@@ -1,8 +1,11 @@
 """Reads requests from a log or a table. A row's field names decide what kind of request it holds."""
 
+import os
 import re
 from base64 import b64decode
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import cache
 from itertools import chain
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,46 +15,27 @@ import msgspec
 from rehit.core.entry import OVERHEAD_BYTES
 from rehit.core.errors import InputError
 from rehit.core.prices import Usage
-from rehit.files.reading import FORMATS, format_of, read_rows
-from rehit.files.rows import BadRow, OnBad, Row, excerpt, fields_found, stop
+from rehit.files.dates import DayFirst, day_comes_first
+from rehit.files.reading import AS_IT_IS, FORMATS, TableOptions, format_of, read_rows
+from rehit.files.rows import BadRow, Row, excerpt
 from rehit.files.source import Progress, StrPath, open_source, suffix_of
 from rehit.files.text import MAX_LINE_BYTES, lines_of
-from rehit.protocols.base import Resemblance
 from rehit.protocols.json_text import dumps
 from rehit.protocols.registry import batch_api, guess_api
-from rehit.replay import cells
-from rehit.replay.cells import Messages, unpacked
 from rehit.replay.log import LOG_VERSION, LogRecord
-
-UNNAMED_MODEL = "unnamed"
+from rehit.replay.rows import cells, exports
+from rehit.replay.rows.bodies import bodies_in
+from rehit.replay.rows.cells import unpacked
+from rehit.replay.rows.fields import (
+    COLUMNS,
+    METADATA,
+    QUESTIONS,
+    ColumnSurvey,
+)
+from rehit.replay.rows.metadata import answer_in, has_failed, usage_in
 
 _TYPICAL_ANSWER_BYTES = 1500
-_QUESTIONS = "question prompt text query input instruction message content q body".split()
-_SAMPLING = ("temperature", "top_p", "max_tokens", "seed")
-_JSON_CELLS = {"tools": list, "response_format": dict}
-_DIALOGUES = ("turns", "history", "conversations", "conversation")
-# Fields that describe a request and are not part of it, each with its aliases.
-_METADATA = {
-    "time": ("timestamp", "created_at", "date", "datetime", "ts"),
-    "tenant": ("tenant_id",),
-    "answer": ("response", "completion", "output", "reply"),
-    "label": ("intent",),
-    "cost": ("cost_usd",),
-    "seconds": ("latency_s", "latency_seconds"),
-    "latency_ms": ("duration_ms",),
-    "input_length": ("input_tokens", "prompt_tokens"),
-    "output_length": ("output_tokens", "completion_tokens"),
-    **dict.fromkeys(("usage", "headers", "path", "url", "method", "id", "request_id", "custom_id"), ()),
-    **dict.fromkeys(("latency", "duration", "status", "status_code"), ()),
-}
-_COLUMNS = {
-    **_METADATA,
-    **dict.fromkeys((*_QUESTIONS, *_SAMPLING, "model", "messages", "request", "hash_ids"), ()),
-    **dict.fromkeys((*_JSON_CELLS, *_DIALOGUES, "context"), ()),
-    "question": ("questions", "user_query", "user_message", "user_prompt", "utterance"),
-    "system": ("system_prompt",),
-}
-_HEADINGS = {*_QUESTIONS, *_COLUMNS["question"], "messages", "request"}
+_HEADINGS = {*QUESTIONS, *COLUMNS["question"], "messages", "request"}
 
 
 class Logged(msgspec.Struct, gc=False):
@@ -72,6 +56,7 @@ class Logged(msgspec.Struct, gc=False):
     cost: float = 0.0
     seconds: float = 0.0
     row: Row | None = None
+    columns: Collection[str] = ()  # those that the request was made of
 
     @property
     def entry_bytes(self) -> int:
@@ -93,31 +78,47 @@ class Blocks(msgspec.Struct, gc=False):
 def read_requests(
     path: StrPath,
     model: str = "",
+    table: TableOptions = AS_IT_IS,
     *,
-    encoding: str | None = None,
+    day_first: bool | None = None,
     progress: Progress | None = None,
-    on_bad: OnBad = stop,
+    survey: ColumnSurvey | None = None,
 ) -> Iterator[Logged | Blocks]:
-    """`model` is for the rows that name none."""
-    suffix = suffix_of(str(path))
-    for row in _rows(path, suffix, encoding, progress, on_bad):
+    """`model` is for the rows that name none. Without `day_first`, the file's own dates give their order."""
+    is_json, survey = FORMATS.get(suffix_of(str(path))) == "json", survey or ColumnSurvey()
+
+    @cache
+    def date_order() -> bool | None:
+        if day_first is not None or not os.path.isfile(path):  # a pipe cannot be read twice
+            return day_first
+        rows = _rows(path, table._replace(on_bad=lambda _: None), None)
+        return day_comes_first(str(row.fields.get("time")) for row in rows)
+
+    for row in _rows(path, table, progress):
         try:
-            yield from requests_in(row, model, is_json=FORMATS.get(suffix) == "json")
+            requests = requests_in(row, model, is_json, date_order)
         except BadRow as error:
-            on_bad(error)
+            table.on_bad(error)
+            continue
+        if not requests:
+            survey.num_other_rows += 1
+        elif isinstance(first := requests[0], Logged) and first.columns:
+            survey.note(row, first.columns)
+        yield from requests
 
 
-def _rows(
-    path: StrPath, suffix: str, encoding: str | None, progress: Progress | None, on_bad: OnBad
-) -> Iterator[Row]:
-    if suffix == ".txt":
+def _rows(path: StrPath, table: TableOptions, progress: Progress | None) -> Iterator[Row]:
+    encoding, chosen, on_bad = table
+    if suffix_of(str(path)) == ".txt" and not chosen:
         with open_source(path, progress=progress) as source:
             lines = (pair for pair in lines_of(source, encoding, on_bad, MAX_LINE_BYTES) if pair[1].strip())
             if not format_of(source) and (first := next(lines, None)) and not _is_header(first[1]):
                 for number, line in chain([first], lines):
                     yield Row({"question": line}, source.name, number)
                 return
-    yield from read_rows(path, optional=_COLUMNS, encoding=encoding, progress=progress, on_bad=on_bad)
+    yield from read_rows(
+        path, None, COLUMNS, chosen=chosen, encoding=encoding, progress=progress, on_bad=on_bad
+    )
 
 
 def _is_header(line: str) -> bool:
@@ -125,46 +126,29 @@ def _is_header(line: str) -> bool:
     return "\t" in line or any(cell.strip(' "\n').lower() in _HEADINGS for cell in re.split("[,;|]", line))
 
 
-def requests_in(row: Row, model: str = "", is_json: bool = True) -> list[Logged] | list[Blocks]:
-    fields = row.fields
-    if "hash_ids" in fields:
+def requests_in(
+    row: Row, model: str = "", is_json: bool = True, day_first: DayFirst = lambda: None
+) -> list[Logged] | list[Blocks]:
+    if "hash_ids" in row.fields:
         return [_blocks(row)]
-    if "rehit_log" in fields:
+    if "rehit_log" in row.fields:
         return [_recorded(row)]
-    for name in ("request", "params", "body"):
-        if cells.holds_object(fields.get(name)):
-            return [_with_route(row, _with_metadata(row, unpacked(row, name, dict)))]
-    # A row with JSON types is a request body. A workbook's numbers and dates do not make it one.
-    is_typed = is_json or any(
-        isinstance(value, dict | list) if row.unit == "row" else not isinstance(value, str)
-        for value in fields.values()
-    )
-    if "messages" in fields or (is_typed and "model" in fields and ("prompt" in fields or "input" in fields)):
-        if is_typed:
-            body = {name: value for name, value in fields.items() if name not in _METADATA}
-            if "messages" in fields:
-                body["messages"] = unpacked(row, "messages", list)
-        else:
-            body = _chat(row, model, unpacked(row, "messages", list))
-        if not (api := guess_api(body)).model_in(api.usual_path):
-            body.setdefault("model", model or UNNAMED_MODEL)
-        return [_with_route(row, _with_metadata(row, body))]
-    for name in _QUESTIONS:
-        if name in fields:
-            body = _chat(row, model, cells.question_in(row, name))
-            if "embed" in body["model"].lower():
-                body = {"model": body["model"], "input": row.text(name)}
-            return [_with_metadata(row, body)]
-    for name in _DIALOGUES:
-        if name in fields:
-            return _dialogue(row, model, unpacked(row, name, list))
-    if is_typed and guess_api(fields).recognises(fields) is Resemblance.DISTINCT:
-        body = {name: value for name, value in fields.items() if name not in _METADATA}
-        return [_with_route(row, _with_metadata(row, body))]
-    if "custom_id" in fields and ("answer" in fields or "result" in fields):
-        raise row.error("this is a batch's output. The requests are in its input file")
-    wanted = "messages, body, question, prompt, text or hash_ids"
-    raise row.error(f"no request is here: a row needs one of {wanted}. {fields_found(list(fields))}")
+    if exports.is_other_step(row):
+        return []
+    bodies, columns = bodies_in(row, model, is_json)
+    requests = [_with_metadata(row, body.fields, day_first) for body in bodies]
+    for logged, body in zip(requests, bodies, strict=True):
+        exports.check_has_prompt(row, logged.body)
+        logged.columns = columns
+        if body.route is not None:
+            _add_route(body.route, logged)
+        if body.is_turn:
+            logged.answer = body.answer
+    if len(requests) > 1:  # the row's cost, time, usage and label cover the whole dialogue
+        for logged in requests:
+            logged.cost, logged.seconds = logged.cost / len(requests), logged.seconds / len(requests)
+            logged.usage, logged.label = None, ""
+    return requests
 
 
 def _blocks(row: Row) -> Blocks:
@@ -187,37 +171,7 @@ def _recorded(row: Row) -> Logged:
     return Logged(body=body, row=row, **{name: getattr(record, name) for name in copied})
 
 
-def _chat(row: Row, model: str, messages: Messages) -> dict[str, Any]:
-    body: dict[str, Any] = {"model": row.text("model") if row.has("model") else model or UNNAMED_MODEL}
-    for name in _SAMPLING:
-        if name in row.fields and row.has(name):
-            body[name] = row.integer(name) if name in ("max_tokens", "seed") else row.number(name)
-    for name, kind in _JSON_CELLS.items():
-        cell = row.fields.get(name)
-        if isinstance(cell, kind) or (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
-            body[name] = unpacked(row, name, kind)
-    system = [{"role": "system", "content": row.text("system")}] if row.has("system") else []
-    return body | {"messages": [*system, *messages]}
-
-
-def _dialogue(row: Row, model: str, turns: list[Any]) -> list[Logged]:
-    """A request for each of the user's turns."""
-    messages = cells.messages_in(row, turns)
-    requests = []
-    for at, message in enumerate(messages):
-        if message["role"] == "user":
-            requests.append(_with_metadata(row, _chat(row, model, messages[: at + 1])))
-            requests[-1].answer = (messages[at + 1]["content"] or None) if at + 1 < len(messages) else None
-    if not requests:
-        raise row.error("the dialogue has no turn by the user")
-    if len(requests) > 1:  # the row's cost, time, usage and label cover the whole dialogue
-        for logged in requests:
-            logged.cost, logged.seconds = logged.cost / len(requests), logged.seconds / len(requests)
-            logged.usage, logged.label = None, ""
-    return requests
-
-
-def _with_route(row: Row, logged: Logged) -> Logged:
+def _add_route(row: Row, logged: Logged) -> None:
     fields = row.fields
     if api := batch_api(fields):
         logged.path = api.usual_path
@@ -230,30 +184,26 @@ def _with_route(row: Row, logged: Logged) -> Logged:
             logged.path = f"{url.path}?{url.query}" if url.query else url.path
     if "headers" in fields and row.has("headers"):
         logged.headers = {name.lower(): str(value) for name, value in unpacked(row, "headers", dict).items()}
-    return logged
 
 
-def _with_metadata(row: Row, body: dict[str, Any]) -> Logged:
+def _with_metadata(row: Row, body: dict[str, Any], day_first: DayFirst) -> Logged:
     fields, api = row.fields, guess_api(body)
     try:
         logged = Logged(api.usual_path, dumps(body), row=row)
     except (TypeError, ValueError) as error:  # Parquet has types that JSON lacks
         raise row.error(f"the request cannot be written as JSON: {error}") from None
-    if _METADATA.keys().isdisjoint(fields):
+    if METADATA.keys().isdisjoint(fields):
         return logged
     try:
-        logged.time = cells.timestamp_of(row) if row.has("time") else None
+        logged.time = cells.timestamp_of(row, "time", day_first) if row.has("time") else None
     except BadRow as error:  # only the TTL analysis needs the time
         logged.time_problem = str(error)
     logged.tenant = row.text("tenant") if row.has("tenant") else ""
     logged.label = row.text("label") if row.has("label") else ""
     logged.cost = cells.amount_of(row, "cost")
     logged.seconds = cells.amount_of(row, "seconds") or cells.amount_of(row, "latency_ms") / 1000
-    answer = fields.get("answer")
-    logged.answer = answer if isinstance(answer, str) and answer.strip() else None
-    usage = fields.get("usage", answer.get("usage") if isinstance(answer, dict) else None)
-    if isinstance(usage, dict):
-        logged.usage = api.usage(usage)
-    elif row.has("input_length") or row.has("output_length"):
-        logged.usage = Usage(cells.token_count(row, "input_length"), cells.token_count(row, "output_length"))
+    if not logged.seconds and logged.time and row.has("end_time"):
+        with suppress(BadRow):
+            logged.seconds = max(cells.timestamp_of(row, "end_time", day_first) - logged.time, 0)
+    logged.answer, logged.usage, logged.failed = answer_in(row), usage_in(row, api), has_failed(row)
     return logged

@@ -48,7 +48,7 @@ def has_costs(curves: Curves) -> bool:
 def remarks(report: Report) -> list[str]:
     lines = [f"{layer.name}: {remark}" for layer in report.layers for remark in _remarks_on(layer)]
     skipped = [f"Rows skipped: {report.skipped_rows:,}."] if report.skipped_rows else []
-    return [*report.columns, *lines, *skipped, *report.notes]
+    return [*map(printable, report.columns), *lines, *skipped, *report.notes]
 
 
 def cause_lines(found: Causes) -> list[str]:

@@ -1,6 +1,6 @@
 """Pairs of questions that are labelled as paraphrases or not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,14 +8,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rehit.core.errors import InputError
-from rehit.files.reading import read_rows
+from rehit.files.reading import TableOptions, parse_rows
+from rehit.files.rows import OnBad, Row, stop
 from rehit.semantic.embedders.base import Embedder
 from rehit.semantic.vectors import Vectors
 
 COLUMNS = {
     "a": ("question1", "question a", "q1", "text1", "text a", "sentence1", "first"),
     "b": ("question2", "question b", "q2", "text2", "text b", "sentence2", "second"),
-    "same": ("label", "is_duplicate", "duplicate", "paraphrase", "is_paraphrase", "match"),
+    "same": (
+        "label",
+        "is_duplicate",
+        "duplicate",
+        "paraphrase",
+        "is_paraphrase",
+        "match",
+        "similar",
+        "is_similar",
+    ),
 }
 
 
@@ -37,9 +47,15 @@ class EmbeddedPairs(NamedTuple):
         return EmbeddedPairs(self.a[rows], self.b[rows], self.same[rows])
 
 
-def read_pairs(path: str | Path, encoding: str | None = None) -> list[Pair]:
-    rows = read_rows(path, required=COLUMNS, encoding=encoding)
-    pairs = [Pair(row.text("a"), row.text("b"), row.flag("same")) for row in rows]
+def pair_in(row: Row) -> Pair:
+    return Pair(row.text("a"), row.text("b"), row.flag("same"))
+
+
+def read_pairs(
+    path: str | Path, encoding: str | None = None, chosen: Mapping[str, str] = {}, on_bad: OnBad = stop
+) -> list[Pair]:
+    """Reads a table of pairs. `chosen` gives the headings of `a`, `b` or `same`, where they are unusual."""
+    pairs = list(parse_rows(path, pair_in, TableOptions(encoding, chosen, on_bad), COLUMNS))
     if len({pair.same for pair in pairs}) < 2:
         raise InputError(
             f"{path} needs both pairs that are the same and pairs that are not; it has {len(pairs)} rows"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from rehit.core.errors import ConfigError
+from rehit.files.reading import AS_IT_IS, TableOptions
 from rehit.pipeline.options import PipelineOptions
 
 _DAY = 86_400
@@ -42,7 +43,7 @@ class WarmOptions(msgspec.Struct, frozen=True, kw_only=True):
     key_header: str = ""  # if empty, the header that the request's API uses
     model: str = ""
     tenant: str = ""  # whose requests to take from a log that has several tenants; `all` takes everyone's
-    encoding: str | None = None
+    table: TableOptions = AS_IT_IS
     num_follow_ups: int = 2
     window: Window | None = None
     concurrency: int = 4

@@ -9,16 +9,14 @@ from datetime import datetime
 import aiohttp
 import msgspec
 
-from rehit.core.counters import Counters
 from rehit.core.errors import RehitError
 from rehit.core.prices import Usage
 from rehit.pipeline.reply import status
-from rehit.pipeline.reply.ledger import Ledger
 from rehit.pipeline.request.credentials import names_credential, split_query
 from rehit.protocols.base import Answer, Unstorable
 from rehit.protocols.screening import all_text
 from rehit.protocols.text import TextApi
-from rehit.replay.costs import CHARS_PER_TOKEN
+from rehit.replay.costs import CHARS_PER_TOKEN, Prices
 from rehit.replay.formats import Logged
 from rehit.replay.keying import Keyed, Keyer
 from rehit.replay.warm.options import WarmOptions
@@ -31,6 +29,7 @@ _MAX_RETRY_SECONDS = 60.0
 
 class WarmReport(msgspec.Struct):
     planned: int = 0  # distinct requests, not counting follow-ups
+    left_out: dict[str, int] = {}  # by reason, the rows whose entries no request would find
     fetched: int = 0
     follow_ups: int = 0  # how many of the fetched requests were follow-ups
     already_cached: int = 0
@@ -49,7 +48,7 @@ class Warmer:
     ) -> None:
         self._options, self._follow_ups, self._progress = options, follow_ups, progress
         self._keyer = Keyer(options.pipeline)
-        self._ledger = Ledger(Counters(), options.pipeline.prices)
+        self._prices = Prices(options.pipeline.prices)
         self._secret_names = {name.lower() for name in options.pipeline.credential_headers}
         self._next_at = 0.0
         self._num_paid_for = self._num_in_flight = self._failures_in_a_row = 0
@@ -138,7 +137,8 @@ class Warmer:
 
     def _headers(self, logged: Logged, keyed: Keyed) -> dict[str, str]:
         """Returns the headers to send. Credentials that the file holds are never sent."""
-        kept = (*keyed.api.header_names, *map(str.lower, self._options.pipeline.vary_headers))
+        varying = map(str.lower, self._options.pipeline.vary_headers)
+        kept = (*keyed.api.header_names, *varying, *keyed.context.unknown_headers)
         headers = {"content-type": "application/json", **dict(keyed.api.required_headers)} | {
             name: value
             for name, value in logged.headers.items()
@@ -162,8 +162,8 @@ class Warmer:
             self._num_paid_for += 1
             usage = answer.usage or _estimated_usage(keyed, answer, body)
             result.tokens += usage.total
-            if (money := self._ledger.cost(keyed.query.model, "", usage)) is not None:
-                result.money = (result.money or 0) + money
+            if price := self._prices.price(keyed.query.model, usage):
+                result.money = (result.money or 0) + price.of(usage)
         if not isinstance(answer, Answer):
             self._fail(f"the answer was not one to store ({answer.reason})")
             return None

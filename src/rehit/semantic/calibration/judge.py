@@ -9,7 +9,8 @@ from typing import NamedTuple
 from rehit.core.counters import Counters
 from rehit.core.entry import Scope
 from rehit.core.errors import ConfigError, InputError, RehitError
-from rehit.files.reading import read_rows
+from rehit.files.reading import TableOptions, parse_rows
+from rehit.files.rows import Row
 from rehit.pipeline.exchange import Call, Request, ServiceSelector, Upstream, UpstreamError
 from rehit.protocols.registry import APIS, find_api
 from rehit.protocols.text import TextApi
@@ -18,7 +19,7 @@ from rehit.semantic.judging.function import FunctionJudge
 from rehit.semantic.judging.model import BACKGROUND_SECONDS
 from rehit.semantic.judging.prompt import prompt_for, verdict_in
 from rehit.semantic.options import upstream_model
-from rehit.semantic.pairs import COLUMNS
+from rehit.semantic.pairs import COLUMNS, pair_in
 from rehit.semantic.upstream_calls import UpstreamCalls
 
 _ANSWER_COLUMNS = {"answer": ("answer a", "answer1", "stored answer"), "answer b": ("answer2", "new answer")}
@@ -45,16 +46,11 @@ class ErrorRates(NamedTuple):
     unclear: int
 
 
-def read_cases(path: Path, encoding: str | None = None) -> list[Case]:
-    cases = [
-        Case(
-            row.text("a"),
-            row.text("b"),
-            row.flag("same"),
-            *(row.text(name) if row.has(name) else "" for name in _ANSWER_COLUMNS),
-        )
-        for row in read_rows(path, required=COLUMNS, optional=_ANSWER_COLUMNS, encoding=encoding)
-    ]
+def read_cases(path: Path, table: TableOptions) -> list[Case]:
+    def case_in(row: Row) -> Case:
+        return Case(*pair_in(row), *(row.text(name) if row.has(name) else "" for name in _ANSWER_COLUMNS))
+
+    cases = list(parse_rows(path, case_in, table, COLUMNS, _ANSWER_COLUMNS))
     if len({case.same for case in cases}) < 2:
         raise InputError(f"{path} needs both pairs that are the same and pairs that are not")
     return cases

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rehit.core.entry import Entry, Layer, Scope, Selector
 from rehit.core.errors import InputError, StoreError
-from rehit.files.reading import read_rows
+from rehit.files.reading import AS_IT_IS, TableOptions, parse_rows
+from rehit.files.rows import Row
 from rehit.pipeline.exchange import Call, Request
 from rehit.protocols.base import BadRequest
 from rehit.protocols.registry import api_named
@@ -35,16 +36,18 @@ class PinScope(NamedTuple):
     tags: tuple[str, ...] = ()
 
 
-def read_faq(path: Path, encoding: str | None = None) -> dict[str, str]:
+def read_faq(path: Path, table: TableOptions = AS_IT_IS) -> dict[str, str]:
     """Returns the answer to each question. The whole file is checked before any row is pinned."""
     answers: dict[str, str] = {}
     lines: dict[str, int] = {}
-    for row in read_rows(path, required=_COLUMNS, encoding=encoding):
+
+    def add(row: Row) -> None:
         question, answer = tidied(row.text("question")), row.text("answer").replace("\r\n", "\n")
         if answers.setdefault(question, answer) != answer:
             raise row.error(f"this question has another answer on line {lines[question]}")
         lines.setdefault(question, row.line)
-    if not answers:
+
+    if not list(parse_rows(path, add, table, _COLUMNS)):
         raise InputError(f"{path} has no rows of a question and an answer")
     return answers
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rehit.files.dates import DayFirst
 from rehit.files.json_rows import parse_json
 from rehit.files.rows import Row, excerpt
 
@@ -45,9 +46,9 @@ def amount_of(row: Row, name: str) -> float:
     return amount
 
 
-def timestamp_of(row: Row) -> float:
+def timestamp_of(row: Row, name: str, day_first: DayFirst) -> float:
     """The row's time in seconds."""
-    time = row.time("time")
+    time = row.time(name, day_first)
     if 30_000 < time < 70_000:  # a spreadsheet's count of days
         return time * 86_400
     if time < 1e8:

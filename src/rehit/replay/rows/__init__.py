@@ -1,0 +1,1 @@
+"""What the fields of a log mean, whichever tool wrote it."""
