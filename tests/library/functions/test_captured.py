@@ -346,6 +346,19 @@ def test_arguments_that_hold_each_other_have_a_key(cache):
     assert [name_of([Link(name)]) for name in "aba"] == [*"aba"] and cache.stats()["hits"] == 1
 
 
+def test_no_version_stands_for_a_cache_key_that_raises(cache):
+    class Index:
+        def __init__(self, name):
+            self.name = name
+
+        def __cache_key__(self):
+            raise OSError("not connected")
+
+    with pytest.warns(rehit.CacheWarning, match="not connected"):
+        getters = [functools.partial(getattr, Index(name), "name") for name in "ab"]
+        assert [cache.memoize(getter, version=1)() for getter in getters] == ["a", "b"]
+
+
 def test_replacing_an_object_without_a_hash_is_a_change(cache):
     @dataclasses.dataclass
     class Holder:

@@ -258,7 +258,7 @@ class DataWalk:
         """A value with no stable hash equals only itself, unless a version stands for it."""
         if self._is_inside_a_package:
             raise _ResourceError
-        if not self._rules.unhashable:
+        if not self._rules.unhashable and not cause:  # what could not be read may be plain data
             return Node()
         key = "token", id(value)
         held, token = self._earlier.get(key) or self.kept.get(key) or (None, b"")

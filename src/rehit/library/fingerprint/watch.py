@@ -45,7 +45,11 @@ class Watch:
 
     def equal(self, function: Callable[[], Any]) -> Any:
         """Call a function that builds its answer anew, and expect an answer of the same content later."""
-        answer = function()
+        try:
+            answer = function()
+        except Exception:
+            self.never()  # it may work at the next call
+            raise
         atoms = _atoms(answer)
         self._probes.append(lambda: _are_same(_atoms(function()), atoms))
         self._answers.append(True)

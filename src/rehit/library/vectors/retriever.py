@@ -33,6 +33,7 @@ from rehit.stores.lifecycle import on_fork
 
 _VERSION = b"\1"
 _PLAIN = frozenset({str, int, float, bool, type(None)})
+_SLOW_SEARCH_SECONDS = 0.05  # a quicker search is written in a batch, since a write takes about as long
 _HEADER = struct.Struct("<c20sI")
 
 
@@ -190,9 +191,8 @@ class BaseRetriever:
             with self._known.lock:
                 self._known.proximity.add(query.key, query.group, unit)
         value = _HEADER.pack(_VERSION, query.group, len(query.vector)) + query.vector.tobytes() + encoded
-        return self._section.traced(
-            [self._section.entry(query.key, value, query.began_at, seconds)], found
-        ), seconds
+        entry = self._section.entry(query.key, value, query.began_at, seconds)
+        return self._section.traced([entry], found), seconds if seconds > _SLOW_SEARCH_SECONDS else 0
 
 
 class Retriever(BaseRetriever):
