@@ -34,7 +34,7 @@ TOOL_CHATS = {
         "conversations": [
             {"from": "human", "value": "Tide?"},
             {"from": "function_call", "value": json.dumps(CALL)},
-            {"from": "observation", "value": "low"},
+            {"from": "observation", "value": "0.4 m"},
             {"from": "gpt", "value": "It is out."},
         ],
     },
@@ -48,7 +48,7 @@ TOOL_CHATS = {
                 None,
                 tool_calls=[{"id": "1", "function": CALL | {"arguments": '{"port":"Brest"}'}}],
             ),
-            say("tool", "low", tool_call_id="1"),
+            say("tool", "0.4 m", tool_call_id="1"),
             say("assistant", "It is out."),
         ],
     },
@@ -58,7 +58,7 @@ TOOL_CHATS = {
         "messages": [
             say("user", "Tide?"),
             say("assistant", [{"type": "tool_use", "id": "1", "name": "tide", "input": CALL["arguments"]}]),
-            say("user", [{"type": "tool_result", "tool_use_id": "1", "content": text_parts("low")}]),
+            say("user", [{"type": "tool_result", "tool_use_id": "1", "content": text_parts("0.4 m")}]),
             say("assistant", text_parts("It is out.")),
         ],
     },
@@ -92,7 +92,7 @@ def read(build, tokenizer, tmp_path):
 def test_nothing_of_a_chat_with_tools_is_lost_and_calls_are_learned(read, form, template, call):
     [(text, answers)] = read(TOOL_CHATS[form], chat_template=template)
     assert answers == f"{call}<|end|>\nIt is out.<|end|>\n"
-    assert all(text.count(part) == 1 for part in ("Be brief.", json.dumps(TOOL), "Tide?", "low"))
+    assert all(text.count(part) == 1 for part in ("Be brief.", json.dumps(TOOL), "Tide?", "0.4 m"))
 
 
 @pytest.mark.parametrize(
