@@ -51,7 +51,7 @@ blends of real vectors, and the index found the true nearest for {figures["speed
 {table(("Pairs at `--similarity 0.8`, with the guards alone", "Look-alikes served", "Paraphrases served"), shares)}
 
 All but PAWS are model-written and model-labelled. The guards were written with near-misses.jsonl and look-alikes.txt in view,
-so near-misses-2.jsonl is the fairer figure.
+and only one rule came from near-misses-2.jsonl, so that is the fairer figure.
 
 {_judge(figures["judge"])}
 
