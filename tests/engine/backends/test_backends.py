@@ -23,6 +23,7 @@ LLAMA3_ROPE = {
 }
 SHAPES = {
     "grouped": {},
+    "float16": {"dtype": "float16"},
     "multi-head, tied": {"num_key_value_heads": 4, "tie_word_embeddings": True},
     "multi-query, wide heads": {"num_key_value_heads": 1, "head_dim": 80},
     "large group": {"hidden_size": 80, "num_attention_heads": 40, "num_key_value_heads": 1, "head_dim": 4},
@@ -69,9 +70,14 @@ def test_reuse_holds_under_at_and_over_a_sliding_window(open_runtime, tmp_path):
         assert job.kl_from(truth) < 1e-4
 
 
-@pytest.mark.parametrize(("kv", "dtype"), [("int8", "float16"), ("int4", "bfloat16")])
-def test_fused_attention_matches_restoring_the_pages_first(kv, dtype, open_runtime, tmp_path):
-    save_model(tmp_path, dtype=dtype, head_dim=40)
+@pytest.mark.parametrize("kv", ["int8", "int4"])
+def test_fused_attention_matches_restoring_the_pages_first(kv, open_runtime, tmp_path):
+    save_model(tmp_path, dtype="float32", head_dim=40)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for weight in (each for each in tensors.values() if each.ndim == 2):  # the same values for both back ends
+        unit = np.abs(weight).max(axis=1, keepdims=True) / 2047
+        weight[:] = np.rint(weight / unit) * unit
+    save_file(tensors, tmp_path / "model.safetensors")
     fused, restoring = (open_runtime(tmp_path, kv=kv, backend=name, threads=2) for name in ("numba", "torch"))
     job = Job(fused, tokens(420), max_tokens=50)
     while not job.pieces:
