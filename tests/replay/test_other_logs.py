@@ -1,5 +1,6 @@
 import csv
 import json
+from pathlib import Path
 
 import pytest
 
@@ -177,3 +178,10 @@ def test_the_columns_of_pairs_can_be_named(tmp_path):
     skipped = []
     pairs = read_pairs(tmp_path / "pairs.csv", chosen={"a": "x"}, on_bad=skipped.append)
     assert (pairs, [error.line for error in skipped]) == ([("A", "B", True), ("A", "D", False)], [3])
+
+
+def test_a_log_that_release_0_1_0_recorded(report):
+    log = Path(__file__).parents[1] / "releases" / "0.1.0" / "traffic.jsonl"
+    found = report(log)
+    assert (found["requests"], found["ceiling"], found["causes"]["hit_rate_if_fixed"]) == (10, 0.2, 0.5)
+    assert {cause["kind"] for cause in found["causes"]["causes"]} == {"sampled", "keys", "end-user"}
