@@ -103,6 +103,7 @@ def serve(rows: list[dict], config: str, inspect=lambda store, settings: None):
                 Request("POST", PATH, "", headers, json.dumps(row["body"]).encode()), model
             )
             await whole_body(reply)
+            store.flush()  # on the rows' clock, the writer has long caught up by the next request
             hits += dict(reply.headers)[b"cache-status"].startswith(b"rehit; hit")
         await pipeline.aclose()
         return hits

@@ -47,7 +47,7 @@ LOGS = {
         "start_time": NOON,
         "provided_model_name": "m",
         "input": json.dumps({"messages": HI}),
-        "model_parameters": '{"temperature": 0}',
+        "model_parameters": '{"temperature": "0"}',
         "output": json.dumps(MESSAGE),
         "usage_details": {"input": 6, "output": 4},
     },
@@ -121,7 +121,7 @@ def test_a_chosen_column_goes_before_a_usual_name(report, write):
     [
         *("2026-03-01 12:00:00,000", "2026/3/1 12:00", "01.03.2026 12:00", "2026-03-01 12:00:00 UTC"),
         *("Sun, 01 Mar 2026 13:00:00 +0100", "March 1, 2026 12:00 PM", "1-Mar-26 12:00", "20260301T120000Z"),
-        *("[01/Mar/2026:12:00:00 +0000]", "1772366400", "1,772,366,400,000"),
+        *("[01/Mar/2026:12:00:00 +0000]", "1772366400", "46082.5", "1,772,366,400,000"),
     ],
 )
 def test_usual_spellings_of_a_date(tmp_path, text):

@@ -42,7 +42,7 @@ def _parse_freely(text: str, day_first: DayFirst) -> datetime:
         if is_day_first is None:
             raise AmbiguousDate(text)
     try:
-        moment = parser.parse(
+        moment: datetime = parser.parse(
             _SERVER_LOG.sub(" ", text),
             default=datetime.min,
             dayfirst=is_day_first,

@@ -1,5 +1,6 @@
 """Builds the body of a request from a row's fields. Their names decide what kind of row it is."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rehit.files.rows import Row, fields_found
@@ -122,16 +123,23 @@ def _parameters(row: Row) -> dict[str, Any]:
     given = decoded(row.fields.get("parameters") or row.fields.get("params"))
     if not isinstance(given, dict):
         return {}
-    return exports.without_proxy_fields(
-        row, {name: value for name, value in given.items() if value not in _NO_VALUE and value != {}}
-    )
+    given = {name: value for name, value in given.items() if value not in _NO_VALUE and value != {}}
+    cells_of = Row(given, row.file, row.line, row.unit)
+    numbers = _sampling(cells_of, [name for name in SAMPLING if isinstance(given.get(name), str)])
+    return exports.without_proxy_fields(row, given | numbers)
+
+
+def _sampling(row: Row, names: Sequence[str]) -> dict[str, float]:
+    """A table holds numbers as text, and so do some of Langfuse's integrations."""
+    return {
+        name: row.integer(name) if name in ("max_tokens", "seed") else row.number(name)
+        for name in names
+        if row.has(name)
+    }
 
 
 def _chat(row: Row, model: str, messages: Messages) -> dict[str, Any]:
-    body: dict[str, Any] = _parameters(row) | {"model": _model(row, model)}
-    for name in SAMPLING:
-        if name in row.fields and row.has(name):
-            body[name] = row.integer(name) if name in ("max_tokens", "seed") else row.number(name)
+    body: dict[str, Any] = _parameters(row) | {"model": _model(row, model)} | _sampling(row, SAMPLING)
     for name, kind in JSON_CELLS.items():
         cell = row.fields.get(name)
         if isinstance(cell, kind) or (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):

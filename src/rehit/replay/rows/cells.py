@@ -8,6 +8,7 @@ from rehit.files.rows import Row, excerpt
 
 Messages = list[dict[str, str]]
 
+_SHEET_DAYS_TO_1970 = 25_569
 _MAX_TOKENS = 10**9
 _UNKNOWN = ("n/a", "na", "nan", "null", "none", "-")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
@@ -50,7 +51,7 @@ def timestamp_of(row: Row, name: str, day_first: DayFirst) -> float:
     """The row's time in seconds."""
     time = row.time(name, day_first)
     if 30_000 < time < 70_000:  # a spreadsheet's count of days
-        return time * 86_400
+        return (time - _SHEET_DAYS_TO_1970) * 86_400
     if time < 1e8:
         raise row.error(f"the time {time:g} is neither a date nor a Unix time, so its unit is not known")
     while time > 1e11:  # milliseconds, or finer
