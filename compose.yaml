@@ -1,4 +1,4 @@
-# Two gateways on one Valkey. docs/fleet.md says what to put in .env.
+# Two gateways on one Valkey. docs/operating/fleet.md says what to put in .env.
 x-gateway: &gateway
   build: .
   restart: unless-stopped
