@@ -6,7 +6,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from rehit.core.entry import FOREVER, Entry, Scope
-from rehit.semantic.faq.rows import Mismatch, faq_row, mismatch_entry, tidied
+from rehit.semantic.faq.rows import Mismatch, ban_key, faq_row, mismatch_entry, tidied
 from rehit.semantic.lookup.hits import questions_given
 from rehit.semantic.records import Record, entry_of, name_of, record_key
 from rehit.stores.tiered.store import TieredStore
@@ -50,10 +50,6 @@ def take_feedback(
             store.put(entry_of(key, complaint, scope, model=model, parent=record.key, since=now, until=until))
     store.flush()
     return result
-
-
-def ban_key(scope: Scope, question: str) -> str:
-    return "banned-" + name_of(scope.tenant, scope.namespace, tidied(question).casefold())
 
 
 def _complaint(record: Record, now: float) -> Record:

@@ -1,5 +1,6 @@
 """Connects the semantic cache to the pipeline."""
 
+import asyncio
 import logging
 from collections.abc import Mapping
 
@@ -55,6 +56,7 @@ class SemanticMatcher(PinnedMatcher):
     async def start(self) -> None:
         await super().start()
         await self._runner.start()
+        await asyncio.to_thread(self._upstream_calls.prices.price, "any")  # loads the price list
 
     async def look_up(
         self, call: Call, service: str, key: str, max_error: float | None, upstream: Upstream

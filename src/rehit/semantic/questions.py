@@ -8,8 +8,7 @@ from rehit.protocols.conversation import Conversation
 from rehit.semantic.faq.pinned import audiences_of
 from rehit.semantic.faq.rows import Audience
 from rehit.semantic.judging.account import JudgeAccount
-from rehit.semantic.learning.verdicts import Evidence, Zone
-from rehit.semantic.records import History, Record, name_of
+from rehit.semantic.records import Evidence, History, Record, Zone, name_of
 
 _MAX_CHAIN = 3  # earlier exchanges; a longer history must match exactly
 _MAX_CHAIN_CHARACTERS = 12_000

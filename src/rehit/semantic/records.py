@@ -4,7 +4,8 @@ Groups, the metric and the risk model are all derived from records, so a restart
 need nothing else.
 """
 
-from typing import Literal, TypeVar
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,6 +16,7 @@ FORMAT = 1
 RECORD_PREFIX = "question-"
 
 Role = Literal["miss", "audit", "retry", "complaint"]
+Zone = Literal["serve", "check", "miss"]  # served at once, checked by a judge model first, or neither
 Stored = TypeVar("Stored")
 
 
@@ -32,6 +34,13 @@ class History(msgspec.Struct, frozen=True, gc=False):
     asked: tuple[str, ...]
     replied: tuple[str, ...]
     vector: bytes = b""
+
+
+class Evidence(NamedTuple):
+    """The features of a candidate. The first is the guess of its log-odds of being wrong."""
+
+    features: Sequence[float]
+    needs_check: bool  # the guards object, or no second question has been shown to share the answer
 
 
 class Record(msgspec.Struct, kw_only=True, eq=False, omit_defaults=True, gc=False):

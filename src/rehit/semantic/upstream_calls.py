@@ -8,7 +8,8 @@ import msgspec
 
 from rehit.core.counters import Counters, Event
 from rehit.core.entry import Layer
-from rehit.core.prices import Price, Usage, cost_of, find_price
+from rehit.core.price_list import PriceList
+from rehit.core.prices import Price, Usage
 from rehit.pipeline.exchange import Call, Request, Upstream, UpstreamError, header_value, whole_body
 from rehit.protocols.base import Answer, Api, ParsedRequest
 from rehit.protocols.json_text import dumps
@@ -30,15 +31,12 @@ class UpstreamCalls:
     """Calls a judge model or an embedder through the upstream, and counts what the calls cost."""
 
     def __init__(self, counters: Counters, prices: Mapping[str, Price]) -> None:
-        self._counters, self._prices = counters, prices
-
-    def price(self, model: str) -> Price | None:
-        return find_price(self._prices, model)
+        self._counters, self.prices = counters, PriceList(prices)
 
     def count(self, purpose: str, model: str, usage: Usage | None) -> None:
         """`purpose` is `saved` for a hit, `audit`, or `helper` for a judge model or an upstream embedder."""
         self._counters.add(f"semantic_{purpose}_tokens", usage.total if usage else 0)
-        if (money := cost_of(self._prices, model, usage)) is None:
+        if (money := self.prices.cost(model, "", usage)) is None:
             self._counters.add(f"semantic_{purpose}_unpriced")
         else:
             self._counters.add(f"semantic_{purpose}_money", money)

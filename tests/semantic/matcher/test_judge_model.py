@@ -224,6 +224,14 @@ async def test_a_judge_that_costs_more_than_it_saves_stops_and_is_tried_again(st
     assert early < simulation.judge_calls <= early + 5
 
 
+async def test_net_savings_use_list_prices(start, desk):
+    judge_says(desk, "yes")
+    worker = await start(judge="upstream:gpt-4o-mini")
+    for question in (STORED, PARAPHRASE):
+        await worker.ask(question, model="gpt-4o")
+    assert worker.stats()["net_money"] > 5 * worker.stats()["helper_money"] > 0
+
+
 async def test_a_fixed_similarity_is_audited_by_the_judge_and_not_by_wording(start):
     worker = await start(similarity=0.9, audit_rate=1)
     outcomes = await drive(worker, STREAM[:60], Simulation(STREAM, error=0))

@@ -48,6 +48,11 @@ def faq_key(audience: Audience, question: str) -> str:
     return FAQ_PREFIX + derive_key(Layer.ANSWER, tenant, "", "faq", model, system, tidied(question))
 
 
+def ban_key(scope: Scope, question: str) -> str:
+    """The key of the entry that keeps a question from semantic hits, after it got a wrong one."""
+    return "banned-" + name_of(scope.tenant, scope.namespace, tidied(question).casefold())
+
+
 def faq_entry(row: FaqRow, answer: str, tenant: str, model: str, tags: tuple[str, ...], now: float) -> Entry:
     return Entry(
         key=faq_key((tenant, model, row.system), row.question),

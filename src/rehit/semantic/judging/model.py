@@ -34,7 +34,7 @@ class ModelJudges:
         own, key = call.query.model, (call.scope.tenant, call.query.model)
         account = self._accounts[key] = self._accounts.get(key) or JudgeAccount(self._options.judge_false_yes)
         model = upstream_model(self._options.judge) or own
-        own_price, price = map(self._upstream_calls.price, (own, model))
+        own_price, price = map(self._upstream_calls.prices.price, (own, model))
         prices = (own_price, price) if own_price and price else (_USUAL_PRICE, _USUAL_PRICE)
         return ModelJudge(
             model, account, call, upstream, conversation, *prices, self._upstream_calls, self._counters

@@ -10,8 +10,8 @@ from rehit.semantic.learning.evidence import NEIGHBOURS, Candidate, Neighbours, 
 from rehit.semantic.learning.groups import ContextPool, Group
 from rehit.semantic.learning.histories import HistoryIndex
 from rehit.semantic.learning.risk import Label, RiskModel
-from rehit.semantic.learning.verdicts import NUM_FEATURES, Evidence, VerdictModel
-from rehit.semantic.records import Record
+from rehit.semantic.learning.verdicts import NUM_FEATURES, VerdictModel
+from rehit.semantic.records import Evidence, Record
 from rehit.semantic.vectors import Vectors, Whitening, group_means, unpacked
 
 _TRAINING_RECORDS = 3000  # the metric and the risk models learn from this many recent records

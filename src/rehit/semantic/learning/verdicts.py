@@ -7,16 +7,13 @@ The rest of the budget goes to the safest candidates, which are served without a
 
 import math
 from collections import deque
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
 
 import numpy as np
 
 from rehit.core.bounded import BoundedMap
 from rehit.semantic.learning.risk import MAX_LABELS, MIN_LABELS, fit_logistic, logistic
+from rehit.semantic.records import Evidence, Zone
 from rehit.semantic.vectors import Numbers
-
-Zone = Literal["serve", "check", "miss"]
 
 NUM_FEATURES = 18
 
@@ -28,13 +25,6 @@ _MAX_CHECKED_RISK = 0.6  # beyond this, a hit takes too many calls
 _WORST_HIT = 4  # no single hit may have a risk above this multiple of the budget
 _DOUBT = 0.5  # errors assumed beyond those seen, so serving at once takes enough labels
 _WINDOWS = (8, 24, 72)  # the runs of recent labels in which a change of traffic is looked for
-
-
-class Evidence(NamedTuple):
-    """The features of a candidate. The first is the guess of its log-odds of being wrong."""
-
-    features: Sequence[float]
-    needs_check: bool  # the guards object, or no second question has been shown to share the answer
 
 
 def guess(cosine: float, is_vetoed: bool) -> float:

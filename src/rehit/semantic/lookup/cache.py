@@ -4,18 +4,17 @@ import msgspec
 
 from rehit.semantic.embedders.factory import Models
 from rehit.semantic.faq.index import FaqIndex, MismatchIndex
-from rehit.semantic.feedback import ban_key
+from rehit.semantic.faq.rows import ban_key
 from rehit.semantic.guards.echoes import is_for_another
 from rehit.semantic.learning.answer_recorder import AnswerRecorder
 from rehit.semantic.learning.histories import is_same_chain
 from rehit.semantic.learning.risk import MIN_LABELS
 from rehit.semantic.learning.tenants import Tenant, Tenants
-from rehit.semantic.learning.verdicts import Evidence
 from rehit.semantic.lookup.audits import RETRY_COSINE, Auditor
 from rehit.semantic.lookup.selection import Choice, above_threshold, for_the_judge, within_budget
 from rehit.semantic.options import AUTO_JUDGE, SemanticOptions
 from rehit.semantic.questions import LookupResult, UserQuestion
-from rehit.semantic.records import History, Record, record_key
+from rehit.semantic.records import Evidence, History, Record, record_key
 from rehit.semantic.vectors import Vectors, normalised, packed
 from rehit.stores.changes.follower import Later
 from rehit.stores.tiered.store import TieredStore

@@ -9,8 +9,8 @@ from rehit.semantic.guards.echoes import lacks
 from rehit.semantic.guards.vetoes import veto, vetoes
 from rehit.semantic.learning.evidence import Neighbours
 from rehit.semantic.learning.learner import Learner
-from rehit.semantic.learning.verdicts import Evidence, guess
-from rehit.semantic.records import Record
+from rehit.semantic.learning.verdicts import guess
+from rehit.semantic.records import Evidence, Record
 from rehit.semantic.vectors import Vectors, unpacked
 
 _TRIED = 4
