@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from rehit.core.disabling import is_disabled
 from rehit.core.entry import Entry, Layer, Selector
 from rehit.core.extras import needs_extra
 from rehit.integrations.embeddings import CachedModel
 from rehit.integrations.misses import Lookup, PendingMisses, callers_in
 from rehit.library.cache import Cache, checked_cache
-from rehit.library.checks import is_disabled
 from rehit.library.clients.components import ComponentIdentities
 from rehit.library.fingerprint import value_digest
 from rehit.library.functions.result_types import ResultTypes

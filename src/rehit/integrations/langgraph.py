@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from rehit.core.bounded import BoundedMap
+from rehit.core.disabling import is_disabled
 from rehit.core.entry import INTERNAL_TAG, Entry, Layer, Selector
 from rehit.core.extras import needs_extra
 from rehit.integrations.misses import Lookup, callers_in
 from rehit.library.cache import Cache, checked_cache
-from rehit.library.checks import is_disabled
 from rehit.library.clients.components import PerObject, describe_component, named_identity
 from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.fingerprint.identity import FunctionIdentity

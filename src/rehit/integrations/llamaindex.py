@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from rehit.core.disabling import is_disabled
 from rehit.core.entry import INTERNAL_TAG, Layer, Selector
 from rehit.core.extras import needs_extra
 from rehit.integrations.embeddings import CachedModel
 from rehit.integrations.misses import Lookup, PendingMisses, callers_in
 from rehit.library.cache import Cache, checked_cache
-from rehit.library.checks import is_disabled
 from rehit.library.clients.components import ComponentIdentities, describe_component
 from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.functions.result_types import ResultTypes

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from rehit.core.disabling import is_disabled
 from rehit.core.entry import FOREVER, Layer
 from rehit.core.errors import ConfigError
 from rehit.kv.torch_adapter import is_compile_wrapper
-from rehit.library.checks import is_disabled
 from rehit.training import outputs
 from rehit.training.batches import ExampleBatch
 from rehit.training.randomness import RandomState, devices_of, is_close

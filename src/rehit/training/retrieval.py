@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any
 
+from rehit.core.disabling import is_disabled
 from rehit.core.entry import FOREVER, Entry, Layer
 from rehit.core.errors import ConfigError, InputError
 from rehit.core.units import parse_ttl
-from rehit.library.checks import checked_count, is_disabled
+from rehit.library.checks import checked_count
 from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.functions.result_types import ResultTypes
 from rehit.library.functions.results import MISSING, ResultCodec

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, Self
 
+from rehit.core.disabling import is_disabled
 from rehit.core.entry import ANONYMOUS, INTERNAL_TAG, Layer, Scope
 from rehit.core.errors import ConfigError, first_line
 from rehit.core.extras import needs_extra
@@ -95,7 +96,7 @@ class Reuse:
         if hasattr(model.generate, "is_reusing"):
             raise ConfigError("The model is in a reuse block already")
         with ExitStack() as stack:
-            if os.environ.get("REHIT_DISABLE", "").strip().lower() in ("", "0", "false", "no", "off"):
+            if not is_disabled():
                 self._pages = PageStore(stack.enter_context(open_store(self._location, self._options)))
                 self._saver = stack.enter_context(ThreadPoolExecutor(1, "rehit-save"))
                 stack.enter_context(replaced(model, "generate", self._reusing(model.generate)))

@@ -13,8 +13,8 @@ from langchain_core.language_models.chat_models import generate_from_stream
 from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk, ChatResult, Generation
 
+from rehit.core.disabling import is_disabled
 from rehit.core.entry import Entry
-from rehit.library.checks import is_disabled
 from rehit.library.clients.components import ComponentIdentities
 from rehit.library.fingerprint import UnstableValueError, value_digest
 from rehit.library.functions.result_types import ResultTypes

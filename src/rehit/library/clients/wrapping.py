@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from rehit.library.checks import is_disabled
+from rehit.core.disabling import is_disabled
 from rehit.library.clients.owners import Owner, is_signed, owner_of
 from rehit.library.clients.pipeline_thread import PipelineThread, Submit
 from rehit.library.clients.upstreams import (

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from rehit.core.disabling import is_disabled
 from rehit.core.errors import InputError
-from rehit.library.checks import checked_count, is_disabled
+from rehit.library.checks import checked_count
 from rehit.library.functions.memo import Invocation, Memo
 from rehit.library.functions.memoize import AsyncMemo, SyncMemo
 from rehit.library.functions.results import MISSING

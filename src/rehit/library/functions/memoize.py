@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-from rehit.library.checks import is_disabled
+from rehit.core.disabling import is_disabled
 from rehit.library.functions.computation import Computation, is_computing
 from rehit.library.functions.memo import Attempt, Invocation, Memo, is_generator
 from rehit.library.functions.results import MISSING

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rehit.core.disabling import is_disabled
 from rehit.core.entry import Entry, Selector
 from rehit.core.errors import ConfigError, InputError
 from rehit.library import reads
-from rehit.library.checks import checked_count, is_disabled
+from rehit.library.checks import checked_count
 from rehit.library.fingerprint import value_digest
 from rehit.library.fingerprint.arguments import argument_digest
 from rehit.library.fingerprint.graph import Rules

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from rehit.core.disabling import is_disabled
 from rehit.core.entry import Entry, Layer
 from rehit.core.errors import InputError
-from rehit.library.checks import is_disabled
 from rehit.library.fingerprint.arguments import argument_digest, describe_argument
 from rehit.library.notices import warn
 from rehit.library.reads import Reads
