@@ -60,9 +60,3 @@ def find_price(prices: Mapping[str, Price], model: str) -> Price | None:
         return prices[model]
     patterns = [pattern for pattern in prices if fnmatchcase(model, pattern)]
     return prices[max(patterns, key=len)] if patterns else None
-
-
-def cost_of(prices: Mapping[str, Price], model: str, usage: Usage | None) -> float | None:
-    """The cost of the tokens, or None if the price is unknown."""
-    price = find_price(prices, model)
-    return None if price is None or usage is None else price.of(usage)
