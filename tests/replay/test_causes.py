@@ -99,6 +99,14 @@ def test_too_small_a_store(causes):
     assert live.hit_rate_if_fixed == pytest.approx(found["hit_rate_if_fixed"])
 
 
+@pytest.mark.parametrize(("flag", "kind"), [('ttl = "1m"', "ttl"), ('max_size = "1MB"', "size")])
+def test_a_limit_that_only_the_gateway_was_given_is_found(flag, kind):
+    rows = [row(f"{at % 50} " + "word " * 6000, at * 10) for at in range(100)]
+    _, live = serve(rows, flag, lambda store, _: live_causes(store, settings_in("")))
+    assert [cause.kind for cause in live.causes] == [kind]
+    assert serve(rows, live.fixes)[0] == pytest.approx(live.hit_rate_if_fixed) == 0.5
+
+
 def test_a_prefix_that_the_provider_could_cache(causes):
     def asked(at, gap):
         body = chat_request(f"Q{at}", model="claude-sonnet-4-5", max_tokens=9, system="A manual. " * 800)

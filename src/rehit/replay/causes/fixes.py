@@ -126,7 +126,7 @@ def for_route(route: str) -> Fix:
 
 def round_size(num_bytes: float) -> int:
     """The next of 1 MB, 2 MB, 5 MB, 10 MB and so on."""
-    sizes = (step * 10**power for power in range(6, 18) for step in (1, 2, 5))
+    sizes: Iterable[int] = (step * 10**power for power in range(6, 18) for step in (1, 2, 5))
     return next(size for size in sizes if size >= num_bytes)
 
 

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from statistics import median
 from typing import Any
+
+from msgspec.structs import replace
 
 from rehit.admin.stats import Sums, read_stats
 from rehit.core.entry import Layer, Selector
@@ -33,7 +36,7 @@ def live_causes(store: TieredStore, settings: Settings) -> Causes:
     Requests that left no entry, or whose entry has gone, are known from the gateway's counters.
     """
     stats, sums = read_stats(store), Sums(store.counts())
-    trace = _trace(store, settings)
+    trace, settings = _trace(store, settings), _with_ttl_in_use(store, settings)
     answers = stats["layers"].get(Layer.ANSWER, {})
     misses = answers.get("misses_by_reason", {})
     unstored = sum(misses.get(reason, 0) for reason in (Reason.COLLAPSED, Reason.ONLY_IF_CACHED))
@@ -49,6 +52,15 @@ def live_causes(store: TieredStore, settings: Settings) -> Causes:
         notes.append(f"Estimated from {trace.num_requests:,} stored requests, of {num_answered:,.0f} misses.")
     observed = Observed(stats["hits"], scale, costs)
     return rank(CacheModel(trace, Limits()), stats["requests"], notes, observed)
+
+
+def _with_ttl_in_use(store: TieredStore, settings: Settings) -> Settings:
+    """A gateway may have its TTL from a flag that this process was not given. Its newest entries show it."""
+    if settings.ttl != Settings().ttl:
+        return settings
+    newest = islice(store.scan(Selector(layer=Layer.ANSWER, pinned=False)), 100)
+    ttls = [entry.fresh_until - entry.created_at for entry in newest]
+    return replace(settings, ttl=median(ttls) if ttls else 0)
 
 
 def _trace(store: TieredStore, settings: Settings) -> Trace:
@@ -101,7 +113,9 @@ def _counted(sums: Sums, stats: dict[str, Any], settings: Settings) -> Iterator[
 def _evicted(
     sums: Sums, stats: dict[str, Any], settings: Settings, num_answered: float
 ) -> Iterator[tuple[Fix, Cost]]:
-    limit, held = settings.store_options().max_bytes, stats["bytes"]
+    # Without a stated limit, the largest that a gateway has counted under stands for it.
+    limit = settings.max_size or max(map(int, sums.by("lost_hits", "max_size")), default=0)
+    held = stats["bytes"]
     if stats["entries"] and 2 * held > limit:  # in a store with room, the entry was deleted or never stored
         growth = min(max(1.25 * num_answered / stats["entries"], 2), _MAX_GROWTH)
         fix = fixes.for_size(fixes.round_size(max(held, limit) * growth))

@@ -197,7 +197,7 @@ class CacheModel:
             return
         others = self.fixes
         self._ttls = {fixes.for_ttl(name): ttl for name, ttl in fixes.longer_ttls(self._limits.ttl).items()}
-        now, most = (self.hits([*others, *last]).requests for last in ([], self._ttls))
+        now, most = self.hits(others).requests, self.hits(self.fixes).requests
         enough = (
             fix for fix in self._ttls if self.hits([*others, fix]).requests - now >= _ENOUGH * (most - now)
         )

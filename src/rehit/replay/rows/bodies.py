@@ -90,7 +90,7 @@ def _logged_prompt(row: Row, model: str, is_typed: bool) -> tuple[list[Body], tu
     if value and exports.is_embedding(row):
         inputs = value if isinstance(value, list) else [value]
         inputs = [each.get("content") if isinstance(each, dict) else each for each in inputs]
-        body = {"model": _model(row, model), "input": inputs, **_parameters(row)}
+        body = _parameters(row) | {"model": _model(row, model), "input": inputs}
         return [Body(body)], ("model", name, "parameters")
     match value:
         case {"messages": list(messages), **rest}:
