@@ -26,7 +26,7 @@ NAMES = (
 
 
 def main() -> None:
-    """What follows a single name is passed on to that benchmark."""
+    """What follows a single name is passed on to that benchmark, as the parts to measure."""
     arguments = sys.argv[1:] or list(NAMES)
     if arguments[0] not in NAMES:
         sys.exit(f"There is no benchmark {arguments[0]!r}. Choose from: {', '.join(NAMES)}")

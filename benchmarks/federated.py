@@ -4,10 +4,11 @@ import random
 import socket
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
-from benchmarks.report import table, verdict, write_section
+from benchmarks.report import at_least, run_in_parts, table
 from benchmarks.semantic.in_process import remembering
 from benchmarks.semantic.traffic import rows
 from rehit.semantic.calibration.training import scores_at
@@ -25,7 +26,7 @@ DIMENSIONS = 128
 NEAREST, OVERLAPPING = "Nearest", "Overlapping"
 SIDES = (
     "GPTCache's default",
-    "Untrained, best threshold in hindsight",
+    "Best threshold in hindsight",
     "Federated",
     f"Federated, PCA to {DIMENSIONS}",
 )
@@ -93,41 +94,29 @@ def measure(rule: str, split: int, embedder) -> list[tuple[float, ...]]:
     return [(threshold, *scores_at(cosines, test.same, threshold)) for cosines, threshold in sides]
 
 
-def main() -> None:
-    targets, figures = [], []
+def mean_scores(rule: str) -> list[list[float]]:
     with remembering() as embedder:
-        for rule in (NEAREST, OVERLAPPING):
-            means = np.mean([measure(rule, split, embedder) for split in range(SPLITS)], axis=0)
-            peer, untrained, trained, _ = 100 * means
-            for name, gain, least in (
-                ("F0.5 over GPTCache's default", trained[3] - peer[3], 17),
-                ("Precision over GPTCache's default", trained[1] - peer[1], 20),
-                ("F0.5 over the best untrained threshold", trained[3] - untrained[3], 0),
-            ):
-                targets.append(
-                    (rule, name, f"+{least}" if least else "ahead", f"{gain:+.1f}", verdict(gain > least))
-                )
-            figures += [
-                (rule, side, *(f"{value:.3f}" for value in row))
-                for side, row in zip(SIDES, means, strict=True)
-            ]
-    write_section(
-        "federated",
-        "Federated training",
-        f"""
-{table(("Pairs", "Points of", "Target", "Measured", ""), targets)}
+        return np.mean([measure(rule, split, embedder) for split in range(SPLITS)], axis=0).tolist()
 
-{table(("Pairs", "Matcher", "Threshold", "Precision", "Recall", "F0.5"), figures)}
 
-{CLIENTS} clients train for {ROUNDS} rounds on Flower over loopback, each on {CLIENT_PAIRS:,} pairs of its own
-banking77 questions (PolyAI, CC BY 4.0). {HELD_OUT_LABELS} of the 77 labels are kept from all of them, and give
-{TEST_PAIRS:,} test pairs. Figures are means over {SPLITS} such splits. Guards are off on every side.
+def report(found: dict) -> str:
+    for rule, means in found.items():
+        peer, untrained, trained, _ = 100 * np.array(means)
+        at_least(f"{rule}: points of F0.5 over GPTCache's default", trained[3] - peer[3], 17)
+        at_least(f"{rule}: points of precision over GPTCache's default", trained[1] - peer[1], 20)
+        at_least(f"{rule}: points of F0.5 over the best untrained threshold", trained[3] - untrained[3], 0)
+    rows = [
+        (side, *(f"{means[number][3]:.3f}" for means in found.values())) for number, side in enumerate(SIDES)
+    ]
+    return f"""
+{table(("F0.5", "Nearest pairs", "Pairs with most words in common"), rows)}
 
-A pair is a question and one of {CANDIDATES} others, and {DUPLICATES:.0%} of pairs share a label. The result depends
-on which other, so there are two sets, each trained and tested on its own kind. *Nearest* takes the nearest by
-untrained MiniLM, which is what a cache compares. *Overlapping* takes the one with the most words in common,
-which asks neither matcher. GPTCache's default is its rule (cosine {GPTCACHE_COSINE}) on the same MiniLM vectors,
-not on its own ALBERT model. Nearly all of the gain over it comes from the learned threshold: on topics that it
-has not seen, a linear map on a frozen embedder adds little.
-""",
-    )
+{CLIENTS} clients train for {ROUNDS} rounds on Flower, each on {CLIENT_PAIRS:,} banking77 pairs. Figures are means of {SPLITS} splits, each tested on {TEST_PAIRS:,}
+pairs from {HELD_OUT_LABELS} unseen labels, with guards off. A pair is a question and the closest of {CANDIDATES} others, and {DUPLICATES:.0%} share a label.
+GPTCache's default is its rule (cosine {GPTCACHE_COSINE}) on the same MiniLM vectors. Training gains about nothing over a good threshold.
+"""
+
+
+def main() -> None:
+    parts = {rule.lower(): partial(mean_scores, rule) for rule in (NEAREST, OVERLAPPING)}
+    run_in_parts("federated", "Federated training", parts, report)

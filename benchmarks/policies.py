@@ -3,9 +3,8 @@
 import random
 import tempfile
 from itertools import accumulate
-from typing import NamedTuple
 
-from benchmarks.report import DATA, table, verdict, write_section
+from benchmarks.report import DATA, at_least, check, table, write_section
 from rehit.core.entry import FOREVER, Entry, Layer
 from rehit.core.eviction.registry import policy_names
 from rehit.core.keys import derive_key
@@ -16,45 +15,33 @@ from rehit.stores.factory import open_store
 from rehit.stores.options import StoreOptions
 
 BLOCKS = (2000, 5000, 10_000, 20_000)
+SHOWN = ("5,000", "20,000")  # the other sizes go to the terminal only
 PUBLISHED = {"conversation": (0.3664, 0.112), "synthetic": (0.6396, 0.279)}  # the ceiling, and LRU at 5,000
 NUM_REQUESTS, NUM_ANSWERS, ANSWERS_HELD, ANSWER_BYTES = 60_000, 20_000, 2000, 800
-
-
-class Target(NamedTuple):
-    what: str
-    wanted: str
-    measured: str
-    is_met: bool
+METHOD = f"""
+Rows with a size in blocks are hit rates of 512-token blocks, on Mooncake's traces (Qin et al., FAST 2025). The learned policy's page
+groups were designed with these traces in view. Money is saved on {NUM_REQUESTS:,} requests, drawn at Zipf 0.8 from {NUM_ANSWERS:,} answers whose
+costs span 100 ×, with room for {ANSWERS_HELD:,}.
+"""
 
 
 def hit_rate(report: Report, policy: str, capacity: int) -> float:
     return next(run.hit_rate for run in report.runs if (run.policy, run.capacity) == (policy, capacity))
 
 
-def trace_targets(reports: dict[str, Report]) -> list[Target]:
-    targets, gains = [], {}
+def check_traces(reports: dict[str, Report]) -> None:
+    gains = {}
     for name, report in reports.items():
         (ceiling, lru), found = PUBLISHED[name], hit_rate(report, "lru", 5000)
-        targets += [
-            Target(
-                f"Ceiling, {name}",
-                f"{ceiling:.2%}",
-                f"{report.ceiling:.2%}",
-                round(report.ceiling, 4) == ceiling,
-            ),
-            Target(
-                f"LRU at 5,000 blocks, {name}", f"about {lru:.1%}", f"{found:.2%}", abs(found - lru) < 0.001
-            ),
-        ]
+        check(
+            f"Ceiling, {name}", f"{report.ceiling:.2%}", f"{ceiling:.2%}", round(report.ceiling, 4) == ceiling
+        )
+        check(f"LRU at 5,000 blocks, {name}", f"{found:.2%}", f"about {lru:.1%}", abs(found - lru) < 0.001)
         gains |= {
             (name, size): hit_rate(report, "auto", size) / hit_rate(report, "lru", size) for size in BLOCKS
         }
-    gain, worst = gains["conversation", 5000], min(gains.values())
-    return [
-        *targets,
-        Target("`auto` ÷ LRU at 5,000 blocks, conversation", "≥ 1.3", f"{gain:.2f}", gain >= 1.3),
-        Target("`auto` ÷ LRU at its worst, both traces", "≥ 0.96", f"{worst:.2f}", worst >= 0.96),
-    ]
+    at_least("auto ÷ LRU at 5,000 blocks, conversation", gains["conversation", 5000], 1.3)
+    at_least("auto ÷ LRU at its worst, both traces", min(gains.values()), 0.96)
 
 
 def money_saved(place: str, policy: str) -> float:
@@ -88,35 +75,19 @@ def main() -> None:
         name: replay([DATA / "traces" / f"mooncake_{name}.jsonl.gz"], ReplayOptions(capacities=BLOCKS))
         for name in PUBLISHED
     }
-    targets, savings = trace_targets(reports), {}
+    check_traces(reports)
+    rows = []
+    for name, report in reports.items():
+        header, curves = curve_table(report.layers[0].curves)
+        print(name, table(header, curves), sep="\n")
+        rows += [(f"{name.capitalize()}, {blocks}", *rates) for blocks, *rates in curves if blocks in SHOWN]
     for store in ("memory", "SQLite"):
+        savings = {}
         for policy in policy_names():
             with tempfile.TemporaryDirectory() as folder:
-                savings[store, policy] = money_saved("memory" if store == "memory" else folder, policy)
-        gain = savings[store, "auto"] / savings[store, "lru"]
-        targets.append(
-            Target(f"`auto` ÷ LRU in money saved, {store} store", "≥ 1.2", f"{gain:.2f}", gain >= 1.2)
+                savings[policy] = money_saved("memory" if store == "memory" else folder, policy)
+        at_least(f"auto ÷ LRU in money saved, {store} store", savings["auto"] / savings["lru"], 1.2)
+        rows.append(
+            (f"Money, {store}", *(f"{savings[name]:.1%}" if name in savings else "" for name in header[1:]))
         )
-    parts = [
-        table(
-            ["Figure", "Target", "Measured", ""],
-            [(*target[:3], verdict(target.is_met)) for target in targets],
-        ),
-        "The traces are Mooncake's (Qin et al., FAST 2025), run by `rehit replay` from an empty cache. A hit is a "
-        "512-token block in a request's unbroken leading run of held blocks. The design of the learned policy's "
-        "page groups was chosen with these two traces in view; its weights are learned anew in every run.",
-    ]
-    for name, report in reports.items():
-        parts += [f"Hit rate on the {name} trace:", table(*curve_table(report.layers[0].curves))]
-    parts += [
-        f"Share of money saved on {NUM_REQUESTS:,} requests drawn at Zipf 0.8 from {NUM_ANSWERS:,} answers, whose "
-        f"costs are log-uniform over 100 ×, in a real store with room for {ANSWERS_HELD:,} and no memory tier:",
-        table(
-            ["Store", *policy_names()],
-            [
-                (store, *(f"{savings[store, name]:.1%}" for name in policy_names()))
-                for store in ("memory", "SQLite")
-            ],
-        ),
-    ]
-    write_section("policies", "Eviction policies", "\n\n".join(parts))
+    write_section("policies", "Eviction policies", f"{table(['', *header[1:]], rows)}\n{METHOD}")

@@ -1,4 +1,4 @@
-"""How a replay grows with its file, and what `auto` and an open dashboard cost hits."""
+"""How a replay grows with its file, how well it finds the causes of misses, and what the dashboard costs."""
 
 import json
 import os
@@ -14,8 +14,9 @@ from statistics import median
 
 from playwright.sync_api import sync_playwright
 
+from benchmarks import planted_causes
 from benchmarks.load import CLIENT_CORE, instant_upstream, post, rehit, request_body, wrk
-from benchmarks.report import table, verdict, write_section
+from benchmarks.report import at_least, at_most, check, run_in_parts
 
 SIZES, BODY_BYTES, CAPACITY = (100_000, 1_000_000), 1024, 5000
 NUM_ENTRIES, ROUNDS, SECONDS = 1000, 7, 2
@@ -49,32 +50,23 @@ def _to_one_core() -> None:
     os.sched_setaffinity(0, {CLIENT_CORE})
 
 
-def scaling() -> str:
-    rows, times = [], []
+def scaling() -> list[tuple[float, float]]:
+    runs = []
     with tempfile.TemporaryDirectory() as folder:
         for count in SIZES:
-            path = Path(folder) / "requests.jsonl"
-            write_requests(path, count)
-            seconds, megabytes = timed_replay(path, count)
-            times.append(seconds)
-            rows.append(
-                (
-                    f"{count:,}",
-                    f"{path.stat().st_size / 1e6:,.0f} MB",
-                    f"{seconds:.1f} s",
-                    f"{megabytes:.0f} MB",
-                )
-            )
-    ratio = times[1] / times[0]
-    text = (
-        f"Ten times the requests take {ratio:.1f} × the time; the target is at most 12 × ({verdict(ratio <= 12)}). "
-        f"Each file holds 1 KB chat requests drawn at Zipf 0.8 from half as many questions. `rehit replay --capacity "
-        f"{CAPACITY} --no-semantic` runs every policy and Belady's rule on all of it, on one core."
-    )
-    return f"{table(['Requests', 'File', 'Time', 'Peak memory'], rows)}\n\n{text}"
+            write_requests(path := Path(folder) / "requests.jsonl", count)
+            runs.append(timed_replay(path, count))
+    return runs
 
 
-def hits() -> str:
+def causes() -> dict:
+    found, real = planted_causes.measure()
+    ranked = [cause.kind for cause in found.causes]
+    return {"ranked": ranked, "before": found.hit_rate, "predicted": found.hit_rate_if_fixed, "real": real}
+
+
+def dashboard() -> float:
+    """The hit rate with `auto` and an open dashboard, over that with LRU and none."""
     _to_one_core()  # so that the browser runs beside the load, and not beside the gateway
     rates = {"lru": [], "auto": []}
     env = {"REHIT_ADMIN_TOKEN": TOKEN}
@@ -98,19 +90,34 @@ def hits() -> str:
             page.goto(f"{auto.url}/rehit/#token={TOKEN}")
             page.get_by_text("Live").wait_for()
             rates["auto"].append(wrk(auto.url, SECONDS, among=NUM_ENTRIES).per_second)
-    ratio = median(one / other for one, other in zip(rates["auto"], rates["lru"], strict=True))
-    rows = [
-        (name, f"{median(rates[policy]):,.0f}", f"{min(rates[policy]):,.0f} to {max(rates[policy]):,.0f}")
-        for name, policy in (("LRU, no dashboard", "lru"), ("`auto`, dashboard open in Chromium", "auto"))
-    ]
-    text = (
-        f"The median ratio is {ratio:.2f}; the target is at least 0.9 ({verdict(ratio >= 0.9)}). Each gateway has one "
-        f"core and a SQLite store. wrk asks for {NUM_ENTRIES:,} stored 1 KB requests over 32 connections, in "
-        f"{ROUNDS} alternating rounds of {SECONDS} s. Chromium shares wrk's core, and read the stats {polls.count(200)} times."
+    print(f"Hits a second: {rates}. The dashboard read the stats {polls.count(200)} times.")
+    return median(one / other for one, other in zip(rates["auto"], rates["lru"], strict=True))
+
+
+def report(found: dict) -> str:
+    (few_seconds, few_mb), (many_seconds, many_mb) = found["scaling"]
+    ranked, before, predicted, real = (
+        found["causes"][name] for name in ("ranked", "before", "predicted", "real")
     )
-    return f"{table(['Gateway', 'Hits a second', 'Range'], rows)}\n\n{text}"
+    in_order = ranked == planted_causes.PLANTED
+    at_most("Replay's time on ten times the requests", many_seconds / few_seconds, 12)
+    check("Causes of misses, as ranked", ranked, str(planted_causes.PLANTED), in_order)
+    at_most("Predicted against real hit rate, after the fixes", abs(predicted - real), 0.03, ".1%")
+    at_least("Hits with auto and the dashboard ÷ with LRU and none", found["dashboard"], 0.9)
+    return f"""
+On a generated log with five planted causes of misses and {before:.1%} hits, `rehit replay` ranks the causes in the {"right" if in_order else "wrong"} order.
+It predicts {predicted:.1%} hits after its fixes, and a real pipeline with those fixes gets {real:.1%}.
+
+With `--eviction auto` and the dashboard open in Chromium, the gateway serves {found["dashboard"]:.2f} × the hits a second that it does with LRU
+and no dashboard (the median of {ROUNDS} alternating rounds over {NUM_ENTRIES:,} stored requests).
+
+### Replay's time and memory
+
+{SIZES[0]:,} requests take {few_seconds:.1f} s and {few_mb:.0f} MB, and {SIZES[1]:,} take {many_seconds:.1f} s and {many_mb:.0f} MB. They are 1 KB chats, drawn
+at Zipf 0.8 from half as many questions. `rehit replay --capacity {CAPACITY} --no-semantic` runs every policy on one core.
+"""
 
 
 def main() -> None:
-    parts = ("### Replay's time and memory", scaling(), "### Hits with `auto` and the dashboard", hits())
-    write_section("replay", "Replay and the dashboard", "\n\n".join(parts))
+    parts = {part.__name__: part for part in (causes, scaling, dashboard)}
+    run_in_parts("replay", "Replay and the dashboard", parts, report)

@@ -1,29 +1,44 @@
-"""Writes a benchmark's section of docs/benchmarks.md, and the overview of them all."""
+"""Figures and methods go to docs/benchmarks.md. Targets, verdicts and further detail go to the terminal."""
 
 import fcntl
+import json
 import os
 import platform
 import re
+import sys
 import time
-from collections.abc import Iterable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "benchmarks.md"
 DATA = ROOT.parent / "shared" / "data"
+RESULTS = ROOT / ".peers" / "results"
 
 _STARTED = time.monotonic()  # each benchmark has a process of its own
-_SECTION = re.compile(r"<!-- (\w+) -->\n## (.*?)\n(.*?)<!-- /\1 -->", re.DOTALL)
-_MET = re.compile(r"\bmet(?= \||\))")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    head, *body = ("|" + "".join(f" {cell} |" for cell in line) for line in [header, *rows])
+    return "\n".join([head, "|---" * len(header) + "|", *body])
 
 
 def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
+    return "met" if met else "MISSED"
+
+
+def check(what: str, measured: object, target: str, met: bool) -> None:
+    print(f"{verdict(met):<6}  {what}: {measured} (target: {target})", flush=True)
+
+
+def at_least(what: str, value: float, target: float, form: str = ".3g") -> None:
+    check(what, f"{value:{form}}", f"≥ {target:{form}}", value >= target)
+
+
+def at_most(what: str, value: float, target: float, form: str = ".3g") -> None:
+    check(what, f"{value:{form}}", f"≤ {target:{form}}", value <= target)
 
 
 def hardware() -> str:
@@ -34,30 +49,46 @@ def hardware() -> str:
     return f"{processor}{vectors}, {os.cpu_count()} cores, Python {platform.python_version()}"
 
 
-def write_section(name: str, title: str, markdown: str) -> None:
-    """Replace the section of the benchmark `name`, or add it. `markdown` holds its figures and method."""
-    minutes = max(1, round((time.monotonic() - _STARTED) / 60))
-    command = f"`make bench ARGS={name}`, in about {minutes} min on {hardware()}."
-    section = f"## {title}\n\n{command}\n\n{markdown.strip()}"
-    print(section)
+def write_section(name: str, title: str, markdown: str, seconds: float | None = None) -> None:
+    """Replaces the section with this title, or adds it. `seconds` is how long the measuring took."""
+    minutes = max(1, round((time.monotonic() - _STARTED if seconds is None else seconds) / 60))
+    section = f"## {title}\n\n`make bench ARGS={name}`, {minutes} min on {hardware()}.\n\n{markdown.strip()}"
+    print(f"\n{section}", flush=True)
     with PAGE.open("r+", encoding="utf-8") as page:
         fcntl.flock(page, fcntl.LOCK_EX)
-        text = _with_part(page.read(), name, section)
+        sections = {text.partition("\n")[0]: text.strip() for text in re.split(r"(?m)^(?=## )", page.read())}
         page.seek(0)
-        page.write(_with_part(text, "overview", _overview(text)))
+        page.write("\n\n".join((sections | {f"## {title}": section}).values()) + "\n")
         page.truncate()
 
 
-def _with_part(page: str, name: str, markdown: str) -> str:
-    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    part = f"{start}\n{markdown}\n{end}"
-    before, found, rest = page.partition(start)
-    return before + part + rest.partition(end)[2] if found else f"{page}\n{part}\n"
+def run_in_parts(
+    name: str, title: str, parts: Mapping[str, Callable[[], Any]], report: Callable[[dict[str, Any]], str]
+) -> None:
+    """Measures the parts that the command line names, or all, and writes the section.
 
-
-def _overview(page: str) -> str:
-    rows = []
-    for _, title, body in _SECTION.findall(page):
-        anchor = re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
-        rows.append((f"[{title}](#{anchor})", len(_MET.findall(body)), body.count(verdict(False))))
-    return table(("Section", "Checks met", "Missed"), rows)
+    Each part's figures are saved as JSON, so a part that fails can be repeated without the others.
+    `report` gets the latest figures of every part, prints the verdicts and returns the section's text.
+    """
+    chosen, failed = sys.argv[1:] or list(parts), []
+    if not set(chosen) <= set(parts):
+        sys.exit(f"The parts of this benchmark are: {', '.join(parts)}")
+    paths = {part: RESULTS / f"{name}-{part}.json" for part in parts}
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    for part in chosen:
+        began = time.monotonic()
+        try:
+            figures = parts[part]()
+        except Exception:
+            traceback.print_exc()
+            failed.append(part)
+        else:
+            seconds = time.monotonic() - began
+            paths[part].write_text(json.dumps({"figures": figures, "seconds": seconds}))
+            print(f"{part}, in {seconds:.0f} s: {json.dumps(figures)}", flush=True)
+    if missing := [part for part, path in paths.items() if part in failed or not path.exists()]:
+        print(f'To finish the section, run: make bench ARGS="{name} {" ".join(missing)}"')
+        sys.exit(bool(failed))
+    saved = {part: json.loads(path.read_text()) for part, path in paths.items()}
+    markdown = report({part: each["figures"] for part, each in saved.items()})
+    write_section(name, title, markdown, sum(each["seconds"] for each in saved.values()))

@@ -1,7 +1,4 @@
-"""`rehit.kv.reuse`: the time to the first token after a stored prefix, in a new process, against cold.
-
-`make bench ARGS="reuse bfloat16"` measures one precision alone, and leaves docs/benchmarks.md as it is.
-"""
+"""`rehit.kv.reuse`: the time to the first token after a stored prefix, in a new process, against cold."""
 
 import json
 import subprocess
@@ -9,38 +6,40 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
+from functools import partial
 
-from benchmarks.report import ROOT, table, verdict, write_section
+from benchmarks.report import ROOT, at_least, run_in_parts, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PREFIX_TOKENS, QUESTION_TOKENS, RUNS = 2000, 12, 3
 
 
 def main() -> None:
+    parts = {dtype: partial(_first_tokens, dtype) for dtype in ("float32", "bfloat16")}
+    run_in_parts("reuse", "KV reuse in transformers", parts, _report)
+
+
+def _first_tokens(dtype: str) -> dict:
+    with tempfile.TemporaryDirectory() as store:
+        cold = _child(dtype, store, "cold")
+        warm = [_child(dtype, store, str(question)) for question in range(RUNS)]
+    assert all(run["cached_tokens"] == PREFIX_TOKENS for run in warm), warm
+    is_same = [run["token"] for run in warm] == cold["tokens"]
+    return {"cold": cold["seconds"], "warm": min(run["seconds"] for run in warm), "is_same": is_same}
+
+
+def _report(found: dict) -> str:
     rows = []
-    for dtype in sys.argv[1:] or ("float32", "bfloat16"):
-        with tempfile.TemporaryDirectory() as store:
-            cold = _child(dtype, store, "cold")
-            warm = [_child(dtype, store, str(question)) for question in range(RUNS)]
-        assert all(run["cached_tokens"] == PREFIX_TOKENS for run in warm), warm
-        is_same = [run["token"] for run in warm] == cold["tokens"]
-        seconds = min(run["seconds"] for run in warm)
-        ratio = cold["seconds"] / seconds
-        times = f"{cold['seconds'] * 1000:,.0f} ms", f"{seconds * 1000:,.0f} ms"
-        rows.append(
-            (dtype, *times, f"{ratio:.1f} ×", f"≥ 10 ×, {verdict(ratio >= 10)}", "yes" if is_same else "no")
-        )
-    figures = table(("First token", "Cold", "Stored prefix", "Sooner", "Target", "The same tokens"), rows)
-    method = (
-        f"{MODEL} in transformers answers a new question of {QUESTION_TOKENS} tokens after a prefix of "
-        f"{PREFIX_TOKENS:,}. Each stored-prefix run is a new process, and its time includes opening the store, "
-        "hashing the weights and reading the pages from a folder. Both sides have loaded the model and run it "
-        f"once on a short prompt. Each figure is the best of {RUNS}."
-    )
-    if sys.argv[1:]:
-        print(figures)
-    else:
-        write_section("reuse", "KV reuse in transformers", f"{figures}\n\n{method}")
+    for dtype, each in found.items():
+        at_least(f"First token in {dtype}, cold ÷ stored prefix", each["cold"] / each["warm"], 10)
+        times = (f"{each[side] * 1000:,.0f} ms" for side in ("warm", "cold"))
+        rows.append((dtype, *times, "yes" if each["is_same"] else "no"))
+    return f"""
+{table(("First token", "Stored prefix", "Cold", "Same token"), rows)}
+
+{MODEL.partition("/")[2]} answers {QUESTION_TOKENS} new tokens after a prefix of {PREFIX_TOKENS:,}. Each stored-prefix run is a new process, and its time
+includes opening the store, hashing the weights and reading the pages. Both sides have loaded and warmed the model. Times are the best of {RUNS}.
+"""
 
 
 def _child(*arguments: str) -> dict:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import load
 from benchmarks.peers import peer_environment
-from benchmarks.report import table, verdict, write_section
+from benchmarks.report import at_most, table, write_section
 
 CALLS, ROUNDS = 100, 3
 PEERS = ("vcrpy==10.0.0", "openai")
@@ -71,25 +71,18 @@ def main() -> None:
         ]
     run_seconds, serve_seconds = (statistics.median(side) for side in zip(*starts, strict=True))
     for calls, (ours, theirs) in replay_ms.items():
-        print(
-            f"A replayed call among {calls}, against vcrpy: {ours / theirs:.2f} × (≤ 1): {verdict(ours <= theirs)}"
-        )
+        at_most(f"A replayed call among {calls} ÷ vcrpy", ours / theirs, 1)
     ratio = run_seconds / serve_seconds
-    print(f"rehit run -- true, against the gateway's start: {ratio:.2f} × (≤ 2): {verdict(ratio <= 2)}")
-    rows = [
-        [f"A replayed call, in a cassette of {calls}", *(f"{t:.2f} ms" for t in times)]
-        for calls, times in replay_ms.items()
-    ]
+    at_most(f"rehit run -- true, {run_seconds:.2f} s ÷ the gateway's start, {serve_seconds:.2f} s", ratio, 2)
+    rows = [[f"A cassette of {calls}", *(f"{t:.2f} ms" for t in times)] for calls, times in replay_ms.items()]
     write_section(
         "run",
         "`rehit run` and cassettes",
         f"""
-{table(["", "rehit", PEERS[0].replace("==", " ")], rows)}
+{table(["A replayed call", "rehit", PEERS[0].replace("==", " ")], rows)}
 
-`rehit run -- true` takes {run_seconds:.2f} s in all, and `rehit serve` takes {serve_seconds:.2f} s to start.
-
-Both sides replay the same 1 KB requests through the OpenAI SDK, and vcrpy matches on the body too, as it must to tell prompts apart.
-Times are medians of {ROUNDS} runs. They leave out vcrpy's loading of its cassette, and include rehit's reading of each file.
+Both replay the same 1 KB requests through the OpenAI SDK, matching on the body. Times are medians of {ROUNDS} runs; they leave out
+vcrpy's loading of its cassette and include rehit's reading of each file. `rehit run -- true` takes {ratio:.2f} × the gateway's start.
 """,
     )
 

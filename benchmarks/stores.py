@@ -1,14 +1,10 @@
-"""The stores: Redis beside SQLite, encryption, faults, erasure, an idle gateway, and what the history costs.
-
-`make bench ARGS="stores PART…"` prints only those parts (hits, faults, costs), and leaves the page alone.
-"""
+"""The stores: Redis beside SQLite, encryption, faults, erasure, an idle gateway, and what the history costs."""
 
 import base64
 import itertools
 import math
 import os
 import secrets
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -22,7 +18,7 @@ from urllib.request import Request, urlopen
 import psutil
 
 from benchmarks import load
-from benchmarks.report import table, verdict, write_section
+from benchmarks.report import at_least, at_most, run_in_parts, table
 from rehit.core.counters import Event
 from rehit.core.entry import Scope, Selector
 from rehit.core.prices import Usage
@@ -88,7 +84,7 @@ def seconds_until(condition: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def fault_rows() -> list[list[str]]:
+def faults() -> dict[str, float]:
     """With the default timeout, on two gateways."""
     numbers = itertools.count(1)
     env = {"REHIT_SECRET": secrets.token_hex(), "REHIT_ADMIN_TOKEN": "token"}
@@ -116,37 +112,18 @@ def fault_rows() -> list[list[str]]:
             urlopen(purge).close()
             return 1000 * seconds_until(lambda: not is_hit(0))
 
-        slowest = max(purge_ms() for _ in range(10))
-        rows = [
-            [
-                "A purge reaches another memory tier, slowest of 10",
-                f"{slowest:.0f} ms",
-                f"≤ 1 s, {verdict(slowest <= 1000)}",
-            ]
-        ]
+        found = {"purge": max(purge_ms() for _ in range(10))}
         healthy = mean_miss_ms()
         for name, fail, recover in (("frozen", redis.freeze, redis.thaw), ("down", redis.kill, redis.start)):
             fail()
-            delay = mean_miss_ms() - healthy
+            found[f"{name}, delay"] = mean_miss_ms() - healthy
             time.sleep(1.5)
             recover()
-            resumed = seconds_until(partial(is_hit, next(numbers)))
-            rows += [
-                [
-                    f"Redis {name}: mean delay added to the next {FAULT_REQUESTS} requests",
-                    f"{delay:.1f} ms",
-                    f"< 50 ms, {verdict(delay < 50)}",
-                ],
-                [
-                    f"Redis {name}: hits resume after its return",
-                    f"{resumed:.2f} s",
-                    f"≤ 5 s, {verdict(resumed <= 5)}",
-                ],
-            ]
-    return rows
+            found[f"{name}, resumed"] = seconds_until(partial(is_hit, next(numbers)))
+    return found
 
 
-def history_row() -> list[str]:
+def history() -> float:
     """The CPU time of recording, adding up and saving hits, against all that a gateway spends on a hit."""
     with load.instant_upstream() as upstream, load.rehit(upstream.url) as gateway:
         load.wrk(gateway.url, 1)
@@ -162,12 +139,11 @@ def history_row() -> list[str]:
             for scope, usage in askers:
                 record((Event.HIT, "answer", "gpt-4o-mini", "gpt-4o-mini", scope, usage, math.inf, 1))
             store.history.save()
-        share = (time.process_time() - began) / (20 * len(askers)) / hit_seconds
-    what = f"The history's share of a hit's CPU time, with {TENANTS} tenants and tags"
-    return [what, f"{share:.1%}", f"≤ 5%, {verdict(share <= 0.05)}"]
+        return (time.process_time() - began) / (20 * len(askers)) / hit_seconds
 
 
-def idle_row() -> list[str]:
+def idle() -> float:
+    """Commands a second that an idle gateway sends Redis."""
     with ExitStack() as stack:
         redis = stack.enter_context(Server(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         upstream = stack.enter_context(load.instant_upstream())
@@ -177,11 +153,10 @@ def idle_row() -> list[str]:
         time.sleep(4)
         before = redis.client.info("stats")["total_commands_processed"]
         time.sleep(IDLE_SECONDS)
-        rate = (redis.client.info("stats")["total_commands_processed"] - before - 1) / IDLE_SECONDS
-    return ["Commands a second that an idle gateway sends Redis", f"{rate:.1f}", f"≤ 1, {verdict(rate <= 1)}"]
+        return (redis.client.info("stats")["total_commands_processed"] - before - 1) / IDLE_SECONDS
 
 
-def erasure_row() -> list[str]:
+def erasure() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         with open_store(folder) as store:
             for start in range(0, ERASURE_ENTRIES, 1000):
@@ -192,69 +167,75 @@ def erasure_row() -> list[str]:
         with open_store(folder) as store:
             before, began = psutil.Process().io_counters().write_chars, time.perf_counter()
             (count,) = store.purge(Selector(tenant="b")).values()
-            seconds, written = (
-                time.perf_counter() - began,
-                psutil.Process().io_counters().write_chars - before,
-            )
-    what = f"Erasing {count} scattered entries of a {size / 1e6:.0f} MB store"
-    return [what, f"{seconds * 1000:.0f} ms, {written / 1e6:.1f} MB written", ""]
+            seconds = time.perf_counter() - began
+            written = psutil.Process().io_counters().write_chars - before
+    return {"count": count, "size": size, "seconds": seconds, "written": written}
 
 
-def conversation_row() -> list[str]:
+def conversation() -> float:
+    """The disk space of an agent's 200 turns, over their 0.5 MB of text."""
     with tempfile.TemporaryDirectory() as folder, open_store(folder) as store:
         for number, request in enumerate(turns(200)):
             store.backing.put(entry(f"k{number}", bytes(1500), request=request))
-        ratio = sum(path.stat().st_size for path in Path(folder).iterdir()) / 500_000
-    what = "Disk for an agent's 200 turns, over their 0.5 MB of text"
-    return [what, f"{ratio:.1f} ×", f"≤ 15 ×, {verdict(ratio <= 15)}"]
-
-
-def costs() -> str:
-    return table(["", "Measured", "Target"], [history_row(), idle_row(), erasure_row(), conversation_row()])
-
-
-def faults() -> str:
-    return table(["Two gateways, one request at a time", "Measured", "Target"], fault_rows())
+        return sum(path.stat().st_size for path in Path(folder).iterdir()) / 500_000
 
 
 def paired_ratio(figures: dict[Setup, list[float]], ours: Setup, baseline: Setup) -> float:
     return median(one / other for one, other in zip(figures[ours], figures[baseline], strict=True))
 
 
-def hits() -> str:
+def hits() -> dict[str, float]:
+    """Redis's latency over SQLite's in each mode, and each store's encrypted rate over its plain one."""
     latencies, rates = measure()
+    for unit, figures in (("µs", latencies), ("hits a second", rates)):
+        for (store, mode), rounds in figures.items():
+            print(f"{store}, {mode}: {median(rounds):,.0f} {unit}")
+    found = {mode: paired_ratio(latencies, ("Redis", mode), ("SQLite", mode)) for mode in (HOT, COLD)}
+    return found | {store: paired_ratio(rates, (store, ENCRYPTED), (store, COLD)) for store in STORES}
 
-    def latency_row(name: str, mode: str, most: float | None) -> list[str]:
-        ratio = paired_ratio(latencies, ("Redis", mode), ("SQLite", mode))
-        redis, sqlite = (median(latencies[store, mode]) for store in ("Redis", "SQLite"))
-        target = f"≤ {most} ×, {verdict(ratio <= most)}" if most else ""
-        return [name, f"{redis:.0f} µs", f"SQLite, {sqlite:.0f} µs", f"{ratio:.2f} ×", target]
 
-    def rate_row(store: str) -> list[str]:
-        ratio = paired_ratio(rates, (store, ENCRYPTED), (store, COLD))
-        encrypted, plain = (median(rates[store, mode]) for mode in (ENCRYPTED, COLD))
-        figures = [f"{encrypted:,.0f} hits/s", f"not encrypted, {plain:,.0f} hits/s", f"{ratio:.2f} ×"]
-        return [f"Encrypted {store}, memory tier off", *figures, f"≥ 0.85 ×, {verdict(ratio >= 0.85)}"]
-
-    rows = [
-        latency_row("Hot hit on Redis, memory tier on", HOT, 1.08),
-        latency_row("Cold read from Redis, memory tier off", COLD, None),
-        *map(rate_row, STORES),
-    ]
-    method = (
-        f"Each gateway holds {ENTRIES} answers to 1 KB chat requests, which wrk asks for at random; the "
-        "upstream confirms that none missed. The gateways share one core, and wrk and Redis another, on "
-        "loopback, so a cold read over a network adds its round trip. Latency is the median on one "
-        f"connection; hits per second are on {load.CONNECTIONS}. Figures are medians of {ROUNDS} "
-        "interleaved one-second rounds, and ratios are taken within a round."
+def report(found: dict) -> str:
+    ratios, outage, erased = found["hits"], found["faults"], found["erasure"]
+    delay, resumed = (
+        max(outage[f"{how}, {what}"] for how in ("frozen", "down")) for what in ("delay", "resumed")
     )
-    figures = table(["", "Measured", "Beside", "Ratio", "Target"], rows)
-    return f"{figures}\n\n{method}"
+    at_most("A hot hit's latency on Redis ÷ on SQLite", ratios[HOT], 1.08)
+    for store in STORES:
+        at_least(f"Hits on {store}, encrypted ÷ plain", ratios[store], 0.85)
+    at_most("Milliseconds until a purge reaches another gateway", outage["purge"], 1000, ".0f")
+    at_most("Milliseconds added to a request while Redis is frozen or down", delay, 50)
+    at_most("Seconds until hits resume", resumed, 5)
+    at_most("The history's share of a hit's CPU time", found["history"], 0.05, ".1%")
+    at_most("Commands a second from an idle gateway to Redis", found["idle"], 1)
+    at_most("Disk for an agent's turns ÷ their text", found["conversation"], 15)
+    rows = [
+        (
+            "A hit's latency on Redis against SQLite, memory tier on / off",
+            f"{ratios[HOT]:.2f} × / {ratios[COLD]:.2f} ×",
+        ),
+        (
+            "Hits a second encrypted against plain, SQLite / Redis, memory tier off",
+            f"{ratios['SQLite']:.2f} × / {ratios['Redis']:.2f} ×",
+        ),
+        ("A purge reaches another gateway, slowest of 10", f"{outage['purge']:.0f} ms"),
+        (f"Redis frozen or down: mean delay added to {FAULT_REQUESTS} requests, at worst", f"{delay:.1f} ms"),
+        ("Hits resume after its return, at worst", f"{resumed:.2f} s"),
+        ("Commands a second from an idle gateway to Redis", f"{found['idle']:.1f}"),
+        (f"The history's share of a hit's CPU time, {TENANTS} tenants and tags", f"{found['history']:.1%}"),
+        (
+            f"Erasing {erased['count']} scattered entries of a {erased['size'] / 1e6:.0f} MB store",
+            f"{erased['seconds'] * 1000:.0f} ms",
+        ),
+        ("Disk for an agent's 200 turns against their text", f"{found['conversation']:.1f} ×"),
+    ]
+    return f"""
+{table(("", "Measured"), rows)}
+
+In the first two rows, wrk asks at random for {ENTRIES} stored 1 KB requests, and ratios are medians of {ROUNDS} interleaved one-second rounds.
+Redis is on loopback, so a network adds its round trip to each read that misses the memory tier.
+"""
 
 
 def main() -> None:
-    parts = {"hits": hits, "faults": faults, "costs": costs}
-    if chosen := sys.argv[1:]:
-        print(*(parts[name]() for name in chosen), sep="\n\n")
-    else:
-        write_section("stores", "Redis and encryption", "\n\n".join(part() for part in parts.values()))
+    parts = {part.__name__: part for part in (history, hits, faults, idle, erasure, conversation)}
+    run_in_parts("stores", "Redis and encryption", parts, report)

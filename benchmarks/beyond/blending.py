@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.engine.common import MODEL, THREADS, best_of, passage, seconds_of
-from benchmarks.report import table, verdict
+from benchmarks.report import at_least, check, table
 from rehit.core.entry import Scope
 from rehit.engine import Engine
 from rehit.engine.pages.index import common_length
@@ -88,7 +88,7 @@ def _title(share: float) -> str:
     return f"{share:.0%} recomputed"
 
 
-def markdown() -> str:
+def measure() -> dict:
     answers: dict[str, list[Answer]] = defaultdict(list)
     with Engine(MODEL, threads=THREADS) as engine:
         questions = list(_questions(engine._runtime.vocabulary.encode))
@@ -100,23 +100,24 @@ def markdown() -> str:
     rows = []
     for title, given in answers.items():
         right, same, kl = zip(*given, strict=True)
-        rows.append((title, len(given), sum(right), sum(same), f"{np.mean(kl):.2g}"))
+        rows.append((title, len(given), sum(right), sum(same), float(np.mean(kl))))
     pairs = zip(answers[_FULL], answers[_title(RECOMPUTE)], strict=True)
     kept = np.mean([blended.is_right for full, blended in pairs if full.is_right])
-    sooner, is_equal = seconds["full"] / seconds["blended"], all(each.is_same for each in answers[_title(1)])
-    speed = f"{sooner:.2f} × ({seconds['blended']:.2f} s against {seconds['full']:.2f} s)"
-    targets = [
-        ("First token sooner", speed, f"2.2 ×, {verdict(sooner >= 2.2)}"),
-        ("Full prefill's right answers that it also gives", f"{kept:.0%}", f"90%, {verdict(kept >= 0.9)}"),
-        ("With everything recomputed", "equal" if is_equal else "different", f"equal, {verdict(is_equal)}"),
+    return seconds | {"answers": rows, "kept": kept}
+
+
+def report(found: dict) -> str:
+    _, *blended, (_, count, _, same, _) = found["answers"]
+    at_least("Blending's first token, times sooner", found["full"] / found["blended"], 2.2)
+    at_least("Full prefill's right answers that blending gives too", found["kept"], 0.9, ".0%")
+    check("Answers as full prefill's, with everything recomputed", f"{same} of {count}", "all", same == count)
+    rows = [
+        (title, f"{right}/{count}", f"{same}/{count}", f"{kl:.2g}")
+        for title, count, right, same, kl in blended
     ]
     return f"""
-{table((f"Blending, {_title(RECOMPUTE)}", "Figure", "Target"), targets)}
+**Blending.** Over four shuffled cached chunks of about {_CHUNK_TOKENS} tokens, with {_title(RECOMPUTE)}, the first token takes {found["blended"]:.2f} s
+against a full prefill's {found["full"]:.2f} s. Each question asks for a number in one chunk, so KL says more than right answers do.
 
-{table(("", "Questions", "Right", "Every token as full prefill's", "Mean KL"), rows)}
-
-{MODEL} runs on the numba back end, over {_SETS} sets of four cached chunks of about {_CHUNK_TOKENS} tokens, each
-in a shuffled order. Each chunk hides one number, and each question asks for one. That needs no attention from one chunk to
-another, so right answers say little about what recomputing restores. KL does: it is from full prefill's distribution, at each
-of the {_ANSWER_TOKENS} tokens of its greedy answer. Times are the best of three.
+{table(("", "Right", "Same as full prefill", "Mean KL"), rows)}
 """

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.engine.common import THREADS, best_of, passage, seconds_of
-from benchmarks.report import table, verdict
+from benchmarks.report import at_least, at_most, table
 from rehit.core.entry import Scope, Selector
 from rehit.engine.options import EngineOptions
 from rehit.engine.pages.table import Origin, PageTable
@@ -79,52 +79,37 @@ def _trial(offload: str, mbits: int) -> Trial:
         )
 
 
-def _target_rows(plain: Trial, mixed: Trial) -> list[tuple[str, str, str]]:
-    size, rate = mixed.stored_bytes / plain.stored_bytes, plain.restore_seconds / mixed.restore_seconds
+def _gap(first: Any, second: Any) -> float:
+    return float(abs(first - second).max())
+
+
+def measure() -> dict:
+    trials = [(_trial("kv", mbits), _trial("hybrid", mbits)) for mbits in LINKS_MBITS]
     truth = true_logits(load_truth(GPT2), *_text())
+    return {
+        "links": [
+            (plain.restore_seconds, mixed.restore_seconds, mixed.stored_bytes / plain.stored_bytes)
+            for plain, mixed in trials
+        ],
+        "prefill": min(plain.prefill_seconds for plain, _ in trials),
+        "rebuilt_gap": _gap(trials[0][1].restored_logits, trials[0][1].computed_logits),
+        "true_gaps": [_gap(trial.restored_logits, truth) for trial in trials[0]],
+    }
 
-    def gap(first: Any, second: Any) -> str:
-        return f"{abs(first - second).max():.2g}"
 
-    is_same = np.array_equal(mixed.restored_logits, mixed.computed_logits)
-    return [
-        ("Bytes over plain KV's", f"{size:.2f} ×", f"half, {verdict(size <= 0.5)}"),
-        ("Restore rate over plain KV's", f"{rate:.2f} ×", f"1.8 ×, {verdict(rate >= 1.8)}"),
-        (
-            "Largest gap in logits: rebuilt pages against those first computed",
-            gap(mixed.restored_logits, mixed.computed_logits),
-            f"the same, {verdict(is_same)}",
-        ),
-        ("Largest gap in logits: against plain KV", gap(mixed.restored_logits, plain.restored_logits), ""),
-        (
-            "Largest gap from transformers in fp32: plain KV, hybrid",
-            f"{gap(plain.restored_logits, truth)}, {gap(mixed.restored_logits, truth)}",
-            "",
-        ),
+def report(found: dict) -> str:
+    plain_seconds, mixed_seconds, size = found["links"][0]
+    at_most("Hybrid offload's bytes ÷ plain KV's", size, 0.5)
+    at_least("Hybrid offload's restore rate ÷ plain KV's", plain_seconds / mixed_seconds, 1.8)
+    at_most("Gap in logits between rebuilt pages and those first computed", found["rebuilt_gap"], 0)
+    rows = [
+        (f"{mbits:,}", f"{plain:.2f} s", f"{mixed:.2f} s", f"{size:.2f} ×")
+        for mbits, (plain, mixed, size) in zip(LINKS_MBITS, found["links"], strict=True)
     ]
-
-
-def markdown() -> str:
-    trials = {mbits: (_trial("kv", mbits), _trial("hybrid", mbits)) for mbits in LINKS_MBITS}
-    links = [
-        (
-            f"{mbits:,} Mbit/s",
-            f"{plain.restore_seconds:.2f} s",
-            f"{mixed.restore_seconds:.2f} s",
-            f"{plain.restore_seconds / mixed.restore_seconds:.2f} ×",
-            f"{mixed.stored_bytes / plain.stored_bytes:.2f} ×",
-        )
-        for mbits, (plain, mixed) in trials.items()
-    ]
-    prefill_seconds = min(plain.prefill_seconds for plain, _ in trials.values())
+    plain_gap, mixed_gap = found["true_gaps"]
     return f"""
-{table((f"Hybrid offload at {LINKS_MBITS[0]} Mbit/s", "Figure", "Target"), _target_rows(*trials[LINKS_MBITS[0]]))}
+**Hybrid offload.** {_RESTORED} tokens of GPT-2 are restored from a throttled store; computing them again takes {found["prefill"]:.2f} s.
+Logits differ from transformers' in fp32 by at most {mixed_gap:.2g}, against {plain_gap:.2g} with plain KV. Times are the best of three.
 
-{table(("Link", "Plain KV", "Hybrid", "Restore rate", "Bytes"), links)}
-
-{_RESTORED} tokens of {GPT2} come back from a memory store whose reads are throttled, in the mix that the
-engine's own profile chose for that link. Each time is the best of three, and runs until the pages are in the pool.
-Computing those tokens again takes {prefill_seconds:.2f} s, so a slower restore than that is a loss.
-Logits are compared at each of the next {_SCORED} tokens. They are not identical to plain KV's, since layer inputs are
-rounded to 16 bits before keys and values are made of them.
+{table(("Mbit/s", "Plain KV", "Hybrid", "Hybrid's bytes"), rows)}
 """

@@ -1,7 +1,7 @@
 """Whether a sharded engine gives one process's tokens, with each rank holding only its share."""
 
 from benchmarks.engine.common import MODEL, THREADS, passage
-from benchmarks.report import table, verdict
+from benchmarks.report import at_most, check
 from rehit.engine import Engine
 
 LAYOUTS = {"tensor_parallel": 3, "pipeline_parallel": 2}
@@ -15,18 +15,21 @@ def _generate(**layout: int) -> tuple[list[list[int]], int]:
         return [output.token_ids for output in outputs], (backend.own if layout else backend).memory.nbytes
 
 
-def markdown() -> str:
-    (truth, whole_bytes), rows = _generate(), []
+def measure() -> dict:
+    (truth, whole_bytes), same, shares = _generate(), [], []
     for name, ways in LAYOUTS.items():
         token_ids, rank_bytes = _generate(**{name: ways})
-        is_same, share = token_ids == truth, rank_bytes * ways / whole_bytes
-        sameness, layout = "the same" if is_same else "different", f"`{name}={ways}`"
-        rows += [
-            (f"{layout}: tokens against one process", sameness, f"the same, {verdict(is_same)}"),
-            (f"{layout}: a rank's KV over its share", f"{share:.2f} ×", f"≤ 1.1 ×, {verdict(share <= 1.1)}"),
-        ]
-    return f"""
-{table(("Sharding", "Figure", "Target"), rows)}
+        same.append(token_ids == truth)
+        shares.append(rank_bytes * ways / whole_bytes)
+    return {"is_same": all(same), "share": max(shares)}
 
-{MODEL} runs in real processes over Gloo on loopback, for 16 greedy tokens after each of two prompts.
+
+def report(found: dict) -> str:
+    tokens = "the same" if found["is_same"] else "different"
+    check("Sharded tokens against one process's", tokens, "the same", found["is_same"])
+    at_most("A rank's KV ÷ its share", found["share"], 1.1)
+    layouts = " or ".join(f"`{name}={ways}`" for name, ways in LAYOUTS.items())
+    return f"""
+**Sharding.** With {layouts}, {MODEL.partition("/")[2]} gives {tokens} greedy tokens
+as in one process, and each rank holds {found["share"]:.2f} × its share of the KV cache.
 """

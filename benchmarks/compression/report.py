@@ -1,23 +1,22 @@
-"""The study's figures, each target beside its own."""
+"""The study's main figures for the page, and its targets and full table for the terminal."""
 
 from statistics import fmean, stdev
 from typing import Any
 
 from benchmarks.compression import study as s
 from benchmarks.compression.study import KEEP, TIGHT, Study, key_of
-from benchmarks.report import ROOT, table, verdict, write_section
-from rehit.core.units import format_size
+from benchmarks.report import ROOT, check, table, write_section
 from rehit.kv.evaluation.plot import save_plot
 from rehit.kv.evaluation.quality import PassageResult
-from rehit.kv.evaluation.speed import NEW_TOKENS, Speed
+from rehit.kv.evaluation.speed import Speed
 from rehit.kv.evaluation.summary import HEADER, Row, Tally, summarise
-from rehit.kv.evaluation.tasks import CODE_CONTINUATION, FACTS_PER_CONTEXT, PROSE_CONTINUATION
+from rehit.kv.evaluation.tasks import FACTS_PER_CONTEXT, PROSE_CONTINUATION
 from rehit.kv.planning import VALUE_BYTES
 
 _BITS = 8 * VALUE_BYTES[s.DTYPE]
 
 PassageResults = list[dict[str, PassageResult]]
-Target = tuple[str, str, str, str]
+Target = tuple[str, str, str, bool]  # what, the goal, the figure, and whether it is met
 
 
 def write_report(study: Study) -> None:
@@ -34,56 +33,63 @@ def write_report(study: Study) -> None:
     save_plot(list(rows.values()), f"SmolLM2-135M-Instruct, contexts of {s.TOKENS:,} tokens", picture)
 
     peer_rows, peer_target = _beside_kvpress(prose, study.peer_quality(), study.peer_speeds())
-    targets = [
+    anchors, engine = study.anchors(), study.engine()
+    print(table(HEADER, (row.cells() for row in rows.values())))
+    print(
+        f"Dropping tokens at random gives a KL of {_mean_kl(controls, 'random'):.4f} at a keep of {KEEP}, "
+        f"and {_mean_kl(controls, 'random, as stopwords'):.4f} at the size that stopwords reaches."
+    )
+    for what, goal, figure, is_met in (
         *_budget_targets(rows, prose),
-        _anchor_target(study.anchors()),
+        _anchor_target(anchors),
         _aqua_target(rows, controls),
         *_recall_targets(rows),
         peer_target,
-        _engine_target(study.engine()),
-    ]
-    stop_words = rows[key_of("stopwords", KEEP)]
+        _engine_target(engine),
+    ):
+        check(what, figure, goal, is_met)
+    cells = [dict(zip(HEADER, row.cells(), strict=True)) for row in rows.values() if row.keep in (None, KEEP)]
+    losses = [fmean(each[name] for each in anchors) for name in ("anchors", "streaming")]
+    gains = {length: sides["pruned"] / sides["whole"] for length, sides in engine.items()}
     write_section(
-        "compression",
-        "KV compression",
-        f"""
-{table(("", "Target", "Measured", ""), targets)}
+        "compression", "KV compression", _page(cells, peer_rows, versions["kvpress"], losses, gains)
+    )
 
-{table(HEADER, (row.cells() for row in rows.values()))}
+
+def _page(
+    cells: list[dict[str, str]],
+    peer_rows: list[list[str]],
+    kvpress: str,
+    losses: list[float],
+    gains: dict[str, float],
+) -> str:
+    shown = (
+        "Method",
+        "Bytes a token",
+        "KL",
+        "Facts, question seen",
+        "Facts, asked later",
+        "Code loss",
+        "Prefill, s",
+        "Tokens/s",
+    )
+    throughput = " and ".join(f"{gain:.2f} with answers of {length} tokens" for length, gain in gains.items())
+    return f"""
+{table(shown, ([row[name] for name in shown] for row in cells))}
 
 ![Facts found, KL and loss on code against memory, for each method](images/compression.png)
 
-Dropping tokens at random, the sinks and the last 32 aside, gives a KL of {_mean_kl(controls, "random"):.4f} at
-a keep of {KEEP}, and {_mean_kl(controls, "random, as stopwords"):.4f} at the size that `stopwords` reaches
-({stop_words.bytes_per_token / rows["full"].bytes_per_token:.0%}).
-`aqua` also holds {format_size(rows["aqua"].shared_bytes)} of predictors, once for all sequences.
+SmolLM2-135M-Instruct runs in {s.DTYPE} on {s.NUM_PROSE} contexts of {s.TOKENS:,} tokens, each hiding {FACTS_PER_CONTEXT} five-digit facts. Methods that select keep {KEEP:.0%};
+in 16 bits they and the full cache take half these bytes. KL is from the full cache, over the next {PROSE_CONTINUATION} tokens. Code loss is on {s.NUM_CODE} modules
+of the standard library. Two or three facts, or a tenth of a KL, are within the noise, and each speed is one run.
 
-Beside kvpress {versions["kvpress"]} (on transformers {versions["transformers"]}) at a keep of {KEEP}. Each cell is rehit / kvpress.
+{table(("rehit/kvpress", "KL", "Prefill, s", "Tokens/s"), peer_rows)}
 
-{table(("Method", "Bytes a token", "KL", "Facts, asked later", "Prefill, s", "Tokens/s"), peer_rows)}
+Beside kvpress {kvpress}, both run on only the first {s.NUM_PEER} contexts, with the better of two timings, so figures differ from those above.
 
-**Method.** SmolLM2-135M-Instruct in {s.DTYPE}, on contexts of {s.TOKENS:,} tokens. In 16 bits, the full cache and
-the methods that only select take half of these bytes, and the quantisers a little less. The samples are small: a
-difference of two or three facts, or of a tenth of a KL, is within the noise.
-
-- Prose: {s.NUM_PROSE} contexts from Python's language reference, each with {FACTS_PER_CONTEXT} five-digit facts at
-  even depths. A fact is found if greedy decoding gives every digit. "Seen" compresses the question with the
-  context (for `kvzip`, one question a context); "later" asks it of the compressed context. KL, from the full
-  cache in nats, and perplexity are over the next {PROSE_CONTINUATION} tokens.
-- Code: {s.NUM_CODE} modules of the standard library ({s.NUM_ANCHOR_FILES} for the fine-tuned anchors), with the loss over the
-  next {CODE_CONTINUATION} tokens. A line counts if all of it follows from its first token. ± is a standard error over contexts.
-- The predictors were fitted on {s.CALIBRATION_TOKENS:,} tokens, and the anchors trained for {s.TRAINING_STEPS} steps of
-  {s.TRAINING_TOKENS} tokens, all from other text than is measured. The anchors learn to match the uncompressed
-  model, so they gain nothing from fitting the library's style.
-- Speed: one prefill with its compression, then {NEW_TOKENS} tokens; one run in the large table, and the better of
-  two alternating runs beside kvpress. On a machine with other work, single runs differ by up to twice.
-- kvpress runs with its defaults, on the first {s.NUM_PEER} prose contexts. Its counterparts are `StreamingLLMPress`,
-  `ObservedAttentionPress`, `SnapKVPress`, `MergingPress` over SnapKV, and `KVzipPress`, which masks and frees nothing.
-  The verdict allows it 5% of KL and of time, as noise.
-- Engine: prompts of {s.ENGINE_PROMPT:,} tokens sent at once to a pool of {s.ENGINE_POOL}, which holds one of them whole, with
-  `snapkv` keeping {TIGHT}. The rate counts generated tokens over the whole time, prefill included.
-""",
-    )
+On {s.NUM_ANCHOR_FILES} modules, fine-tuned anchors have a loss of {losses[0]:.3f}, against StreamingLLM's {losses[1]:.3f} at equal bytes. In an engine whose pool holds one
+{s.ENGINE_PROMPT:,}-token prompt, `snapkv` keeping {TIGHT:.0%} multiplies throughput by {throughput}.
+"""
 
 
 def _mean_kl(outcomes: PassageResults, key: str) -> float:
@@ -95,7 +101,6 @@ def _gap(differences: list[float], digits: int) -> str:
 
 
 def _budget_targets(rows: dict[str, Row], prose: PassageResults) -> list[Target]:
-    """No worse means as many facts and no higher KL."""
     full, targets = rows["full"], []
     for method, name, goal in [
         ("xkv", "XKV", "≥ 61.6% less memory, ≥ 90% of the full cache's facts"),
@@ -107,19 +112,19 @@ def _budget_targets(rows: dict[str, Row], prose: PassageResults) -> list[Target]
         finds_enough = row.facts_seen.right >= 0.9 * full.facts_seen.right
         met = saved >= 0.616 and finds_enough if method == "xkv" else 0.3 <= saved <= 0.7
         figure = f"{saved:.0%} less; {row.facts_seen} facts, question seen (full cache {full.facts_seen})"
-        targets.append((name, goal, figure, verdict(met)))
+        targets.append((name, goal, figure, met))
         gap = _gap([each[key].kl - each[plain].kl for each in prose], 4)
         facts = f"{row.facts_seen.right} facts against {uniform.facts_seen.right}"
         targets.append(
             (
-                "",
-                "No worse than a uniform budget: facts",
+                f"{name}, facts",
+                "no worse than a uniform budget",
                 facts,
-                verdict(row.facts_seen >= uniform.facts_seen),
+                row.facts_seen >= uniform.facts_seen,
             )
         )
         figure = f"{row.kl:.4f} against {uniform.kl:.4f} ({gap})"
-        targets.append(("", "The same: KL", figure, verdict(row.kl <= uniform.kl)))
+        targets.append((f"{name}, KL", "no worse than a uniform budget", figure, row.kl <= uniform.kl))
     return targets
 
 
@@ -132,7 +137,7 @@ def _anchor_target(files: list[dict[str, float]]) -> Target:
         "Anchors, fine-tuned",
         "≥ 70% less on code, lower loss than StreamingLLM at equal bytes",
         f"{1 - share:.0%} less; loss {anchors:.3f} against {streaming:.3f} ({gap}; full cache {full:.3f})",
-        verdict(share <= 0.3 and anchors < streaming),
+        share <= 0.3 and anchors < streaming,
     )
 
 
@@ -147,7 +152,7 @@ def _aqua_target(rows: dict[str, Row], controls: PassageResults) -> Target:
         "At 2–2.5 bits, under half the KL of plain quantisation",
         f"KL {aqua.kl:.4f} at 2.3 bits ({bits:.1f} with the exact tokens), against {plain:.4f} for the same "
         f"rounding without prediction, and {_mean_kl(controls, 'int2'):.4f} for KIVI's 2 bits ({int2_bits:.1f} in all)",
-        verdict(aqua.kl < plain / 2),
+        aqua.kl < plain / 2,
     )
 
 
@@ -164,14 +169,14 @@ def _recall_targets(rows: dict[str, Row]) -> list[Target]:
             "KVzip",
             "Keeping 30%, question asked later: ≥ 80% of the facts",
             f"{kvzip.facts_later} (full cache {full.facts_later}, SnapKV {snapkv.facts_later})",
-            verdict(kvzip.facts_later.right >= 0.8 * full.facts_later.right),
+            kvzip.facts_later.right >= 0.8 * full.facts_later.right,
         ),
         (
             "Best combination",
             "≥ 8 × smaller than 16 bits, ≥ 90% of the full cache's facts",
             f"`{best.method}` keeping {best.keep}: {shrinkage(best):.1f} × smaller, "
             f"{best.facts_later} asked later",
-            verdict(shrinkage(best) >= 8 and best.facts_later.right >= 0.9 * full.facts_later.right),
+            shrinkage(best) >= 8 and best.facts_later.right >= 0.9 * full.facts_later.right,
         ),
     ]
 
@@ -187,14 +192,11 @@ def _beside_kvpress(
         facts = [Tally.of(outcome.found_later for outcome in side) for side in sides]
         prefill = [min(run[0] for run in runs[method][side]) for side in ("rehit", "kvpress")]
         rate = [max(run[1] for run in runs[method][side]) for side in ("rehit", "kvpress")]
-        figures = zip(
-            (size, kl, [tally.right for tally in facts], prefill, rate),
-            (",.0f", ".4f", "d", ".2f", ".0f"),
-            strict=True,
+        print(
+            f"{method}, rehit and kvpress: {size} bytes a token; {facts[0]} and {facts[1]} facts, asked later"
         )
-        cells = [f"{ours:{style}} / {theirs:{style}}" for (ours, theirs), style in figures]
-        cells[2] += f" of {facts[0].tried}"
-        lines.append([method, *cells])
+        figures = (("{:.4f}/{:.4f}", kl), ("{:.2f}/{:.2f}", prefill), ("{:.0f}/{:.0f}", rate))
+        lines.append([method, *(form.format(*pair) for form, pair in figures)])
         lags = {
             "KL": kl[0] > 1.05 * kl[1],
             "facts": facts[0] < facts[1],
@@ -207,9 +209,9 @@ def _beside_kvpress(
     )
     theirs = Tally.of(each["snapkv"].found_seen for each in peer)
     behind += ["snapkv's facts, question seen"] * (ours < theirs)
-    summary = f"Behind on {', '.join(behind)}" if behind else "Level or ahead in every cell below"
+    summary = f"Behind on {', '.join(behind)}" if behind else "Level or ahead in every figure"
     figure = f"{summary}. With the question seen, SnapKV finds {ours} facts against {theirs}"
-    return lines, ("Beside kvpress", "Its quality or better, and no slower", figure, verdict(not behind))
+    return lines, ("Beside kvpress", "Its quality or better, and no slower", figure, not behind)
 
 
 def _engine_target(rates: dict[str, dict[str, float]]) -> Target:
@@ -224,5 +226,5 @@ def _engine_target(rates: dict[str, dict[str, float]]) -> Target:
         "Engine, small pool",
         "≥ 2 × the throughput on long prompts, pruning on",
         "; ".join(figures),
-        verdict(met),
+        met,
     )

@@ -136,15 +136,15 @@ def first_token() -> dict[str, float]:
 
 
 def uncached() -> dict[str, float]:
-    """300 tokens, and the same again with each computed from the whole text."""
+    """100 tokens, and the same again with each computed from the whole text."""
     with _engine() as engine:
         text = passage(8)
 
         def recompute() -> None:
-            for _ in range(300):
+            for _ in range(100):
                 text.extend(engine.generate(text, 1, ignore_eos=True, tenant=next(_tenants)).token_ids)
 
         return {
-            "with": seconds_of(engine.generate, text, 300, ignore_eos=True),
+            "with": seconds_of(engine.generate, text, 100, ignore_eos=True),
             "without": seconds_of(recompute),
         }

@@ -17,7 +17,7 @@ import uvloop
 
 from benchmarks import load
 from benchmarks.gateway import rivals
-from benchmarks.gateway.meter import KEYS, ROUNDS, Results
+from benchmarks.gateway.meter import KEYS, ROUNDS
 from benchmarks.gateway.upstream import CHUNKS, DIMENSIONS, INPUTS
 from benchmarks.load import Server
 from benchmarks.report import ROOT
@@ -28,32 +28,32 @@ MEMORY_TIER = "8MB"  # full well before the first reading
 FEW, MANY = 20_000, 200_000
 
 
-def streams(results: Results) -> None:
+def streams() -> dict[str, float]:
     with (
         _scripted_upstream() as upstream,
         load.rehit(upstream.url, *KEYS) as rehit,
         rivals.nginx_relay(upstream.url) as nginx,
     ):
-        ours, theirs = (uvloop.run(_chunks_per_cpu_second(server)) for server in (rehit, nginx))
-    results.rates(f"Chunks relayed for each CPU second, {STREAMS:,} streams", ours, "nginx", theirs, 0.3)
+        servers = {"rehit": rehit, "nginx": nginx}
+        return {name: uvloop.run(_chunks_per_cpu_second(server)) for name, server in servers.items()}
 
 
-def stalls(results: Results) -> None:
+def stalls() -> dict[str, list[float]]:
+    """For each large request, the medians of a hit's longest wait and of that request's own time."""
+    found = {}
     cases = {
         f"a {IMAGE_BYTES // 10**6} MB image": (load.CHAT, _image_request),
-        f"a float batch of {INPUTS:,} × {DIMENSIONS:,}": ("/v1/embeddings", _batch_request),
+        f"{INPUTS:,} embeddings of {DIMENSIONS:,} floats": ("/v1/embeddings", _batch_request),
     }
     with _scripted_upstream() as upstream, load.rehit(upstream.url, *KEYS) as rehit:
         for name, (path, make_body) in cases.items():
             tries = [_longest_wait(rehit, path, make_body()) for _ in range(ROUNDS)]
             print(name, *(f"{wait * 1000:.0f} of {own * 1000:.0f} ms" for wait, own in tries), sep="; ")
-            wait, own = map(statistics.median, zip(*tries, strict=True))
-            what = f"Longest wait of a hit while {name} passes"
-            results.at_most(f"{what}, against that request's time", wait / own, 0.1)
-            results.figures.append([what, f"{wait * 1000:.0f} ms", f"that request: {own * 1000:,.0f} ms"])
+            found[name] = [statistics.median(each) for each in zip(*tries, strict=True)]
+    return found
 
 
-def memory(results: Results) -> None:
+def memory() -> list[float]:
     resident = []
     with load.instant_upstream() as upstream, load.rehit(upstream.url, "--memory-size", MEMORY_TIER) as rehit:
         for count in (FEW, MANY - FEW):
@@ -62,9 +62,7 @@ def memory(results: Results) -> None:
             resident.append(rehit.resident_mb())
         if load.requests_seen(upstream) < MANY:
             raise RuntimeError("some of the distinct requests did not reach the upstream")
-    what = f"Resident memory after {MANY:,} distinct requests, keys and tags"
-    results.at_most(f"{what}, against {FEW:,}", resident[1] / resident[0], 1.2)
-    results.figures.append([what, f"{resident[1]:.0f} MB", f"after {FEW:,}: {resident[0]:.0f} MB"])
+    return resident
 
 
 def _scripted_upstream() -> AbstractContextManager[Server]:

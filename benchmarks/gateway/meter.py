@@ -1,33 +1,15 @@
-"""Runs loads, and collects the rows of the report."""
+"""Runs loads against a server, and keeps their figures."""
 
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from benchmarks import load
 from benchmarks.load import Load, Server
-from benchmarks.report import verdict
 
 ROUNDS, SECONDS = 3, 2
 KEYS = ("--client-keys", load.API_KEY, "--upstream-key", "sk-the-gateways-own")
-
-
-@dataclass
-class Results:
-    targets: list[list[str]] = field(default_factory=list)
-    figures: list[list[str]] = field(default_factory=list)
-
-    def at_least(self, what: str, ratio: float, goal: float) -> None:
-        self.targets.append([what, f"≥ {goal} ×", f"{ratio:.3g} ×", verdict(ratio >= goal)])
-
-    def at_most(self, what: str, ratio: float, goal: float) -> None:
-        self.targets.append([what, f"≤ {goal} ×", f"{ratio:.3g} ×", verdict(ratio <= goal)])
-
-    def rates(self, what: str, ours: float, peer: str, theirs: float, goal: float) -> None:
-        self.at_least(f"{what}, against {peer}", ours / theirs, goal)
-        self.figures.append([what, f"{ours:,.0f}", f"{peer}: {theirs:,.0f}"])
 
 
 class Meter:
@@ -58,6 +40,9 @@ class Meter:
 
     def median(self, name: str, figure: str = "per_second") -> float:
         return statistics.median(getattr(run, figure) for run in self.runs[name])
+
+    def rates(self) -> dict[str, float]:
+        return {name: self.median(name) for name in self.runs}
 
     def _note(self, name: str, run: Load, server: Server, cpu_before: float) -> None:
         self.runs[name].append(run)

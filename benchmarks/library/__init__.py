@@ -1,18 +1,17 @@
-"""The library: hits beside diskcache, joblib and LangChain, Proximity, and approximate reuse."""
+"""The library: hits beside diskcache, joblib and LangChain, cached retrieval, and approximate reuse."""
 
 from benchmarks.library import hits, questions, retrieval, reuse
-from benchmarks.report import write_section
+from benchmarks.report import run_in_parts
 
 
 def main() -> None:
-    parts = [hits.report()]
+    modules = {"hits": hits}
     if questions.SOURCE.exists():
-        parts += [
-            "### Retrieval\n",
-            retrieval.report(),
-            "### Approximate reuse of embeddings\n",
-            reuse.report(),
-        ]
+        modules |= {"retrieval": retrieval, "approximate": reuse}
     else:
-        parts.append(f"Retrieval and approximate reuse were not measured: they need {questions.SOURCE.name}.")
-    write_section("library", "The library", "\n".join(parts))
+        print(f"Retrieval and approximate reuse are left out: they need {questions.SOURCE}.")
+
+    def report(found: dict) -> str:
+        return "\n\n".join(module.report(found[name]).strip() for name, module in modules.items())
+
+    run_in_parts("library", "The library", {name: module.measure for name, module in modules.items()}, report)

@@ -8,16 +8,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.peers import peer_environment
-from benchmarks.report import table, verdict
+from benchmarks.report import at_least, at_most, table
 
-METHOD = """
-Each side runs in a process of its own, one after the other; a figure is the median of five passes.
-`memoize` cycles through 1,000 keys with a result of three small dicts, rehit and diskcache evicting by LRU.
-The peers' figures are for the plain function, since they look at nothing that a function captures or reads.
-A LangChain hit is a whole `invoke` of a stub chat model; with LangChain's own memory cache that takes {floor}.
-The embeddings have 384 dimensions. "From disk" has the memory tier off, and rehit's times include
-the writes that it defers.
-"""
+PEERS = ("diskcache", "joblib", "langchain-community", "langchain-classic", "httpx")
 
 
 def duration(seconds: float) -> str:
@@ -36,43 +29,49 @@ def import_seconds(python: Path | str, statement: str) -> float:
     return statistics.median(float(subprocess.check_output([python, "-c", source])) for _ in range(5))
 
 
-def at_most(name: str, ours: float, peer: str, theirs: float, limit: float | None) -> list[str]:
-    target = "" if limit is None else f"≤ {limit:g} ×: {verdict(ours <= limit * theirs)}"
-    return [name, duration(ours), f"{peer}, {duration(theirs)}", f"{ours / theirs:.2f} × its time", target]
-
-
-def faster(name: str, ours: float, peer: str, theirs: float, factor: float | None) -> list[str]:
-    target = "" if factor is None else f"≥ {factor:g} ×: {verdict(theirs >= factor * ours)}"
-    return [name, duration(ours), f"{peer}, {duration(theirs)}", f"{theirs / ours:.1f} × faster", target]
-
-
-def report() -> str:
-    python = (
-        peer_environment(
-            "library", "diskcache", "joblib", "langchain-community", "langchain-classic", "httpx"
-        )
-        / "python"
-    )
+def measure() -> dict[str, dict[str, float]]:
+    python = peer_environment("library", *PEERS) / "python"
     ours, peers = timings(sys.executable, "ours"), timings(python, "peers")
-    httpx = "`import httpx`", import_seconds(python, "import httpx")
-    diskcache, sqlite = ("diskcache", peers["memoize"]), ("SQLiteCache", peers["langchain"])
-    files = "CacheBackedEmbeddings", peers["embeddings"]
-    opening = import_seconds(sys.executable, "import rehit; rehit.Cache('memory')")
+    ours["import"] = import_seconds(sys.executable, "import rehit")
+    ours["open"] = import_seconds(sys.executable, "import rehit; rehit.Cache('memory')")
+    peers["import"] = import_seconds(python, "import httpx")
+    return {"ours": ours, "peers": peers}
+
+
+def report(found: dict[str, dict[str, float]]) -> str:
+    ours, peers = found["ours"], found["peers"]
+    at_most("memoize hit from memory ÷ diskcache", ours["memoize memory"] / peers["memoize"], 0.25)
+    at_most("The same with a helper and globals", ours["with_helper"] / peers["memoize"], 0.25)
+    at_most("memoize hit from disk ÷ diskcache", ours["memoize disk"] / peers["memoize"], 0.4)
+    for tier in ("memory", "disk"):
+        at_most(f"memoize hit from {tier} ÷ joblib", ours[f"memoize {tier}"] / peers["joblib"], 0.1)
+    at_least("SQLiteCache ÷ LangChain hit", peers["langchain"] / ours["langchain memory"], 2)
+    at_least(
+        "CacheBackedEmbeddings ÷ embeddings from disk", peers["embeddings"] / ours["embeddings disk"], 10
+    )
+    at_most("import rehit ÷ import httpx", ours["import"] / peers["import"], 2)
+    own, peer = ({name: duration(seconds) for name, seconds in side.items()} for side in (ours, peers))
     rows = [
-        at_most("`memoize` hit from memory", ours["memoize memory"], *diskcache, 0.25),
-        at_most("The same", ours["memoize memory"], "joblib", peers["joblib"], 0.1),
-        at_most("The same, with a helper that uses globals", ours["with_helper"], *diskcache, 0.25),
-        at_most("The same, reading an environment variable", ours["with_variable"], *diskcache, None),
-        at_most("The same, capturing an array of 100 MB", ours["with_array"], *diskcache, None),
-        at_most("`memoize` hit from disk", ours["memoize disk"], *diskcache, 0.4),
-        at_most("The same", ours["memoize disk"], "joblib", peers["joblib"], None),
-        faster("LangChain hit", ours["langchain memory"], *sqlite, 2),
-        faster("The same from disk", ours["langchain disk"], *sqlite, None),
-        faster("10,000 cached embeddings from disk, as an array", ours["embeddings disk"], *files, 10),
-        faster("The same from memory", ours["embeddings memory"], *files, None),
-        faster("From disk, as LangChain's lists of floats", ours["embeddings lists"], *files, None),
-        at_most("`import rehit`", import_seconds(sys.executable, "import rehit"), *httpx, 2),
-        at_most("The same, and opening a cache", opening, *httpx, None),
+        (
+            "`memoize` hit",
+            own["memoize memory"],
+            own["memoize disk"],
+            f"diskcache {peer['memoize']}; joblib {peer['joblib']}",
+        ),
+        ("With a helper that uses globals", own["with_helper"], "", ""),
+        ("Capturing a 100 MB array", own["with_array"], "", ""),
+        (
+            "LangChain hit, a whole `invoke`",
+            own["langchain memory"],
+            own["langchain disk"],
+            f"SQLiteCache {peer['langchain']}; InMemoryCache {peer['langchain memory']}",
+        ),
+        ("10,000 embeddings, as an array", own["embeddings memory"], own["embeddings disk"], ""),
+        ("As LangChain's lists", "", own["embeddings lists"], f"CacheBackedEmbeddings {peer['embeddings']}"),
     ]
-    method = METHOD.format(floor=duration(peers["langchain memory"]))
-    return table(["", "rehit", "Peer", "Ratio", "Target"], rows) + "\n" + method
+    return f"""
+{table(("", "From memory", "From disk", "Peers"), rows)}
+
+Times are medians of five passes, and include rehit's deferred writes. `memoize` cycles through 1,000 keys with a result of three small
+dicts. The embeddings have 384 dimensions. `import rehit` takes {own["import"]}, or {own["open"]} with opening a cache; `import httpx` takes {peer["import"]}.
+"""

@@ -13,27 +13,17 @@ import numpy as np
 
 import rehit
 from benchmarks.library import index_server, questions
-from benchmarks.report import table, verdict
+from benchmarks.report import check, table
 
 NUM_DOCUMENTS, NUM_QUERIES, ZIPF, K, FETCHED = 3000, 10_000, 0.8, 5, 40
 NUM_BARE_QUERIES = 2000  # an uncached search takes the same time whatever came before it
 
-METHOD = """
-The corpus is 3,000 banking77 questions, and 10,000 queries are drawn from the other 3,000 at Zipf 0.8,
-embedded by all-MiniLM-L6-v2. The cache starts cold, on disk. The index is usearch's HNSW graph on one
-thread. A search takes {server} through an HTTP server on the same machine, with JSON over a kept-alive httpx
-connection, and {local} in the same process. A reranking cache fetches 40 documents and orders them for each
-query. Times are medians of three runs, and recall is against an exact search. **{repeats:.1%} of the queries
-are exact repeats**, so the first row is what needs no approximation. The target, in front of the server, is
-59% less time at a recall of 0.95.
-"""
-
 SETTINGS = [
-    ("Exact repeats only (the default)", {}, False),
-    ("Flat, cosine 0.95", {"min_similarity": 0.95}, False),
-    ("LSH, cosine 0.95", {"min_similarity": 0.95, "index": "lsh"}, False),
-    ("Flat, cosine 0.85, reranked", {"min_similarity": 0.85}, True),
-    ("LSH, cosine 0.85, reranked", {"min_similarity": 0.85, "index": "lsh"}, True),
+    ("Exact (the default)", {}, False),
+    ("Flat, 0.95", {"min_similarity": 0.95}, False),
+    ("LSH, 0.95", {"min_similarity": 0.95, "index": "lsh"}, False),
+    ("Flat, 0.85, reranked", {"min_similarity": 0.85}, True),
+    ("LSH, 0.85, reranked", {"min_similarity": 0.85, "index": "lsh"}, True),
 ]
 
 
@@ -85,7 +75,7 @@ def run(find, documents, queries, options, reranks):
         return found, np.diff(counts, prepend=0) > 0, (time.perf_counter() - started) / len(queries)
 
 
-def measure(find, documents, queries, rounds):
+def compare(find, documents, queries, rounds):
     """A search's seconds and, for each setting, its outcome and the share of the time that it saves.
 
     Each round has an uncached run of its own, since a machine's speed drifts.
@@ -98,34 +88,44 @@ def measure(find, documents, queries, rounds):
     return statistics.median(bare), outcomes, 1 - np.median(shares, axis=0)
 
 
-def report(rounds: int = 3) -> str:
+def measure(rounds: int = 3) -> dict:
     vectors = questions.embedder()(questions.texts())
     documents, pool = vectors[:NUM_DOCUMENTS], vectors[NUM_DOCUMENTS:]
     picks = drawn(len(pool))
     queries, truth = list(pool[picks]), questions.nearest(pool, documents, K)[picks]
     is_first = np.isin(np.arange(len(picks)), np.unique(picks, return_index=True)[1])
     with served(documents) as find:
-        server_seconds, outcomes, server_saved = measure(find, documents, queries, rounds)
-    local_seconds, _, local_saved = measure(index_server.search_over(documents), documents, queries, rounds)
-    rows = []
+        server_seconds, outcomes, server_saved = compare(find, documents, queries, rounds)
+    local_seconds, _, local_saved = compare(index_server.search_over(documents), documents, queries, rounds)
+    settings = {}
     for number, (name, _, _) in enumerate(SETTINGS):
         found, searched, _ = outcomes[number]
         recalls, is_near = questions.recalls(found, truth), is_first & ~searched
-        near = f"{is_near.sum() / is_first.sum():.1%}"
-        near += f", at recall {statistics.mean(recalls[is_near]):.2f}" if is_near.any() else ""
-        saved = server_saved[number]
-        times = (
-            f"{saved:.0%}: {verdict(recalls.mean() >= 0.95 and saved >= 0.59)}",
-            f"{local_saved[number]:.0%}",
-        )
-        rows.append([name, f"{1 - searched.mean():.1%}", near, f"{recalls.mean():.3f}", *times])
-    header = [
-        "",
-        "Fewer searches",
-        "New questions served",
-        "Recall@5",
-        "Less time, server",
-        "Less time, in process",
-    ]
-    seconds = {"server": microseconds(server_seconds), "local": microseconds(local_seconds)}
-    return table(header, rows) + "\n" + METHOD.format(repeats=1 - is_first.mean(), **seconds)
+        if is_near.any():
+            print(
+                f"{name}: {is_near.sum() / is_first.sum():.1%} of new questions served, at recall {recalls[is_near].mean():.2f}"
+            )
+        settings[name] = [1 - searched.mean(), recalls.mean(), server_saved[number], local_saved[number]]
+    return {
+        "settings": settings,
+        "server": server_seconds,
+        "local": local_seconds,
+        "repeats": 1 - is_first.mean(),
+    }
+
+
+def report(found: dict) -> str:
+    rows = []
+    for name, (fewer, recall, server, local) in found["settings"].items():
+        measured, is_met = f"{server:.0%} less time at recall {recall:.3f}", server >= 0.59 and recall >= 0.95
+        check(f"Retrieval in front of a server, {name}", measured, "59% at 0.95", is_met)
+        rows.append((name, f"{fewer:.1%}", f"{recall:.3f}", f"{server:.0%}", f"{local:.0%}"))
+    return f"""
+### Retrieval
+
+{table(("Matching, least cosine", "Searches saved", f"Recall@{K}", "Time saved, server", "In process"), rows)}
+
+{NUM_QUERIES:,} queries are drawn at Zipf {ZIPF} from 3,000 banking77 questions, and search {NUM_DOCUMENTS:,} others by all-MiniLM-L6-v2 vectors.
+**{found["repeats"]:.1%} are exact repeats.** A usearch HNSW search takes {microseconds(found["server"])} through a local HTTP server and {microseconds(found["local"])} in process.
+The cache starts cold, on disk, and reranks among {FETCHED} documents. Times are medians of three runs.
+"""

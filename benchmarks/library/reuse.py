@@ -10,19 +10,13 @@ from benchmarks.report import table
 
 NUM_TEXTS, NUM_DOCUMENTS = 300, 3000
 
-METHOD = """
-300 texts are embedded first, and then their variants are. Recall@5 compares the five nearest of 3,000
-banking77 questions under the reused vector with those under the text's true vector, over the texts that
-were served without the model (all-MiniLM-L6-v2). The variants are made by the benchmark, from a fixed seed.
-"""
-
 
 def with_typo(text: str, rng: random.Random) -> str:
     at = rng.randrange(len(text) - 1)
     return text[:at] + text[at + 1] + text[at] + text[at + 2 :]
 
 
-def measure(match, originals, variants, documents):
+def reused(match, originals, variants, documents):
     exact, embedded = questions.embedder(), set()
 
     def model(texts):
@@ -40,19 +34,15 @@ def measure(match, originals, variants, documents):
                 served.append(text)
                 vectors.append(vector)
     if not served:
-        return ["0%", "", ""]
-    reused, true = np.stack(vectors), exact(served)
+        return ["0%", ""]
+    vectors, true = np.stack(vectors), exact(served)
     recall = questions.recalls(
-        questions.nearest(reused, documents), questions.nearest(true, documents)
+        questions.nearest(vectors, documents), questions.nearest(true, documents)
     ).mean()
-    return [
-        f"{len(served) / len(variants):.0%}",
-        f"{(reused * true).sum(axis=1).mean():.3f}",
-        f"{recall:.2f}",
-    ]
+    return [f"{len(served) / len(variants):.0%}", f"{recall:.2f}"]
 
 
-def report() -> str:
+def measure() -> list[list[str]]:
     rng, texts = random.Random(0), questions.texts()
     documents = questions.embedder()(texts[:NUM_DOCUMENTS])
     ended = [text for text in texts[NUM_DOCUMENTS:] if text[-1] in ".?!"]
@@ -63,11 +53,16 @@ def report() -> str:
         ("near-duplicate", "Other questions", others),
         ("sentences", "Two known questions joined", [" ".join(rng.sample(known, 2)) for _ in known]),
     ]
-    rows = [
-        [f"`{match}`", name, *measure(match, known, variants, documents)] for match, name, variants in cases
+    return [
+        [f"`{match}`", name, *reused(match, known, variants, documents)] for match, name, variants in cases
     ]
-    return (
-        table(["`match=`", "Variant", "Served", "Cosine to the true vector", "Recall@5"], rows)
-        + "\n"
-        + METHOD
-    )
+
+
+def report(rows: list[list[str]]) -> str:
+    return f"""
+### Approximate reuse of embeddings
+
+{table(("`match=`", "Variant", "Served", "Recall@5"), rows)}
+
+{NUM_TEXTS} of those questions are embedded, and then their variants. Recall compares a reused vector's neighbours with the true vector's.
+"""

@@ -9,19 +9,15 @@ from pathlib import Path
 import numpy as np
 import tritonclient.http as triton
 
-from benchmarks.report import table, verdict, write_section
+from benchmarks.report import at_least, table, write_section
 from benchmarks.tensors.models import resnet50, served
 from benchmarks.tensors.server import LENGTH_HEADER
 from tests.support.gateway import Gateway
 
 TARGET, REPEATS, SHAPE = 4, 10, (1, 3, 224, 224)
 METHOD = """
-One client sends 224 × 224 float32 images, one at a time and each request with an id of its own, to ResNet-50's
-layers with random weights in ONNX Runtime on all cores: {counts}.
-Every image comes ten times, in random order, and the cache starts empty, so 90% of requests are repeats. The
-gateway uses its SQLite store, and every reply through it is checked against the server's own. `tritonclient`
-encodes the requests before the clock starts. In use, its JSON encoding of an image takes longer than the
-model does, and no cache saves that.
+One client sends 224 × 224 float32 images to ResNet-50's layers, with random weights, in ONNX Runtime. Each image comes ten times and the
+cache starts empty, so 90% of requests are repeats. `tritonclient`'s encoding is not timed; for JSON it takes longer than the model.
 """
 
 
@@ -48,7 +44,7 @@ def run(url, requests):
 
 
 def main():
-    random, rows, counts = np.random.default_rng(0), [], []
+    random, rows = np.random.default_rng(0), []
     with (
         tempfile.TemporaryDirectory() as folder,
         served(resnet50(Path(folder) / "resnet50.onnx")) as url,
@@ -63,10 +59,7 @@ def main():
             requests = [encoded(images[at], number, name == "binary") for number, at in enumerate(order)]
             (direct, expected), (cached, scores) = run(url, requests), run(gateway.url, requests)
             np.testing.assert_array_equal(scores, expected)
-            target = f"≥ {TARGET} ×: {verdict(cached / direct >= TARGET)}"
-            rows.append((name, f"{direct:.1f}", f"{cached:.1f}", f"{cached / direct:.1f} ×", target))
-            counts.append(f"{len(order)} {name} requests")
-    header = ("Tensors as", "Requests/s, direct", "Through rehit", "Ratio", "Target")
-    write_section(
-        "tensors", "Tensor cache", f"{table(header, rows)}\n{METHOD.format(counts=' and '.join(counts))}"
-    )
+            at_least(f"Requests a second through rehit ÷ direct, {name}", cached / direct, TARGET)
+            rows.append((name, f"{cached:.1f}", f"{direct:.1f}"))
+    header = ("Requests a second", "Through rehit", "Direct")
+    write_section("tensors", "Tensor cache", f"{table(header, rows)}\n{METHOD}")

@@ -1,16 +1,13 @@
 """The training caches: token shards beside Hugging Face datasets, frozen features, and GradCache."""
 
-import tempfile
-from pathlib import Path
-
-from benchmarks.report import table, verdict, write_section
+from benchmarks.report import run_in_parts, table
 from benchmarks.training import models, shards
 
 
+def report(found: dict) -> str:
+    rows = table(("", "rehit", "Peer"), found["shards"]["rows"] + found["models"])
+    return f"{rows}\n{shards.METHOD.format(millions=found['shards']['tokens'] / 1e6)}{models.METHOD}"
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        rows, method = shards.measure(Path(folder))
-    more_rows, more_method = models.measure()
-    lines = [(*row[:-1], verdict(row[-1])) for row in rows + more_rows]
-    figures = table(["", "rehit", "Peer", "Ratio", "Target", ""], lines)
-    write_section("training", "Training caches", f"{figures}\n\n{method}\n\n{more_method}")
+    run_in_parts("training", "Training caches", {"shards": shards.measure, "models": models.measure}, report)

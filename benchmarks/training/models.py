@@ -6,45 +6,34 @@ import sys
 import tempfile
 import time
 
-from benchmarks.training.shards import at_least, at_most, run
+from benchmarks.report import at_least, at_most
+from benchmarks.training.shards import run
 from rehit.core.units import format_size
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 EXAMPLES, TOKENS = 512, 64
 BATCH, CHUNK, PAIR_TOKENS = 256, 16, (16, 32)
+METHOD = f"""
+The last three rows use {ENCODER.partition("/")[2]}, beside plain PyTorch. An epoch trains a linear tagger on {EXAMPLES} examples. GradCache takes one
+step on {BATCH} pairs, in chunks of {CHUNK}.
+"""
 
 
-def measure() -> tuple[list[tuple], str]:
+def measure() -> list[tuple[str, str, str]]:
     # A process of its own, since memory is read from its high-water mark.
     found = run(sys.executable, "-c", f"import {__name__} as models; models.print_figures()").result
     plain, first, later = found["epochs"]
     (cached_seconds, cached_bytes), (whole_seconds, whole_bytes) = found["steps"]
-    rows = [
-        at_least("A later epoch on frozen features", f"{later:.2f} s", f"{plain:.2f} s", plain / later, 10),
-        at_most(
-            "GradCache: memory",
-            format_size(cached_bytes),
-            format_size(whole_bytes),
-            cached_bytes / whole_bytes,
-            0.25,
-        ),
-        at_most(
-            "GradCache: time",
-            f"{cached_seconds:.2f} s",
-            f"{whole_seconds:.2f} s",
-            cached_seconds / whole_seconds,
-            1.5,
-        ),
-    ]
-    method = (
-        f"The last three rows use {ENCODER} in float32, and their peer is plain PyTorch. An epoch trains a "
-        f"linear tagger on the frozen encoder's output for every token, over {EXAMPLES} shuffled examples "
-        f"of up to {TOKENS} tokens. The epoch that filled the cache took {first:.2f} s; the later one "
-        "reopens the store and hashes the weights again, as a rerun does. GradCache takes one step on "
-        f"{BATCH} pairs of {PAIR_TOKENS[0]} and {PAIR_TOKENS[1]} tokens, in chunks of {CHUNK}, with dropout "
-        "on. Memory is the rise in peak resident memory, with weights and gradients already allocated."
+    at_least(
+        f"A later epoch on frozen features, times faster (the first took {first:.2f} s)", plain / later, 10
     )
-    return rows, method
+    at_most("GradCache's memory ÷ a whole batch's", cached_bytes / whole_bytes, 0.25)
+    at_most("GradCache's time ÷ a whole batch's", cached_seconds / whole_seconds, 1.5)
+    return [
+        ("A later epoch on frozen features", f"{later:.2f} s", f"{plain:.2f} s"),
+        ("GradCache: added memory", format_size(cached_bytes), format_size(whole_bytes)),
+        ("GradCache: time", f"{cached_seconds:.2f} s", f"{whole_seconds:.2f} s"),
+    ]
 
 
 def _steps() -> list[tuple[float, int]]:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import cycle
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from huggingface_hub import snapshot_download
 
 from benchmarks.peers import peer_environment
+from benchmarks.report import at_least, at_most
 from benchmarks.training.loading import BATCH_SIZE, SEQ_LEN
 from rehit.core.units import format_size
 
@@ -21,6 +23,11 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATASETS = "5.2.0"
 FILES, FILE_BYTES, DOCUMENT_CHARS = 100, 1_000_000, 2000
 PROCESSES = min(os.cpu_count() or 1, 8)
+METHOD = f"""
+The corpus is Python's standard library, repeated to {{millions:.0f}} million tokens. The peer is datasets {DATASETS} with the same tokenizer and {PROCESSES}
+processes, one run each; its disk space includes a copy of the text. Loaders give shuffled batches of {BATCH_SIZE} × {SEQ_LEN:,} tokens.
+`data.loader` stands beside the peer's fastest format, and `DataLoader` beside its usual one.
+"""
 
 _HERE = Path(__file__).parent
 # A child's peak memory starts at its parent's, so each command gets a small parent.
@@ -51,7 +58,12 @@ def peer_python() -> Path:
     return peer_environment("datasets", f"datasets=={DATASETS}", *same) / "python"
 
 
-def measure(folder: Path) -> tuple[list[tuple], str]:
+def measure() -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        return _measure_in(Path(folder))
+
+
+def _measure_in(folder: Path) -> dict:
     python, tokenizer = peer_python(), Path(snapshot_download(TOKENIZER, allow_patterns=["*.json", "*.txt"]))
     corpus, rows = folder / "corpus", _rows()
     corpus.mkdir()
@@ -77,7 +89,6 @@ def measure(folder: Path) -> tuple[list[tuple], str]:
 
     first, first_peer = both()
     disk, disk_peer = _size(folder / "ours"), _size(folder / "peer")
-    mapped_bytes = sum(map(os.path.getsize, first_peer.result["files"]))
     _write(corpus / "050.jsonl", rows, FILE_BYTES)
     again, again_peer = both()
     speeds = run(sys.executable, _HERE / "loading.py", folder / "ours", PROCESSES).result
@@ -89,58 +100,25 @@ def measure(folder: Path) -> tuple[list[tuple], str]:
         scaled.append(build(folder / f"{name}.jsonl", name, tokenizer / "tokenizer.json"))
     small, large = scaled
 
-    def seconds(each: Run) -> str:
-        return f"{each.seconds:.2f} s"
-
+    at_least("First build, times faster", first_peer.seconds / first.seconds, 1.2)
+    at_least("Rebuild, times faster", again_peer.seconds / again.seconds, 10)
+    at_most("Disk space ÷ the peer's", disk / disk_peer, 0.5)
+    at_most("Time on ten times the corpus", large.seconds / small.seconds, 11)
+    at_most("Memory on ten times the corpus", large.peak_bytes / small.peak_bytes, 1.5)
     table = [
-        at_least("First build", seconds(first), seconds(first_peer), first_peer.seconds / first.seconds, 1.2),
-        at_most("Disk space", format_size(disk), format_size(disk_peer), disk / disk_peer, 0.5),
-        at_least(
-            f"Rebuild, 1 file of {FILES} changed",
-            seconds(again),
-            seconds(again_peer),
-            again_peer.seconds / again.seconds,
-            10,
-        ),
+        ("First build", f"{first.seconds:.2f} s", f"{first_peer.seconds:.2f} s"),
+        (f"Rebuild, 1 file of {FILES} changed", f"{again.seconds:.2f} s", f"{again_peer.seconds:.2f} s"),
+        ("Disk space", format_size(disk), format_size(disk_peer)),
     ]
-    for workers, (own, plain), theirs in zip((0, PROCESSES), speeds, peer_speeds, strict=True):
-        for way, ours, peer in (
-            ("`data.loader`", own, max(theirs.values())),
-            ("plain DataLoader", plain, theirs["torch rows"]),
-        ):
-            name = f"Shuffled tokens a second: {way}, {workers} workers"
-            table.append(at_least(name, f"{ours / 1e6:.0f} M", f"{peer / 1e6:.0f} M", ours / peer, 5))
-    sizes = format_size(large.peak_bytes), format_size(small.peak_bytes)
-    table += [
-        at_most(
-            "Ten times the corpus: time", seconds(large), seconds(small), large.seconds / small.seconds, 11
-        ),
-        at_most("Ten times the corpus: memory", *sizes, large.peak_bytes / small.peak_bytes, 1.5),
-    ]
-    method = (
-        f"The corpus is Python's standard library in pieces of {DOCUMENT_CHARS:,} characters, repeated to "
-        f"fill {FILES} JSON Lines files of {format_size(FILE_BYTES)}: {first.result['tokens'] / 1e6:.0f} "
-        f"million tokens of {TOKENIZER}. The peer is datasets {DATASETS} on the same transformers and "
-        f"tokenizers: `load_dataset`, then a batched `map` in {PROCESSES} processes that keeps only "
-        f"`input_ids`. rehit has {PROCESSES} workers. Times are of whole commands, one run each, and the "
-        f"first starts from an empty folder. Disk space is all that each keeps; {format_size(mapped_bytes)} "
-        f"of the peer's is tokens, and the rest its copy of the text. Loaders give batches of {BATCH_SIZE} "
-        f"× {SEQ_LEN:,} tokens; the peer's rows are packed beforehand. `data.loader` stands beside the "
-        "fastest of four ways to load them (torch or NumPy format, by row or by whole batch), and "
-        "`DataLoader(data)` beside the usual one, `with_format('torch')`. Ten times the corpus compares "
-        "rehit with itself, on one file of the corpus's size and one of a tenth, by peak resident memory. "
-        "Those two use `tokenizer.json` directly, so that the fixed cost of loading transformers hides no "
-        "growth."
-    )
-    return table, method
-
-
-def at_least(name: str, ours: str, theirs: str, ratio: float, target: float) -> tuple:
-    return name, ours, theirs, f"{ratio:.2f} ×", f"≥ {target} ×", ratio >= target
-
-
-def at_most(name: str, ours: str, theirs: str, ratio: float, target: float) -> tuple:
-    return name, ours, theirs, f"{ratio:.2f} ×", f"≤ {target} ×", ratio <= target
+    for way, own, peer in (
+        ("`data.loader`", [each[0] for each in speeds], [max(each.values()) for each in peer_speeds]),
+        ("`DataLoader`", [each[1] for each in speeds], [each["torch rows"] for each in peer_speeds]),
+    ):
+        for workers, ours, theirs in zip((0, PROCESSES), own, peer, strict=True):
+            at_least(f"Tokens a second ÷ the peer's, {way}, {workers} workers", ours / theirs, 5)
+        rates = (" / ".join(f"{rate / 1e6:.0f}" for rate in side) for side in (own, peer))
+        table.append((f"{way}, million tokens/s, 0 / {PROCESSES} workers", *rates))
+    return {"rows": table, "tokens": first.result["tokens"]}
 
 
 def _rows() -> Iterator[str]:

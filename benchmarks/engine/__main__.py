@@ -1,5 +1,0 @@
-import sys
-
-from benchmarks.engine import main
-
-main(sys.argv[1:])
