@@ -93,8 +93,8 @@ def _logged_prompt(row: Row, model: str, is_typed: bool) -> tuple[list[Body], tu
         body = _parameters(row) | {"model": _model(row, model), "input": inputs}
         return [Body(body)], ("model", name, "parameters")
     match value:
-        case {"messages": list(messages), **rest}:
-            return [Body(_chat(row, model, messages) | rest, row)], columns
+        case {"messages": list(messages)}:
+            return [Body(_chat(row, model, messages) | dict[str, Any](value), row)], columns
         case [{"role": _}, *_] if name != "messages" and not (is_typed and "instructions" in row.fields):
             return [Body(_chat(row, model, value), row)], columns
         case str() if "parameters" in row.fields or "call_type" in row.fields:
