@@ -22,6 +22,7 @@ NAMES = (
     "replay",
     "compression",
     "training",
+    "encoders",
 )
 
 

@@ -17,20 +17,14 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 DATA = ROOT.parent / "shared" / "data"
 RESULTS = ROOT / ".peers" / "results"
 
-_STARTED = time.monotonic()  # each benchmark has a process of its own
-
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     head, *body = ("|" + "".join(f" {cell} |" for cell in line) for line in [header, *rows])
     return "\n".join([head, "|---" * len(header) + "|", *body])
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
 def check(what: str, measured: object, target: str, met: bool) -> None:
-    print(f"{verdict(met):<6}  {what}: {measured} (target: {target})", flush=True)
+    print(f"{'met' if met else 'MISSED':<6}  {what}: {measured} (target: {target})", flush=True)
 
 
 def at_least(what: str, value: float, target: float, form: str = ".3g") -> None:
@@ -49,10 +43,9 @@ def hardware() -> str:
     return f"{processor}{vectors}, {os.cpu_count()} cores, Python {platform.python_version()}"
 
 
-def write_section(name: str, title: str, markdown: str, seconds: float | None = None) -> None:
-    """Replaces the section with this title, or adds it. `seconds` is how long the measuring took."""
-    minutes = max(1, round((time.monotonic() - _STARTED if seconds is None else seconds) / 60))
-    section = f"## {title}\n\n`make bench ARGS={name}`, {minutes} min on {hardware()}.\n\n{markdown.strip()}"
+def write_section(name: str, title: str, markdown: str) -> None:
+    """Replaces the section with this title, or adds it."""
+    section = f"## {title}\n\n`make bench ARGS={name}`, on {hardware()}.\n\n{markdown.strip()}"
     print(f"\n{section}", flush=True)
     with PAGE.open("r+", encoding="utf-8") as page:
         fcntl.flock(page, fcntl.LOCK_EX)
@@ -83,12 +76,9 @@ def run_in_parts(
             traceback.print_exc()
             failed.append(part)
         else:
-            seconds = time.monotonic() - began
-            paths[part].write_text(json.dumps({"figures": figures, "seconds": seconds}))
-            print(f"{part}, in {seconds:.0f} s: {json.dumps(figures)}", flush=True)
+            paths[part].write_text(json.dumps(figures))
+            print(f"{part}, in {time.monotonic() - began:.0f} s: {json.dumps(figures)}", flush=True)
     if missing := [part for part, path in paths.items() if part in failed or not path.exists()]:
         print(f'To finish the section, run: make bench ARGS="{name} {" ".join(missing)}"')
         sys.exit(bool(failed))
-    saved = {part: json.loads(path.read_text()) for part, path in paths.items()}
-    markdown = report({part: each["figures"] for part, each in saved.items()})
-    write_section(name, title, markdown, sum(each["seconds"] for each in saved.values()))
+    write_section(name, title, report({part: json.loads(path.read_text()) for part, path in paths.items()}))

@@ -1,13 +1,14 @@
-"""The training caches: token shards beside Hugging Face datasets, frozen features, and GradCache."""
+"""Token shards beside Hugging Face datasets."""
 
-from benchmarks.report import run_in_parts, table
-from benchmarks.training import models, shards
+import tempfile
+from pathlib import Path
 
-
-def report(found: dict) -> str:
-    rows = table(("", "rehit", "Peer"), found["shards"]["rows"] + found["models"])
-    return f"{rows}\n{shards.METHOD.format(millions=found['shards']['tokens'] / 1e6)}{models.METHOD}"
+from benchmarks.report import table, write_section
+from benchmarks.training import shards
 
 
 def main() -> None:
-    run_in_parts("training", "Training caches", {"shards": shards.measure, "models": models.measure}, report)
+    with tempfile.TemporaryDirectory() as folder:
+        rows, tokens = shards.measure(Path(folder))
+    method = shards.METHOD.format(millions=tokens / 1e6)
+    write_section("training", "Training caches", f"{table(('', 'rehit', 'datasets'), rows)}\n{method}")

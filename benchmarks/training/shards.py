@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import cycle
@@ -58,12 +57,8 @@ def peer_python() -> Path:
     return peer_environment("datasets", f"datasets=={DATASETS}", *same) / "python"
 
 
-def measure() -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        return _measure_in(Path(folder))
-
-
-def _measure_in(folder: Path) -> dict:
+def measure(folder: Path) -> tuple[list[tuple], int]:
+    """The rows of the table, and the number of tokens in the corpus."""
     python, tokenizer = peer_python(), Path(snapshot_download(TOKENIZER, allow_patterns=["*.json", "*.txt"]))
     corpus, rows = folder / "corpus", _rows()
     corpus.mkdir()
@@ -118,7 +113,7 @@ def _measure_in(folder: Path) -> dict:
             at_least(f"Tokens a second ÷ the peer's, {way}, {workers} workers", ours / theirs, 5)
         rates = (" / ".join(f"{rate / 1e6:.0f}" for rate in side) for side in (own, peer))
         table.append((f"{way}, million tokens/s, 0 / {PROCESSES} workers", *rates))
-    return {"rows": table, "tokens": first.result["tokens"]}
+    return table, first.result["tokens"]
 
 
 def _rows() -> Iterator[str]:

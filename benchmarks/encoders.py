@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 
-from benchmarks.report import at_least, at_most
+from benchmarks.report import at_least, at_most, table, write_section
 from benchmarks.training.shards import run
 from rehit.core.units import format_size
 
@@ -14,12 +14,12 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 EXAMPLES, TOKENS = 512, 64
 BATCH, CHUNK, PAIR_TOKENS = 256, 16, (16, 32)
 METHOD = f"""
-The last three rows use {ENCODER.partition("/")[2]}, beside plain PyTorch. An epoch trains a linear tagger on {EXAMPLES} examples. GradCache takes one
-step on {BATCH} pairs, in chunks of {CHUNK}.
+The encoder is {ENCODER.partition("/")[2]} in float32. An epoch trains a linear tagger on {EXAMPLES} examples of up to {TOKENS} tokens, and includes reopening the
+store and hashing the weights. GradCache takes one step on {BATCH} pairs, in chunks of {CHUNK}. Each figure is one run.
 """
 
 
-def measure() -> list[tuple[str, str, str]]:
+def main() -> None:
     # A process of its own, since memory is read from its high-water mark.
     found = run(sys.executable, "-c", f"import {__name__} as models; models.print_figures()").result
     plain, first, later = found["epochs"]
@@ -29,11 +29,16 @@ def measure() -> list[tuple[str, str, str]]:
     )
     at_most("GradCache's memory ÷ a whole batch's", cached_bytes / whole_bytes, 0.25)
     at_most("GradCache's time ÷ a whole batch's", cached_seconds / whole_seconds, 1.5)
-    return [
+    rows = [
         ("A later epoch on frozen features", f"{later:.2f} s", f"{plain:.2f} s"),
         ("GradCache: added memory", format_size(cached_bytes), format_size(whole_bytes)),
         ("GradCache: time", f"{cached_seconds:.2f} s", f"{whole_seconds:.2f} s"),
     ]
+    write_section(
+        "encoders",
+        "Frozen features and GradCache",
+        f"{table(('', 'rehit', 'Plain PyTorch'), rows)}\n{METHOD}",
+    )
 
 
 def _steps() -> list[tuple[float, int]]:
