@@ -138,3 +138,27 @@ def test_any_text_survives_the_file(text):
     value = {"body": text, "list": [{"user": text}], "last": "x"}
     for loader in (yaml.SafeLoader, yaml.CSafeLoader):
         assert yaml.load(as_yaml(value).encode(), loader) == value
+
+
+def test_a_key_that_is_an_ordinary_word_stays_in_the_answer(run, provider):
+    provider.script.append(Scripted(chat_reply("Ask me anything")))
+    run(ASK + "ask('A')", *RECORD, env={"OPENAI_API_KEY": "anything"})
+    assert run(ASK + "ask('A')", *REPLAY).stdout == "Ask me anything\n"
+
+
+AT_ONCE = """
+from concurrent.futures import ThreadPoolExecutor
+with ThreadPoolExecutor(6) as pool:
+    list(pool.map(lambda temperature: ask("A", temperature=temperature), [0, 0, 0, 1, 1, 1]))
+"""
+
+
+def test_calls_at_once_are_recorded_once_or_as_samples(run, provider, tmp_path):
+    recorded, replayed = run(ASK + AT_ONCE, *RECORD), run(ASK + AT_ONCE, *REPLAY)
+    assert (len(provider.calls), len(files(tmp_path)), replayed.returncode) == (4, 4, 0)
+    assert sorted(recorded.stdout) == sorted(replayed.stdout)
+
+
+def test_a_call_that_cannot_be_written_down_is_still_answered(run):
+    nested = "deep = []\nfor _ in range(195): deep = [deep]\nask('A', extra=deep); ask('\\ud800')"
+    assert run(ASK + nested, *RECORD).stdout == "answer 1\nanswer 2\n"

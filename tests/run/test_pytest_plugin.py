@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.run.conftest import NO_ACCOUNTS
+from tests.run.programs import ASK
 from tests.support.gateway import environment
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tests_in_ci"
@@ -84,3 +85,60 @@ def test_a_run_without_the_marker_loads_nothing(pytest_in, tmp_path):
     test = "import sys\ndef test_it():\n    'No mark.rehit'\n    assert 'rehit' not in sys.modules"
     (tmp_path / "test_it.py").write_text(test)
     assert "1 passed" in pytest_in().stdout
+
+
+FIXTURES = f"""{ASK}
+import pytest
+
+@pytest.fixture(scope="module")
+def shared():
+    ask("Shared")
+
+@pytest.fixture
+def own_server(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", os.environ["SERVER"])
+
+@pytest.mark.rehit
+class TestIt:
+    def test_first(self, shared):
+        ask("A")
+
+    def test_second(self, shared, own_server):
+        ask("B")
+"""
+
+
+def test_fixtures_may_set_the_url_and_make_calls_for_several_tests(
+    pytest_in, provider, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SERVER", f"{provider.url}/other/v1")
+    (tmp_path / "test_it.py").write_text(FIXTURES)
+    assert "2 passed" in pytest_in("--rehit-record", has_key=True).stdout
+    folders = sorted(path.parent.name for path in tmp_path.glob("cassettes/test_it/*/*.yaml"))
+    assert folders == ["TestIt.test_first", "TestIt.test_second", "fixture.shared"]
+    assert provider.calls[2].path == "/other/v1/chat/completions"
+    alone = pytest_in("-k", "second").stdout
+    assert ("1 passed" in alone, len(provider.calls)) == (True, 3), alone
+
+
+DOTENV = f"""{ASK}
+import dotenv, pytest
+dotenv.load_dotenv(".env")
+
+@pytest.mark.rehit
+def test_marked():
+    pass
+
+def test_unmarked():
+    assert os.environ["OPENAI_API_KEY"] == "sk-from-file"
+    assert os.environ["OPENAI_API_BASE"].startswith("http://127.0.0.1")
+    os.environ["OPENAI_BASE_URL"] = os.environ["OPENAI_API_BASE"]
+    ask("A")
+"""
+
+
+def test_the_url_and_key_in_dotenv_still_count(pytest_in, provider, tmp_path):
+    (tmp_path / ".env").write_text(f'OPENAI_API_KEY=sk-from-file\nOPENAI_API_BASE="{provider.url}/file/v1"\n')
+    (tmp_path / "test_it.py").write_text(DOTENV)
+    output = pytest_in().stdout
+    assert [call.path for call in provider.calls] == ["/file/v1/chat/completions"], output

@@ -112,3 +112,33 @@ def test_the_command_has_the_terminal_and_gets_ctrl_c_once(tmp_path):
         assert (process.wait(60), seen.count(b"interrupt")) == (0, 1)
     os.close(master)
     os.close(slave)
+
+
+VERTEX = """
+from google import genai
+from google.oauth2.credentials import Credentials
+
+client = genai.Client(credentials=Credentials("ya29.dummy"))
+try:
+    client.models.generate_content(model="m", contents="A")
+except genai.errors.ClientError as error:
+    print(error.message)
+"""
+
+
+def test_vertex_by_its_variables_keeps_its_project(run):
+    env = {"GOOGLE_GENAI_USE_VERTEXAI": "true", "GOOGLE_CLOUD_PROJECT": "p", "GOOGLE_CLOUD_LOCATION": "eu"}
+    result = run(VERTEX, "--offline", env=env)
+    assert "POST /v1beta1/projects/p/locations/eu/publishers/google/models/m:" in result.stdout, result.stderr
+
+
+def test_a_gemini_upload_arrives_without_the_gateways_path(run, provider):
+    upload = "os.environ['OPENAI_BASE_URL'] = os.environ['OPENAI_BASE_URL'].rsplit('/', 3)[0]\n"
+    upload += "post('/upload/v1beta/files?upload_id=7', {})"
+    run(ASK + upload, env={"GOOGLE_GEMINI_BASE_URL": provider.url})
+    assert [call.path for call in provider.calls] == ["/upload/v1beta/files?upload_id=7"]
+
+
+def test_offline_a_url_that_cannot_be_forwarded_to_is_replaced_too(run, provider):
+    result = run(ASK + "ask('A')", "--offline", env={"OPENAI_BASE_URL": f"{provider.url}/v1?via="})
+    assert (result.returncode, provider.calls) == (3, [])

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from rehit.cli.common import add_setting_arguments, settings_from
 from rehit.core.errors import ConfigError
-from rehit.run.cassettes.player import Cassette, CassettePlayer
+from rehit.run.cassettes.cassette import Cassette
+from rehit.run.cassettes.player import CassettePlayer
 from rehit.run.child import exit_like, run_child
 from rehit.run.gateway import PrivateGateway
+from rehit.run.left_alone import left_alone
 from rehit.run.settings import for_a_run
-from rehit.run.variables import named_only_in_dotenv, placeholder_keys
+from rehit.run.variables import placeholder_keys
 
 EXIT_UNRECORDED = 3
 
@@ -45,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         cassette = player.cassette = Cassette(Path(settings.cassette), settings.offline)
     with PrivateGateway(settings, player) as gateway:
         try:
-            status = run_child(command, _environment(gateway, settings.offline))
+            status = run_child(command, _environment(gateway, command, settings.offline))
         except OSError as error:
             _say(f"cannot run {command[0]}: {error.strerror}")
             sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
@@ -63,16 +65,15 @@ def run(args: argparse.Namespace) -> None:
     exit_like(EXIT_UNRECORDED if tally.refusals and status >= 0 else status)
 
 
-def _environment(gateway: PrivateGateway, is_offline: bool) -> dict[str, str]:
-    variables = gateway.point(os.environ)
-    if is_offline:
-        return {**os.environ, **variables, **placeholder_keys(os.environ)}
-    for name in named_only_in_dotenv(os.environ):
-        if variables.pop(name, None):
-            _say(
-                f".env sets {name}, so those calls are not cached. To cache them, export it before rehit run."
-            )
-    return {**os.environ, **variables}
+def _environment(gateway: PrivateGateway, command: list[str], is_offline: bool) -> dict[str, str]:
+    variables = gateway.point(os.environ, takes_all=is_offline)
+    for name, reason in left_alone(os.environ, command, is_offline).items():
+        if variables.pop(name, None) and reason:
+            _say(reason)
+    keys = placeholder_keys(os.environ) if is_offline else {}
+    if "OPENAI_BASE_URL" not in variables:
+        keys.pop("OPENAI_API_KEY", None)  # with it, a client could call OpenAI past the gateway
+    return {**os.environ, **variables, **keys}
 
 
 def _say(message: str) -> None:

@@ -57,7 +57,7 @@ class TokenOwners:
     def around(self, handler: Handler, head: Request) -> Handler:
         """The handler for requests with this head. Only a rotating token makes it another one."""
         scheme, _, token = header_value(head.headers, b"authorization").partition(" ")
-        claims = _rotating_claims(token.strip()) if scheme.lower() == "bearer" else None
+        claims = rotating_claims(token.strip()) if scheme.lower() == "bearer" else None
         return handler if claims is None else partial(self._handle, handler, token.strip(), claims)
 
     def _handle(
@@ -97,12 +97,16 @@ class TokenOwners:
             401,
             403,
         )
-        lasting = {claim: claims[claim] for claim in sorted(claims) if claim not in _PER_TOKEN_CLAIMS}
-        owner = fingerprint(self._secret, "token owner", dumps(lasting)) if is_verified else ""
+        owner = fingerprint(self._secret, "token owner", lasting_claims(claims)) if is_verified else ""
         self._owners[name] = (owner, time.time() + (_RECHECK_SECONDS if status < 429 else 5.0))
 
 
-def _rotating_claims(token: str) -> dict[str, Any] | None:
+def lasting_claims(claims: dict[str, Any]) -> bytes:
+    """What all of one owner's tokens have in common."""
+    return dumps({claim: claims[claim] for claim in sorted(claims) if claim not in _PER_TOKEN_CLAIMS})
+
+
+def rotating_claims(token: str) -> dict[str, Any] | None:
     """The claims, unverified, of a short-lived token that names its issuer and its subject."""
     try:
         _, payload, _ = token.split(".")

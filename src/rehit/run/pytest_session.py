@@ -12,8 +12,10 @@ import pytest
 from blake3 import blake3
 from msgspec.structs import replace
 
-from rehit.run.cassettes.player import Cassette, CassettePlayer
+from rehit.run.cassettes.cassette import Cassette
+from rehit.run.cassettes.player import CassettePlayer
 from rehit.run.gateway import PrivateGateway
+from rehit.run.left_alone import dotenv_variables
 from rehit.run.settings import for_a_run
 from rehit.run.variables import placeholder_keys
 from rehit.settings.cache import read_config
@@ -48,13 +50,20 @@ class CassetteSession:
         self._gateway = self._stack.enter_context(PrivateGateway(settings, self._player))
         self._urls: _Changes = {}
         self._keys: _Changes = {}
+        self._test_changes: list[_Changes] = []
         self._notes: list[str] = []
-        self._point_at_gateway()
+        self._root, self._dotenv = root, dotenv_variables(root)
+        self._point_for_session()
 
     def close(self) -> None:
         self._stack.close()
         _undo(self._urls | self._keys)
         os.environ.pop(_CHANGES, None)
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        """A conftest may have set a variable, and the module that is imported next may make a client."""
+        if isinstance(collector, pytest.Module):
+            self._point_for_session()
 
     def pytest_collection_finish(self) -> None:
         _undo(self._keys)
@@ -63,8 +72,22 @@ class CassetteSession:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, Any, Any]:
         if item.get_closest_marker("rehit"):
             self._player.cassette = item.stash[_CASSETTE] = Cassette(_cassette_path(item), self._is_offline)
-            self._point_at_gateway()
+            self._point_for_test()
         return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: "pytest.FixtureDef[Any]") -> Generator[None, Any, Any]:
+        """A fixture that tests share has its own cassette, since any of them may be the first to run."""
+        if (cassette := self._player.cassette) is None:
+            return (yield)
+        if fixturedef.scope != "function":
+            own = self._player.cassette = Cassette(_fixture_path(self._root, fixturedef), self._is_offline)
+            own.refusals, own.problems = cassette.refusals, cassette.problems
+        try:
+            return (yield)
+        finally:
+            self._player.cassette = cassette
+            self._point_for_test()  # the fixture may have set a variable
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -73,7 +96,8 @@ class CassetteSession:
         finally:
             if _CASSETTE in item.stash:
                 self._player.cassette = None
-                _undo(self._keys)
+                while self._test_changes:
+                    _undo(self._test_changes.pop())
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -104,11 +128,16 @@ class CassetteSession:
             terminalreporter.section("rehit cassettes")
             terminalreporter.line("\n".join(self._notes))
 
-    def _point_at_gateway(self) -> None:
-        """A conftest or a fixture may have set a variable since the last time."""
-        self._urls |= _apply(self._gateway.point(os.environ))
-        self._keys |= _apply(placeholder_keys(os.environ) if self._is_offline else {})
+    def _point_for_session(self) -> None:
+        """A loader of .env keeps what is set here, so this goes by the file's URLs and keys too."""
+        environment = self._dotenv | os.environ
+        self._urls |= _apply(self._gateway.point(environment))
+        self._keys |= _apply(placeholder_keys(environment) if self._is_offline else {})
         os.environ[_CHANGES] = json.dumps(self._urls | self._keys)
+
+    def _point_for_test(self) -> None:
+        keys = placeholder_keys(os.environ) if self._is_offline else {}
+        self._test_changes.append(_apply(self._gateway.point(os.environ, self._is_offline) | keys))
 
 
 def _apply(variables: dict[str, str]) -> _Changes:
@@ -127,6 +156,13 @@ def _undo(changes: _Changes) -> None:
         if os.environ.get(name) == after:
             del os.environ[name]
             os.environ.update({} if before is None else {name: before})
+
+
+def _fixture_path(root: Path, fixture: "pytest.FixtureDef[Any]") -> Path:
+    """`cassettes/MODULE/fixture.NAME` beside the file that defines it, without MODULE for a conftest's."""
+    location, *classes = fixture.baseid.split("::")
+    path, name = root / location, ".".join(["fixture", *classes, fixture.argname])
+    return (path.parent / "cassettes" / path.stem if path.is_file() else path / "cassettes") / name
 
 
 def _cassette_path(item: pytest.Item) -> Path:

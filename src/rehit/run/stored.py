@@ -1,9 +1,7 @@
 """Answers a run's requests from the usual store, through the pipeline."""
 
-import platform
 from contextlib import AsyncExitStack
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 from msgspec.structs import replace
@@ -15,7 +13,7 @@ from rehit.pipeline.exchange import Call, Continuation, Reply, Request, Upstream
 from rehit.pipeline.pipeline import Pipeline
 from rehit.protocols.registry import find_api
 from rehit.run.tally import Tally
-from rehit.run.upstreams import Destination, has_placeholder_key
+from rehit.run.upstreams import Destination, has_placeholder_key, this_user
 from rehit.semantic.factory import open_matcher
 from rehit.settings.gateway import Settings
 from rehit.upstreams.offline import OfflineUpstream
@@ -78,5 +76,4 @@ class StoredAnswers:
 
 
 def _last_account_key(service: str) -> str:
-    """Each user of each machine has one, since people may share a store and not their keys."""
-    return derive_key(Layer.ROUTE, "", "", "last account 1", service, str(Path.home()), platform.node())
+    return derive_key(Layer.ROUTE, "", "", "last account 1", service, this_user())

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +10,8 @@ from rehit.upstreams.services import PROVIDERS
 
 PLACEHOLDER_KEY = "rehit-offline-no-key"
 
-_VERTEX = "https://{region}-aiplatform.googleapis.com"
-_UNUSED_URL = "https://offline.invalid"
+VERTEX_URL = "https://{region}-aiplatform.googleapis.com"
+UNUSED_URL = "https://offline.invalid"
 
 
 class Provider(NamedTuple):
@@ -38,8 +37,8 @@ KNOWN = (
     Provider(
         "gemini", ("GOOGLE_GEMINI_BASE_URL",), PROVIDERS["gemini"], ("GEMINI_API_KEY", "GOOGLE_API_KEY")
     ),
-    Provider("vertex", ("GOOGLE_VERTEX_BASE_URL",), _VERTEX),
-    Provider("vertex", ("ANTHROPIC_VERTEX_BASE_URL",), _VERTEX + "/v1"),
+    Provider("vertex", ("GOOGLE_VERTEX_BASE_URL",), VERTEX_URL),
+    Provider("vertex", ("ANTHROPIC_VERTEX_BASE_URL",), VERTEX_URL + "/v1"),
     Provider("bedrock", ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_ENDPOINT_URL"), PROVIDERS["bedrock"]),
     Provider("bedrock", ("ANTHROPIC_BEDROCK_BASE_URL",), PROVIDERS["bedrock"]),
     Provider("ollama", ("OLLAMA_HOST",), PROVIDERS["ollama"]),
@@ -63,9 +62,12 @@ class Target(NamedTuple):
     url: str  # `{region}` in it comes from each request
 
     @property
-    def version(self) -> str:
-        """What the gateway's own URL must end in too, since an upstream's root leaves it out."""
-        return "/v1" if self.url.rstrip("/").endswith("/v1") else ""
+    def ending(self) -> str:
+        """What the gateway's own URL must end in too.
+
+        An upstream's root leaves out /v1. Google's SDK drops the project from a URL that is not Google's.
+        """
+        return next((end for end in ("/v1", ".googleapis.com") if self.url.rstrip("/").endswith(end)), "")
 
 
 def targets_in(environment: Mapping[str, str], is_offline: bool) -> dict[str, Target]:
@@ -76,7 +78,7 @@ def targets_in(environment: Mapping[str, str], is_offline: bool) -> dict[str, Ta
         url = next(filter(None, map(environment.get, provider.url_variables)), "").strip()
         if url and variable == "OLLAMA_HOST" and "://" not in url:
             url = f"http://{url}" if re.search(r":\d+(/|$)", url) else f"http://{url}:11434"
-        url = url or provider.default_url or (_UNUSED_URL if is_offline and provider.key_variables else "")
+        url = url or provider.default_url or (UNUSED_URL if is_offline and provider.key_variables else "")
         if url and (is_offline or provider.name != "bedrock" or _can_reach_bedrock(environment, variable)):
             targets[variable] = Target(provider.name, url)
     return targets
@@ -107,18 +109,6 @@ def bypassing_proxies(environment: Mapping[str, str]) -> dict[str, str]:
         if given == "*" or "127.0.0.1" in str(given).split(",")
         else dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, (given, "127.0.0.1"))))
     )
-
-
-def named_only_in_dotenv(environment: Mapping[str, str]) -> list[str]:
-    """Variables that ./.env may give the program, which a value of the gateway's would silently replace.
-
-    The program's key would then go to the provider's usual server, and not to the one that the file names.
-    """
-    with suppress(OSError):
-        text = Path(".env").read_text("utf-8-sig", errors="replace")
-        named = set(re.findall(r"(?m)^\s*(?:export\s+)?(\w+)\s*=\s*\S", text)) - environment.keys()
-        return [provider.url_variables[0] for provider in KNOWN if named.intersection(provider.url_variables)]
-    return []
 
 
 def _can_reach_bedrock(environment: Mapping[str, str], variable: str) -> bool:

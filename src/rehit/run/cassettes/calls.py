@@ -1,5 +1,6 @@
 """Reads a request for a cassette. Its key leaves out the credential, the secret and the upstream's URL."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -10,12 +11,12 @@ from rehit.pipeline.exchange import Request
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.request.credentials import bare, split_query
 from rehit.pipeline.request.reader import KeyedRequest, RequestReader
-from rehit.protocols.base import Answer, Api, ParsedRequest
+from rehit.protocols.base import PLAIN, Answer, Api, ParsedRequest
 from rehit.protocols.json_text import dumps
 from rehit.protocols.registry import find_api, is_model_list
 from rehit.protocols.screening import all_text
 from rehit.replay.log import MASKED, masked
-from rehit.run.cassettes.recording import shown_request
+from rehit.run.cassettes.recording import damaged, read_recording, shown_request
 
 _NO_SECRET = bytes(32)
 _NEVER_RECORDED = (Reason.RULE, Reason.ENCODED, Reason.UNUSUAL)
@@ -92,6 +93,29 @@ class CallReader:
 
     def secrets_in(self, request: Request) -> list[str]:
         return [bare(value) for _, value in self._reader.contexts.credentials(request)]
+
+
+def recorded_answer(file: Path, call: CassetteCall) -> tuple[str, Answer]:
+    """Why the file is for offline runs only, and its answer. Raises InputError."""
+    replay = read_recording(file).replay
+    asked = call._replace(query=call.query and replace(call.query, stream=replay.is_stream, form=replay.form))
+    if (answer := answer_in(asked, replay.content_type, replay.data)) is None:
+        raise damaged(file, "its reply is not a complete answer")
+    return replay.offline_only, replace(answer, form=replay.form, echo=replay.echo)
+
+
+def answer_in(call: CassetteCall, content_type: str, body: bytes) -> Answer | None:
+    if call.api is None or call.query is None:
+        return Answer(body=body, content_type=content_type, form=PLAIN) if body else None
+    try:
+        answer = call.api.read(call.query, content_type, body)
+    except Exception:  # the reply still reaches the program
+        return None
+    if isinstance(answer, Answer):
+        return answer
+    # The provider ran a tool. The gateway would not store that, but an offline test needs it.
+    is_complete = answer.reason is Reason.HOSTED_TOOL and call.offline_only
+    return Answer(body=body, content_type=content_type, form=call.query.form) if is_complete else None
 
 
 def _without_secrets(body: dict[str, Any]) -> dict[str, Any]:

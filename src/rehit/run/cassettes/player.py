@@ -1,11 +1,8 @@
 """Answers requests from a cassette, and records those that it lacks."""
 
 import asyncio
-from collections import defaultdict
-from contextlib import suppress
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -27,36 +24,17 @@ from rehit.pipeline.exchange import (
 from rehit.pipeline.options import PipelineOptions
 from rehit.pipeline.reply import replies, status
 from rehit.pipeline.reply.answers import answer_headers
-from rehit.pipeline.usability.check import Usability
-from rehit.protocols.base import PLAIN, Answer, BadRequest
+from rehit.protocols.base import BadRequest
 from rehit.protocols.registry import find_api
-from rehit.run.cassettes.calls import CallReader, CassetteCall
+from rehit.run.cassettes.calls import CallReader, CassetteCall, answer_in, recorded_answer
 from rehit.run.cassettes.capture import Capture
-from rehit.run.cassettes.folder import CassetteFolder
-from rehit.run.cassettes.recording import (
-    CASSETTE_VERSION,
-    Recording,
-    damaged,
-    read_recording,
-    replay_of,
-    shown_answer,
-)
+from rehit.run.cassettes.cassette import Cassette
+from rehit.run.cassettes.recorder import Recorder
 from rehit.run.tally import Tally
 from rehit.run.upstreams import Destination
 from rehit.upstreams.offline import offline_refusal
 
 _DRAIN_SECONDS = 120.0
-
-
-class Cassette:
-    """One run over one folder: which samples it has had, and what went wrong."""
-
-    def __init__(self, path: Path, is_offline: bool) -> None:
-        self.folder, self.is_offline = CassetteFolder(path), is_offline
-        self.refusals: list[str] = []
-        self.problems: dict[str, None] = {}  # damaged files, and recordings that could not be written
-        self.samples: defaultdict[str, set[int]] = defaultdict(set)
-        self.recording: dict[str, asyncio.Event] = {}  # by key, the calls that are under way
 
 
 class CassettePlayer:
@@ -65,14 +43,15 @@ class CassettePlayer:
     def __init__(self, options: PipelineOptions) -> None:
         self.cassette: Cassette | None = None
         self.tally = Tally()
-        self._reader, self._usability, self._background = CallReader(options), Usability(), Background()
+        self._reader, self._background = CallReader(options), Background()
+        self._recorder = Recorder(self._reader)
 
     def answer(self, request: Request, destination: Destination) -> Reply | Continuation:
         return partial(self._answer, self.cassette, request, destination)
 
     async def aclose(self) -> None:
         await self._background.drain(_DRAIN_SECONDS)
-        self._usability.close()
+        self._recorder.close()
 
     async def _answer(self, cassette: Cassette | None, request: Request, destination: Destination) -> Reply:
         api = find_api(request.method, request.path, request.body)
@@ -91,9 +70,8 @@ class CassettePlayer:
         self, cassette: Cassette, call: CassetteCall, request: Request, upstream: Upstream
     ) -> Reply:
         taken = set[int]()
-        if call.keyed and (
-            call.keyed.is_sampled or call.offline_only
-        ):  # each repeat has an answer of its own
+        # Each repeat of such a call has an answer of its own.
+        if call.keyed and (call.keyed.is_sampled or call.offline_only):
             taken = cassette.samples[call.key]
             call = call.numbered(next(number for number in count(call.sample) if number not in taken))
             taken.add(call.sample)
@@ -103,20 +81,22 @@ class CassettePlayer:
             return reply
         if cassette.is_offline:
             taken.discard(call.sample)
-            return self._refuse(
-                cassette,
-                request,
-                await asyncio.to_thread(cassette.folder.difference_from_nearest, call.shown()),
-                call,
-            )
+            difference = await asyncio.to_thread(cassette.folder.difference_from_nearest, call.shown())
+            return self._refuse(cassette, request, difference, call)
+        return await self._send_and_record(cassette, call, request, upstream, taken)
+
+    async def _send_and_record(
+        self, cassette: Cassette, call: CassetteCall, request: Request, upstream: Upstream, taken: set[int]
+    ) -> Reply:
+        """Identical calls wait for the recording. A call that leaves none gives its sample number back."""
         done = cassette.recording[call.key] = asyncio.Event()
 
         async def record(content_type: str, body: bytes | None, is_whole: bool) -> bool:
-            answer = None if body is None else _answer_in(call, content_type, body)
+            answer = None if body is None else answer_in(call, content_type, body)
             if answer is None and not is_whole:
                 return False
             try:
-                if answer is None or not await self._record(cassette, call, request, answer):
+                if answer is None or not await self._recorder.record(cassette, call, request, answer):
                     taken.discard(call.sample)
             finally:
                 del cassette.recording[call.key]
@@ -146,7 +126,7 @@ class CassettePlayer:
         readable = []
         for file in cassette.folder.files_for(call.key):
             try:
-                readable.append((file, *_read(file, call)))
+                readable.append((file, *recorded_answer(file, call)))
             except InputError as error:
                 cassette.folder.mark_used(file)
                 cassette.problems[str(error)] = None
@@ -162,9 +142,8 @@ class CassettePlayer:
                 cassette.folder.mark_used(file)
             elif rendered and (cassette.is_offline or _is_accepted(call)):
                 cassette.folder.mark_used(file)
-                if (
-                    offline_only == Reason.UNUSABLE
-                ):  # as when it was recorded, a retry asks for the same sample
+                # As when it was recorded, a retry asks for the same sample.
+                if offline_only == Reason.UNUSABLE:
                     taken.discard(call.sample)
                 self.tally.note_saving(call.query.model if call.query else "", answer.version, answer.usage)
                 headers = (
@@ -175,47 +154,6 @@ class CassettePlayer:
                 return Reply(200, [*headers, (status.NAME, status.hit(call.key, "exact"))], rendered[1])
         return None
 
-    async def _record(self, cassette: Cassette, call: CassetteCall, request: Request, answer: Answer) -> bool:
-        """Returns whether the answer was usable. One that was not is kept only until a usable one comes."""
-        api, query, folder = call.api, call.query, cassette.folder
-        is_usable = not (api and query) or await self._usability.of_answer(api, query, answer)
-        if (call.keyed and not call.keyed.scope.may_store) or self._reader.is_excluded(request, call, answer):
-            return is_usable
-        offline_only, replaced = call.offline_only or ("" if is_usable else Reason.UNUSABLE), []
-        for file in folder.files_for(call.key):
-            with suppress(InputError):
-                was_offline_only, old = _read(file, call)
-                if (
-                    old.form == answer.form
-                    and offline_only
-                    and not (is_usable and was_offline_only == Reason.UNUSABLE)
-                ):
-                    return is_usable  # a run that changes nothing must not rewrite the file
-                replaced += [file] if old.form == answer.form else []
-        shown = call.shown()
-        replay = replay_of(
-            answer, bool(query and query.stream), str(offline_only if is_usable else Reason.UNUSABLE)
-        )
-        recording = Recording(
-            rehit_cassette=CASSETTE_VERSION, request=shown, answer=shown_answer(api, answer), replay=replay
-        )
-        words = (
-            str(next(iter(shown["prompt"][-1].values())))
-            if shown.get("prompt")
-            else call.route.rpartition("/")[2]
-        )
-        secrets = self._reader.secrets_in(request)
-        try:
-            folder.add(
-                call.key,
-                "" if any(secret in words for secret in secrets) else words,
-                recording.text(secrets),
-                replaced,
-            )
-        except OSError as error:
-            cassette.problems[f"a call could not be recorded in {folder.path}: {error.strerror}"] = None
-        return is_usable
-
     def _refuse(
         self, cassette: Cassette, request: Request, why: str, call: CassetteCall | None = None
     ) -> Reply:
@@ -223,26 +161,6 @@ class CassettePlayer:
         cassette.refusals.append(message)
         self.tally.refusals.append(message)
         return offline_refusal(call.api if call else find_api(request.method, request.path), message)
-
-
-def _read(file: Path, call: CassetteCall) -> tuple[str, Answer]:
-    """Why the file is for offline runs only, and its answer. Raises InputError."""
-    replay = read_recording(file).replay
-    asked = call._replace(query=call.query and replace(call.query, stream=replay.is_stream, form=replay.form))
-    if (answer := _answer_in(asked, replay.content_type, replay.data)) is None:
-        raise damaged(file, "its reply is not a complete answer")
-    return replay.offline_only, replace(answer, form=replay.form, echo=replay.echo)
-
-
-def _answer_in(call: CassetteCall, content_type: str, body: bytes) -> Answer | None:
-    if call.api is None or call.query is None:
-        return Answer(body=body, content_type=content_type, form=PLAIN) if body else None
-    answer = call.api.read(call.query, content_type, body)
-    if isinstance(answer, Answer):
-        return answer
-    # The provider ran a tool. The gateway would not store that, but an offline test needs it.
-    is_complete = answer.reason is Reason.HOSTED_TOOL and call.offline_only
-    return Answer(body=body, content_type=content_type, form=call.query.form) if is_complete else None
 
 
 def _is_accepted(call: CassetteCall) -> bool:

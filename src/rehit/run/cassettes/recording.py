@@ -21,7 +21,7 @@ _MAX_NESTING = 1000
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _HEADING = "# Recorded by rehit. Only `replay` is served; delete this file to record the call again.\n"
 _BASE64 = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{500,}={0,2}")
-_MIN_SECRET_CHARS = 8  # a shorter key, such as `none`, is a placeholder and may be an ordinary word
+_PLACEHOLDER = re.compile(r".{0,7}|[a-z]{8,11}")  # such as `none` or `anything`, which an answer may also say
 
 
 class Replay(msgspec.Struct, omit_defaults=True, kw_only=True):
@@ -48,7 +48,7 @@ class Recording(msgspec.Struct, omit_defaults=True, kw_only=True):
         """The file's text, without any of the caller's credentials, wherever they appear."""
         text = _HEADING + as_yaml(msgspec.to_builtins(self))
         for secret in secrets:
-            if len(secret) >= _MIN_SECRET_CHARS:
+            if not _PLACEHOLDER.fullmatch(secret):
                 text = text.replace(secret, "REDACTED")
         return text
 
