@@ -44,8 +44,8 @@ def main(args):
     ]
     (args.folder / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     build_dataset(args.folder / "chats.jsonl", tokenizer, args.folder / "tokens", chat=True)
-    seq_len = max(map(len, TokenDataset(args.folder / "tokens")))
-    shards = TokenDataset(args.folder / "tokens", seq_len, packing="none", labels=True)
+    seq_len = max(map(len, TokenDataset(args.folder / "tokens", labels=False)))
+    shards = TokenDataset(args.folder / "tokens", seq_len)
     comparison = Comparison(args.epochs, learning_rate=2e-4)
 
     def train(name, *, cached=False, micro_batch=BATCH_SIZE, checkpointing=False):
