@@ -39,7 +39,7 @@ class Engine:
     """Runs a model, and never computes the same prefix twice. Calls from several threads share batches.
 
     `name` is a Hugging Face name or a folder. With a `store` (a folder or a URL), prefixes outlive the
-    process. The other options are those of `rehit serve`, listed in docs/models/engine.md.
+    process. The other options are those of `rehit serve`, such as `pool_size="2GB"`.
     """
 
     def __init__(
