@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rehit.core.entry import Selector
+from tests.stores import servers
 from tests.support.gateway import environment, text_of
 from tests.support.gateway import rehit as command
 from tests.support.provider import Scripted, chat_reply
@@ -102,6 +103,22 @@ def test_a_run_sent_at_once_through_several_workers(start_gateway, provider, tmp
     first = run("one")
     assert (len(set(first)), run("two"), len(provider.calls)) == (20, first, 20)
     assert text_of(gateway.ask("When?", temperature=1)) == "At nine."
+
+
+@pytest.mark.skipif(not servers.PROGRAM, reason="needs redis-server or valkey-server")
+def test_a_run_on_redis(start_gateway, provider, tmp_path):
+    with servers.Server(tmp_path / "redis") as redis:
+        gateway = start_gateway(
+            "--upstream", provider.url, "--store", redis.url, env={"REHIT_SECRET": "ab" * 32}
+        )
+
+        def run(name):
+            with ThreadPoolExecutor(5) as pool:
+                replies = pool.map(lambda _: gateway.ask("A", {"rehit-run": name}, temperature=1), range(5))
+                return sorted(map(text_of, replies))
+
+        first = run("one")
+        assert (len(set(first)), run("two"), len(provider.calls)) == (5, first, 5)
 
 
 PROGRAM = """

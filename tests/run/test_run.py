@@ -10,6 +10,7 @@ import pytest
 
 from tests.run.programs import ASK
 from tests.support.gateway import REHIT, environment, rehit
+from tests.support.provider import Scripted, chat_reply
 
 
 def test_a_rerun_pays_only_for_what_is_new_also_after_a_crash(run, provider):
@@ -142,3 +143,12 @@ def test_a_gemini_upload_arrives_without_the_gateways_path(run, provider):
 def test_offline_a_url_that_cannot_be_forwarded_to_is_replaced_too(run, provider):
     result = run(ASK + "ask('A')", "--offline", env={"OPENAI_BASE_URL": f"{provider.url}/v1?via="})
     assert (result.returncode, provider.calls) == (3, [])
+
+
+def test_a_keyless_offline_run_finds_answers_that_came_with_a_sticky_cookie(run, provider):
+    provider.script.append(Scripted(chat_reply("first"), headers={"set-cookie": "node=7; Path=/"}))
+    jar = "urllib.request.install_opener(urllib.request.build_opener(urllib.request.HTTPCookieProcessor()))\n"
+    program = ASK + jar + "ask('A', model='m'); ask('B', model='m')"
+    online = run(program)
+    assert provider.calls[1].headers["cookie"] == "node=7"
+    assert run(program, "--offline", env={"OPENAI_API_KEY": None}).stdout == online.stdout

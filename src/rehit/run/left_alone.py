@@ -15,9 +15,7 @@ def left_alone(environment: Mapping[str, str], command: Sequence[str], is_offlin
     """Each variable, with what to tell the user, if anything."""
     dotenv = dotenv_variables(Path())
     given = {**dotenv, **{name: value for name, value in environment.items() if value}}
-    reasons = {}
-    if _is_javascript(command):
-        reasons |= _breaking_javascript(given.keys(), is_offline)
+    reasons = _breaking_javascript(given.keys(), is_offline) if _is_javascript(command) else {}
     if is_offline:
         return reasons
     if "GOOGLE_CLOUD_PROJECT" not in given:

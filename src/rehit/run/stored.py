@@ -59,7 +59,9 @@ class StoredAnswers:
         api = find_api(request.method, request.path, request.body)
         if reply.status == 200 and api is not None:
             context = self._pipeline.contexts.of(request, api)
-            if context.scope.may_store and (upstream.service, context.account) not in self._noted:
+            # A cookie that the upstream set would make this another account than the one with the answers.
+            is_new = not context.cookies and (upstream.service, context.account) not in self._noted
+            if is_new and context.scope.may_store:
                 self._noted.add((upstream.service, context.account))
                 entry = Entry(
                     key=_last_account_key(upstream.service),
