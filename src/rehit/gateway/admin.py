@@ -76,7 +76,7 @@ class Admin:
             Route("/rehit/api/purge", self._purge, methods=["POST"]),
             Route(_FEEDBACK, self._feedback, methods=["POST"]),
             *page_routes(),
-            *api_routes(self._store),
+            *api_routes(self._store, self._settings),
         ]
         return Starlette(
             routes=routes,

@@ -38,6 +38,7 @@ from rehit.protocols.ignore import IgnoreRule, rules_for, without_fields, withou
 from rehit.protocols.json_text import dumps, load_request, loads
 from rehit.protocols.prompt_cache import PromptCache
 from rehit.protocols.remote_content import has_remote_parts
+from rehit.protocols.transcript import Message, Part, as_json, message_of
 from rehit.protocols.usable import Choice, Expectations, schema_checks
 
 # Replies are read without checking their shape first, so a malformed one raises one of these.
@@ -207,6 +208,13 @@ class TextApi(Api):
         tools = fields.get(self.tools_field) or fields.get("functions")
         segments = [Segment("tools", "tools", dumps(tools).decode())] if tools else []
         return segments + [segment(label, turn) for label, turn in self._labelled_turns(fields)]
+
+    def transcript(self, query: ParsedRequest) -> list[Message]:
+        """The prompt for a person to read, beginning with the tools that it offers."""
+        fields = self._canonical(query.body)
+        tools = fields.get(self.tools_field) or fields.get("functions")
+        messages = [Message("tools", [Part("data", as_json(tools))])] if tools else []
+        return messages + [message_of(turn) for _, turn in self._labelled_turns(fields)]
 
     def content(self, answer: Answer) -> Content | None:
         """None if the answer cannot be read."""

@@ -3,12 +3,46 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.gateway import ADMIN_TOKEN, PATIENCE
+from tests.gateway.dashboard.steps import SEMANTIC
+from tests.support.gateway import ADMIN_TOKEN, PATIENCE, Gateway
+from tests.support.provider import Provider
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
 
-@pytest.fixture(scope="module")
+CONFIG = """
+[prices]
+m = {input = 10000, output = 0}
+
+[[groups]]
+name = "support"
+members = ["env:SUPPORT_KEY"]
+"""
+
+
+@pytest.fixture(scope="package")
+def shared(tmp_path_factory):
+    with Provider() as provider:
+        flags = "--upstream", provider.url, *SEMANTIC
+        folder, env = tmp_path_factory.mktemp("dashboard"), {"SUPPORT_KEY": "sk-support"}
+        with Gateway(folder, *flags, config=CONFIG, env=env) as gateway:
+            yield gateway, provider
+
+
+@pytest.fixture
+def provider(shared):
+    shared[1].reset()
+    return shared[1]
+
+
+@pytest.fixture
+def gateway(shared, provider):
+    """One gateway serves the whole folder. Each test gets it with no entries, and with earlier counts."""
+    shared[0].purge(all=True)
+    return shared[0]
+
+
+@pytest.fixture(scope="package")
 def browser():
     if CHROMIUM is None:
         pytest.skip("needs Chromium on the PATH")

@@ -4,13 +4,12 @@ from rehit.stores.factory import open_store
 from tests.support.gateway import cache_status, wait_for
 
 
-def test_the_page_is_open_and_its_data_is_not(start_gateway, provider):
-    gateway = start_gateway("--upstream", provider.url)
+def test_the_page_is_open_and_its_data_is_not(gateway):
     key = cache_status(gateway.ask("half a pair: \ud800"))["key"]
     page = gateway.client.get("/rehit/")
     assert page.status_code == 200 and "default-src 'none'" in page.headers["content-security-policy"]
     assert gateway.client.get("/rehit/static/routes.py").status_code == 404
-    for route in ("entries", f"entry?key={key}", "semantic-hits", "pin"):
+    for route in ("entries", f"entry?key={key}", "semantic-hits", "pin", "features"):
         assert (
             gateway.client.get(f"/rehit/api/{route}", headers={"authorization": "Bearer sk-one"}).status_code
             == 401

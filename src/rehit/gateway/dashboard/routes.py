@@ -11,7 +11,9 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from rehit.gateway.dashboard.browsing import list_entries, show_entry
+from rehit.admin.inspection import find_entry
+from rehit.gateway.dashboard.browsing import list_entries, marks_of, show_entry
+from rehit.settings.gateway import Settings
 from rehit.stores.tiered.store import TieredStore
 
 Body = TypeVar("Body")
@@ -22,8 +24,8 @@ _MAX_PIN_BYTES = 4096
 _GONE = "There is no entry with that key."
 _HEADERS = {
     # Trusted types make the browser itself refuse any attempt to write text into the page as markup.
-    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'",
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
@@ -50,7 +52,7 @@ def page_routes() -> list[Route]:
     return [Route("/rehit", to_page), Route("/rehit/", page_file), Route("/rehit/static/{name}", page_file)]
 
 
-def api_routes(store: TieredStore) -> list[Route]:
+def api_routes(store: TieredStore, settings: Settings) -> list[Route]:
     def entries(request: Request) -> Response:
         asked = request.query_params
         offset = asked.get("offset", "0")
@@ -77,13 +79,21 @@ def api_routes(store: TieredStore) -> list[Route]:
         from rehit.semantic.lookup.hits import recent_hits
 
         names = ("time", "tenant", "namespace", "model", "key", "question", "matched", "similarity", "detail")
-        return _json({"hits": [{name: getattr(hit, name) for name in names} for hit in recent_hits(store)]})
+        hits = recent_hits(store)
+        marks = {key: marks_of(find_entry(store, key)) for key in {hit.key for hit in hits}}
+        return _json(
+            {"hits": [{name: getattr(hit, name) for name in names} | marks[hit.key] for hit in hits]}
+        )
+
+    def features(_: Request) -> Response:
+        return _json({"semantic": settings.semantic_options().enabled, "prices": bool(settings.prices)})
 
     return [
         Route("/rehit/api/entries", entries),
         Route("/rehit/api/entry", entry),
         Route("/rehit/api/pin", pin, methods=["POST"]),
         Route("/rehit/api/semantic-hits", semantic_hits),
+        Route("/rehit/api/features", features),
     ]
 
 

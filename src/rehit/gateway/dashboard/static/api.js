@@ -1,4 +1,5 @@
 const TOKEN = "rehit-admin-token"; // kept for this tab only
+const READ_MS = 60_000;
 
 export const session = {
   get token() {
@@ -26,5 +27,7 @@ async function call(route, options = {}) {
   throw Object.assign(new Error(message), { status: reply.status });
 }
 
-export const get = (route, query) => call(query ? `${route}?${new URLSearchParams(query)}` : route);
+/** A frozen gateway keeps its connections open, so every read has a time limit. */
+export const get = (route, query, limit = READ_MS) =>
+  call(query ? `${route}?${new URLSearchParams(query)}` : route, { signal: AbortSignal.timeout(limit) });
 export const post = (route, body) => call(route, { method: "POST", body: JSON.stringify(body) });

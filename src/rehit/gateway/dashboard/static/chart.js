@@ -20,21 +20,22 @@ export function trafficChart(stats) {
     }
     last = { time: now, stats };
   }
-  const peak = Math.max(1, ...columns.map((rates) => rates[0] + rates[1] + rates[2]));
-  const unit = 10 ** Math.floor(Math.log10(peak)) / 2;
+  const blanks = Array.from({ length: NUM_COLUMNS - columns.length }, () => ({ title: "", values: {} }));
+  const drawn = columns.map((rates) => ({
+    title: Object.values(SERIES).map((name, at) => `${rates[at].toFixed(1)} ${name}`).join(", "),
+    values: Object.fromEntries(Object.keys(SERIES).map((className, at) => [className, rates[at]])),
+  }));
+  return columnChart([...blanks, ...drawn], "Hits and misses a second", (top) => top.toLocaleString("en"), ["2 min ago", "now"]);
+}
+
+/** Stacked columns. Each has a `title`, and `values` by the class that colours them. */
+export function columnChart(columns, ariaLabel, writeTop, labels) {
+  const height = (value) => Math.max(value ?? 0, 0);
+  const peak = Math.max(...columns.map(({ values }) => Object.values(values).reduce((sum, value) => sum + height(value), 0))) || 1;
+  const unit = 10 ** Math.floor(Math.log10(peak)) / (peak >= 1 && peak < 10 ? 1 : 2);
   const top = Math.ceil(peak / unit) * unit;
-  const blanks = Array.from({ length: NUM_COLUMNS - columns.length }, () => element("div"));
-  const drawn = columns.map((rates) =>
-    element(
-      "div",
-      { title: Object.values(SERIES).map((name, at) => `${rates[at].toFixed(1)} ${name}`).join(", ") },
-      Object.keys(SERIES).map((className, at) => element("div", { className, style: { height: `${(100 * rates[at]) / top}%` } })),
-    ),
-  );
-  const axis = (...labels) => element("div", { className: "axis" }, labels.map((text) => element("span", {}, text)));
-  return [
-    axis(top.toLocaleString("en")),
-    element("div", { className: "columns", role: "img", ariaLabel: "Hits and misses a second" }, blanks, drawn),
-    axis("2 min ago", "now"),
-  ];
+  const bar = ([className, value]) => element("div", { className, style: { height: `${(100 * height(value)) / top}%` } });
+  const drawn = columns.map(({ title, values }) => element("div", { title }, Object.entries(values).map(bar)));
+  const axis = (texts) => element("div", { className: "axis" }, texts.map((text) => element("span", {}, text)));
+  return [axis([writeTop(top)]), element("div", { className: "columns", role: "img", ariaLabel }, drawn), axis(labels)];
 }

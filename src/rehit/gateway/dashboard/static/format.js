@@ -4,15 +4,19 @@ const digits = (value, count) => value.toLocaleString("en", { maximumSignificant
 
 export const whole = known((value) => Math.round(value).toLocaleString("en"));
 export const compact = known((value) =>
-  value < 10_000 ? whole(value) : value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 }),
+  Math.abs(value) < 10_000 ? whole(value) : value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 }),
 );
 export const percent = known((share) => `${(share * 100).toFixed(1)}%`);
 export const counted = (count, one, many = `${one}s`) => `${whole(count)} ${count === 1 ? one : many}`;
 
-/** Prices are in whatever currency rehit.toml uses, so there is no sign. */
+/** List prices are in dollars. Those in rehit.toml may be in any currency, and so get no sign. */
+export const currency = { sign: "" };
+
 export const money = known((amount) => {
-  if (amount > 0 && amount < 0.1) return amount < 0.0001 ? "< 0.0001" : digits(amount, 2);
-  return amount.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+  if (amount < 0) return `−${money(-amount)}`;
+  if (amount > 0 && amount < 0.0001) return `< ${currency.sign}0.0001`;
+  if (amount > 0 && amount < 0.1) return currency.sign + digits(amount, 2);
+  return currency.sign + amount.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
 });
 
 function scaled(value, units) {

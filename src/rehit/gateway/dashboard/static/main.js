@@ -1,13 +1,26 @@
+import { action, loading, retryLoading } from "./actions.js";
 import { get, session } from "./api.js";
-import { action, byId } from "./dom.js";
+import { loadCauses } from "./causes.js";
+import { byId } from "./dom.js";
 import { loadEntries, offerLayers } from "./entries.js";
+import { currency } from "./format.js";
+import { loadHistory, refreshHistory } from "./history.js";
 import { showStats } from "./overview.js";
 import { loadHits } from "./semantic.js";
 
 const POLL_MS = 2000;
-const LOADERS = { overview: () => {}, entries: loadEntries, semantic: loadHits };
+const HEALTH_MS = 5000;
+const STATS_MS = 20_000;
+const LOADERS = { overview: loadHistory, causes: loadCauses, entries: loadEntries, semantic: loadHits };
 
-let timer;
+let timer, features;
+
+/** The gateway's settings, which hints and amounts of money depend on. They are read again after an outage. */
+async function readFeatures(limit) {
+  features ??= await get("features", null, limit);
+  currency.sign = features.prices ? "" : "$";
+  return features;
+}
 
 function showView() {
   const asked = location.hash.slice(1);
@@ -22,7 +35,7 @@ function showView() {
   for (const link of byId("tabs").children) link.ariaCurrent = link.hash === `#${view}` ? "page" : null;
   byId("tabs").hidden = byId("sign-out").hidden = !view;
   byId("sign-in").hidden = Boolean(view);
-  if (view) action(LOADERS[view])();
+  if (view) loading(() => readFeatures().then(() => LOADERS[view]()))();
   else byId("token").focus();
 }
 
@@ -39,12 +52,19 @@ function problemIn(stats, health) {
 async function poll() {
   if (session.token && !document.hidden) {
     try {
-      const [stats, health] = await Promise.all([get("stats"), get("../health")]);
-      showStats(stats);
+      const [stats, health, enabled] = await Promise.all([
+        get("stats", null, STATS_MS),
+        get("../health", null, HEALTH_MS),
+        readFeatures(STATS_MS),
+      ]);
+      showStats(stats, enabled);
+      retryLoading();
+      if (!byId("overview").hidden) refreshHistory(stats);
       offerLayers(Object.keys(stats.layers));
       const problem = problemIn(stats, health);
       showHealth(problem ? "Degraded" : "Live", problem);
     } catch (error) {
+      features = null;
       if (error.status !== 401) showHealth("Offline", `${error.message} The figures are the last ones seen.`);
     }
   }

@@ -1,5 +1,5 @@
 import { trafficChart } from "./chart.js";
-import { byId, dim, element, facts } from "./dom.js";
+import { byId, dim, element, facts, table } from "./dom.js";
 import { compact, counted, duration, milliseconds, money, percent, size, whole } from "./format.js";
 
 const latency = (outcome, quantile) => (layer) => milliseconds(layer.latency_ms[outcome]?.[quantile]);
@@ -20,24 +20,34 @@ const COLUMNS = {
   Memory: (layer) => size(layer.bytes),
 };
 
-export function showStats(stats) {
+export function showStats(stats, features) {
   const show = (id, content) => byId(id).replaceChildren(...[content].flat());
   show("tiles", tiles(stats));
   show("chart", trafficChart(stats));
   show("layers", layerTable(Object.entries(stats.layers)));
   show("reasons", missReasons(Object.entries(stats.layers)));
-  show("error", semanticError(stats.semantic, stats.hits_by_match.semantic ?? 0));
+  show("error", semanticError(stats.semantic, stats.hits_by_match.semantic ?? 0, features.semantic));
   show("replicas", replicaLoad(stats.replicas ?? []));
+  showCounts("routes", stats.bypassed_by_route, "bypass");
+  showCounts("failures", stats.upstream_failures, "miss");
   byId("shadow-card").hidden = !stats.shadow;
   if (stats.shadow) show("shadow", shadow(stats.shadow));
+}
+
+function showCounts(id, counts, className) {
+  const rows = Object.entries(counts).map(([label, value]) => ({ label, value, className }));
+  byId(`${id}-card`).hidden = !rows.length;
+  byId(id).replaceChildren(bars(rows.sort((one, other) => other.value - one.value)));
 }
 
 function tiles(stats) {
   const matches = Object.entries(stats.hits_by_match).map(([match, count]) => `${compact(count)} ${match}`);
   const unpriced = stats.unpriced_tokens_saved ? `; ${compact(stats.unpriced_tokens_saved)} tokens unpriced` : "";
-  const spent = stats.money_spent == null ? "no prices in rehit.toml" : `${money(stats.money_spent)} spent${unpriced}`;
+  const spent =
+    stats.money_spent == null ? `${counted(stats.unpriced_calls, "call")} of unknown cost` : `${money(stats.money_spent)} spent${unpriced}`;
+  const bypassed = stats.bypassed ? `, ${compact(stats.bypassed)} bypassed` : "";
   return [
-    ["Hit rate", percent(stats.hit_rate), `of ${counted(stats.hits + stats.misses, "look-up")}`],
+    ["Hit rate", percent(stats.hit_rate), `of ${counted(stats.requests, "request")}${bypassed}`],
     ["Hits", compact(stats.hits), matches.join(", ") || "none yet"],
     ["Tokens saved", compact(stats.tokens_saved), `${compact(stats.tokens_spent)} spent`],
     ["Money saved", money(stats.money_saved), spent],
@@ -56,16 +66,10 @@ function tiles(stats) {
 
 function layerTable(layers) {
   if (!layers.length) return dim("No requests yet. Point a client at this gateway.");
-  const row = (tag, cells) => element("tr", {}, cells.map((text) => element(tag, {}, text)));
   // A layer that only describes other entries takes memory, and is never asked.
   const cells = (layer) =>
     Object.entries(COLUMNS).map(([name, write]) => (layer.requests || ["Entries", "Memory"].includes(name) ? write(layer) : "–"));
-  return element(
-    "table",
-    {},
-    element("thead", {}, row("th", ["Layer", ...Object.keys(COLUMNS)])),
-    element("tbody", {}, layers.map(([name, layer]) => row("td", [name, ...cells(layer)]))),
-  );
+  return table(["Layer", ...Object.keys(COLUMNS)], layers.map(([name, layer]) => [name, ...cells(layer)]));
 }
 
 function bars(rows) {
@@ -87,12 +91,12 @@ function missReasons(layers) {
   return rows.length ? bars(rows.sort((one, other) => other.value - one.value)) : dim("Nothing has missed.");
 }
 
-function semanticError(semantic, numHits) {
+function semanticError(semantic, numHits, isEnabled) {
   if (!semantic?.audits) {
     if (semantic?.advice) return dim(semantic.advice);
     if (semantic?.learning && !numHits) return dim("The matcher is learning from misses, and serves nothing yet.");
-    const isInUse = numHits || Object.keys(semantic?.tenants ?? {}).length;
-    return dim(isInUse ? "No semantic hit has been audited yet." : "There are no semantic hits. They need --semantic.");
+    if (numHits) return dim("No semantic hit has been audited yet.");
+    return dim(isEnabled ? "Semantic matching is on, and has had no hit yet." : "There are no semantic hits. They need --semantic.");
   }
   const [low, high] = semantic.audited_error_interval;
   const budget = Math.max(0, ...Object.values(semantic.tenants).map((tenant) => tenant.max_error ?? 0));
@@ -122,7 +126,7 @@ function semanticError(semantic, numHits) {
 }
 
 function replicaLoad(replicas) {
-  if (!replicas.length) return dim("There is one upstream. Repeat --upstream to spread the load.");
+  if (!replicas.length) return dim("No service has replicas. Give a service several URLs to spread its load.");
   return bars(
     replicas.map((replica) => ({
       label: replica.url.replace(/^https?:\/\//, ""),
