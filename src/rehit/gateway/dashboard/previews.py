@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 PREVIEW_CHARS = 200
 
 _HEAD_CHARS = 28
+_SHORT_QUESTION_CHARS = 70  # such a question is never cut
 _BEFORE_CHARS = 14
 _AFTER_CHARS = 32
 _MAX_DIFFERENCES = 3
@@ -32,10 +33,11 @@ def _shared_chars(one: str, other: str) -> int:
 
 
 def _excerpt(text: str, question_chars: int, differences: list[int]) -> str:
+    head = question_chars + 1 if question_chars <= _SHORT_QUESTION_CHARS else _HEAD_CHARS
     if differences and differences[-1] >= question_chars and text[question_chars:]:
         question_chars = len(text)  # another prompt has the same question, so the other turns must show
-    pieces, start, end = [], 0, _HEAD_CHARS
-    for position in [at for at in differences if at >= _HEAD_CHARS][-_MAX_DIFFERENCES:]:
+    pieces, start, end = [], 0, head
+    for position in [at for at in differences if at >= head][-_MAX_DIFFERENCES:]:
         begin = text.find(" ", position - _BEFORE_CHARS, position) + 1 or position - _BEFORE_CHARS
         if begin > end + _BEFORE_CHARS:
             piece = text[start:end]

@@ -33,7 +33,7 @@ export async function loadHistory() {
   refreshAt = Infinity;
   const [daily, grouped] = await Promise.all([read("day"), read(choice.by)]);
   if (choice !== latest) return;
-  refreshAt = began + REUSE * (performance.now() - began);
+  refreshAt = began + Math.min(REUSE * (performance.now() - began), 30_000);
   byId("history-chart").replaceChildren(...chart(daily, Number(choice.days), choice.measure));
   byId("history-table").replaceChildren(groups(grouped.rows, choice.by));
 }

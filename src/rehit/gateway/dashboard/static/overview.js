@@ -27,6 +27,7 @@ export function showStats(stats, features) {
   show("layers", layerTable(Object.entries(stats.layers)));
   show("reasons", missReasons(Object.entries(stats.layers)));
   show("error", semanticError(stats.semantic, stats.hits_by_match.semantic ?? 0, features.semantic));
+  byId("replicas-card").hidden = !stats.replicas?.length;
   show("replicas", replicaLoad(stats.replicas ?? []));
   showCounts("routes", stats.bypassed_by_route, "bypass");
   showCounts("failures", stats.upstream_failures, "miss");
@@ -126,7 +127,6 @@ function semanticError(semantic, numHits, isEnabled) {
 }
 
 function replicaLoad(replicas) {
-  if (!replicas.length) return dim("No service has replicas. Give a service several URLs to spread its load.");
   return bars(
     replicas.map((replica) => ({
       label: replica.url.replace(/^https?:\/\//, ""),
