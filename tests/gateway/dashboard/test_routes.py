@@ -40,4 +40,5 @@ def test_a_long_search_goes_on_where_it_stopped(monkeypatch):
             page = browsing.list_entries(store, "Needle", "", False, offset)
             offset = page["next"]
             pages.append([entry["key"] for entry in page["entries"]])
+        assert browsing.list_entries(store, "", "", False, 0, limit=0) == {"entries": [], "next": 0}
     assert pages == [[], [], ["a"]]

@@ -27,7 +27,7 @@ _OPAQUE = (Layer.KV, Layer.FEATURE, Layer.TENSOR, Layer.EMBEDDING, Layer.RETRIEV
 
 
 def list_entries(
-    store: TieredStore, search: str, layer: str, only_pinned: bool, offset: int
+    store: TieredStore, search: str, layer: str, only_pinned: bool, offset: int, limit: int = PAGE_SIZE
 ) -> dict[str, Any]:
     """An entry matches if each word is in its text or its labels, or is the start of its key."""
     words, now = search.casefold().split(), store.clock()
@@ -35,7 +35,7 @@ def list_entries(
     prompts, deadline, next_offset = [], None, None
     for position, entry in enumerate(islice(store.scan(Selector(layer=layer or None)), offset, None), offset):
         deadline = deadline or time.monotonic() + SEARCH_SECONDS
-        if len(found) == PAGE_SIZE or (position > offset and time.monotonic() > deadline):
+        if len(found) == min(limit, PAGE_SIZE) or (position > offset and time.monotonic() > deadline):
             next_offset = position
             break
         if (only_pinned and not entry.pinned) or (not layer and entry.layer in Layer.AUXILIARY):

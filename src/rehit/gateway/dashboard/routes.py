@@ -12,7 +12,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from rehit.admin.inspection import find_entry
-from rehit.gateway.dashboard.browsing import list_entries, marks_of, show_entry
+from rehit.gateway.dashboard.browsing import PAGE_SIZE, list_entries, marks_of, show_entry
 from rehit.settings.gateway import Settings
 from rehit.stores.tiered.store import TieredStore
 
@@ -55,13 +55,11 @@ def page_routes() -> list[Route]:
 def api_routes(store: TieredStore, settings: Settings) -> list[Route]:
     def entries(request: Request) -> Response:
         asked = request.query_params
-        offset = asked.get("offset", "0")
-        if not (offset.isdecimal() and len(offset) < 13):
-            raise HTTPException(400, "offset must be a whole number from 0.")
-        only_pinned = asked.get("pinned") == "true"
-        return _json(
-            list_entries(store, asked.get("q", ""), asked.get("layer", ""), only_pinned, int(offset))
-        )
+        numbers = asked.get("offset", "0"), asked.get("limit", str(PAGE_SIZE))
+        if not all(number.isdecimal() and len(number) < 13 for number in numbers):
+            raise HTTPException(400, "offset and limit must be whole numbers from 0.")
+        filters = asked.get("q", ""), asked.get("layer", ""), asked.get("pinned") == "true"
+        return _json(list_entries(store, *filters, *map(int, numbers)))
 
     def entry(request: Request) -> Response:
         shown = show_entry(store, request.query_params.get("key", ""))

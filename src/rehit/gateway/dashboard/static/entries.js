@@ -31,7 +31,7 @@ async function loadMore() {
   isReading = true;
   while (next !== null && shown.size < wanted && !byId("entries").hidden) {
     showCount();
-    const page = await get("entries", { ...asked, offset: next });
+    const page = await get("entries", { ...asked, limit: wanted - shown.size, offset: next });
     if (asked !== query) return; // a later search has taken over
     // New entries push older ones on to the next page, which then repeats some.
     for (const entry of page.entries.filter(({ key }) => !shown.has(key))) {
