@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # Bytecode is written on first import, for the few modules that are used, and not for all at installation.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install test test-installs lint bench
+.PHONY: run install test test-installs lint reference bench
 
 run: .venv/.base
 	@exec $(BIN)/python scripts/run.py $(ARGS)
@@ -25,6 +25,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: install
+	$(BIN)/python -m scripts.reference
 
 bench: install
 	@scripts/system-packages redis-server nginx wrk

@@ -28,14 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting_arguments(
         parser, ("embedder", "max_error", "projection", "upstream", "upstream_key", "upstream_key_header")
     )
-    add("--plot", metavar="FILE", type=Path, default=Path("calibration.png"), help="(calibration.png)")
-    add("--no-plot", dest="plot", action="store_const", const=None, help="print only")
+    add(
+        "--plot",
+        metavar="FILE",
+        type=Path,
+        default=Path("calibration.png"),
+        help="the plot (calibration.png)",
+    )
+    add("--no-plot", dest="plot", action="store_const", const=None, help="draw no plot")
     add("--save", metavar="FILE", type=Path, help="train a projection, for `serve --projection`")
     add("--dimensions", metavar="N", type=int, help="with --save: compress vectors to N by PCA")
     add_table_arguments(parser)
     add("--judge", metavar="NAME", help="measure this judge instead: upstream:MODEL or module:function")
-    add("--model", metavar="NAME", help="with --judge: writes the answers that the file lacks (the judge)")
-    add("--path", metavar="PATH", help="with --judge: the route of a chat API other than OpenAI's")
+    add("--model", metavar="NAME", help="with --judge: the model that writes missing answers (the judge)")
+    add("--path", metavar="PATH", help="with --judge: the chat API's route (OpenAI's)")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -23,19 +23,19 @@ if TYPE_CHECKING:
 
 DEFAULT_CONFIG = "rehit.toml"
 _PREFIX = "setting_"  # keeps a setting apart from a command's own flag of the same name
-_OTHER_VARIABLES = (
-    "REHIT_CONFIG",
-    "REHIT_SECRET",
-    "REHIT_ADMIN_TOKEN",
-    "REHIT_ENCRYPTION_KEY",
-    "REHIT_RUN_ID",
-    "REHIT_DISABLE",
-)
+OTHER_VARIABLES = {
+    "REHIT_CONFIG": "the settings file, as --config",
+    "REHIT_SECRET": "the key of the tenant hash; a Redis store requires it",
+    "REHIT_ADMIN_TOKEN": "the token for the dashboard, metrics and admin routes; generated if unset",
+    "REHIT_ENCRYPTION_KEY": "the keys that encrypt the store",
+    "REHIT_RUN_ID": "the name of a run of samples, which rehit sets for child processes",
+    "REHIT_DISABLE": "`1` makes every library cache call straight through",
+}
 
 
 def add_setting_arguments(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
     """Adds `--config` and the flags of the named settings. Without `names`, adds every setting's flag."""
-    parser.add_argument("--config", metavar="FILE", help=f"settings (./{DEFAULT_CONFIG}, if it is there)")
+    parser.add_argument("--config", metavar="FILE", help=f"the settings file (./{DEFAULT_CONFIG})")
     defaults = Settings()
     for field in fields_of(Settings):
         if field.flag is None or (names is not None and field.name not in names):
@@ -71,7 +71,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
 
 
 def warn_of_mistyped_variables() -> None:
-    known = [*_OTHER_VARIABLES, *(field.variable for field in fields_of(Settings) if field.flag)]
+    known = [*OTHER_VARIABLES, *(field.variable for field in fields_of(Settings) if field.flag)]
     for name in os.environ:
         if name.startswith("REHIT_") and name not in known:
             print(f"rehit: the variable {name} is not a setting{suggestion(name, known)}", file=sys.stderr)

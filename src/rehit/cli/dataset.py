@@ -30,20 +30,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("files", nargs="+", metavar="FILE", help="JSON, text, CSV or Parquet: a path, pattern or fsspec URL")
     add("--tokenizer", required=True, metavar="NAME", help="a Hugging Face name, folder or tokenizer.json")
     add("--out", required=True, metavar="DIR", help="the data set's folder")
-    add("--field", help="the field that holds the text or the messages (default: text)")
-    add("--format", choices=FORMATS, default="auto", help="rows with fields, or the unit of plain text")
-    add("--encoding", help="for files that are not Unicode, such as cp1252")
+    add("--field", metavar="NAME", help="the field with the text or messages (text)")
+    add(
+        "--format", choices=FORMATS, default="auto", help="rows with fields, or the unit of plain text (auto)"
+    )
+    add("--encoding", metavar="NAME", help="the file's encoding, such as cp1252 (Unicode)")
     add("--chat", action="store_true", help="rows are conversations: messages, ShareGPT or Alpaca")
-    add("--chat-template", metavar="FILE", help="a Jinja template, in place of the tokenizer's own")
+    add("--chat-template", metavar="FILE", help="a Jinja template (the tokenizer's)")
     add("--no-eos", dest="eos", action="store_false", help="add no end-of-text token after each document")
-    add("--map", metavar="FILE.py:FUNCTION", help="makes text, messages or None of a row; or MODULE:FUNCTION")
-    add("--map-version", metavar="NAME", help="stands for whatever the function uses that cannot be hashed")
-    add("--skip-bad", action="store_true", help="count bad rows and leave them out, instead of stopping")
-    add("--workers", type=int, metavar="N", help="threads that tokenise (default: one a core)")
+    add(
+        "--map",
+        metavar="FILE.py:FUNCTION",
+        help="turns a row into text, messages or None; also MODULE:FUNCTION",
+    )
+    add("--map-version", metavar="NAME", help="a version for what --map uses that cannot be hashed")
+    add("--skip-bad", action="store_true", help="count bad rows and continue")
+    add("--workers", type=int, metavar="N", help="tokeniser threads (one per core)")
     add("--ray", metavar="ADDRESS", help="tokenise on this Ray cluster; `local` starts one")
-    add("--download-dir", metavar="DIR", help="where remote files are kept (default: the user cache folder)")
-    add("--max-download-size", metavar="SIZE", default=BuildOptions().max_download_size, help="default: 20GB")
-    add("--trust-mtime", action="store_true", help="know a remote file with no ETag by its size and time")
+    add("--download-dir", metavar="DIR", help="where remote files are kept (the user's cache folder)")
+    add(
+        "--max-download-size",
+        metavar="SIZE",
+        default=BuildOptions().max_download_size,
+        help="that folder's size limit (20GB)",
+    )
+    add("--trust-mtime", action="store_true", help="identify remote files without an ETag by size and time")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -19,10 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "a",
         metavar="A",
         nargs="?",
-        help="a request as a JSON file, or its key from Cache-Status; without it, rank the causes of misses",
+        help="a request's JSON file or key; omit it to rank the causes of misses",
     )
-    parser.add_argument("b", metavar="B", nargs="?", help="another; without it, the nearest in the store")
-    parser.add_argument("--path", default="", help="the route of a bare body, such as /v1/messages (guessed)")
+    parser.add_argument("b", metavar="B", nargs="?", help="a second request (the nearest stored one)")
+    parser.add_argument(
+        "--path", metavar="PATH", default="", help="the route of a bare body, such as /v1/messages (guessed)"
+    )
     add_store_arguments(parser)
 
 

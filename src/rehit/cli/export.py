@@ -15,9 +15,7 @@ from rehit.stores.tiered.store import TieredStore
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", metavar="FILE", help="a name ending in .gz is compressed; - is standard output"
-    )
+    parser.add_argument("file", metavar="FILE", help="compressed if it ends in .gz; `-` is standard output")
     add_store_arguments(parser)
 
 

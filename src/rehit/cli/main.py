@@ -37,7 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     try:
         for name, (module, summary) in _COMMANDS.items():
-            command = commands.add_parser(name, help=summary, description=f"{summary}.", allow_abbrev=False)
+            description = f"{summary}. Defaults are in parentheses."
+            command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
             if arguments[:1] == [name]:
                 load_command(command, module)
         args = parser.parse_args(arguments)

@@ -14,8 +14,8 @@ _HELP = {
     "namespace": "entries in this namespace",
     "model": "entries of this model, except pinned ones",
     "tenant": "entries of this tenant, as `rehit inspect` shows it",
-    "credential": "all that this API key has left; - reads it from standard input",
-    "user": "all that this end user has left, by the name that requests gave",
+    "credential": "entries of this API key; `-` reads standard input",
+    "user": "entries of this end user",
 }
 
 
@@ -31,7 +31,7 @@ class _Once(argparse.Action):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     filters = parser.add_argument_group("what to erase (an entry must match every filter)")
     for name in FILTERS:
-        filters.add_argument(f"--{name}", action=_Once, help=_HELP[name])
+        filters.add_argument(f"--{name}", action=_Once, metavar=name.upper(), help=_HELP[name])
     filters.add_argument("--pinned", action="store_true", help="with --model: its pinned entries too")
     filters.add_argument("--all", action="store_true", help="everything")
     add_target_arguments(parser)

@@ -21,7 +21,7 @@ _TIMEOUT_SECONDS = 120
 
 def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
-    parser.add_argument("--gateway", metavar="URL", help="ask this running gateway, and not the store itself")
+    parser.add_argument("--gateway", metavar="URL", help="ask this running gateway instead of the store")
 
 
 def gateway_url(args: argparse.Namespace) -> str:

@@ -36,21 +36,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=_size,
         metavar="N",
-        help="entries or blocks; repeat it for a curve",
+        help="cache size in entries or blocks; repeat for a curve",
     )
-    add("--eviction", action="append", metavar="POLICY", help="run only this policy; may be repeated")
+    add("--eviction", action="append", metavar="POLICY", help="run only this policy; repeatable")
     add("--html", metavar="OUT", help="also write a page with plots")
-    add("--model", default="", metavar="NAME", help="the model of rows that name none, for its price")
+    add("--model", default="", metavar="NAME", help="the model of rows that name none")
     add_table_arguments(parser)
-    add(
-        "--date-order", choices=("dmy", "mdy"), help="of dates such as 01/02/2026 (as the file's others show)"
-    )
+    add("--date-order", choices=("dmy", "mdy"), help="how to read 01/02/2026 (inferred)")
     add(
         "--semantic-limit",
         type=int,
         default=_DEFAULTS.max_questions,
         metavar="N",
-        help=f"try the semantic layer on this many questions; 0 is off ({_DEFAULTS.max_questions})",
+        help=f"questions to try the semantic cache on; 0 is off ({_DEFAULTS.max_questions})",
     )
     add_setting_arguments(parser, ("semantic", "max_error", "similarity", "embedder", "judge", "projection"))
 

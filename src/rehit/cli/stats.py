@@ -18,7 +18,7 @@ _COLUMNS_PER_TABLE = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--since", metavar="TIME", help="show the history of these last days, such as 7d")
+    parser.add_argument("--since", metavar="TIME", help="show this much history, such as 7d")
     parser.add_argument("--by", metavar="LABEL", help=f"group the history by {', '.join(GROUPINGS)} (day)")
     add_target_arguments(parser)
 

@@ -11,16 +11,16 @@ from rehit.files.rows import SkippedRows
 
 def add_table_arguments(parser: "argparse.ArgumentParser | argparse._ArgumentGroup") -> None:
     add = parser.add_argument
-    add("--encoding", metavar="NAME", help="of a file that is not Unicode, such as cp1252")
+    add("--encoding", metavar="NAME", help="the file's encoding, such as cp1252 (Unicode)")
     add(
         "--column",
         action="append",
         default=[],
         type=_choice,
         metavar="FIELD=HEADING",
-        help="the column that holds a field, or its number if there are no headings; may be repeated",
+        help="a field's column, by heading or number; repeatable",
     )
-    add("--skip-bad-rows", action="store_true", help="list the rows that cannot be used, and go on")
+    add("--skip-bad-rows", action="store_true", help="list unusable rows and continue")
 
 
 @contextmanager

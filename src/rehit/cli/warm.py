@@ -24,22 +24,24 @@ _PASSED_AS_GIVEN = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help="requests or questions, in any form that `rehit replay` reads")
-    add("--gateway", metavar="URL", help="the running gateway (the configured host and port)")
-    add("--key-env", metavar="NAME", help="the variable that holds the API key of the tenant to warm")
-    add("--key-header", default="", metavar="NAME", help="the header that carries it (the API's own)")
+    add("file", metavar="FILE", help="requests or questions, as for `rehit replay`")
+    add("--gateway", metavar="URL", help="the running gateway (--host and --port)")
+    add("--key-env", metavar="NAME", help="the variable with the tenant's API key")
+    add("--key-header", default="", metavar="NAME", help="the header for that key (the API's own)")
     add("--model", default="", metavar="NAME", help="the model of rows that name none")
     add("--tenant", default="", metavar="NAME", help="take only this tenant's requests from a log, or `all`")
     add("--follow-ups", metavar="LOG", help="also fetch the next turns that this log makes likely")
-    add("--num-follow-ups", type=_above_zero(int), default=2, metavar="N", help="for each request (2)")
-    add("--between", metavar="HH:MM-HH:MM", help="wait for these local hours, and stop when they end")
+    add("--num-follow-ups", type=_above_zero(int), default=2, metavar="N", help="next turns per request (2)")
+    add("--between", metavar="HH:MM-HH:MM", help="run only in these local hours")
     add("--concurrency", type=_above_zero(int), default=4, metavar="N", help="requests at once (4)")
-    add("--rate", type=_above_zero(float), default=math.inf, metavar="N", help="requests a second, at most")
+    add(
+        "--rate", type=_above_zero(float), default=math.inf, metavar="N", help="limit the requests per second"
+    )
     for name, kind in (("requests", int), ("tokens", int), ("money", float)):
-        text = f"stop at this limit on the {name} spent upstream"
+        text = f"limit the {name} spent upstream"
         add(f"--max-{name}", type=_above_zero(kind), default=math.inf, metavar="N", help=text)
     add_table_arguments(parser)
-    add("--dry-run", action="store_true", help="check the files and count the requests; send nothing")
+    add("--dry-run", action="store_true", help="count the requests, and send nothing")
     add_setting_arguments(parser, ("host", "port", "samples", "share_users"))
 
 

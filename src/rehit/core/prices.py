@@ -28,13 +28,13 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
 
 class Price(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Money for a million tokens. A missing cache rate falls back to the closest given rate."""
+    """Prices are per million tokens. A missing cache rate falls back to the closest given rate."""
 
-    input: _Rate
-    output: _Rate = 0.0
-    cache_read: _Rate | None = None
-    cache_write: _Rate | None = None
-    cache_write_long: _Rate | None = None
+    input: _Rate  # prompt tokens
+    output: _Rate = 0.0  # generated tokens
+    cache_read: _Rate | None = None  # prompt cache reads (`input`)
+    cache_write: _Rate | None = None  # prompt cache writes (`input`)
+    cache_write_long: _Rate | None = None  # one-hour writes (`cache_write`)
 
     def of(self, usage: Usage) -> float:
         read = self.input if self.cache_read is None else self.cache_read

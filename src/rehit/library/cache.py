@@ -39,7 +39,9 @@ Duration = str | float | None
 
 
 class Cache:
-    """The gateway's pipeline, store and keys inside a program. Safe across threads, forks and event loops.
+    """Caches SDK calls, functions, embeddings and searches inside a program.
+
+    It is safe across threads, forks and event loops.
 
     `store` is a folder, "memory" or a Redis URL; None is the user's cache folder. `settings` are the keys
     of rehit.toml, such as `ttl="1h"`, `max_size="200MB"`, `compress=True` or `semantic=True`. They override
@@ -81,7 +83,7 @@ class Cache:
         namespace: str | None = None,
         service: str | None = None,
     ) -> Client:
-        """A copy of an SDK client or of a LangChain chat model that answers from the cache.
+        """Return a copy of an SDK client or LangChain chat model that answers from the cache.
 
         It takes the clients of openai, anthropic, google-genai, ollama and boto3, sync or async.
         `service` names the upstream in keys, as with `rehit serve --service`.
@@ -253,7 +255,7 @@ class Cache:
         return int(report["purged"])
 
     def stats(self) -> dict[str, Any]:
-        """What `rehit stats --json` prints: totals for every process that uses the store."""
+        """Return what `rehit stats --json` prints. The totals cover every process that uses the store."""
         from rehit.admin.stats import read_stats
 
         return read_stats(self._store)

@@ -15,34 +15,32 @@ Screen = Callable[[Mapping[str, Any], str | None], bool]
 
 
 class Exclusion(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """One `[[exclude]]` table. It applies when every part that is set matches."""
+    """A request that matches every key that is set stays out of the cache."""
 
-    pattern: str | None = None  # a regular expression, looked for in the text
-    where: Literal["request", "answer", "both"] = "both"
-    model: str | None = None  # these three take `*` and `?`
-    path: str | None = None
-    namespace: str | None = None
-    function: str | None = None  # `module:name` or `file.py:name` of a Screen; True keeps it out
+    pattern: str | None = None  # a regular expression
+    where: Literal["request", "answer", "both"] = "both"  # `pattern` searches the request, the answer or both
+    model: str | None = None  # a model pattern
+    path: str | None = None  # a path pattern
+    namespace: str | None = None  # a namespace pattern
+    function: str | None = None  # `module:name` or `file.py:name` of a predicate
 
 
 class Group(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """One `[[groups]]` table: tenants that share answers."""
+    """The tenants in a group share answers."""
 
-    name: Annotated[str, msgspec.Meta(pattern=r"^[\w.-]{1,64}$")]
-    members: tuple[str, ...]
-    private: bool = False  # each member keeps its own cache, with the pool behind it
-    contributors: tuple[str, ...] = ()  # with `private`: the members whose answers also enter the pool
+    name: Annotated[str, msgspec.Meta(pattern=r"^[\w.-]{1,64}$")]  # the group's name
+    members: tuple[str, ...]  # keys as in --client-keys, or `*`
+    private: bool = False  # each member keeps its own cache, backed by a shared pool
+    contributors: tuple[str, ...] = ()  # with `private`: the members whose answers enter the pool
 
 
 class RefreshOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The `[refresh]` table: renewing popular entries before they expire."""
+    """Popular entries are renewed before they expire."""
 
-    min_hits: Annotated[int, msgspec.Meta(ge=1)] = (
-        10  # an entry is popular after this many hits near its expiry
-    )
-    ahead: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0  # in this last share of its TTL, renew at once
-    tokens_per_hour: Annotated[float, msgspec.Meta(ge=0)] = 100_000  # 0 turns renewal off
-    money_per_hour: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    min_hits: Annotated[int, msgspec.Meta(ge=1)] = 10  # hits near expiry that make an entry popular
+    ahead: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0  # renew at once in this last share of the TTL
+    tokens_per_hour: Annotated[float, msgspec.Meta(ge=0)] = 100_000  # the token budget; 0 is off
+    money_per_hour: Annotated[float, msgspec.Meta(ge=0)] | None = None  # the money budget
 
     def shared_by(self, workers: int) -> "RefreshOptions":
         """One worker's part of the limits."""

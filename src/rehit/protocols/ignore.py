@@ -17,13 +17,13 @@ _QUESTION_FIELDS = ("messages", "input", "inputs", "prompt", "file", "contents",
 
 
 class IgnoreRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Leaves out a request field, a header, or the prompt text that a regular expression matches."""
+    """Each rule leaves one field, header or piece of prompt text out of the key."""
 
-    field: str = ""  # dots lead into objects, as in `provider.trace_id`
-    pattern: str = ""  # `^` and `$` match at every line
+    field: str = ""  # a request field, such as `provider.trace_id`
+    pattern: str = ""  # a regular expression; `^` and `$` match at every line
     roles: tuple[str, ...] = ("system", "developer")  # whose text `pattern` applies to
-    model: str = "*"
-    header: str = ""  # takes `*` and `?`
+    model: str = "*"  # a model pattern
+    header: str = ""  # a header name pattern
 
     def __post_init__(self) -> None:
         if [bool(self.field), bool(self.pattern), bool(self.header)].count(True) != 1:

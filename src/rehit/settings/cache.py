@@ -37,17 +37,13 @@ GATEWAY_KEYS = frozenset(
 class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Configures the store, the pipeline and semantic matching, for the gateway and the library alike."""
 
-    store: Annotated[
-        str, Flag("WHERE", "a folder, memory, or a redis://, rediss:// or redis+cluster:// URL")
-    ] = ""
-    ttl: Annotated[float, parse_ttl, Flag("TIME", "how long an entry lives, or never (7d)")] = 7 * 86_400
-    keep_stale: Annotated[Duration, Flag("TIME", "how long after that it may be served as stale (1h)")] = 3600
+    store: Annotated[str, Flag("WHERE", "a folder, `memory` or a Redis URL (the user's cache folder)")] = ""
+    ttl: Annotated[float, parse_ttl, Flag("TIME", "how long an entry is fresh, or never (7d)")] = 7 * 86_400
+    keep_stale: Annotated[Duration, Flag("TIME", "how long an expired entry is kept (1h)")] = 3600
     max_size: Annotated[
-        int | None, parse_size, Flag("SIZE", "the store's limit, which it remembers (1GB for a new store)")
+        int | None, parse_size, Flag("SIZE", "the store's size limit, which the store remembers (1GB)")
     ] = None
-    memory_size: Annotated[
-        Size, Flag("SIZE", "the memory tier's limit, for each worker; 0 is off (64MB)")
-    ] = 64 * 10**6
+    memory_size: Annotated[Size, Flag("SIZE", "each worker's memory tier; 0 is off (64MB)")] = 64 * 10**6
     eviction: Annotated[str, Flag("POLICY", "auto, lru, lfu, s3fifo, gdsf or learned (auto)")] = "auto"
     compress: Annotated[bool, Flag("", "compress entries in the store")] = False
     store_requests: Annotated[bool, Flag("", "keep each request beside its answer (on)")] = True
@@ -58,7 +54,8 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
         Samples | None,
         Flag(
             "MODE",
-            "which requests ask for a new sample: explicit, all or shared (explicit; shared with --semantic)",
+            "which requests ask for a new sample: explicit, all or shared "
+            "(explicit; all in `rehit run`; shared with --semantic)",
         ),
     ] = None
     share_users: Annotated[bool, Flag("", "leave the end user out of the key")] = False
@@ -66,26 +63,26 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     semantic: Annotated[bool, Flag("", "also answer paraphrases")] = False
     max_error: Annotated[float, Flag("SHARE", "the share of semantic hits that may be wrong (0.02)")] = 0.02
     similarity: Annotated[float | None, Flag("COSINE", "a fixed threshold in place of --max-error")] = None
-    embedder: Annotated[str, Flag("NAME", "a hub model, a folder or upstream:MODEL (MiniLM)")] = ""
+    embedder: Annotated[str, Flag("NAME", "a Hugging Face name, a folder or upstream:MODEL (MiniLM)")] = ""
     judge: Annotated[str, Flag("NAME", "auto, local, upstream:MODEL or module:function (auto)")] = "auto"
     judge_false_yes: Annotated[float, Flag("SHARE", "how often the judge passes a wrong answer (0.05)")] = (
         0.05
     )
     audit_rate: Annotated[float, Flag("SHARE", "the share of semantic hits that are audited (0.05)")] = 0.05
     projection: Annotated[str, Flag("FILE", "a fitted matcher, from calibration or federated training")] = ""
-    faq_similarity: float = 0.8
+    faq_similarity: float = 0.8  # the cosine that a pinned FAQ row needs, unless `similarity` is set
     seed: int | None = None  # seeds the random choice of hits to audit
-    tenant_max_error: dict[str, float] = {}
+    tenant_max_error: dict[str, float] = {}  # `max_error` by tenant or group
 
     prices: dict[str, Price] = {}
     exclude: tuple[Exclusion, ...] = ()
     ignore: tuple[IgnoreRule, ...] = ()
     groups: tuple[Group, ...] = ()
-    credential_headers: tuple[str, ...] = ()
-    vary_headers: tuple[str, ...] = ()
+    credential_headers: tuple[str, ...] = ()  # more headers or query fields that identify a tenant
+    vary_headers: tuple[str, ...] = ()  # normally ignored headers to add to the key
     refresh: RefreshOptions = RefreshOptions()
-    quotas: dict[str, str | int] = {}  # by tenant; "*" is for all others
-    shares: dict[str, float] = {}
+    quotas: dict[str, str | int] = {}  # size limits by tenant; `"*"` covers every other tenant
+    shares: dict[str, float] = {}  # each layer's weight in a full store
 
     def open_store(self) -> TieredStore:
         store = open_store(self.store or None, self.store_options())

@@ -13,21 +13,20 @@ from rehit.upstreams.routing.options import HealthOptions
 
 _ENGINE = EngineOptions()
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
+_Prefix = Annotated[str, msgspec.Meta(pattern=r"^(/?(?!rehit(/|$))[\w.-]+(/[\w.-]+)*/?)?$")]
 
 
 class Service(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """One upstream service, from a `[[services]]` table. A request goes to the first that matches it."""
+    """A request goes to the first upstream service that matches it."""
 
-    upstream: str | tuple[str, ...]  # several URLs are replicas of one service
-    name: str = ""
-    prefix: Annotated[str, msgspec.Meta(pattern=r"^(/?(?!rehit(/|$))[\w.-]+(/[\w.-]+)*/?)?$")] = (
-        ""  # takes the requests under it
-    )
-    paths: tuple[str, ...] = ("*",)
-    models: tuple[str, ...] = ("*",)
-    client: Literal["any", "openai", "anthropic"] = "any"  # Anthropic's clients send `anthropic-version`
-    key: str = ""
-    key_header: str = "authorization"
+    upstream: str | tuple[str, ...]  # as --upstream
+    name: str = ""  # as --service
+    prefix: _Prefix = ""  # a path prefix to match and strip
+    paths: tuple[str, ...] = ("*",)  # path patterns
+    models: tuple[str, ...] = ("*",)  # model patterns
+    client: Literal["any", "openai", "anthropic"] = "any"  # any, openai or anthropic
+    key: str = ""  # as --upstream-key
+    key_header: str = "authorization"  # as --upstream-key-header
 
 
 class Settings(CacheSettings, frozen=True, kw_only=True):
@@ -41,14 +40,14 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
             "bedrock or openrouter; repeat for replicas",
         ),
     ] = ()
-    service: Annotated[str, Flag("NAME", "what keys call the upstream (its URL, less /v1)")] = ""
+    service: Annotated[str, Flag("NAME", "the upstream's name in cache keys (its URL)")] = ""
     services: tuple[Service, ...] = ()
     host: Annotated[str, Flag("HOST", "the address to listen on (127.0.0.1)")] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=0, le=65535), Flag("PORT", "the port to listen on (8484)")] = 8484
     workers: Annotated[_Positive, Flag("N", "processes that share the port and the store (1)")] = 1
     verbose: Annotated[bool, Flag("", "log one line for each request")] = False
-    log_format: Annotated[Literal["text", "json"], Flag("FORMAT", "of the log: text or json (text)")] = "text"
-    max_body: Annotated[Size, Flag("SIZE", "the longest request on a cached route (64MB)")] = 64 * 10**6
+    log_format: Annotated[Literal["text", "json"], Flag("FORMAT", "text or json (text)")] = "text"
+    max_body: Annotated[Size, Flag("SIZE", "the largest request on a cached route (64MB)")] = 64 * 10**6
     upstream_timeout: Annotated[Duration, Flag("TIME", "the longest silence from the upstream (10m)")] = 600
     routing: Annotated[
         Literal["cache-aware", "round-robin", "least-loaded"],
@@ -57,15 +56,11 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
     health_check: HealthOptions = HealthOptions()
     prompt_cache: PromptCacheOptions = PromptCacheOptions()
     prompt_caching: Annotated[
-        Literal["off", "auto"], Flag("MODE", "auto places the provider's cache breakpoints (off)")
+        Literal["off", "auto"], Flag("MODE", "`auto` places the provider's prompt cache breakpoints (off)")
     ] = "off"
     shadow: Annotated[bool, Flag("", "forward everything, and count what would have hit")] = False
-    offline: Annotated[bool, Flag("", "send nothing upstream, and refuse what the cache cannot answer")] = (
-        False
-    )
-    cassette: Annotated[
-        str, Flag("DIR", "for `rehit run`: keep answers as files in DIR, in place of the store")
-    ] = ""
+    offline: Annotated[bool, Flag("", "send nothing upstream, and refuse misses")] = False
+    cassette: Annotated[str, Flag("DIR", "for `rehit run`: keep answers as files in this folder")] = ""
     record: Annotated[str, Flag("FILE", "log requests for `rehit replay`")] = ""
     tracing: Annotated[bool, Flag("", "send OpenTelemetry spans")] = False
 
@@ -73,49 +68,49 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
         str,
         Flag(
             "KEY",
-            "the gateway's own key for the upstream, best as env:NAME; aws signs with its AWS credentials",
+            "the gateway's own API key, best as env:NAME; `aws` signs with AWS credentials",
         ),
     ] = ""
-    upstream_key_header: Annotated[str, Flag("NAME", "the header that carries it (Authorization)")] = (
+    upstream_key_header: Annotated[str, Flag("NAME", "the header for --upstream-key (authorization)")] = (
         "authorization"
     )
     client_keys: Annotated[
         tuple[str, ...],
-        Flag("KEY", "the keys that clients must bring: each a key, env:NAME or sha256:DIGEST"),
+        Flag("KEY", "the keys that clients must send: literal, env:NAME or sha256:DIGEST"),
     ] = ()
     allowed_hosts: Annotated[
-        tuple[str, ...], Flag("NAME", "with --upstream-key: names that clients call it by")
+        tuple[str, ...], Flag("NAME", "with --upstream-key: the gateway's host names")
     ] = ()
     recheck_credentials: Annotated[
         Duration, Flag("TIME", "a revoked key stops getting hits within this time; 0 is never (10m)")
     ] = 600
 
-    model: Annotated[str, Flag("NAME", "a Hugging Face name or folder for the embedded engine to run")] = ""
+    model: Annotated[str, Flag("NAME", "the embedded engine's model: a Hugging Face name or folder")] = ""
     context: Annotated[
         tuple[str, ...], Flag("FILE", "documents that the model reads once and answers from")
     ] = ()
-    kv: Annotated[str, Flag("FORMAT", "of KV pages: auto (16 bits), int8 or int4")] = _ENGINE.kv
-    weights: Annotated[str, Flag("FORMAT", "auto (unchanged) or int8")] = _ENGINE.weights
-    backend: Annotated[str, Flag("NAME", "auto, numba or torch")] = _ENGINE.backend
+    kv: Annotated[str, Flag("FORMAT", "KV page format: auto for 16 bits, int8 or int4 (auto)")] = _ENGINE.kv
+    weights: Annotated[str, Flag("FORMAT", "int8, or auto for unchanged (auto)")] = _ENGINE.weights
+    backend: Annotated[str, Flag("NAME", "auto, numba or torch (auto)")] = _ENGINE.backend
     device: Annotated[str, Flag("NAME", "a torch device (cpu)")] = _ENGINE.device
-    threads: Annotated[int, Flag("N", "for the engine (one for each core)")] = _ENGINE.threads
+    threads: Annotated[int, Flag("N", "the engine's threads (one per core)")] = _ENGINE.threads
     pool_size: Annotated[
         int | None,
         parse_size,
-        Flag("SIZE", "memory for KV pages (the model's whole context, and at least 1GB)"),
+        Flag("SIZE", "memory for KV pages (one whole context, at least 1GB)"),
     ] = None
-    draft: Annotated[bool, Flag("", "decode faster by drafting from the prompt and earlier answers (on)")] = (
-        True
-    )
+    draft: Annotated[bool, Flag("", "speculative decoding from the prompt and earlier answers (on)")] = True
     max_batch: Annotated[int, Flag("N", "sequences that run at once ({default})")] = _ENGINE.max_batch
     max_queue: Annotated[int, Flag("N", "requests that may wait ({default})")] = _ENGINE.max_queue
     prefill_chunk: Annotated[int, Flag("N", "prompt tokens in one step ({default})")] = _ENGINE.prefill_chunk
     tensor_parallel: Annotated[int, Flag("N", "processes that divide each layer's heads (1)")] = 1
     pipeline_parallel: Annotated[int, Flag("N", "processes that divide the layers (1)")] = 1
-    offload: Annotated[str, Flag("FORM", "of stored pages: kv, or hybrid for some as layer inputs (kv)")] = (
+    offload: Annotated[str, Flag("FORM", "kv, or hybrid to store some pages as layer inputs (kv)")] = (
         _ENGINE.offload
     )
-    prune: Annotated[str | None, Flag("METHOD", "drop part of each request's own KV pages; lossy")] = None
+    prune: Annotated[
+        str | None, Flag("METHOD", "a lossy method that drops part of each request's KV pages")
+    ] = None
     keep: Annotated[float, Flag("SHARE", "how much of a prompt --prune keeps ({default})")] = _ENGINE.keep
 
     def engine_options(self) -> EngineOptions:

@@ -28,10 +28,12 @@ class Counted:
 
     @property
     def hits(self) -> int:
+        """The number of items read from the store."""
         return self._storage.hits
 
     @property
     def misses(self) -> int:
+        """The number of items computed."""
         return self._storage.misses
 
 

@@ -18,8 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
         action.set_defaults(action_to_run=module.run)
         if module is not plan:  # which reads only the model's configuration
-            action.add_argument("--device", default="cpu", help="a torch device (cpu)")
-            action.add_argument("--dtype", choices=_DTYPES, default="auto", help="auto is the checkpoint's")
+            action.add_argument("--device", metavar="NAME", default="cpu", help="a torch device (cpu)")
+            action.add_argument(
+                "--dtype", choices=_DTYPES, default="auto", help="the precision (the checkpoint's)"
+            )
         module.add_arguments(action)
 
 

@@ -14,9 +14,9 @@ _TOKENS = 256
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--kv-heads", type=at_least(1), required=True, metavar="N", help="how many to leave; 1 is MQA")
+    add("--kv-heads", type=at_least(1), required=True, metavar="N", help="KV heads to keep; 1 is MQA")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder for the model")
-    add("--text", **PATHS, help="to train on: files, or folders of *.txt (Python's reference and library)")
+    add("--text", **PATHS, help="text to train on (Python's reference and library)")
     shared.add_training_arguments(parser, steps=100, tokens=_TOKENS, rate=5e-4)
 
 

@@ -16,15 +16,28 @@ from rehit.core.units import format_size
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--methods", nargs="+", metavar="NAME", help="such as snapkv or kvzip+int4 (all of them)")
-    add("--keep", nargs="+", type=float, default=[0.1, 0.3], metavar="SHARE", help="budgets (0.1 0.3)")
-    add("--tokens", type=at_least(256), metavar="N", help="the length of a context (1000, if that fits)")
+    add("--methods", nargs="+", metavar="NAME", help="methods such as snapkv or kvzip+int4 (all)")
+    add(
+        "--keep",
+        nargs="+",
+        type=float,
+        default=[0.1, 0.3],
+        metavar="SHARE",
+        help="shares of the cache to keep (0.1 0.3)",
+    )
+    add("--tokens", type=at_least(256), metavar="N", help="context length (up to 1000)")
     add("--samples", type=at_least(1), default=3, metavar="N", help="contexts of each kind (3)")
-    add("--text", **PATHS, help="your own prose: files, or folders of *.txt")
-    add("--code", **PATHS, help="your own code: files, or folders of *.py")
-    add("--predictors", type=Path, metavar="FILE", help="for aqua, from `rehit kv calibrate --out`")
+    add("--text", **PATHS, help="your own prose: files or folders")
+    add("--code", **PATHS, help="your own Python code: files or folders")
+    add("--predictors", type=Path, metavar="FILE", help="aqua's predictors, from `rehit kv calibrate`")
     add("--adapter", type=Path, metavar="FILE", help="also try the anchors of `rehit kv finetune`")
-    add("--plot", type=Path, default="kv-eval.png", metavar="FILE", help=".png, .svg or .pdf (kv-eval.png)")
+    add(
+        "--plot",
+        type=Path,
+        default="kv-eval.png",
+        metavar="FILE",
+        help="the plot: .png, .svg or .pdf (kv-eval.png)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

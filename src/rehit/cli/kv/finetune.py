@@ -14,9 +14,9 @@ _TOKENS = 512
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="FILE", help="where to save the adapter")
-    add("--code", **PATHS, help="files, or folders of *.py (Python's standard library)")
-    add("--rank", type=at_least(1), default=32, metavar="N", help="of LoRA (32)")
-    add("--window", type=at_least(0), default=64, metavar="N", help="latest tokens that stay (64)")
+    add("--code", **PATHS, help="Python code to train on (Python's standard library)")
+    add("--rank", type=at_least(1), default=32, metavar="N", help="LoRA's rank (32)")
+    add("--window", type=at_least(0), default=64, metavar="N", help="latest tokens to keep (64)")
     add("--whole-layers", type=at_least(0), metavar="N", help="layers left uncompressed (one in seven)")
     shared.add_training_arguments(parser, steps=64, tokens=_TOKENS, rate=1e-3)
 

@@ -14,11 +14,28 @@ _USUAL = ("int8", "int4", "aqua", "kvzip", "kvzip+int4")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--memory", required=True, metavar="SIZE", help="what is left for KV beside the weights, such as 8GB")
+    add("--memory", required=True, metavar="SIZE", help="memory for the KV cache, such as 8GB")
     add("--context", type=at_least(1), metavar="N", help="tokens for each user (the model's longest)")
-    add("--method", nargs="+", default=_USUAL, metavar="NAME", help="such as kvzip+int4 (the usual ones)")
-    add("--keep", type=float, default=DEFAULT_KEEP, metavar="SHARE", help=f"for selection ({DEFAULT_KEEP})")
-    add("--dtype", choices=planning.VALUE_BYTES, default="float16", help="of the full cache (float16)")
+    add(
+        "--method",
+        nargs="+",
+        default=_USUAL,
+        metavar="NAME",
+        help="methods such as kvzip+int4 (five common ones)",
+    )
+    add(
+        "--keep",
+        type=float,
+        default=DEFAULT_KEEP,
+        metavar="SHARE",
+        help=f"the share of the cache to keep ({DEFAULT_KEEP})",
+    )
+    add(
+        "--dtype",
+        choices=planning.VALUE_BYTES,
+        default="float16",
+        help="the full cache's precision (float16)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -61,9 +61,9 @@ def at_least(least: int) -> Callable[[str], int]:
 
 def add_training_arguments(parser: argparse.ArgumentParser, steps: int, tokens: int, rate: float) -> None:
     add = parser.add_argument
-    add("--steps", type=at_least(1), default=steps, metavar="N", help=f"each on one sample ({steps})")
-    add("--tokens", type=at_least(32), metavar="N", help=f"the length of a sample ({tokens}, if that fits)")
-    add("--learning-rate", type=_rate, default=rate, metavar="RATE", help=f"the peak ({rate})")
+    add("--steps", type=at_least(1), default=steps, metavar="N", help=f"training steps ({steps})")
+    add("--tokens", type=at_least(32), metavar="N", help=f"sample length (up to {tokens})")
+    add("--learning-rate", type=_rate, default=rate, metavar="RATE", help=f"the peak learning rate ({rate})")
 
 
 def _rate(text: str) -> float:

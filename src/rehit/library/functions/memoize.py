@@ -23,17 +23,23 @@ _POLL_SECONDS = 0.02
 
 
 class Memoized(Protocol[Parameters, Result]):
+    """The function that `Cache.memoize` returns."""
+
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result: ...
 
     def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Result]: ...
 
-    def refresh(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result: ...
+    def refresh(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        """Call the function again, and replace the stored result."""
 
-    def invalidate(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> bool: ...
+    def invalidate(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> bool:
+        """Erase the result for these arguments."""
 
-    def clear(self) -> int: ...
+    def clear(self) -> int:
+        """Erase all of the function's results."""
 
-    def batch(self, items: Iterable[Any], /, *, workers: int = 8, **shared: Any) -> Any: ...
+    def batch(self, items: Iterable[Any], /, *, workers: int = 8, **shared: Any) -> Any:
+        """Call the function on each item, computing only the misses."""
 
 
 class Decorator(Protocol):

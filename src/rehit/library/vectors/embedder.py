@@ -66,7 +66,7 @@ class Embedder(BaseEmbedder):
         return self._run(folders.sync(self._vectors({}), self._embed, folder, include, name, max_chars, have))
 
     def profile(self, user: str, history: Sequence[Any], *, decay: float = 0.9) -> Matrix:
-        """The unit vector of a user's whole history, oldest first. Only new messages are folded in."""
+        """Return the unit vector of a user's history, given oldest first. Only new messages are embedded."""
         return self._run(profiles.update(self._vectors({}), self._embed, user, history, decay, self._match))
 
     def _run(self, steps: Steps[T], /, **options: Any) -> T:

@@ -20,13 +20,13 @@ _MIN_TOKENS = {
 
 
 class PromptCacheOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What a provider's prompt cache costs and accepts. Prices are multiples of the plain input price."""
+    """--prompt-caching plans with these limits and multiples of the input price."""
 
-    read_price: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1
-    write_price: _Factor = 1.25
-    long_write_price: _Factor = 2.0
-    min_tokens: dict[str, _Count] = {}  # by model pattern, ahead of the built-in ones
-    openai_models: tuple[str, ...] = ("gpt-5.[6-9]*", "gpt-[6-9]*")  # those that take explicit breakpoints
+    read_price: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1  # a read
+    write_price: _Factor = 1.25  # a write
+    long_write_price: _Factor = 2.0  # a one-hour write
+    min_tokens: dict[str, _Count] = {}  # the shortest cached prefix, by model pattern (built in)
+    openai_models: tuple[str, ...] = ("gpt-5.[6-9]*", "gpt-[6-9]*")  # models with explicit breakpoints
 
     def min_tokens_of(self, model: str) -> int:
         """The shortest prefix that the provider caches. The longest pattern that fits wins."""
