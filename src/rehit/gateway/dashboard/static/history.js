@@ -7,6 +7,7 @@ import { compact, money, percent } from "./format.js";
 const CHOICE = "rehit-history";
 const DAY_MS = 86_400_000;
 const REUSE = 40; // a reading stands for this many times as long as it took, to spare the gateway
+const MAX_REUSE_MS = 10_000;
 
 // For each measure, how it is written, and each series' colour, field and name.
 const MEASURES = {
@@ -33,7 +34,7 @@ export async function loadHistory() {
   refreshAt = Infinity;
   const [daily, grouped] = await Promise.all([read("day"), read(choice.by)]);
   if (choice !== latest) return;
-  refreshAt = began + Math.min(REUSE * (performance.now() - began), 30_000);
+  refreshAt = began + Math.min(REUSE * (performance.now() - began), MAX_REUSE_MS);
   byId("history-chart").replaceChildren(...chart(daily, Number(choice.days), choice.measure));
   byId("history-table").replaceChildren(groups(grouped.rows, choice.by));
 }
