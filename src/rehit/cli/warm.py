@@ -24,7 +24,7 @@ _PASSED_AS_GIVEN = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help="requests or questions, as for `rehit replay`")
+    add("file", metavar="FILE", help="the requests or questions, as for `rehit replay`")
     add("--gateway", metavar="URL", help="the running gateway (--host and --port)")
     add("--key-env", metavar="NAME", help="the variable with the tenant's API key")
     add("--key-header", default="", metavar="NAME", help="the header for that key (the API's own)")

@@ -139,7 +139,7 @@ class RehitCache(BaseCache):
 
 
 class RehitEmbeddings(Embeddings):
-    """Caches the vectors of any LangChain `Embeddings`, keyed by its present code, settings and account.
+    """Caches any LangChain `Embeddings`. The key covers its present code, settings and account.
 
     `model` stands for its code and for what cannot be hashed. `options` go to `Cache.embedder`.
     """

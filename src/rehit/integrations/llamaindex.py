@@ -32,7 +32,7 @@ _CODEC = ResultCodec(ResultTypes(lambda: (NodeRelationship, ObjectType)))
 
 
 class RehitEmbedding(BaseEmbedding):
-    """Caches any `BaseEmbedding`, keyed by its present code, settings and account.
+    """Caches any `BaseEmbedding`. The key covers its present code, settings and account.
 
     `model` stands for its code and for what cannot be hashed. `options` go to `Cache.embedder`. LlamaIndex's
     own `embeddings_cache` keys on the text alone, so it would mix up models, and queries with documents.
@@ -94,7 +94,7 @@ class RehitEmbedding(BaseEmbedding):
 def ingestion_cache(
     cache: Cache, *, ttl: str | float | None = None, tags: Iterable[str] = (), version: object = None
 ) -> Any:
-    """An `IngestionCache` for `IngestionPipeline(cache=…)`, so that a rerun skips each finished step.
+    """Return a cache for `IngestionPipeline(cache=…)`. A rerun then skips each finished step.
 
     `version` stands for the code of the steps, and for any setting that has no stable hash.
     """

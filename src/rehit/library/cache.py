@@ -83,7 +83,7 @@ class Cache:
         namespace: str | None = None,
         service: str | None = None,
     ) -> Client:
-        """Return a copy of an SDK client or LangChain chat model that answers from the cache.
+        """Return a caching copy of an SDK client or LangChain chat model.
 
         It takes the clients of openai, anthropic, google-genai, ollama and boto3, sync or async.
         `service` names the upstream in keys, as with `rehit serve --service`.
@@ -175,7 +175,7 @@ class Cache:
         ttl: Duration = None,
         tags: Iterable[str] = (),
     ) -> Any:
-        """Cache the vectors of a function from n items to an (n, d) array, or of a SentenceTransformer.
+        """Cache a SentenceTransformer or an embedding function. The function maps n items to an (n, d) array.
 
         `model` stands for the code and for what cannot be hashed. Each `role`, such as "query", has
         entries of its own. `match` may be "near-duplicate", "sentences", "image" or "audio".
@@ -239,7 +239,7 @@ class Cache:
         pinned: bool = False,
         all: bool = False,
     ) -> int:
-        """Erase the entries that match every filter given, in every layer and process. Returns how many.
+        """Erase the entries that match every filter. It reaches every layer and process. Returns how many.
 
         A purge by model spares pinned entries, unless `pinned` is true. In a cache that has a namespace,
         `all` means all of that namespace.

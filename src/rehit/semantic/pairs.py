@@ -54,7 +54,7 @@ def pair_in(row: Row) -> Pair:
 def read_pairs(
     path: str | Path, encoding: str | None = None, chosen: Mapping[str, str] = {}, on_bad: OnBad = stop
 ) -> list[Pair]:
-    """Reads a table of pairs. `chosen` gives the headings of `a`, `b` or `same`, where they are unusual."""
+    """Read labelled pairs. `chosen` gives the headings of `a`, `b` or `same`, where they are unusual."""
     pairs = list(parse_rows(path, pair_in, TableOptions(encoding, chosen, on_bad), COLUMNS))
     if len({pair.same for pair in pairs}) < 2:
         raise InputError(

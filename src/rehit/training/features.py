@@ -20,7 +20,7 @@ from rehit.training.weights import Members, ModuleFingerprint
 
 
 class FrozenFeatures(nn.Module, Counted):
-    """Caches a frozen module's outputs, and runs the module only on examples that are not stored.
+    """Caches a frozen module's outputs. The module runs only on examples that are not stored.
 
     Tensor arguments and outputs have one row per example. With `ignore_padding`, an example is the same
     however much padding its `attention_mask` shows on the right, and outputs there are zero.

@@ -30,7 +30,7 @@ def cache_lower_layers(
     version: str | None = None,
     tags: Iterable[str] = (),
 ) -> "LowerLayers":
-    """From now on, `model` runs its first `num_layers` layers once per example.
+    """Make `model` run its first `num_layers` layers once per example.
 
     Those layers and the embeddings must be frozen, and are kept in eval mode. The result counts hits and
     misses; its `remove()`, or the end of a `with` block, puts the model back as it was.

@@ -28,12 +28,12 @@ class Counted:
 
     @property
     def hits(self) -> int:
-        """The number of items read from the store."""
+        """The number of examples read."""
         return self._storage.hits
 
     @property
     def misses(self) -> int:
-        """The number of items computed."""
+        """The number of examples computed."""
         return self._storage.misses
 
 

@@ -44,7 +44,7 @@ def reuse(
     ttl: str | float = "7d",
     tags: Iterable[str] = (),
 ) -> Reuse:
-    """Inside a `with` block, `model.generate` keeps its KV cache in the store and starts from what is there.
+    """Make `model.generate` store and reuse its KV cache inside a `with` block.
 
         with rehit.kv.reuse(model, store="kv-cache") as kv:
             model.generate(**inputs)

@@ -59,7 +59,7 @@ class Embedder(BaseEmbedder):
         max_chars: int = folders.MAX_CHUNK_CHARS,
         have: Iterable[str] | None = None,
     ) -> folders.FolderSync:
-        """Embed a folder's text files in chunks, and say which to add to an index and which to remove.
+        """Embed a folder in chunks, and report the chunks added and removed.
 
         `have` is the ids that the index holds. Without it, the index is taken to hold the last sync's chunks.
         """

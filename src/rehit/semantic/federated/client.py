@@ -67,7 +67,7 @@ def join(
     dimensions: int | None = None,
     root_certificates: bytes | None = None,
 ) -> Projection:
-    """Takes part until the server ends. Returns the shared weights with this client's own threshold."""
+    """Take part in federated training. Returns the shared weights with this client's own threshold."""
     client = Client(pairs, embedder)
     projection = take_part(client, address, root_certificates)
     return client.compressed(projection, dimensions) if dimensions else projection

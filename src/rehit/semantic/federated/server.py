@@ -60,7 +60,7 @@ def serve(
     epochs: int = 1,
     certificates: tuple[bytes, bytes, bytes] | None = None,
 ) -> Projection:
-    """Waits for the clients and trains. Call it from the main thread, since Flower handles signals."""
+    """Coordinate federated training. Call it from the main thread, since Flower handles signals."""
     for name, count in (("clients", clients), ("rounds", rounds), ("epochs", epochs)):
         if count < 1:
             raise ConfigError(f"{name} must be at least 1, not {count}")

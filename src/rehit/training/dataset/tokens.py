@@ -119,7 +119,7 @@ class TokenDataset(torch.utils.data.Dataset):
             raise ConfigError(f"{found}, and no row is left to learn from. Raise seq_len")
 
     def set_epoch(self, epoch: int, consumed: int = 0) -> None:
-        """Call it before each epoch. To resume, pass how many of its rows all ranks have consumed."""
+        """Set the order of the next epoch. To resume, pass how many of its rows all ranks have consumed."""
         if epoch < 0 or not 0 <= consumed <= self._num_rows:
             raise ConfigError(f"An epoch has {self._num_rows} rows: cannot start epoch {epoch} at {consumed}")
         self._cursor.copy_(torch.tensor([epoch, consumed]))
@@ -140,7 +140,7 @@ class TokenDataset(torch.utils.data.Dataset):
         return rows
 
     def loader(self, batch_size: int, *, drop_last: bool = False, **options: Any) -> BatchLoader:
-        """The batches of `DataLoader(self, batch_size, **options)`, read in bulk instead of row by row."""
+        """Return a faster `DataLoader`. It gives the same batches, read in bulk instead of row by row."""
         if self.seq_len is None:
             raise ConfigError("loader() needs a seq_len")
         batch_size = checked_count("batch_size", batch_size)

@@ -20,7 +20,7 @@ _MIN_TOKENS = {
 
 
 class PromptCacheOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """--prompt-caching plans with these limits and multiples of the input price."""
+    """Prices are multiples of the input price, and `--prompt-caching` plans with them."""
 
     read_price: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.1  # a read
     write_price: _Factor = 1.25  # a write
