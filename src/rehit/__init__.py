@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rehit.library.cache import Cache
     from rehit.library.notices import CacheWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Cache",
     "CacheWarning",

@@ -5,11 +5,14 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import rehit
 from tests.releases import sealed
+from tests.run.conftest import NO_ACCOUNTS
+from tests.run.programs import ASK
 from tests.support import gateway as support
 from tests.support.provider import Provider
 
@@ -28,6 +31,20 @@ REQUESTS = [
 FAQ = ("When do you open?", "At nine.")
 DOCUMENTS = ["a b c", "c c a b", "b a"]
 TOKEN_IDS = [1, 2, 3, 3, 3, 1, 2, 2, 1]
+PROGRAM = f"""{ASK}
+ask("Hi")
+ask("Pick a number", temperature=1)
+ask("Pick a number", temperature=1)
+print(post("/embeddings", {{"model": "m", "input": ["A", "B"]}})["data"])
+"""
+
+
+def run_with_cassette(work, *flags, env=None):
+    """What the program printed."""
+    command = ("run", "--cassette", "cassette", *flags, "--", sys.executable, "-c", PROGRAM)
+    result = support.rehit(work, *command, env=NO_ACCOUNTS | (env or {}))
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 def memoized(cache, calls):
@@ -78,8 +95,14 @@ def _save_dataset(work):
     )
 
 
+def _save_cassette(work):
+    with Provider() as provider:
+        account = {"OPENAI_BASE_URL": f"{provider.url}/v1", "OPENAI_API_KEY": "sk-one"}
+        (work / "cassette" / "printed.txt").write_text(run_with_cassette(work, env=account))
+
+
 def _keep(work, saved):
-    passing = shutil.ignore_patterns("*lock", "leases*", "*.log", "user-cache")
+    passing = shutil.ignore_patterns("*lock", "leases*", "*.log", "reserve", "user-cache")
     shutil.copytree(work, saved, ignore=passing)
 
 
@@ -91,8 +114,9 @@ if __name__ == "__main__":
         work = Path(name)
         _save_store(work)
         _save_dataset(work)
+        _save_cassette(work)
         os.environ.update(sealed.ENV)
         sealed.save(work / "sealed")
         shutil.copy(work / "export.jsonl", saved)
-        for folder in ("store", "dataset", "sealed"):
+        for folder in ("store", "dataset", "cassette", "sealed"):
             _keep(work / folder, saved / folder)

@@ -43,7 +43,7 @@ def use_the_library(folder, image_format, vectors=((1.0, 2.0),), caption="a grid
         features = rehit.training.FrozenFeatures(frozen, cache, version="1")
         results = [
             cache.embedder(giving(vectors), model="m")(["A"]).tolist(),
-            cache.retriever(giving(["a page"]), name="docs")(np.ones(4, "float32")),
+            cache.retriever(giving(["a page"]), name="docs", version="1")(np.ones(4, "float32")),
             cache.memoize(version="1", match="image")(giving(caption))(picture.getvalue()),
             features(torch.ones(1, 2)).tolist(),
         ]

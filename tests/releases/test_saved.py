@@ -7,7 +7,17 @@ import pytest
 
 import rehit
 from tests.releases import sealed
-from tests.releases.contents import ENV, FAQ, FLAGS, HERE, PARAPHRASE, REQUESTS, TOKEN_IDS, memoized
+from tests.releases.contents import (
+    ENV,
+    FAQ,
+    FLAGS,
+    HERE,
+    PARAPHRASE,
+    REQUESTS,
+    TOKEN_IDS,
+    memoized,
+    run_with_cassette,
+)
 from tests.support import gateway as support
 from tests.support.gateway import cache_status, is_hit, text_of
 
@@ -55,11 +65,14 @@ def test_the_librarys_saved_layers_answer(release, tmp_path, monkeypatch):
     for name, value in sealed.ENV.items():
         monkeypatch.setenv(name, value)
     results = [[[1, 2]], ["a page"], "a grid", [[4]]]
-    # A version stands for captured objects that have no hash, so only the saved entries can give these
-    # results. Another format of the same picture is found only through the saved sketch.
-    # The key of a search in 0.1.0 left out the search itself, so that entry misses once.
-    assert sealed.use_the_library(folder, "BMP", object(), object()) == (results, release == "0.1.0")
-    # Those keys also left out captured values, and closures over different values shared entries.
+    # Another format of the same picture is found only through the saved sketch.
+    if release == "0.1.0":
+        # Its keys left out captured values, as they still do those with no hash. They also left out
+        # the search itself, so that entry misses once.
+        assert sealed.use_the_library(folder, "BMP", object(), object()) == (results, 1)
+    else:
+        assert sealed.use_the_library(folder, "BMP") == (results, 0)
+    # Closures over other values have their own entries.
     other = sealed.use_the_library(folder, "BMP", [[3, 4]], "a net")
     assert other == ([[[3, 4]], ["a page"], "a net", [[4]]], 2)
 
@@ -70,3 +83,9 @@ def test_a_saved_dataset_reads(release, tmp_path):
         shutil.copytree(HERE / release / "dataset", tmp_path / "data"), seq_len=3
     )
     assert [token for row in range(len(data)) for token in data[row].tolist()] == TOKEN_IDS
+
+
+@pytest.mark.parametrize("release", sorted(path.parent.name for path in HERE.glob("*/cassette")))
+def test_a_saved_cassette_replays(release, tmp_path):
+    folder = shutil.copytree(HERE / release / "cassette", tmp_path / "cassette")
+    assert run_with_cassette(tmp_path, "--offline") == (folder / "printed.txt").read_text()
