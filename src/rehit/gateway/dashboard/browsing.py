@@ -63,8 +63,9 @@ def show_entry(store: TieredStore, key: str) -> dict[str, Any] | None:
         **marks_of(entry),
         "request": _shortened(as_json(described["request"] or "")),
         "value": _shortened(as_json(described["value"] or "")),
-        "prompt": [_shown(message) for message in prompt],
-        "answer": _shown(answer),
+        "prompt": [{"role": message.role, "text": _shortened(_summary(message))} for message in prompt],
+        "answer": _shortened(_summary(answer)),
+        "conversation": {"prompt": [_shown(message) for message in prompt], "answer": _shown(answer)},
     }
 
 
@@ -109,7 +110,7 @@ def _question_first(prompt: list[Message]) -> list[str]:
 
 
 def _summary(message: Message) -> str:
-    """A message on one line, with its own text before its calls and attachments."""
+    """A message as one text, with its own words before its calls and attachments."""
     pieces = []
     for part in sorted(message.parts, key=lambda part: part.kind != "text"):
         if part.kind == "attachment":

@@ -28,6 +28,7 @@ export async function purge(filter) {
 
 export async function openEntry(key) {
   const entry = await readEntry(key);
+  const { prompt, answer } = entry.conversation;
   const dialog = byId("detail");
   const moment = (time) => time && new Date(time).toLocaleString();
   const pin = action(async () => {
@@ -59,8 +60,8 @@ export async function openEntry(key) {
       ["Took", entry.seconds && duration(entry.seconds)],
       ["Cost", entry.cost && money(entry.cost)],
     ]),
-    entry.prompt.length ? entry.prompt.map((turn) => message(turn)) : dim("The request is not stored."),
-    entry.answer.parts.length && message(entry.answer, "answer"),
+    prompt.length ? prompt.map((turn) => message(turn)) : dim("The request is not stored."),
+    answer.parts.length && message(answer, "answer"),
     entry.request && folded("Stored request", code(entry.request)),
     entry.value && folded("Stored reply", code(entry.value)),
     element(
