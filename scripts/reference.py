@@ -79,12 +79,12 @@ def _settings() -> Iterator[str]:
         yield from (f"## {heading}", _table(("Flag", "Default", "Meaning"), rows))
 
     in_file = [field for field in fields if not field.flag]
-    yield "## Only in rehit.toml"
-    yield _keys(Settings, [field for field in in_file if not _struct_in(field.type)])
+    rows = _keys(Settings, [field for field in in_file if not _struct_in(field.type)])
     for field in sorted(in_file, key=lambda field: field.name in GATEWAY_KEYS):
         if kind := _struct_in(field.type):
-            form = {tuple: "[[{}]]", dict: '[prices."MODEL"]'}.get(get_origin(field.type), "[{}]")
-            yield from (f"### `{form.format(field.name)}`", _summary(kind), _keys(kind, fields_of(kind)))
+            form = {tuple: "[[{}]]", dict: '[{}."MODEL"]'}.get(get_origin(field.type), "[{}]")
+            rows += [(f"**`{form.format(field.name)}`**", "", _summary(kind)), *_keys(kind, fields_of(kind))]
+    yield from ("## Only in rehit.toml", _table(("Key", "Default", "Meaning"), rows))
 
     yield "## Other variables"
     yield _table(("Variable", "Meaning"), ((_code(name), text) for name, text in OTHER_VARIABLES.items()))
@@ -95,7 +95,7 @@ def _struct_in(hint: Any) -> type[msgspec.Struct] | None:
     return next(kinds, None)
 
 
-def _keys(kind: type[msgspec.Struct], fields: Iterable[Field]) -> str:
+def _keys(kind: type[msgspec.Struct], fields: Iterable[Field]) -> list[tuple[str, ...]]:
     """A key's meaning is the comment at the end of its line in the source."""
     comments = {}
     for base in kind.__mro__:
@@ -116,7 +116,7 @@ def _keys(kind: type[msgspec.Struct], fields: Iterable[Field]) -> str:
         elif info.default not in (msgspec.NODEFAULT, None, "", ()):
             default = _code(json.dumps(info.default))
         rows.append((_code(field.name), default, meaning))
-    return _table(("Key", "Default", "Meaning"), rows)
+    return rows
 
 
 def _commands() -> Iterator[str]:
@@ -124,17 +124,32 @@ def _commands() -> Iterator[str]:
     own = {name: list(_arguments(parser)) for name, parser in parsers.items()}
     counts = Counter(row for rows in own.values() for row in rows)
     for name, parser in parsers.items():
-        yield from (f"## {name}", parser.description)
+        yield from (f"## {name.removeprefix('rehit ')}", parser.description)
         if rows := [row for row in own[name] if counts[row] < _SHARED]:
             yield _table(("Argument", "Meaning"), rows)
 
-    shared = []
-    for row in (row for row, count in counts.items() if count >= _SHARED):
-        takers = dict.fromkeys(name.split()[1] for name in own if row in own[name])
-        others = dict.fromkeys(name.split()[1] for name in own if name.split()[1] not in takers)
-        names = ", ".join(takers) if len(takers) < len(others) else f"all but {_listed(list(others))}"
-        shared.append((row[0], names, row[1]))
+    shared = [
+        (row[0], _command_list([name for name in own if row in own[name]], list(own)), row[1])
+        for row, count in counts.items()
+        if count >= _SHARED
+    ]
     yield from ("## Shared arguments", _table(("Argument", "Commands", "Meaning"), shared))
+
+
+def _command_list(names: list[str], every: list[str]) -> str:
+    """Names a whole family, as in `kv`, where the argument belongs to all or most of its subcommands."""
+    families: dict[str, list[str]] = {}
+    for name in names:
+        family = name.split()[1]
+        families[family] = [
+            each.split()[-1] for each in every if each.split()[1] == family and each not in names
+        ]
+    absent = list(dict.fromkeys(name.split()[1] for name in every if name.split()[1] not in families))
+    if len(absent) < len(families):
+        return f"all but {_listed(absent)}"
+    return ", ".join(
+        f"{family} except {_listed(rest)}" if rest else family for family, rest in families.items()
+    )
 
 
 def _arguments(parser: argparse.ArgumentParser) -> Iterator[tuple[str, str]]:
@@ -204,19 +219,21 @@ def _summary(value: Any) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Puts flags in the text as code, and starts the last column with a capital."""
-    lines = [header, ["---"] * len(header)]
-    for *cells, meaning in rows:
-        lines.append(
-            [*cells, meaning if re.match(r"\S+(,| or)|kv\b", meaning) else meaning[0].upper() + meaning[1:]]
-        )
-    return "\n".join("|" + " |".join(map(_cell, line)).replace("| |", "||") + "|" for line in lines)
+    lines = [_row(header), "|---" * len(header) + "|"]
+    return "\n".join(lines + [_row([*cells, _capitalised(meaning)]) for *cells, meaning in rows])
 
 
-def _cell(text: str) -> str:
-    return re.sub(
-        r"`[^`]*`|(--[a-z][\w-]*)", lambda found: _code(found[1]) if found[1] else found[0], text
-    ).replace("|", r"\|")
+def _row(cells: Sequence[str]) -> str:
+    """Flags in the text are set as code."""
+    marked = (
+        re.sub(r"`[^`]*`|(--[a-z][\w-]*)", lambda m: _code(m[1]) if m[1] else m[0], cell) for cell in cells
+    )
+    return "|" + "".join(cell.replace("|", r"\|") + " |" if cell else "|" for cell in marked)[:-2] + "|"
+
+
+def _capitalised(text: str) -> str:
+    """A text that opens with a list of values, such as `auto, lru` or `text or json`, keeps their case."""
+    return text if re.match(r"\S+(,| or \w+$)", text) else text[0].upper() + text[1:]
 
 
 def _code(*words: str) -> str:

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dimensions", metavar="N", type=int, help="with --save: compress vectors to N by PCA")
     add_table_arguments(parser)
     add("--judge", metavar="NAME", help="measure this judge instead: upstream:MODEL or module:function")
-    add("--model", metavar="NAME", help="with --judge: the model that writes missing answers (the judge)")
+    add("--model", metavar="NAME", help="with --judge: what writes missing answers (the judge)")
     add("--path", metavar="PATH", help="with --judge: the chat API's route (OpenAI's)")
 
 

@@ -26,10 +26,10 @@ _PREFIX = "setting_"  # keeps a setting apart from a command's own flag of the s
 OTHER_VARIABLES = {
     "REHIT_CONFIG": "the settings file, as --config",
     "REHIT_SECRET": "the key of the tenant hash; a Redis store requires it",
-    "REHIT_ADMIN_TOKEN": "the token for the dashboard, metrics and admin routes; generated if unset",
+    "REHIT_ADMIN_TOKEN": "the dashboard's and admin routes' token; generated if unset",
     "REHIT_ENCRYPTION_KEY": "the keys that encrypt the store",
-    "REHIT_RUN_ID": "the name of a run of samples, which rehit sets for child processes",
-    "REHIT_DISABLE": "`1` makes every library cache call straight through",
+    "REHIT_RUN_ID": "the run's name, which child processes inherit",
+    "REHIT_DISABLE": "`1` turns every library cache off",
 }
 
 

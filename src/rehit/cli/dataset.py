@@ -24,30 +24,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     build = parser.add_subparsers(dest="action", required=True).add_parser(
         "build",
         help="tokenise files into a folder of shards",
-        description="Tokenise files into a folder of shards. A rerun redoes only what has changed.",
+        description="Tokenise files into shards. A rerun redoes only what changed.",
     )
     add = build.add_argument
     add("files", nargs="+", metavar="FILE", help="JSON, text, CSV or Parquet: a path, pattern or fsspec URL")
     add("--tokenizer", required=True, metavar="NAME", help="a Hugging Face name, folder or tokenizer.json")
     add("--out", required=True, metavar="DIR", help="the data set's folder")
-    add("--field", metavar="NAME", help="the field with the text or messages (text)")
+    add("--field", metavar="NAME", help="the text or messages field (text)")
     add(
         "--format", choices=FORMATS, default="auto", help="rows with fields, or the unit of plain text (auto)"
     )
     add("--encoding", metavar="NAME", help="the file's encoding, such as cp1252 (Unicode)")
     add("--chat", action="store_true", help="rows are conversations: messages, ShareGPT or Alpaca")
     add("--chat-template", metavar="FILE", help="a Jinja template (the tokenizer's)")
-    add("--no-eos", dest="eos", action="store_false", help="add no end-of-text token after each document")
+    add("--no-eos", dest="eos", action="store_false", help="add no end-of-text tokens")
     add(
         "--map",
         metavar="FILE.py:FUNCTION",
         help="turns a row into text, messages or None; also MODULE:FUNCTION",
     )
-    add("--map-version", metavar="NAME", help="a version for what --map uses that cannot be hashed")
+    add("--map-version", metavar="NAME", help="a version for --map's unhashable inputs")
     add("--skip-bad", action="store_true", help="count bad rows and continue")
     add("--workers", type=int, metavar="N", help="tokeniser threads (one per core)")
     add("--ray", metavar="ADDRESS", help="tokenise on this Ray cluster; `local` starts one")
-    add("--download-dir", metavar="DIR", help="where remote files are kept (the user's cache folder)")
+    add("--download-dir", metavar="DIR", help="the folder for downloads (the user's cache folder)")
     add(
         "--max-download-size",
         metavar="SIZE",

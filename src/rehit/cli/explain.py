@@ -19,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "a",
         metavar="A",
         nargs="?",
-        help="a request's JSON file or key; omit it to rank the causes of misses",
+        help="a request's JSON file or key; without one, rank miss causes",
     )
     parser.add_argument("b", metavar="B", nargs="?", help="a second request (the nearest stored one)")
     parser.add_argument(
-        "--path", metavar="PATH", default="", help="the route of a bare body, such as /v1/messages (guessed)"
+        "--path", metavar="PATH", default="", help="a bare body's route, such as /v1/messages (guessed)"
     )
     add_store_arguments(parser)
 

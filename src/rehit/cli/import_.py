@@ -30,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
     faq = parser.add_argument_group("with --faq")
     add = faq.add_argument
-    add("--model", action="append", metavar="NAME", help="the model that the rows answer for; `*` is any")
-    add("--tenant", action="append", metavar="NAME", help="a tenant or group that gets the rows (all)")
-    add("--system", metavar="TEXT", help="the system prompt that the rows require (any)")
+    add("--model", action="append", metavar="NAME", help="the rows' model; `*` is any")
+    add("--tenant", action="append", metavar="NAME", help="the rows' tenant or group (all)")
+    add("--system", metavar="TEXT", help="the rows' system prompt (any)")
     add("--tag", action="append", metavar="TAG", help="a label to purge the rows by")
     add_table_arguments(faq)
     add("--embedder", dest="setting_embedder", metavar="NAME", help="the gateway's (MiniLM)")

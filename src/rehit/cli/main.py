@@ -12,7 +12,7 @@ from rehit.core.errors import ConfigError, RehitError
 
 _COMMANDS = {
     "serve": ("serve", "Run the gateway"),
-    "run": ("run", "Run a program behind a private gateway, so that a rerun is free"),
+    "run": ("run", "Run a program behind a private gateway"),
     "stats": ("stats", "Show hits, misses and savings"),
     "inspect": ("inspect", "Show one entry"),
     "purge": ("purge", "Erase entries from every layer"),
@@ -20,7 +20,7 @@ _COMMANDS = {
     "import": ("import_", "Read an export, or pin a table of questions and answers"),
     "rekey": ("rekey", "Encrypt every entry under the first key in REHIT_ENCRYPTION_KEY"),
     "calibrate": ("calibrate", "Fit the semantic matcher to labelled pairs"),
-    "replay": ("replay", "Say what the cache would have saved on a request log"),
+    "replay": ("replay", "Estimate the savings on a request log"),
     "explain": ("explain", "Say why a request missed, or why two share no entry"),
     "warm": ("warm", "Fill the cache ahead of time"),
     "kv": ("kv", "Evaluate and prepare KV compression"),

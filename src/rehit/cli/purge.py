@@ -13,7 +13,7 @@ _HELP = {
     "tag": "entries with this tag",
     "namespace": "entries in this namespace",
     "model": "entries of this model, except pinned ones",
-    "tenant": "entries of this tenant, as `rehit inspect` shows it",
+    "tenant": "entries of this tenant, as `rehit inspect` names it",
     "credential": "entries of this API key; `-` reads standard input",
     "user": "entries of this end user",
 }

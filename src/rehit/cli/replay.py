@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--eviction", action="append", metavar="POLICY", help="run only this policy; repeatable")
     add("--html", metavar="OUT", help="also write a page with plots")
-    add("--model", default="", metavar="NAME", help="the model of rows that name none")
+    add("--model", default="", metavar="NAME", help="the model for rows without one")
     add_table_arguments(parser)
     add("--date-order", choices=("dmy", "mdy"), help="how to read 01/02/2026 (inferred)")
     add(
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=_DEFAULTS.max_questions,
         metavar="N",
-        help=f"questions to try the semantic cache on; 0 is off ({_DEFAULTS.max_questions})",
+        help=f"questions for the semantic cache; 0 is off ({_DEFAULTS.max_questions})",
     )
     add_setting_arguments(parser, ("semantic", "max_error", "similarity", "embedder", "judge", "projection"))
 

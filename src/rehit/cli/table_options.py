@@ -20,7 +20,7 @@ def add_table_arguments(parser: "argparse.ArgumentParser | argparse._ArgumentGro
         metavar="FIELD=HEADING",
         help="a field's column, by heading or number; repeatable",
     )
-    add("--skip-bad-rows", action="store_true", help="list unusable rows and continue")
+    add("--skip-bad-rows", action="store_true", help="list bad rows and continue")
 
 
 @contextmanager

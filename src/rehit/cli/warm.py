@@ -24,13 +24,13 @@ _PASSED_AS_GIVEN = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help="the requests or questions, as for `rehit replay`")
+    add("file", metavar="FILE", help="a log or question list")
     add("--gateway", metavar="URL", help="the running gateway (--host and --port)")
     add("--key-env", metavar="NAME", help="the variable with the tenant's API key")
     add("--key-header", default="", metavar="NAME", help="the header for that key (the API's own)")
-    add("--model", default="", metavar="NAME", help="the model of rows that name none")
-    add("--tenant", default="", metavar="NAME", help="take only this tenant's requests from a log, or `all`")
-    add("--follow-ups", metavar="LOG", help="also fetch the next turns that this log makes likely")
+    add("--model", default="", metavar="NAME", help="the model for rows without one")
+    add("--tenant", default="", metavar="NAME", help="whose logged requests to take, or `all`")
+    add("--follow-ups", metavar="LOG", help="also fetch this log's likely next turns")
     add("--num-follow-ups", type=_above_zero(int), default=2, metavar="N", help="next turns per request (2)")
     add("--between", metavar="HH:MM-HH:MM", help="run only in these local hours")
     add("--concurrency", type=_above_zero(int), default=4, metavar="N", help="requests at once (4)")

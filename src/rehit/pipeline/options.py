@@ -15,7 +15,7 @@ Screen = Callable[[Mapping[str, Any], str | None], bool]
 
 
 class Exclusion(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A request that matches every key that is set stays out of the cache."""
+    """A request that matches every given key is not cached."""
 
     pattern: str | None = None  # a regular expression
     where: Literal["request", "answer", "both"] = "both"  # `pattern` searches the request, the answer or both

@@ -17,7 +17,7 @@ _QUESTION_FIELDS = ("messages", "input", "inputs", "prompt", "file", "contents",
 
 
 class IgnoreRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Each rule leaves one field, header or piece of prompt text out of the key."""
+    """A rule leaves a field, header or text out of the key."""
 
     field: str = ""  # a request field, such as `provider.trace_id`
     pattern: str = ""  # a regular expression; `^` and `$` match at every line

@@ -41,7 +41,7 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     ttl: Annotated[float, parse_ttl, Flag("TIME", "how long an entry is fresh, or never (7d)")] = 7 * 86_400
     keep_stale: Annotated[Duration, Flag("TIME", "how long an expired entry is kept (1h)")] = 3600
     max_size: Annotated[
-        int | None, parse_size, Flag("SIZE", "the store's size limit, which the store remembers (1GB)")
+        int | None, parse_size, Flag("SIZE", "the store's limit, which it remembers (1GB)")
     ] = None
     memory_size: Annotated[Size, Flag("SIZE", "each worker's memory tier; 0 is off (64MB)")] = 64 * 10**6
     eviction: Annotated[str, Flag("POLICY", "auto, lru, lfu, s3fifo, gdsf or learned (auto)")] = "auto"
@@ -68,9 +68,9 @@ class CacheSettings(msgspec.Struct, frozen=True, kw_only=True):
     judge_false_yes: Annotated[float, Flag("SHARE", "how often the judge passes a wrong answer (0.05)")] = (
         0.05
     )
-    audit_rate: Annotated[float, Flag("SHARE", "the share of semantic hits that are audited (0.05)")] = 0.05
+    audit_rate: Annotated[float, Flag("SHARE", "the share of semantic hits audited (0.05)")] = 0.05
     projection: Annotated[str, Flag("FILE", "a fitted matcher, from calibration or federated training")] = ""
-    faq_similarity: float = 0.8  # the cosine that a pinned FAQ row needs, unless `similarity` is set
+    faq_similarity: float = 0.8  # the threshold for FAQ rows, unless `similarity` is set
     seed: int | None = None  # seeds the random choice of hits to audit
     tenant_max_error: dict[str, float] = {}  # `max_error` by tenant or group
 

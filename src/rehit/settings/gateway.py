@@ -36,8 +36,7 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
         tuple[str, ...],
         Flag(
             "URL",
-            "the service to cache: a URL, or openai, anthropic, gemini, ollama, cohere, "
-            "bedrock or openrouter; repeat for replicas",
+            "a URL, or openai, anthropic, gemini, ollama, cohere, bedrock or openrouter; repeat for replicas",
         ),
     ] = ()
     service: Annotated[str, Flag("NAME", "the upstream's name in cache keys (its URL)")] = ""
@@ -76,16 +75,16 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
     )
     client_keys: Annotated[
         tuple[str, ...],
-        Flag("KEY", "the keys that clients must send: literal, env:NAME or sha256:DIGEST"),
+        Flag("KEY", "accepted client keys: literal, env:NAME or sha256:DIGEST"),
     ] = ()
     allowed_hosts: Annotated[
         tuple[str, ...], Flag("NAME", "with --upstream-key: the gateway's host names")
     ] = ()
     recheck_credentials: Annotated[
-        Duration, Flag("TIME", "a revoked key stops getting hits within this time; 0 is never (10m)")
+        Duration, Flag("TIME", "how often API keys are rechecked; 0 is never (10m)")
     ] = 600
 
-    model: Annotated[str, Flag("NAME", "the embedded engine's model: a Hugging Face name or folder")] = ""
+    model: Annotated[str, Flag("NAME", "a Hugging Face name or folder to serve")] = ""
     context: Annotated[
         tuple[str, ...], Flag("FILE", "documents that the model reads once and answers from")
     ] = ()
@@ -108,9 +107,7 @@ class Settings(CacheSettings, frozen=True, kw_only=True):
     offload: Annotated[str, Flag("FORM", "kv, or hybrid to store some pages as layer inputs (kv)")] = (
         _ENGINE.offload
     )
-    prune: Annotated[
-        str | None, Flag("METHOD", "a lossy method that drops part of each request's KV pages")
-    ] = None
+    prune: Annotated[str | None, Flag("METHOD", "a lossy method for dropping KV pages")] = None
     keep: Annotated[float, Flag("SHARE", "how much of a prompt --prune keeps ({default})")] = _ENGINE.keep
 
     def engine_options(self) -> EngineOptions:

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", **PATHS, help="text like your prompts: files or folders")
     add("--tokens", type=at_least(1024), default=16384, metavar="N", help="tokens to fit on (16384)")
-    add("--out", type=Path, metavar="FILE", help="where to save the predictors (the user's cache folder)")
+    add("--out", type=Path, metavar="FILE", help="the predictors' file (the user's cache folder)")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -23,12 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=[0.1, 0.3],
         metavar="SHARE",
-        help="shares of the cache to keep (0.1 0.3)",
+        help="shares to keep (0.1 0.3)",
     )
     add("--tokens", type=at_least(256), metavar="N", help="context length (up to 1000)")
     add("--samples", type=at_least(1), default=3, metavar="N", help="contexts of each kind (3)")
-    add("--text", **PATHS, help="your own prose: files or folders")
-    add("--code", **PATHS, help="your own Python code: files or folders")
+    add("--text", **PATHS, help="files or folders of prose")
+    add("--code", **PATHS, help="files or folders of Python")
     add("--predictors", type=Path, metavar="FILE", help="aqua's predictors, from `rehit kv calibrate`")
     add("--adapter", type=Path, metavar="FILE", help="also try the anchors of `rehit kv finetune`")
     add(

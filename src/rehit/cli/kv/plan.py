@@ -1,4 +1,4 @@
-"""Say how many users' caches fit in memory, from a model's configuration alone."""
+"""Say how many users' caches fit in memory."""
 
 import argparse
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=DEFAULT_KEEP,
         metavar="SHARE",
-        help=f"the share of the cache to keep ({DEFAULT_KEEP})",
+        help=f"the share to keep ({DEFAULT_KEEP})",
     )
     add(
         "--dtype",
