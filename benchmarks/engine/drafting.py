@@ -13,7 +13,7 @@ from rehit.engine.models.checkpoint import Checkpoint
 from rehit.engine.text.template import Chat
 from rehit.engine.text.vocabulary import Vocabulary
 
-MAX_TOKENS = 128
+MAX_TOKENS = 96
 
 _FUNCTIONS = """colorsys.rgb_to_hsv colorsys.hsv_to_rgb shlex.quote difflib.get_close_matches calendar.monthrange
 fnmatch.filter shutil.copyfileobj string.capwords textwrap.indent statistics.median""".split()
