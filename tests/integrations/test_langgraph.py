@@ -63,6 +63,25 @@ def test_a_nodes_code_captured_values_and_edges_count(store):
     assert store.stats()["hits"] == 2
 
 
+class WiderState(State):
+    is_negative: bool
+
+
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_state_that_only_a_conditional_edge_reads_counts(store, is_sent):
+    def choose(state: WiderState):
+        return "negate" if state["is_negative"] else END
+
+    calls = []
+    builder = StateGraph(WiderState).add_node("negate", lambda state: {"number": -state["number"]})
+    schema = WiderState if is_sent else State
+    builder.add_node("work", scaling(2, calls), input_schema=schema, cache_policy=CachePolicy())
+    builder.add_conditional_edges(START, lambda _: Send("work", {"number": 2}) if is_sent else "work")
+    graph = builder.add_conditional_edges("work", choose).compile(cache=RehitNodeCache(store))
+    results = [graph.invoke({"number": 2, "is_negative": sign})["number"] for sign in (False, True) * 2]
+    assert (results, len(calls)) == ([4, -4, 4, -4], 2)
+
+
 def test_a_runs_configuration_and_context_count(store):
     @dataclass
     class Context:

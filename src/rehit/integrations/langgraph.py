@@ -107,16 +107,16 @@ class RehitNodeCache(BaseCache):
         for key in keys:
             if key in tasks:
                 try:
-                    lookups[key] = self._lookup_of(tasks[key]), tasks[key]
+                    lookups[key] = self._lookup_of(tasks[key], loop), tasks[key]
                 except UnstableValueError as error:
-                    warn(f"The node {tasks[key].name} was not cached: its configuration holds {error}.")
+                    warn(f"The node {tasks[key].name} was not cached: its state or configuration holds {error}.")
             elif _OF_A_TASK in key[0]:
                 warn("A node was not cached: RehitNodeCache can tell its code only when its graph calls it.")
             else:
                 lookups[key] = Lookup(self._section_for(key[0], None), _CODEC, (*key[0], key[1])), None
         return lookups
 
-    def _lookup_of(self, task: Any) -> Lookup:
+    def _lookup_of(self, task: Any, loop: Any) -> Lookup:
         namespace, name, ttl = task.cache_key
         identity, given = self._identities(task.proc), task.config["configurable"]
         # Each conversation has another thread_id, so that counts only for a node whose code names it.
@@ -124,7 +124,8 @@ class RehitNodeCache(BaseCache):
         settings = sorted((key, value) for key, value in given.items() if not key.startswith(skipped))
         context = getattr(given.get("__pregel_runtime"), "context", None)
         run = value_digest(
-            (settings, context), lambda value: describe_component(value) or describe_client(value)
+            (settings, context, *_read_by_edges_alone(task, loop)),
+            lambda value: describe_component(value) or describe_client(value),
         )
         texts = (value for value in _leaves(task.input) if isinstance(value, str))
         return Lookup(self._section_for(namespace, ttl), _CODEC, (*namespace, name, run), identity, texts)
@@ -158,6 +159,21 @@ class RehitNodeCache(BaseCache):
 
 def _tag_of(namespace: Namespace) -> str:
     return f"{INTERNAL_TAG}{_MODEL}:{value_digest(tuple(namespace))}"
+
+
+def _read_by_edges_alone(task: Any, loop: Any) -> list[tuple[str, Any]]:
+    """The state that the node's conditional edges read beyond its input. Their choice is cached with it."""
+    readers = [reader for writer in task.writers if (reader := getattr(writer, "kwargs", {}).get("reader"))]
+    if not readers:
+        return []
+    names = {name for reader in readers for name in _names(reader.keywords["select"])}
+    if task.path[0] == "__pregel_pull":  # after a `Send`, the input is not the state
+        names.difference_update(_names(loop.nodes[task.name].channels))
+    return list(task.config["configurable"]["__pregel_read"](sorted(names)).items())
+
+
+def _names(channels: str | Sequence[str]) -> Sequence[str]:
+    return [channels] if isinstance(channels, str) else channels
 
 
 def _describe(value: Any) -> Any:
