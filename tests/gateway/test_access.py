@@ -88,6 +88,13 @@ def test_a_refused_credential_cannot_give_feedback_on_a_pool(start_gateway, prov
     assert gateway.post("/rehit/api/feedback", feedback).json()["purged"] == 1
 
 
+def test_a_client_key_gets_hits_and_its_controls_count(start_gateway, provider):
+    gateway = start_gateway("--upstream", provider.url, "--client-keys", "sk-one")
+    for headers in ({}, {"rehit-namespace": "other"}):
+        assert ["hit" in cache_status(gateway.ask("A", headers)) for _ in range(2)] == [False, True]
+    assert gateway.purge(namespace="other") == 1
+
+
 def test_a_browsers_preflight_needs_no_client_key(start_gateway, provider):
     client = start_gateway("--upstream", provider.url, "--client-keys", "sk-one").client
     asking = {"origin": "https://app.test", "access-control-request-method": "POST"}

@@ -94,7 +94,8 @@ class Contexts:
 
     def _of(self, request: Request, api: Api | None, upstream_cookies: frozenset[str]) -> Context:
         matters = self._matters[api]
-        line = f"{request.method} {request.path}?{request.query_string}"
+        # Without an API the controls are not read, so that is another context.
+        line = f"{api is None} {request.method} {request.path}?{request.query_string}"
         pieces = [f"{line} {request.token_owner} {request.account}".encode()]
         for header in request.headers:
             wanted = matters.get(header[0])
