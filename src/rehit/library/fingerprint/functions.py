@@ -57,8 +57,10 @@ class ValueHasher(Walker):
 
 def _class_digest(kind: type) -> str:
     # A schema is read even where its program is installed as a package; an array's class is not.
-    home = "" if field_names(kind) is None else origins.package_of(kind.__module__)
-    if definitions.is_built(kind) or origins.is_own(origins.globals_of(kind.__module__), home):
+    # One that was built at run time may bear the name of the library that built it.
+    is_built = definitions.is_built(kind)
+    home = "" if is_built or field_names(kind) is None else origins.package_of(kind.__module__)
+    if is_built or origins.is_own(origins.globals_of(kind.__module__), home):
         return CodeWalk(_OUTLINE, home).node(kind).digest.hex()
     return origins.installed_class_digest(kind)
 
