@@ -1,6 +1,7 @@
 """Two customers fill every layer. One is erased."""
 
 import io
+import os
 
 import httpx2
 import numpy as np
@@ -54,7 +55,7 @@ def through_the_library(name, folder):
     computed = []
 
     def compute(*_):
-        computed.append(1)
+        computed.append(os.environ.get("GREETING"))
         return [f"For {name}"]
 
     picture = io.BytesIO()
@@ -92,6 +93,7 @@ def test_nothing_is_left_of_one_and_all_of_the_other(start_gateway, provider, tm
             # The library's own layers know no credential.
             assert set(held("leaver").values()) == {
                 Layer.FUNCTION,
+                Layer.READS,
                 Layer.SKETCH,
                 Layer.RETRIEVAL,
                 Layer.FEATURE,

@@ -42,7 +42,7 @@ def gateway(shared, provider):
     return shared[0]
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")  # Playwright holds this thread's event loop for as long as it runs
 def browser():
     if CHROMIUM is None:
         pytest.skip("needs Chromium on the PATH")

@@ -112,7 +112,7 @@ def test_only_the_sdks_own_http_library_is_needed(run_script, provider):
         import openai
 
         client = cache.wrap(openai.OpenAI(base_url=sys.argv[1], api_key="k"))
-        print(client.completions.create(model="m", prompt="a").model)
+        print(client.chat.completions.create(model="m", messages=[{"role": "user", "content": "a"}]).model)
     """
     assert run_script(source, provider.url, {"httpx": "httpx2", "httpx2": "httpx"}[http.__name__]) == ["m"]
 
