@@ -176,3 +176,11 @@ def test_the_history_is_encrypted_and_follows_a_change_of_key(opened, tmp_path):
     with opened(tmp_path, encryption_key=f"{NEW_KEY},{OLD_KEY}") as store:
         store.backing.rekey()
     assert column(opened(tmp_path, encryption_key=NEW_KEY), "namespace") == {"confidential": 1}
+
+
+@pytest.mark.parametrize(
+    "model",
+    ["text-embedding-3-small", "amazon.nova-pro-v1:0", "us.anthropic.claude-sonnet-4-5-20250929-v1:0"],
+)
+def test_openais_embedders_and_bedrocks_models_have_list_prices(model):
+    assert PriceList({}).price(model).input > 0

@@ -1,11 +1,17 @@
 """Prices that nobody has to type: the list that genai-prices bundles, under the user's own `[prices]`."""
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 
 from rehit.core.prices import Price, Usage, find_price, size_class_of
 
 _PROBE_TOKENS = 1000
+# The list has these models, but cannot tell from their names whose they are.
+_PROVIDERS = {
+    "openai": re.compile(r"text-embedding-(3|ada)"),
+    "aws": re.compile(r"([a-z-]+\.)?(amazon|anthropic|cohere|deepseek|meta|mistral|openai|qwen)\."),
+}
 
 
 class PriceList:
@@ -30,6 +36,8 @@ class PriceList:
 def _listed(model: str, size_class: int) -> Price | None:
     """US dollars at today's standard rates, found by pricing a prompt of that size with a few more tokens."""
     import genai_prices
+
+    model = next((f"{name}/{model}" for name, names in _PROVIDERS.items() if names.match(model)), model)
 
     def cost(**tokens: int) -> float:
         tokens["input_tokens"] = size_class + _PROBE_TOKENS + tokens.get("input_tokens", 0)
