@@ -110,3 +110,24 @@ def test_an_admitted_key_admits_no_other_on_the_same_connection(paying):
         paying[0].ask("A", {"x-request-id": str(n)}, key=key).status_code for n, key in enumerate(keys)
     ]
     assert statuses == [200, 401, 200, 401]
+
+
+@pytest.mark.parametrize("flags", [(), ("--upstream-key", "sk-own"), ("--prompt-caching", "auto")])
+def test_an_inference_server_is_asked_for_a_streams_usage_under_any_flag(start_gateway, flags):
+    with Provider(owned_by="vllm") as provider:
+        gateway = start_gateway("--upstream", provider.url, *flags)
+        gateway.ask("by now the server has said what it is")
+        assert "usage" not in gateway.ask("A", stream=True).text
+        assert is_hit(gateway.ask("A"))
+
+
+@pytest.mark.parametrize(
+    ("key", "sent"),
+    [("sk-ant-api03-own", ("sk-ant-api03-own", None)), ("a-token", (None, "Bearer a-token"))],
+)
+def test_its_own_anthropic_key_goes_in_anthropics_header(start_gateway, provider, key, sent):
+    gateway = start_gateway("--upstream", provider.url, "--upstream-key", key)
+    headers = {"x-api-key": "the-clients", "anthropic-version": "2023-06-01"}
+    gateway.post("/v1/messages", chat_request("A", max_tokens=9), headers, key=None)
+    seen = provider.calls[-1].headers
+    assert (seen.get("x-api-key"), seen.get("authorization")) == sent

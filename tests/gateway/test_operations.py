@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import pytest
 
@@ -41,6 +42,7 @@ def test_check_passes_beside_a_gateway_that_has_the_port_and_the_store(gateway, 
     [
         (("--client-keys", "env:UNSET"), "", "UNSET"),
         (("--record", "missing/log.jsonl"), "", "missing"),
+        (("--judge", "absent:judge"), "", "absent"),
         ((), "[[exclude]]\npattern = '('", "exclude.pattern"),
     ],
 )
@@ -48,3 +50,18 @@ def test_check_names_what_would_stop_a_start(tmp_path, flags, config, named):
     (tmp_path / "rehit.toml").write_text(config)
     result = rehit(tmp_path, "serve", "--check", *NOWHERE, "--store", "memory", *flags)
     assert (result.returncode, named in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "module", "extra"),
+    [
+        (("--semantic",), "numpy", "semantic"),
+        (("--model", "any"), "numpy", "engine"),
+        (("--upstream-key", "aws"), "botocore", "aws"),
+    ],
+)
+def test_check_names_a_missing_extra(tmp_path, flags, module, extra):
+    code = f"import sys; sys.modules[{module!r}] = None; from rehit.cli.main import main; main()"
+    arguments = ("serve", "--check", *NOWHERE, "--store", "memory", *flags)
+    result = rehit(tmp_path, *arguments, command=(sys.executable, "-c", code))
+    assert (result.returncode, f"'{extra}' extra" in result.stderr) == (1, True)

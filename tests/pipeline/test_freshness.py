@@ -112,3 +112,11 @@ async def test_a_limit_on_money_renews_only_what_is_known_to_fit(rig, prices, ca
     rig.now += 90
     await make_popular(rig, "A")
     assert len(rig.provider.calls) == calls
+
+
+async def test_a_limit_on_money_knows_list_prices(rig):
+    rig.provider.version = "gpt-4o"
+    await rig.start(ttl=100, refresh=RefreshOptions(3, 0.2, money_per_hour=1)).ask()
+    rig.now += 90
+    await make_popular(rig, "A")
+    assert len(rig.provider.calls) == 2

@@ -1,4 +1,7 @@
+import pytest
+
 from rehit.admin.stats import read_stats
+from tests.support.gateway import chat_request
 
 
 async def test_everything_is_forwarded_and_would_be_hits_are_compared(rig):
@@ -25,3 +28,18 @@ async def test_everything_is_forwarded_and_would_be_hits_are_compared(rig):
         "answers": {"exact": {"different": 1, "identical": 3}},
     }
     assert await rig.start().ask() == ("hit", "exact", "yes")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", chat_request("A", model="gpt-4o")),
+        ("/v1/embeddings", {"model": "text-embedding-3-large", "input": "A"}),
+    ],
+)
+async def test_what_would_be_saved_has_its_list_price(rig, path, body):
+    rig.start(shadow=True)
+    for _ in range(2):
+        await rig.post(path, body)
+    await rig.settle()
+    assert read_stats(rig.store)["shadow"]["money_would_save"] > 0

@@ -12,7 +12,7 @@ from rehit.replay import recorder as recording
 from rehit.replay.formats import read_requests
 from rehit.replay.recorder import Recorder
 from tests.support.gateway import chat_request
-from tests.support.provider import Scripted, chat_reply
+from tests.support.provider import Provider, Scripted, chat_reply
 
 
 def record_one(recorder, text="Hi", headers=()):
@@ -156,3 +156,32 @@ def test_a_form_with_a_credential_is_left_out(tmp_path):
 def test_tags_and_ttl_are_kept_for_warming(tmp_path):
     record = recorded(tmp_path, chat_request("Hi"), headers=[(b"rehit-tags", b"a"), (b"rehit-ttl", b"60")])
     assert record["headers"] == {"rehit-tags": "a", "rehit-ttl": "60"}
+
+
+def test_a_log_keeps_the_services_under_prefixes_apart(run, start_gateway, provider):
+    with Provider() as other:
+        config = f"[[services]]\nupstream = '{other.url}'\nprefix = '/other'"
+        gateway = start_gateway("--upstream", provider.url, "--record", "log.jsonl", config=config)
+        for path, text in (("/other", "for both"), ("", "for both"), ("/other", "for the other")):
+            gateway.post(f"{path}/v1/chat/completions", chat_request(text))
+        gateway.stop()
+        layers = run("replay", "log.jsonl", "--no-semantic", "--json").json["layers"]
+        assert [layer["hits"] for layer in layers if layer["name"] == "exact"] == [0]
+
+        gateway = start_gateway("--upstream", provider.url, "--store", "memory", config=config)
+        provider.reset()
+        other.reset()
+        assert run("warm", "log.jsonl", "--gateway", gateway.url).status == 0
+        assert [call.json for call in provider.calls] == [chat_request("for both")]
+        assert len(other.calls) == 2
+
+
+def test_a_cookie_that_the_upstream_set_makes_no_new_tenant_in_the_log(start_gateway, provider, tmp_path):
+    gateway = start_gateway("--upstream", provider.url, "--record", "log.jsonl")
+    provider.script.append(Scripted(chat_reply("Hello"), headers={"set-cookie": "route=a; Path=/"}))
+    for headers in ({}, {"cookie": "route=a"}, {"cookie": "route=mine"}):
+        gateway.ask("A", headers)
+    gateway.stop()
+    lines = (tmp_path / "log.jsonl").read_text().splitlines()
+    first, second, third = (json.loads(line)["tenant"] for line in lines)
+    assert first == second != third

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from rehit.core.bounded import BoundedMap
 from rehit.gateway.app import Check
-from rehit.pipeline.exchange import Call, Reply, Request, Upstream, header_value
+from rehit.pipeline.exchange import Call, Reply, Request, Upstream, header_value, is_inference_server
 from rehit.pipeline.reply import replies
 from rehit.pipeline.request.context import Contexts
 from rehit.pipeline.request.groups import Callers, digest_name
@@ -34,6 +34,10 @@ class CachedRoutesOnly:
     @property
     def service(self) -> str:
         return self._upstream.service
+
+    @property
+    def is_inference_server(self) -> bool:
+        return is_inference_server(self._upstream)
 
     async def send(self, call: Call) -> Reply:
         request = call.request

@@ -1,9 +1,11 @@
 """Puts a gateway together from its settings."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -12,6 +14,7 @@ import msgspec
 
 from rehit.admin.stats import read_stats
 from rehit.core.errors import ConfigError, StoreError
+from rehit.core.price_list import PriceList
 from rehit.gateway.access import is_loopback, refusing_foreign_pages, requiring_keys
 from rehit.gateway.admin import Admin
 from rehit.gateway.admin_token import admin_token
@@ -26,6 +29,7 @@ from rehit.pipeline.exchange import Continuation, Reply, Request
 from rehit.pipeline.pipeline import Pipeline
 from rehit.semantic.factory import open_matcher
 from rehit.settings.gateway import Settings
+from rehit.upstreams.signing import AWS_KEY, aws_credentials
 
 if TYPE_CHECKING:
     from rehit.replay.recorder import Recorder
@@ -86,6 +90,8 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Gateway]:
         pipeline = Pipeline(store, options, matcher)
         stack.push_async_callback(pipeline.aclose)
         await matcher.start()
+        if settings.shadow or settings.refresh.money_per_hour is not None:
+            await asyncio.to_thread(PriceList({}).price, "any")  # loads the list before a request needs it
 
         def begin(request: Request) -> Reply | Continuation:
             return pipeline.begin(request, services.locate(request))
@@ -94,9 +100,9 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Gateway]:
         if settings.record:
             from rehit.replay.recorder import Recorder
 
-            recorder = Recorder(settings.record, store.secret, options)
+            recorder = Recorder(settings.record, store.secret, options, pipeline.upstream_cookies)
             stack.callback(recorder.close)
-            handler = partial(_recorded, handler, recorder)
+            handler = partial(_recorded, handler, recorder, services)
 
         def stats() -> dict[str, Any]:
             return {**read_stats(store, semantic), "replicas": services.replicas()}
@@ -118,9 +124,12 @@ async def running_gateway(settings: Settings) -> AsyncIterator[Gateway]:
 async def dry_run(settings: Settings) -> None:
     """Raises what a start would, short of loading a model, taking the port or changing the store's limit."""
     check(settings)
-    settings.semantic_options()
+    semantic = settings.semantic_options()
     if settings.model:
         settings.engine_options()
+        import_module("rehit.engine.openai_api.upstream")  # it names a missing extra
+    if not settings.offline and any(service.key == AWS_KEY for service in settings.all_services()):
+        aws_credentials()
     if settings.record and not os.access(Path(settings.record).parent, os.W_OK):
         raise ConfigError(f"cannot record to {settings.record}: its folder is missing or read-only")
     async with AsyncExitStack() as stack:
@@ -128,6 +137,7 @@ async def dry_run(settings: Settings) -> None:
         store = stack.enter_context(unlimited.open_store())
         if store.problem:
             raise StoreError(store.problem)
+        await open_matcher(store, semantic, settings.prices).aclose()
         _checks(settings, Pipeline(store, settings.pipeline_options()))
         _observers(settings, stack)
 
@@ -156,12 +166,15 @@ def _observers(settings: Settings, stack: AsyncExitStack) -> list[Callable[[Requ
     return observers
 
 
-def _recorded(handler: Handler, recorder: "Recorder", request: Request) -> Reply | Continuation:
+def _recorded(
+    handler: Handler, recorder: "Recorder", services: Services, request: Request
+) -> Reply | Continuation:
+    prefix = services.prefix_in(request.path)  # the handler strips it
     started, begun = perf_counter(), handler(request)
     if isinstance(begun, Reply):
-        return recorder.watch(request, begun, started)
+        return recorder.watch(request, begun, started, prefix)
 
     async def finish() -> Reply:
-        return recorder.watch(request, await begun(), started)
+        return recorder.watch(request, await begun(), started, prefix)
 
     return finish

@@ -97,11 +97,17 @@ class Services:
             prefix: _Group([r for r in routes if prefix_of(r.service) == prefix]) for prefix in prefixes
         }
 
+    def prefix_in(self, path: str) -> str:
+        """The longest of the services' prefixes that the path starts with, if any."""
+        for prefix in self._groups:
+            if prefix and f"{path}/".startswith(f"{prefix}/"):
+                return prefix
+        return ""
+
     def locate(self, request: Request) -> Upstream | ServiceSelector:
         """Also rewrites the request as its service expects it: without the prefix, and with a missing /v1."""
-        for prefix, group in self._groups.items():  # noqa: B007 (the last prefix is empty)
-            if not prefix or f"{request.path}/".startswith(f"{prefix}/"):
-                break
+        prefix = self.prefix_in(request.path)
+        group = self._groups[prefix]
         if prefix:
             request.path = request.path.removeprefix(prefix) or "/"
         if group.is_versioned and lacks_version(request.path):

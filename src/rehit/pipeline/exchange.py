@@ -107,6 +107,11 @@ class PagedUpstream:
     model: str  # what its pages are labelled with
 
 
+def is_inference_server(upstream: Upstream) -> bool:
+    """Whether it is known to be vLLM, SGLang or rehit's engine. A wrapper must pass this on."""
+    return isinstance(upstream, PagedUpstream) or getattr(upstream, "is_inference_server", False)
+
+
 class ServiceSelector(ABC):
     """Several services, of which a request's path and model pick one."""
 

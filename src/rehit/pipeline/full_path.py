@@ -159,7 +159,9 @@ class FullPath:
         ):
             usage = found.answer.usage
             tokens = usage.total if usage else (len(state.call.request.body) + len(entry.value)) / 4
-            money = self._ledger.cost(state.query.model, found.answer.version, usage)
+            money = None
+            if self._refresher.needs_prices:
+                money = self._ledger.prices.cost(state.query.model, found.answer.version, usage)
             if not self._forwarder.is_fetching(state, entry.key) and self._refresher.afford(
                 tokens, money, now
             ):

@@ -142,6 +142,10 @@ class Pipeline:
         except BadRequest as error:
             return partial(_refuse, api, error)
 
+    def upstream_cookies(self, context: Context) -> frozenset[str] | None:
+        """Which of a handled request's cookies the upstream set. It only reads, so any thread may call it."""
+        return self._cookies.known(context)
+
     def may_change(self, request: Request, entry: Entry) -> bool:
         """Whether the request carries a working credential of the tenant that owns the entry."""
         return self._credentials.may_change(self.contexts.of(request, None), entry, self._store.clock())

@@ -29,7 +29,7 @@ class Shadow:
         counters, usage = self._counters, found.answer.usage
         counters.add("shadow_hits", match=kind)
         counters.add("shadow_tokens", usage.total if usage else 0)
-        money = self._ledger.cost(state.query.model, found.answer.version, usage)
+        money = self._ledger.prices.cost(state.query.model, found.answer.version, usage)
         if money is not None:
             counters.add("shadow_money", money)
         if state.match is not None and found.entry is state.match.entry:

@@ -45,6 +45,7 @@ _STEERING = (
 
 class _Exchange(msgspec.Struct):
     api: Api
+    prefix: str
     request: Request
     reply: Reply
     body: bytes
@@ -60,8 +61,14 @@ class Recorder:
     compressed.
     """
 
-    def __init__(self, path: str | Path, secret: bytes, options: PipelineOptions) -> None:
-        self._secret, self._options = secret, options
+    def __init__(
+        self,
+        path: str | Path,
+        secret: bytes,
+        options: PipelineOptions,
+        upstream_cookies: Callable[[Context], frozenset[str] | None] = lambda _: None,
+    ) -> None:
+        self._secret, self._options, self._upstream_cookies = secret, options, upstream_cookies
         self._contexts = Contexts(secret, options)
         self._rules = Rules(options.exclude)
         self._is_packed = str(path).lower().endswith(".gz")
@@ -78,16 +85,19 @@ class Recorder:
         self._thread = threading.Thread(target=self._run, name="rehit-record", daemon=True)
         self._thread.start()
 
-    def watch(self, request: Request, reply: Reply, started: float) -> Reply:
-        """Queues the exchange, and returns the reply to send. `started` is `perf_counter()` on arrival."""
+    def watch(self, request: Request, reply: Reply, started: float, prefix: str = "") -> Reply:
+        """Queues the exchange, and returns the reply to send. `started` is `perf_counter()` on arrival.
+
+        `prefix` is the service's, which the path has lost. Without it, `rehit warm` would call another.
+        """
         api = find_api(request.method, request.path, request.body)
         if api is None:
             return reply
 
         if isinstance(reply.body, bytes):
-            self._take(api, request, reply, started, reply.body)
+            self._take(api, prefix, request, reply, started, reply.body)
             return reply
-        take = partial(self._take, api, request, reply, started)
+        take = partial(self._take, api, prefix, request, reply, started)
         return Reply(reply.status, reply.headers, _TeedBody(reply.body, take, self._options.max_answer_bytes))
 
     def close(self) -> None:
@@ -96,14 +106,16 @@ class Recorder:
             self._closing.set()
             self._thread.join(10)
 
-    def _take(self, api: Api, request: Request, reply: Reply, started: float, body: bytes) -> None:
+    def _take(
+        self, api: Api, prefix: str, request: Request, reply: Reply, started: float, body: bytes
+    ) -> None:
         size = len(request.body) + len(body) + _BYTES_PER_EXCHANGE
         if self._bytes_taken - self._bytes_done + size > MAX_WAITING_BYTES:
             self.num_dropped += 1
             return
         self._bytes_taken += size
         seconds = time.perf_counter() - started
-        self._waiting.append(_Exchange(api, request, reply, body, time.time(), seconds, size))
+        self._waiting.append(_Exchange(api, prefix, request, reply, body, time.time(), seconds, size))
 
     def _run(self) -> None:
         while not self._closing.wait(_FLUSH_SECONDS):
@@ -130,7 +142,8 @@ class Recorder:
         """All that follows the time. A repeated hit has the same, so it is not parsed again."""
         request, served, name = exchange.request, header_value(exchange.reply.headers, status.NAME), None
         if served.startswith("rehit; hit") and exchange.size < _MAX_REMEMBERED_BYTES:
-            name = (self._contexts.of(request, exchange.api).digest, request.body, exchange.body, served)
+            digest = self._contexts.of(request, exchange.api).digest
+            name = (digest, request.body, exchange.body, exchange.prefix + served)
             if rest := self._hit_lines.get(name):
                 return rest
         if (record := self._describe(exchange)) is None:
@@ -160,12 +173,16 @@ class Recorder:
         api, request, reply = exchange.api, exchange.request, exchange.reply
         try:
             context = self._contexts.of(request, api)
+            if upstream_cookies := self._upstream_cookies(context):  # they name no tenant
+                context = self._contexts.of(request, api, upstream_cookies)
             query = api.parse(request.body, context.headers, self._options.ignore, request.path)
         except BadRequest:
             return None
         if query is None:
             return None
-        record = LogRecord(rehit_log=LOG_VERSION, time=round(exchange.time, 3), path=request.path)
+        record = LogRecord(
+            rehit_log=LOG_VERSION, time=round(exchange.time, 3), path=exchange.prefix + request.path
+        )
         outcome = None
         if reply.status == 200:
             outcome = api.read(query, header_value(reply.headers, b"content-type"), exchange.body)

@@ -28,6 +28,7 @@ from rehit.upstreams.services import service_root
 _NOT_SENT = HOP_BY_HOP | {b"host", b"content-length", b"accept-encoding", b"expect"}
 _NOT_RELAYED = HOP_BY_HOP | {b"content-length"}
 _GOOGLE_KEY = b"x-goog-api-key"
+_ANTHROPIC_BEARER = b"Bearer sk-ant-api"  # Anthropic's own API refuses an API key in this form
 _SLICE_BYTES = 1 << 18  # a longer body goes out in slices, so that encrypting it stalls no one
 _HAS_EFFECTS = (Reason.STATEFUL, Reason.HOSTED_TOOL)
 # Servers close idle connections after 2 s or more, and a request can cross that close on the wire.
@@ -121,6 +122,8 @@ class HttpUpstream:
             if own_key[0] == b"authorization" and any(name == _GOOGLE_KEY for name, _ in headers):
                 # There, a bearer is an OAuth token.
                 own_key = (_GOOGLE_KEY, own_key[1].removeprefix(b"Bearer "))
+            elif own_key[1].startswith(_ANTHROPIC_BEARER) and header_value(headers, b"anthropic-version"):
+                own_key = (b"x-api-key", own_key[1].removeprefix(b"Bearer "))
             headers = [header for header in headers if not names_credential(header[0].decode(), extra)]
             headers.append(own_key)
             query_string, _ = split_query(query_string, extra)

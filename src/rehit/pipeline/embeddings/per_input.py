@@ -145,7 +145,10 @@ class PerInputCache:
         counters, missing = self._store.counters, batch.missing()
         reason = Reason.SHADOW_MISS if missing else Reason.SHADOW_HIT
         self._ledger.bypass(batch.state, reason)
-        counters.add("shadow_tokens", tokens_in(batch.rows.values()))
+        usage = Usage(input=tokens_in(batch.rows.values()))
+        counters.add("shadow_tokens", usage.input)
+        if money := self._ledger.prices.cost(batch.state.query.model, "", usage):
+            counters.add("shadow_money", money)
         result = await batch.fetch(batch.keys)
         if result.rows and missing:
             await batch.keep(result.rows[key] for key in missing)

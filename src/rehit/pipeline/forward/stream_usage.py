@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from rehit.pipeline.background import run_sized
-from rehit.pipeline.exchange import Chunks, PagedUpstream, Reply, header_value, whole_body
+from rehit.pipeline.exchange import Chunks, Reply, header_value, is_inference_server, whole_body
 from rehit.pipeline.request.state import RequestState
 from rehit.protocols.framing import StreamFilter
 from rehit.protocols.json_text import dumps
@@ -15,9 +15,8 @@ from rehit.protocols.json_text import dumps
 async def send_asking_for_usage(state: RequestState) -> tuple[Reply, StreamFilter | None]:
     """The reply that the client's own request would get, and the filter that holds back the usage, if any."""
     call, upstream = state.call, state.upstream
-    is_known_server = isinstance(upstream, PagedUpstream) or getattr(upstream, "is_inference_server", False)
     asking = state.request.api.usage_request(
-        state.query, upstream.service, call.request.query_string, is_known_server
+        state.query, upstream.service, call.request.query_string, is_inference_server(upstream)
     )
     if asking is None:
         return await upstream.send(call), None

@@ -28,6 +28,10 @@ class Refresher:
         self._hour_began = -math.inf
         self._tokens = self._money = 0.0
 
+    @property
+    def needs_prices(self) -> bool:
+        return self._options.money_per_hour is not None
+
     def is_watching(self, entry: Entry, now: float) -> bool:
         left = entry.fresh_until - now
         return left < self._watched_share * (entry.fresh_until - entry.created_at) and not entry.pinned

@@ -8,6 +8,7 @@ from time import perf_counter
 
 from rehit.core.counters import Counters, Event
 from rehit.core.entry import Layer, Scope
+from rehit.core.price_list import PriceList
 from rehit.core.prices import Price, Usage, find_price
 from rehit.core.reasons import Reason
 from rehit.pipeline.request.reader import KeyedRequest
@@ -23,6 +24,7 @@ class Ledger:
     def __init__(self, counters: Counters, prices: Mapping[str, Price]) -> None:
         self._counters, self._record = counters, counters.add_event
         self._find = lru_cache(maxsize=1024)(partial(find_price, prices))
+        self.prices = PriceList(prices)  # with list prices, which are slow to load
 
     def price(self, model: str, version: str = "") -> Price | None:
         """From `[prices]` alone: by the model that was asked for, else by the one that answered."""

@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 
 from rehit.core.reasons import Reason
-from rehit.pipeline.exchange import Call, Reply, Upstream, discard
+from rehit.pipeline.exchange import Call, Reply, Upstream, discard, is_inference_server
 from rehit.protocols.json_text import dumps
 from rehit.protocols.prompt_cache import PromptCache
 from rehit.protocols.text import TextApi
@@ -38,6 +38,10 @@ class PromptCaching:
         self.service = upstream.service
         self._planner = Planner(options)
         self._purges = Purges(store, self._planner.forget)
+
+    @property
+    def is_inference_server(self) -> bool:
+        return is_inference_server(self._upstream)
 
     async def send(self, call: Call) -> Reply:
         self._purges.apply()
