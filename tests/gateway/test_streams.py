@@ -95,6 +95,22 @@ def test_a_late_joiner_gets_all_of_it_even_when_the_first_caller_leaves(gateway,
     assert len(upstream.calls) == 1
 
 
+@pytest.mark.parametrize(
+    "failure",
+    [event({"error": {"message": "overloaded"}}), b"".join(chat_ending(finish_reason="content_filter"))],
+    ids=["error", "filtered"],
+)
+def test_a_retry_does_not_join_a_stream_that_has_failed_and_is_still_open(gateway, upstream, failure):
+    gate = threading.Event()
+    upstream.script.append(streamed([HEL + failure, gate]))
+    with opened(gateway) as (_, chunks):
+        assert next(chunks) == HEL + failure
+        with opened(gateway) as (retry, _):
+            gate.set()
+            assert "collapsed" not in cache_status(retry)
+    assert len(upstream.calls) == 2
+
+
 def test_fifty_equal_requests_make_one_call(gateway, upstream):
     upstream.gate = threading.Event()
     with ThreadPoolExecutor(50) as pool:

@@ -30,6 +30,9 @@ ANSWER_HEADERS: Final = ("anthropic-beta", "anthropic-version", "azureml-model-d
 PATH_NAME: Final = r"[\w:@-][\w.:@-]*"  # one segment of a path, and never `..`
 PATH_PREFIX: Final = rf"(/api|/openai|/anthropic)?(/v1|/deployments/{PATH_NAME})?"
 
+# In an answer's own text, the quotes would be escaped. The last is the header of a binary frame.
+_ERROR_EVENT = re.compile(rb'"error" *: *[{"]|"type" *: *"error"|:exception-type')
+
 
 class BadRequest(InputError):
     """The gateway refuses the request itself, in the provider's error shape."""
@@ -239,6 +242,10 @@ class Api(ABC):
     def is_ending(self, tail: bytes) -> bool:
         """Whether the last 64 KB of a stream so far hold its final event."""
         return False
+
+    def reports_failure(self, tail: bytes) -> bool:
+        """Whether the last 64 KB of a stream so far seem to hold an error event."""
+        return _ERROR_EVENT.search(tail) is not None
 
     def reply_headers(self, content_type: str, body: bytes) -> list[tuple[bytes, bytes]]:
         """Headers, besides the content type, without which a client cannot read this answer."""

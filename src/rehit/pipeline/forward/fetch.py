@@ -38,7 +38,16 @@ class Fetch(SharedReply):
         self._recorder = recorder
         self._api = miss.state.request.api
         self._usage_filter: StreamFilter | None = None
+        self._sent_tail = b""  # the last events that a stream's callers were given
         self._callbacks: list[Callable[[Miss], None]] | None = []
+
+    @property
+    def joinable(self) -> bool:
+        """An SDK raises at an error event or an unusable ending, and may retry before the stream closes."""
+        tail = self._sent_tail
+        return super().joinable and not (
+            tail and (self._api.is_ending(tail) or self._api.reports_failure(tail))
+        )
 
     def start(self, background: Background, lease: Lease | None = None) -> None:
         """With a lease, the call is made only if no other process is making it."""
@@ -127,6 +136,7 @@ class Fetch(SharedReply):
                     if trailer := await _trailer(chunks):
                         outcome = await self._read(content_type, self.held() + chunk + trailer)
                     return chunk + trailer, outcome
+            self._sent_tail = tail
             await self.feed(chunk)
         return b"", await self._read(content_type, None if self.overflowed else self.held())
 
