@@ -107,6 +107,16 @@ def test_each_tenant_gets_a_cache_salt_which_an_erasure_changes(start_gateway, s
         assert gateway.ask("old server").status_code == 200
 
 
+def test_a_server_that_starts_after_the_gateway_gets_a_salt_with_its_first_prompt(start_gateway):
+    with Provider(owned_by=None) as upstream:
+        gateway = start_gateway("--upstream", upstream.url)
+        upstream.script.append(Scripted(status=503))
+        assert gateway.ask("A").status_code == 503
+        upstream.owned_by = "vllm"
+        gateway.ask("A")
+        assert "cache_salt" in upstream.calls[-1].json
+
+
 def test_another_server_gets_the_body_as_it_was_sent(gateway, upstream):
     gateway.post(CHAT, body := json.dumps(chat_request("A"), indent=3).encode())
     assert upstream.calls[0].body == body

@@ -192,7 +192,7 @@ class Provider:
     """`script` holds the next replies. Without one, the text is `answer(request)`, or else "answer N"."""
 
     def __init__(self, owned_by="openai"):
-        self.owned_by = owned_by
+        self.owned_by = owned_by  # None while the server is starting
         self.reset()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -236,9 +236,8 @@ class Provider:
     async def _handle(self, request):
         seen = Seen(request.method, request.raw_path, request.headers, await request.read())
         if seen.path.endswith("/models") and seen.headers.get("user-agent", "").startswith("rehit/"):
-            return web.json_response(
-                {"data": [{"id": "m", "owned_by": self.owned_by}]}
-            )  # a gateway asks who we are
+            models = {"data": [{"id": "m", "owned_by": self.owned_by}]}  # a gateway asks who we are
+            return web.json_response(models, status=200 if self.owned_by else 503)
         self.calls.append(seen)
         reply = self.script.popleft() if self.script else self._usual_reply(seen, request.path)
         try:

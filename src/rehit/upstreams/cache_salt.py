@@ -92,12 +92,18 @@ class CacheSalting:
 
     async def _ask(self, request: Request) -> None:
         request.headers.append(_USER_AGENT)
-        with suppress(UpstreamError, TimeoutError):
+        status, body = 503, b""
+        try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                reply = await self._upstream.send(Call(request, Scope(may_store=False)))
-                body = await whole_body(reply)
-            if reply.status in (200, 404, 405):
-                self._server = _server_named_in(body)
+                with suppress(UpstreamError):
+                    reply = await self._upstream.send(Call(request, Scope(may_store=False)))
+                    status, body = reply.status, await whole_body(reply)
+        except TimeoutError:
+            return
+        if status in (200, 404, 405):
+            self._server = _server_named_in(body)
+        elif status in (502, 503):  # it may be starting, and the first prompts that it takes need a salt too
+            self._asked_at.clear()
 
     async def _epoch(self, scope: Scope, now: float) -> str:
         """A random value, stored with the labels of all who used it, so that an erasure ends it."""
