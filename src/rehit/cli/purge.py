@@ -7,6 +7,7 @@ from typing import Any
 from rehit.admin.purging import FILTERS, purge_and_report
 from rehit.cli.common import print_result, settings_from, store_name
 from rehit.cli.remote import add_target_arguments, ask, target_url
+from rehit.core.entry import Layer
 
 _HELP = {
     "key": "one entry, by the key in Cache-Status",
@@ -43,7 +44,8 @@ def run(args: argparse.Namespace) -> None:
     filters = {name: getattr(args, name) for name in (*FILTERS, "pinned", "all")}
     filters = {name: value for name, value in filters.items() if value not in (None, False)}
     report = ask(args, "purge", "purged", lambda store: purge_and_report(store, **filters), filters)
-    layers = ", ".join(f"{count:,} {layer}" for layer, count in report["layers"].items())
+    counts = report["layers"].items()
+    layers = ", ".join(f"{count:,} {layer}" for layer, count in counts if layer not in Layer.AUXILIARY)
     purged = f"{report['purged']:,}" + (f" ({layers})" if layers else "")
     place = target_url(args) or store_name(settings_from(args).store)
     text = f"Purged {purged} from {place}"
