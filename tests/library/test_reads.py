@@ -41,6 +41,11 @@ def with_arrow(name):
         return file.read().decode()
 
 
+def for_update(name):
+    with open(name, "r+") as file:
+        return file.read()
+
+
 @pytest.mark.parametrize("version", [None, "1"])
 @pytest.mark.parametrize(
     ("read", "argument"),
@@ -49,6 +54,7 @@ def with_arrow(name):
         (lambda stem: str(np.loadtxt(stem + ".txt", int)), "note"),
         (lambda _: next(Path().glob("*")).read_text(), None),
         (in_a_thread, "note"),
+        (lambda stem: for_update(stem + ".txt"), "note"),
         (with_arrow, "note.txt"),
     ],
 )
@@ -88,9 +94,28 @@ def test_files_that_appear_count(cache):
     assert (listed(), found(), listed()) == (1, True, 1) and cache.stats()["hits"] == 1
 
 
-def test_a_database_that_it_opens_counts(cache):
+@pytest.mark.parametrize(
+    "test", [lambda name: os.path.exists(f"prompts/{name}.txt"), lambda name: Path(name).is_file()]
+)
+def test_a_file_that_it_only_asks_about_counts(cache, test):
+    os.mkdir("prompts")
+    function = cache.memoize(test)
+    assert not function("note") and not function("note")
+    Path("note").touch(), Path("prompts/note.txt").touch()
+    assert function("note") and cache.stats()["hits"] == 1
+
+
+def test_the_working_folder_counts_if_it_is_asked_for(cache, monkeypatch):
+    function = cache.memoize(lambda: Path.cwd().name)
+    for name in "ab":
+        os.mkdir(name), monkeypatch.chdir(name)
+        assert function() == name
+
+
+@pytest.mark.parametrize("name", ["shop", "file:shop?mode=rwc"])
+def test_a_database_that_it_opens_counts(cache, name):
     def run(statement):
-        with closing(sqlite3.connect("shop")) as database, database:
+        with closing(sqlite3.connect(name, uri=True)) as database, database:
             return database.execute(statement).fetchall()
 
     run("create table items (name)")
@@ -147,6 +172,24 @@ def test_a_file_kept_in_memory_counts_for_later_calls_too(cache):
     for text in "12":
         rewrite("template", text), template.cache_clear()
         assert (fill("a"), fill("b")) == (text + "a", text + "b")
+
+
+@pytest.mark.parametrize("keep", [functools.cache, functools.lru_cache(8)])
+def test_a_file_that_was_kept_in_memory_before_the_call_counts(cache, keep):
+    template = keep(lambda name: Path(name).read_text())
+    fill = cache.memoize(lambda x: template("first") + x)
+    rewrite("second", "")
+    for text in "121":
+        rewrite("first", text), template.cache_clear(), template("first"), template("second")
+        assert fill("a") == fill("a") == text + "a"
+    assert cache.stats()["misses"] == 2
+
+
+def test_what_a_helper_keeps_during_the_call_spoils_no_hit(cache):
+    template = functools.cache(lambda name: Path(name).read_text())
+    fill = cache.memoize(lambda name: template(name))
+    rewrite("a", "1"), rewrite("b", "2")
+    assert [fill(name) for name in "abab"] == [*"1212"] and cache.stats()["hits"] == 2
 
 
 async def test_an_async_function_reads_too(cache):

@@ -12,6 +12,7 @@ import stat
 import sys
 import threading
 import time
+import urllib.parse
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
@@ -25,6 +26,9 @@ _LARGE_FILE = 256_000_000  # a larger file counts by its size, times and inode
 _ARGUMENT_DEPTH = 5
 _MAX_KNOWN_FILES = 16_384
 _FILE_NAME = re.compile(r"[^\n\0]{1,1000}\.(?!pyc?$)\w{1,12}")
+_PATH = re.compile(r"(?=.*\w)[^\s\0]{1,255}")
+_MAX_TESTED_PATHS = 32  # more texts than this are data, such as a batch to embed
+_FILE_TESTS = ("exists", "is_file", "isfile", "is_dir", "isdir", "getsize", "st_size")
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 _SERVICE_VARIABLE = re.compile(r"_(BASE_URL|API_BASE|ENDPOINT)$")  # SDKs read these for the program
 _SYSTEM_FOLDERS = ("/etc/", "/usr/", "/run/", os.path.join(os.path.expanduser("~"), "."))
@@ -139,18 +143,26 @@ def _state(name: str) -> Any:
 class Recorder:
     """Gathers the reads of one computation. `words` are the texts and names that its function holds."""
 
-    def __init__(self, words: set[str], is_own: IsOwn) -> None:
+    def __init__(self, words: set[str], is_own: IsOwn, arguments: Collection[str] = ()) -> None:
         self.is_own = is_own
         self._seen: dict[str, Any] = {}  # each state when it was first read
         self._written: set[str] = set()  # absolute paths
+        self._writable: set[str] = set()  # the files that it opened to both read and write
         self._replaced: dict[str, Any] = {}  # each variable's state before the function set it
         self._threads: Collection[threading.Thread] = ()
         self._resolves_paths = not words.isdisjoint(("cwd", "getcwd", "abspath", "resolve", "absolute"))
-        asks_for_files = not words.isdisjoint(("exists", "is_file", "isfile"))
+        asks_for_files = not words.isdisjoint(_FILE_TESTS)
         named = {
             name: _state(name) for name in (_FILE + word for word in words if _FILE_NAME.fullmatch(word))
         }
         self._named = {name: state for name, state in named.items() if state or asks_for_files}
+        if asks_for_files:  # such a test raises no event, so whatever it may be about counts
+            tested = filter(_PATH.fullmatch, arguments if len(arguments) <= _MAX_TESTED_PATHS else ())
+            names = [kind + path for path in tested for kind in (_FILE, _FOLDER)]
+            names += [_FOLDER + word for word in words if _PATH.fullmatch(word) and os.path.isdir(word)]
+            self._named |= {name: _state(name) for name in names}
+        if not words.isdisjoint(("cwd", "getcwd")):
+            self._named[_WORKING_FOLDER] = _state(_WORKING_FOLDER)
         if not words.isdisjoint(("environ", "getenv")):  # a helper may have read them earlier, and kept them
             self._named |= {
                 _VARIABLE + word: _variable(word) for word in words if _VARIABLE_NAME.fullmatch(word)
@@ -174,6 +186,10 @@ class Recorder:
         if name not in self._seen:
             self._seen[name] = self._replaced[name] if name in self._replaced else _state(name)
 
+    def update(self, name: str) -> None:
+        self.read(name)
+        self._writable.add(name)
+
     def write(self, name: str) -> None:
         if name.startswith(_VARIABLE):
             self._replaced.setdefault(name, _state(name))
@@ -184,6 +200,9 @@ class Recorder:
         """None if something changed after it was read, and the function did not change it."""
         for name in also:
             self.read(name)
+        for name in self._writable.copy():
+            if _state(name) != self._seen[name]:
+                self.write(name)
         states = {name: state for name, state in self._named.items() if _state(name) == state}
         for name, state in self._seen.copy().items():
             if name in self._replaced or _state(name) == state:
@@ -220,9 +239,12 @@ def _note(event: str, args: tuple[Any, ...], frame: FrameType) -> None:
     elif event in _WRITE_EVENTS or (event == "open" and args[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)):
         _tell("write", [_FILE + path for path in paths], frame)
     elif event == "sqlite3.connect":  # compiled code writes a database, so a change may be the function's
-        _tell("read", [_FILE + paths[0], f"{_FILE}{paths[0]}-wal"], frame)
+        path = paths[0]
+        if path.startswith("file:"):
+            path = urllib.parse.unquote(urllib.parse.urlsplit(path).path)
+        _tell("read", [_FILE + path, f"{_FILE}{path}-wal"], frame)
     elif event == "open" and args[2] & os.O_RDWR:
-        _tell("write", [_FILE + path for path in paths], frame)
+        _tell("update", [_FILE + path for path in paths], frame)
     else:
         _tell("read", [(_FILE if event == "open" else _FOLDER) + path for path in paths], frame)
 

@@ -6,10 +6,13 @@ import contextvars
 import dataclasses
 import functools
 import gc
+import html
 import sqlite3
 import threading
 import types
+import warnings
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -80,6 +83,15 @@ WAYS = {
     "template": (
         "import string\nT = string.Template('')\ndef f(): return T.substitute()",
         "T.template = {!r}",
+    ),
+    "cached property": (
+        "import functools\nclass K:\n p = functools.cached_property(lambda s: '')\nk = K()\n"
+        "def f(): return k.p",
+        "k.p = {!r}",
+    ),
+    "single dispatch": (
+        "import functools\ng = functools.singledispatch(lambda x: '')\ndef f(): return g(1)",
+        "g.register(int, lambda x, m={!r}: m)",
     ),
     "thread local": ("import threading\nT = threading.local()\ndef f(): return T.m", "T.m = {!r}"),
 }
@@ -174,6 +186,57 @@ def test_its_own_side_effects_are_no_input(cache, notebook, effect, company):
             function = notebook(cell, f"M = {model!r}").f
             assert [function(x) for x in "121"] == [x + model for x in "121"]
     assert cache.stats()["misses"] == 4
+
+
+HISTORIES = {
+    "list": "log.append(x); return ''.join(log)",
+    "its end": "log.append(x); return ''.join(log[-5:])",
+    "attribute": "bot.log += [x]; return ''.join(bot.log)",
+    "text": "bot.text += x; return bot.text",
+    "by user": "logs['u'].append(x); return ''.join(logs['u'])",
+    "by a variable": "u = 'v'; logs.setdefault(u, []).append(x); return ''.join(logs[u])",
+    "alias": "u = 'v'; said = logs.setdefault(u, []); said.append(x); return ''.join(said)",
+    "filled by a package": "bisect.insort(bot.log, x); return ''.join(bot.log)",
+    "helper": "return say(log, x)",
+}
+
+
+@pytest.mark.parametrize("body", HISTORIES.values(), ids=HISTORIES)
+def test_a_history_that_it_adds_to_and_reads_is_an_input(notebook, body, company):
+    for turns in ("ay", "by", "ay"):
+        function = notebook(
+            "import bisect, types\nlog, logs, bot = [], {'u': []}, types.SimpleNamespace(log=[], text='')",
+            "def say(said, x): said.append(x); return ''.join(said)",
+            f"@cache.memoize\ndef f(x): {body}",
+        ).f
+        assert [function(turn) for turn in turns] == [turns[0], turns]
+
+
+def test_a_command_line_that_it_parses_counts(run_script):
+    source = """
+        import argparse
+
+        @cache.memoize
+        def model():
+            print("computed")
+            parser = argparse.ArgumentParser()
+            parser.add_argument("model")
+            return parser.parse_args().model
+
+        print(model())
+    """
+    assert [run_script(source, name) for name in "aba"] == [["computed", "a"], ["computed", "b"], ["a"]]
+
+
+@versions
+@pytest.mark.parametrize("fake", [lambda text: "fake", mock.Mock(return_value="fake")], ids=["own", "mock"])
+def test_a_patched_package_leaves_no_result_for_the_real_one(cache, fake, version):
+    function = cache.memoize(lambda: html.escape("real"), version=version)
+    for _ in range(2):
+        with mock.patch("html.escape", fake), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*a mock")
+            assert function() == "fake"
+        assert function() == "real"
 
 
 def test_another_write_to_what_the_function_writes_counts(cache):

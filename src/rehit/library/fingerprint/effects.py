@@ -1,7 +1,8 @@
 """Keeps a function's own side effects out of its key.
 
 When a value changes while the function runs, and the function is the cause, the new content is recorded as
-standing for the old. Once any other code changes that value, its real content counts again.
+standing for the old. Once any other code changes that value, its real content counts again. A history,
+which the function both adds to and reads, always counts.
 """
 
 import collections
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rehit.library.fingerprint.graph import Node
+from rehit.library.fingerprint.graph import SEQUENCES, Node
 from rehit.library.fingerprint.usage import Usage
 
 _MAX_RECORDS = 1024
@@ -41,6 +42,10 @@ class Effects:
         self._passed: set[Any] = set()
         if any(usage.changes_an_argument for usage in usages):
             self._passed.update(*(usage.passed for usage in usages))
+        self._grown: set[Any] = set().union(*(usage.grown for usage in usages))
+        self._consulted: set[Any] = set().union(*(usage.consulted for usage in usages))
+        if not any(usage.has_a_history_argument for usage in usages):  # a log may be passed to its writer
+            self._consulted -= self._passed - self._written - self._grown
         self._digests: dict[tuple[Node, Any], bytes] = {}  # of a parent's child, without own effects
         self.stand_ins: set[tuple[Node, Any]] = set()
         self.fills_a_cache = False
@@ -67,6 +72,12 @@ class Effects:
         # A model's weights do not change in a forward pass, but may in another thread's training.
         return not child.is_bulk and not parent.is_definition and (is_writable or parent.is_internal)
 
+    def _is_history(self, slot: Any, old: Node, new: Node) -> bool:
+        if slot not in self._consulted or old.kind is not new.kind:
+            return False
+        holds_items = new.kind in SEQUENCES or issubclass(new.kind, dict)
+        return new.length > old.length or (holds_items and slot in self._grown)
+
     def _stand_in(self, parent: Node, slot: Any, child: Node) -> bytes | None:
         for holder, name in ((child.place, None), _place_of(parent, slot)):
             record = holder and _records.get(self._key(holder, name, child))
@@ -90,6 +101,8 @@ class Effects:
                 if former is None or former.digest == child.digest or (new, slot) in seen:
                     continue
                 seen.add((new, slot))
+                if self._is_history(slot, former, child):
+                    continue
                 may_write = self._may_write(new, slot, child, is_writable)
                 is_same_object = _held(former.place) is _held(child.place) and former.kind is child.kind
                 is_same_shape = former.own == child.own and former.children.keys() == child.children.keys()

@@ -4,16 +4,18 @@ File paths and line numbers are left out. A program's own code is followed throu
 an installed package counts by name and version.
 """
 
+import argparse
 import functools
 import importlib.util
 import sys
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rehit.library.fingerprint import definitions, objects, origins, usage
-from rehit.library.fingerprint.graph import NOTHING, SCALARS, Node, Rules, Subject
+from rehit.library.fingerprint.foreign import is_instance
+from rehit.library.fingerprint.graph import CONTAINERS, NOTHING, SCALARS, Node, Rules, Subject
 from rehit.library.fingerprint.usage import WHOLE, Usage, Uses
 from rehit.library.fingerprint.values import Describe, UnstableValueError, Walker, field_names
 from rehit.library.fingerprint.walk import DataWalk
@@ -22,6 +24,9 @@ from rehit.library.fingerprint.watch import ABSENT, reference
 SUBJECT = "__rehit_subject__"  # the attribute by which a memoised function names what it wraps
 
 _OUTLINE = Rules(unhashable=False, globals=False)
+_LRU_CACHE = type(functools.cache(print))
+_DATA = SCALARS | CONTAINERS | {tuple, frozenset, types.SimpleNamespace, argparse.Namespace}
+_READERS = frozenset({"open", "read_text", "read_bytes", "load", "getenv", "environ", "listdir", "glob"})
 _class_digests: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 
 
@@ -116,9 +121,33 @@ class CodeWalk(DataWalk):
             bound = self.node(owner, frozenset({(value.__name__,)}))
             return self._installed(value.__module__, value.__qualname__, {"__self__": bound})
         self.keeps_results |= hasattr(kind, "cache_info")
+        if kind is _LRU_CACHE and self._is_own(getattr(value.__wrapped__, "__globals__", vars(functools))):
+            return self._lru_cache(value)
         if (name := objects.compiled_name(value)) and not self._is_own(origins.globals_of(name[0])):
             return self._installed(*name, {})
         return None
+
+    def _lru_cache(self, wrapper: Any) -> Node:
+        """A helper that loaded something before the call does not read it again, so its results count."""
+        start, code = len(self.usages), wrapper.__wrapped__.__code__
+        children = {"": self.node(wrapper.__wrapped__)}
+        reached = [usage.usage_of(code), *self.usages[start:]]
+        takes_arguments = code.co_argcount or code.co_kwonlyargcount
+        if not takes_arguments or any(used.words & _READERS for used in reached):
+            kept = objects.kept_by(wrapper)
+            self.watch.probe(lambda: set(map(id, objects.kept_by(wrapper))) == set(map(id, kept)))
+            children["kept"] = self._loaded(wrapper, "results", zip(kept[::2], kept[1::2], strict=True))
+        return self._parent(b"", children)
+
+    def _loaded(self, holder: Any, slot: str, results: Iterable[tuple[Any, Any]]) -> Node:
+        """The data among some kept results. The function's own calls may add to them."""
+        with self._under(Rules(unhashable=False)):
+            digests = [
+                self.node((_scalars_of(key), result)).digest
+                for key, result in results
+                if type(result) in _DATA or field_names(type(result)) is not None
+            ]
+        return self._parent(b"", {slot: Node(b"".join(sorted(digests)))}, holder, is_internal=True)
 
     def bound(self, function: Any, owner: Any) -> Node:
         """A method of an object, of which only the parts that the method uses count."""
@@ -154,6 +183,8 @@ class CodeWalk(DataWalk):
             if "__wrapped__" in attributes:  # a decorator's plain arguments count, and not its state
                 held = {name: item for name, item in held.items() if type(item) in (str, int, float, bool)}
             children = self._children(held.items()) | {"": self.node(attributes.get("__wrapped__", ABSENT))}
+            if code.co_qualname.startswith("singledispatch."):
+                children["registry"] = self.node(attributes.get("registry", ABSENT))
             return self._installed(namespace.get("__name__"), code.co_qualname, children)
         with self._under(Rules()):
             return self._own_function(function, cells, attributes)
@@ -172,6 +203,8 @@ class CodeWalk(DataWalk):
         for name, cell in cells.items():
             children[name] = self._child(name, watch.probe(objects.value_of, cell), used.of_local(name))
             places[name] = reference(cell)
+        if self._rules.globals and not used.words.isdisjoint(("parse_args", "parse_known_args")):
+            children["the command line"] = self.node(watch.attribute(sys, "argv"))
         wanted = dict(used.globals) if self._rules.globals else {}
         if not wanted.keys().isdisjoint(("globals", "eval", "exec")):
             wanted = {
@@ -221,15 +254,23 @@ class CodeWalk(DataWalk):
         return self._parent(self._code("module"), children, namespace, is_definition=True)
 
     def _settings(self, module: types.ModuleType, uses: Uses) -> dict[Any, Node]:
-        """The plain values that are read from an installed module, such as `sys.argv`."""
-        namespace = vars(module)
-        return {
-            step: self.node(self.watch.probe(namespace.get, step), usage.below(uses, step))
-            for step in usage.steps_of(uses)
-            if step in namespace
-            and step != "path"
-            and (type(namespace[step]) in SCALARS or type(namespace[step]) is list)
-        }
+        """The plain values that are read from an installed module, such as `sys.argv`, and its patches."""
+        namespace, children = vars(module), {}
+        for step in usage.steps_of(uses):
+            if step not in namespace or step == "path":
+                continue
+            kind = type(item := self.watch.probe(namespace.get, step))
+            if is_instance(item, "unittest.mock", "NonCallableMock"):
+                children[step] = self._opaque(item, "a mock")
+            elif kind is types.FunctionType and self._is_patch(item):
+                children[step] = self._parent(b"patch", {"": self.node(item)})
+            elif kind in SCALARS or kind is list:
+                children[step] = self.node(item, usage.below(uses, step))
+        return children
+
+    def _is_patch(self, function: types.FunctionType) -> bool:
+        # Packages also build functions from text, which has no file.
+        return self._is_own(function.__globals__) and "__name__" in function.__globals__
 
     def _class(self, kind: type, uses: Uses) -> Node:
         name = origins.qualified_name(kind)
@@ -255,12 +296,15 @@ class CodeWalk(DataWalk):
         }
         if None in found.values():
             return None
-        children = {}
+        children: dict[Any, Node] = {}
         for step, (item, owner) in found.items():  # type: ignore[misc]
             is_method = owner is not ABSENT
             children[step] = (
                 self.bound(item, owner) if is_method else self._child(step, item, usage.below(uses, step))
             )
+            if is_method and isinstance(getattr(kind, str(step), None), functools.cached_property):
+                stored = [] if attributes is ABSENT else [(None, attributes.get(step, ABSENT))]
+                children[step, "kept"] = self._loaded(value, str(step), stored)
         return children
 
     def _look_up(self, value: Any, kind: type, attributes: Any, name: str) -> tuple[Any, Any] | None:
@@ -291,6 +335,10 @@ class CodeWalk(DataWalk):
             _subject_of(function) or self._is_own(function.__globals__)
         )
         return (function, value) if is_own else None
+
+
+def _scalars_of(key: Any) -> tuple[Any, ...]:
+    return tuple(item for item in (key if type(key) is tuple else (key,)) if type(item) in SCALARS)
 
 
 def _subject_of(function: Any) -> Subject | None:

@@ -24,6 +24,8 @@ CONTAINERS = frozenset(
     }
 )
 
+SEQUENCES = (list, tuple, collections.deque)
+
 _MANY_ITEMS = 10_000
 
 
@@ -58,6 +60,7 @@ class Node:
     is_definition: bool = False  # a function, class or module
     is_internal: bool = False  # an installed package's object, which manages its own state
     is_bulk: bool = False
+    length: int = 0  # of a text or a sequence
     digest: bytes = field(init=False)
 
     def __post_init__(self) -> None:

@@ -178,8 +178,9 @@ class Run:
         self.is_alone = False
         self._seen = seen
         self._trackers = tuple(tracker for tracker, _ in seen)
-        words = set(texts).union(*(tracker.current().words for tracker in self._trackers))
-        self._recorder = reads.Recorder(words, partial(origins.is_own, home=self._trackers[0].home))
+        given = set(texts)
+        words = given.union(*(tracker.current().words for tracker in self._trackers))
+        self._recorder = reads.Recorder(words, partial(origins.is_own, home=self._trackers[0].home), given)
         self._is_sound = True
 
     def __enter__(self) -> None:

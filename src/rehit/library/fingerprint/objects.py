@@ -2,6 +2,7 @@
 
 import contextvars
 import enum
+import gc
 import inspect
 import io
 import itertools
@@ -59,6 +60,15 @@ def compiled_name(value: Any) -> tuple[str, str] | None:
     module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
     is_named = isinstance(module, str) and isinstance(name, str) and globals_of(module).get(name) is value
     return (module, name) if is_named else None  # type: ignore[return-value]
+
+
+def kept_by(wrapper: Any) -> list[Any]:
+    """Each key of a `functools.lru_cache`, followed by its result. Only the collector can list them."""
+    parts = gc.get_referents(wrapper)
+    end = max(index for index, part in enumerate(parts) if part is wrapper.__wrapped__) - 1
+    links = parts[1:end]  # a bounded cache has a key, a result and a class for each entry
+    pairs = zip(links[::3], links[1::3], strict=True) if links else list(parts[end].items())
+    return list(itertools.chain.from_iterable(pairs))
 
 
 def value_of(holder: "types.CellType | contextvars.ContextVar[Any]") -> Any:

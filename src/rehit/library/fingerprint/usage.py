@@ -22,7 +22,8 @@ CALLED: Uses = frozenset({("__call__",)})
 UNUSED: Uses = frozenset()
 
 # These methods of the built-in containers return nothing about the content.
-_BLIND_WRITERS = frozenset({"append", "appendleft", "extend", "insert", "add", "discard", "update", "clear"})
+_APPENDERS = frozenset({"append", "appendleft", "extend", "insert"})
+_BLIND_WRITERS = _APPENDERS | {"add", "discard", "update", "clear"}
 _WRITERS = _BLIND_WRITERS | {"pop", "popleft", "popitem", "remove", "setdefault", "sort", "move_to_end"}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
@@ -47,7 +48,11 @@ class Usage:
     imports: list[tuple[str, tuple[str, ...], str]] = field(default_factory=list)  # module, members, alias
     written: set[Step] = field(default_factory=set)  # the last step to whatever it changes
     passed: set[Step] = field(default_factory=set)  # the last step to whatever it uses whole
+    grown: set[Step] = field(default_factory=set)  # the last step to whatever it appends to
+    consulted: set[Step] = field(default_factory=set)  # each step to whatever it reads, beyond a length
+    aliases: list[tuple[str, Step]] = field(default_factory=list)  # a local variable, and its source
     changes_an_argument: bool = False
+    has_a_history_argument: bool = False
     words: set[str] = field(default_factory=set)  # its names and text constants
 
     def of_local(self, name: str) -> Uses:
@@ -99,14 +104,23 @@ def usage_of(function_code: types.CodeType) -> Usage:
                 alias = ops[index + 1].value if ops[index + 1].name in ("STORE_FAST", "STORE_DEREF") else ""
                 module = "." * ops[index - 2].value + op.value
                 usage.imports.append((module, ops[index - 1].value or (), alias))
+    histories = usage.grown & usage.consulted
+    usage.grown.update(source for name, source in usage.aliases if name in histories)
+    usage.has_a_history_argument = not histories.isdisjoint(_arguments_of(function_code))
     if function_code.co_name in ("__init__", "__post_init__"):  # these write to a new object
         usage.written.clear()
+        usage.grown.clear()
     return usage
+
+
+def _arguments_of(code: types.CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 def _follow(usage: Usage, code: types.CodeType, ops: list[_Op], index: int) -> Uses:
     """The path that is read from the variable that `ops[index]` loads. Notes what is written."""
     load, path = ops[index], []
+    is_measured = ops[index - 1][:2] == ("LOAD_GLOBAL", "len")
     while True:
         first, second = ops[index + 1 : index + 3]
         if first.name in _ATTRIBUTE_LOADS:
@@ -128,13 +142,21 @@ def _follow(usage: Usage, code: types.CodeType, ops: list[_Op], index: int) -> U
         target = steps[-2]
     elif not is_blind and any(map(_is_write, outer)):
         target = steps[-1]
-    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    arguments = _arguments_of(code)
     # Any other local variable most likely holds a new object.
     if target is not None and (load.name in _GLOBAL_LOADS or load.value in arguments + code.co_freevars):
         usage.written.add(target)
         usage.changes_an_argument |= not path[1:] and load.value in set(arguments) - {"self", "cls"}
     if is_blind:
         return UNUSED
+    methods = {*path[-1:], *(op.value for op in outer if op.name in _ATTRIBUTE_LOADS)}
+    if target is not None and methods & _APPENDERS:
+        usage.grown.add(target)
+    elif not is_measured and methods.isdisjoint(_BLIND_WRITERS | {"remove"}):
+        usage.consulted.update(steps)
+        following = ops[(ops.index(outer[-1]) if outer else index) + 1]
+        if following.name in ("STORE_FAST", "STORE_DEREF"):
+            usage.aliases += [(following.value, step) for step in steps if step != "self"]
     if outer and outer[0].name.startswith(("CALL", "PRECALL", "KW_NAMES")):
         return frozenset({(*path, "__call__")})
     usage.passed.add(steps[-1])

@@ -18,6 +18,7 @@ from rehit.library.fingerprint.graph import (
     CONTAINERS,
     NOTHING,
     SCALARS,
+    SEQUENCES,
     Node,
     Rules,
     Skeleton,
@@ -55,7 +56,7 @@ class DataWalk:
         if kind in SCALARS:
             if kind is str and len(value) < _LONGEST_WORD:
                 self.words.add(value)
-            return Node(plain_digest(value), kind=kind)
+            return Node(plain_digest(value), kind=kind, length=len(value) if kind is str else 0)
         key = id(value), WHOLE if kind is types.FunctionType else uses, self._rules
         if key in self._nodes:
             return self._nodes[key][0]
@@ -72,7 +73,7 @@ class DataWalk:
             )
         finally:
             del self._open[key]
-        node.kind = kind
+        node.kind, node.length = kind, len(value) if kind in SEQUENCES else 0
         self._nodes[key] = node, value
         return node
 
