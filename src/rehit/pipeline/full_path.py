@@ -134,13 +134,15 @@ class FullPath:
         entry, match, api = found.entry, state.match, state.request.api
         headers = answer_headers(api, found.content_type, found.body)
         key = state.request.key if entry is state.previous else entry.key
+        model = entry.model
         if match is not None and entry is match.entry:
             match.served()
+            model = state.query.model  # a pinned row may be for every model
             if match.similarity is not None:
                 headers.append((b"rehit-similarity", b"%.4f" % match.similarity))
         self._writer.tag(state, (entry,))
         version, usage = found.answer.version, found.answer.usage
-        self._ledger.hit(state.request, kind, state.started, entry.model, version, usage, entry.seconds)
+        self._ledger.hit(state.request, kind, state.started, model, version, usage, entry.seconds)
         return replies.hit(headers, found.body, entry, key, kind, self._store.clock())
 
     def _call_in_background(self, state: RequestState, decision: Serve, found: Found) -> None:

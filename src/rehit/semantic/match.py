@@ -65,8 +65,8 @@ class SemanticMatch:
     _result: LookupResult
 
     def __post_init__(self) -> None:
-        result, api = self._result, self._call.api
-        assert isinstance(api, TextApi) and result.asked is not None
+        result, api, query = self._result, self._call.api, self._call.query
+        assert isinstance(api, TextApi) and query is not None and result.asked is not None
         self._api, self._asked = api, result.asked
         self.detail, self.similarity = result.detail, result.similarity
         self.entry = result.entry if result.is_hit else None
@@ -86,6 +86,8 @@ class SemanticMatch:
             self._withdraw("absent")
         elif is_for_another(self._asked.with_earlier, result.own_question, self._text):
             self._withdraw("guarded")
+        elif self.answer is not None and api.render(query, self.answer) is None:
+            self._withdraw("form")  # no verdict could make it a hit, so none is paid for
 
     async def checked(self) -> "SemanticMatch | None":
         """Asks the judge model if the hit needs it. None means that a pinned row failed: look up again."""

@@ -47,7 +47,11 @@ class UpstreamCalls:
         """The model's reply, or an empty string, and its usage. It uses the API that the call uses."""
         api, request = call.api, call.request
         assert isinstance(api, TextApi)
-        target = api.question_target(request.path, request.query_string, model)
+        # The caller's path may name a deployment, which need not have its model's name.
+        if call.query is not None and model == call.query.model:
+            target = api.plain_target(request.path, request.query_string)
+        else:
+            target = api.question_target(request.path, request.query_string, model)
         fields = api.question_body(model, prompt)
         query, content_type, body = await _send(call, upstream, api, target, fields, seconds)
         answer = api.read(query, content_type, body)

@@ -109,6 +109,33 @@ async def test_the_judge_is_asked_plainly_through_the_api_of_a_streamed_request(
     assert (query.model, query.stream) == ("referee", False)
 
 
+async def post(worker, path, question, **fields):
+    body = json.dumps({"model": "m", **said("messages")(question), **fields}).encode()
+    request = Request("POST", path, "", [(b"authorization", b"Bearer sk-one")], body)
+    reply = await worker.pipeline.handle(request, worker.desk.upstream)
+    await whole_body(reply)
+    return header_value(reply.headers, b"cache-status")
+
+
+@pytest.mark.parametrize(("judge", "deployment"), [("auto", "live"), ("upstream:referee", "referee")])
+async def test_on_azure_the_judge_is_a_deployment(start, desk, provider, judge, deployment):
+    judge_says(desk, "yes")
+    worker = await start(judge=judge)
+    for question in (STORED, PARAPHRASE):
+        await post(worker, "/openai/deployments/live/chat/completions", question)
+    assert [call.path for call in checks(provider)] == [f"/openai/deployments/{deployment}/chat/completions"]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v2/chat"])
+async def test_an_answer_that_cannot_take_the_form_is_neither_judged_nor_counted(start, desk, provider, path):
+    judge_says(desk, "yes")
+    worker = await start()
+    await post(worker, path, STORED, stream=True)
+    assert "detail=form" in await post(worker, path, PARAPHRASE)
+    assert not checks(provider) and worker.stats()["hits"] == 0
+    assert "detail=semantic" in await post(worker, path, THIRD, stream=True)
+
+
 async def test_a_follow_up_is_judged_with_its_conversation(start, desk, provider):
     judge_says(desk, "yes")
     worker = await start()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rehit.admin.history import read_history
 from rehit.admin.purging import purge
 from rehit.core.entry import Layer, Selector
 from rehit.semantic.faq.importing import PinScope, pin_rows
@@ -64,3 +65,12 @@ async def test_the_askers_erasure_takes_the_mismatch(worker):
     purge(worker.store, namespace="ann")
     assert not list(worker.store.scan(Selector(layer=Layer.SEMANTIC)))
     assert await is_pinned(worker, MISMATCHED)
+
+
+async def test_a_row_for_every_model_counts_under_the_model_that_was_asked(desk):
+    worker = await desk.start(judge="local")
+    pin(worker, {ROW: ANSWER})
+    assert await is_pinned(worker, ROW) and await is_pinned(worker, LIKE_THE_ROW)
+    assert [(row["model"], row["hits"]) for row in read_history(worker.store, by="model")["rows"]] == [
+        ("m", 2)
+    ]

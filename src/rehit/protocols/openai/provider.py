@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 from rehit.core.prices import Usage
 from rehit.protocols.base import Api
@@ -15,12 +16,18 @@ HARMLESS_FIELDS = frozenset(
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 )
 
+_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)/")
+
 
 class OpenAiApi(Api):
     """The base of OpenAI's APIs, which Azure and most other servers speak too."""
 
-    model_in_path = re.compile(r"/openai/deployments/([^/]+)/")
+    model_in_path = _DEPLOYMENT
     end_user_fields = ("safety_identifier", "user", "metadata.user_id")
+
+    def with_model(self, path: str, model: str) -> str:
+        """Azure chooses the model by the deployment in the path, whatever the body says."""
+        return _DEPLOYMENT.sub(f"/openai/deployments/{quote(model, safe='')}/", path, count=1)
 
     def error_body(self, status: int, message: str) -> bytes:
         return default_error(status, message)
