@@ -185,3 +185,52 @@ def test_a_log_that_release_0_1_0_recorded(report):
     found = report(log)
     assert (found["requests"], found["ceiling"], found["causes"]["hit_rate_if_fixed"]) == (10, 0.2, 0.5)
     assert {cause["kind"] for cause in found["causes"]["causes"]} == {"sampled", "keys", "end-user"}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("tool", "paging"),
+    [
+        ("Langfuse's API", {"meta": {"page": 1}}),
+        ("Helicone", {"error": None}),
+        ("LiteLLM's spend log", {"total": 4, "page": 1, "page_size": 2, "total_pages": 2}),
+    ],
+)
+def test_pages_saved_from_a_tools_api(tmp_path, tool, paging, indent):
+    page = json.dumps({"data": [LOGS[tool]] * 2} | paging, indent=indent)
+    (tmp_path / "log.json").write_text(f"{page}\n{page}\n")
+    assert [json.loads(logged.body) for logged in read_requests(tmp_path / "log.json")] == [BODY] * 4
+
+
+@pytest.mark.parametrize("field", ["contents", "messages"])
+def test_the_models_column_counts_where_the_body_names_no_model(report, write, field):
+    body = {
+        "contents": {"contents": [{"role": "user", "parts": [{"text": "Hi"}]}]},
+        "messages": {"messages": [{"role": "user", "content": [{"text": "Hi"}]}], "inferenceConfig": {}},
+    }[field]
+    rows = [{"request_body": body, "request_model": model} for model in "aabb"]
+    assert report(write("log.jsonl", *rows))["ceiling"] == 0.5
+
+
+def test_a_call_that_litellm_refused_does_not_stop_the_replay(report, write):
+    good = LOGS["LiteLLM's spend log"]
+    refused = good | {"call_type": "", "status": "failure", "proxy_server_request": "{}"}
+    found = report(write("log.jsonl", refused, good, good))
+    assert found["ceiling"] == 0.5 and "not calls to a model: 1." in found["columns"][0]
+
+
+def test_the_report_warns_of_prompts_that_litellm_cut_short(report, write):
+    messages = [{"role": "user", "content": "A... (litellm_truncated skipped 500 chars) ...Z"}]
+    row = LOGS["LiteLLM's spend log"] | {"proxy_server_request": BODY | {"messages": messages}}
+    assert "cut short: 2." in report(write("log.jsonl", row, row))["columns"][0]
+
+
+def test_a_log_of_samples_alone_does_not_ask_for_prices(report, write):
+    row = BODY | {"model": "gpt-4o-mini", "temperature": 1}
+    assert not any("No price" in note for note in report(write("log.jsonl", row, row))["notes"])
+
+
+def test_a_timestamp_in_the_system_field_of_a_single_prompt_is_found(report, write):
+    bodies = [{"model": "m", "system": f"Now: 2026-03-01T12:00:0{at}Z", "prompt": "Hi"} for at in range(4)]
+    rows = [{"path": "/api/generate", "body": body} for body in bodies]
+    assert report(write("log.jsonl", *rows))["causes"]["hit_rate_if_fixed"] == 0.75

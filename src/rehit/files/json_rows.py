@@ -22,6 +22,7 @@ _TOO_DEEP = f"the JSON is nested deeper than the limit of {MAX_DEPTH} levels"
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _DOCUMENT_START = re.compile(r"\{$|\[\s*([{\]]|$)")
+_PAGE_FIELDS = frozenset({"data", "meta", "error", "total", "page", "page_size", "total_pages"})
 
 _Values = Iterator[tuple[int, Any]]
 
@@ -38,7 +39,7 @@ def json_rows(lines: Lines, file: str, columns: Columns, on_bad: OnBad, max_byte
         values = _line_values(lines, file, on_bad)
     is_renaming = bool(columns)
     usual: tuple[str, ...] | None = None  # the last keys that needed no renaming
-    for line, value in values:
+    for line, value in _without_pages(values):
         if type(value) is not dict:
             on_bad(BadRow(file, line, f"expected a JSON object, not {excerpt(value)}"))
             continue
@@ -80,6 +81,16 @@ def _check(value: Any) -> None:
         msgspec.json.encode(value)
     except UnicodeEncodeError:
         raise ValueError("the text holds half of a surrogate pair, which is not Unicode") from None
+
+
+def _without_pages(values: _Values) -> _Values:
+    """The APIs of Langfuse, Helicone and LiteLLM give their rows in pages, under `data`."""
+    for line, value in values:
+        rows = value.get("data") if type(value) is dict else None
+        if type(rows) is list and len(value) > 1 and value.keys() <= _PAGE_FIELDS:
+            yield from ((line, row) for row in rows)
+        else:
+            yield line, value
 
 
 def _line_values(lines: Lines, file: str, on_bad: OnBad) -> _Values:

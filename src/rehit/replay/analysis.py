@@ -82,7 +82,8 @@ def replay(paths: Sequence[StrPath], options: ReplayOptions, progress: Progress 
         notes.append(f"No ttl was tried, since a time cannot be read. {traffic.time_problem}")
     if traffic.tokens_are_estimated:
         notes.append(f"Where the file gives no usage, a token is taken as {CHARS_PER_TOKEN} characters.")
-    if stored and all(layer.money_saved is None for layer in stored):
+    has_entries = any(stream.num_keys for stream in traffic.layers.values())
+    if has_entries and all(layer.money_saved is None for layer in stored):
         notes.append(
             "No price is known. For savings in money, name the --model, or give --config a [prices] table."
         )

@@ -104,6 +104,7 @@ def read_requests(
             survey.num_other_rows += 1
         elif isinstance(first := requests[0], Logged) and first.columns:
             survey.note(row, first.columns)
+            survey.num_cut_rows += exports.is_cut(row, first.body)
         yield from requests
 
 
@@ -133,10 +134,10 @@ def requests_in(
         return [_blocks(row)]
     if "rehit_log" in row.fields:
         return [_recorded(row)]
-    if exports.is_other_step(row):
+    if exports.is_other_step(row) or exports.is_refused_call(row):
         return []
     bodies, columns = bodies_in(row, model, is_json)
-    requests = [_with_metadata(row, body.fields, day_first) for body in bodies]
+    requests = [_with_metadata(row, body.fields, model, day_first) for body in bodies]
     for logged, body in zip(requests, bodies, strict=True):
         exports.check_has_prompt(row, logged.body)
         logged.columns = columns
@@ -186,10 +187,13 @@ def _add_route(row: Row, logged: Logged) -> None:
         logged.headers = {name.lower(): str(value) for name, value in unpacked(row, "headers", dict).items()}
 
 
-def _with_metadata(row: Row, body: dict[str, Any], day_first: DayFirst) -> Logged:
+def _with_metadata(row: Row, body: dict[str, Any], model: str, day_first: DayFirst) -> Logged:
     fields, api = row.fields, guess_api(body)
+    path = api.usual_path
+    if api.model_in(path) and (model := row.text("model") if row.has("model") else model):
+        path = api.with_model(path, model)  # the body of such an API does not name its model
     try:
-        logged = Logged(api.usual_path, dumps(body), row=row)
+        logged = Logged(path, dumps(body), row=row)
     except (TypeError, ValueError) as error:  # Parquet has types that JSON lacks
         raise row.error(f"the request cannot be written as JSON: {error}") from None
     if METADATA.keys().isdisjoint(fields):

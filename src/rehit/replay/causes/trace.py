@@ -110,7 +110,9 @@ class Trace:
         if pooled != keyed.tenant:
             parts["keys", ""] = keyed.tenant
 
-        system = api.conversation(query).system if isinstance(api, TextApi) and api.is_chat else ""
+        system = ""
+        if isinstance(api, TextApi) and (api.is_chat or api.system_field):
+            system = api.conversation(query).system
         rules = [IgnoreRule(field=name) for name in fields] + [_WHOLE_SYSTEM_PROMPT] * bool(system)
         identity = keyed.identity_under([*self.options.ignore, *rules]) if rules else query.identity
         scope = pooled, keyed.context.scope.namespace, api.name, keyed.context.address

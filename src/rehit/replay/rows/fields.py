@@ -73,6 +73,7 @@ class ColumnSurvey:
 
     def __init__(self) -> None:
         self.num_other_rows = 0  # such as a tracing tool's spans
+        self.num_cut_rows = 0
         self._uses: dict[str, str] = {}
         self._last: object = None
 
@@ -99,4 +100,9 @@ class ColumnSurvey:
                 sentences.append(f"{opening} {', '.join(names[:_MAX_LISTED])}{more}.")
         if self.num_other_rows:
             sentences.append(f"Rows that are not calls to a model: {self.num_other_rows:,}.")
+        if self.num_cut_rows:
+            sentences.append(
+                f"Rows whose prompt LiteLLM cut short: {self.num_cut_rows:,}. Those that differ only in the "
+                "missing part count as repeats; raise its MAX_STRING_LENGTH_PROMPT_IN_DB."
+            )
         return " ".join(sentences)
