@@ -1,6 +1,7 @@
 """The files and environment variables that a function reads count in its key."""
 
 import functools
+import importlib
 import os
 import sqlite3
 import tempfile
@@ -10,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 
 from rehit.core.entry import Selector
@@ -230,3 +232,20 @@ def test_an_embedder_and_a_retriever_follow_what_they_read(cache, monkeypatch):
         assert np.allclose(embed.profile("user", ["a"]), np.array([1, int(scale)]) / np.hypot(1, int(scale)))
         assert retrieve([1, 0.01 * len(text)]) == scale
     assert cache.stats()["misses"] == 5 + 2
+
+
+@pytest.mark.parametrize(("library", "pattern"), [("pandas", ""), ("polars", ""), ("polars", "*/*.parquet")])
+def test_a_partitioned_table_that_compiled_code_reads_counts(cache, tmp_path, library, pattern):
+    tables, calls = importlib.import_module(library), []
+    (part := tmp_path / "sales" / "year=1").mkdir(parents=True)
+
+    @cache.memoize
+    def total(path):
+        calls.append(path)
+        return int(tables.read_parquet(path)["amount"].sum())
+
+    totals = []
+    for name, amount in (("a", 1), ("a", 5), ("b", 2)):
+        pandas.DataFrame({"amount": [amount]}).to_parquet(part / f"{name}.parquet")
+        totals += [total(str(tmp_path / "sales" / pattern)) for _ in range(2)]
+    assert (totals, len(calls)) == ([1, 1, 5, 5, 7, 7], 3)

@@ -5,6 +5,7 @@ that the function holds names it. `os.environ` raises no event, so it is given a
 """
 
 import contextlib
+import glob
 import hashlib
 import os
 import re
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 
 _FILE, _FOLDER, _VARIABLE, _WORKING_FOLDER = "file:", "folder:", "env:", "cwd:"
+_TREE = "tree:"  # every file under a folder, or that fits a pattern
 _LARGE_FILE = 256_000_000  # a larger file counts by its size, times and inode
 _ARGUMENT_DEPTH = 5
 _MAX_KNOWN_FILES = 16_384
@@ -29,6 +31,8 @@ _FILE_NAME = re.compile(r"[^\n\0]{1,1000}\.(?!pyc?$)\w{1,12}")
 _PATH = re.compile(r"(?=.*\w)[^\s\0]{1,255}")
 _MAX_TESTED_PATHS = 32  # more texts than this are data, such as a batch to embed
 _FILE_TESTS = ("exists", "is_file", "isfile", "is_dir", "isdir", "getsize", "st_size")
+# pandas, polars and Arrow read a partitioned table in compiled code, which raises no event.
+_TABLE_READERS = re.compile(r"(read|scan)_(parquet|table|csv|ipc|ndjson|delta)|dataset|ParquetDataset")
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 _SERVICE_VARIABLE = re.compile(r"_(BASE_URL|API_BASE|ENDPOINT)$")  # SDKs read these for the program
 _SYSTEM_FOLDERS = ("/etc/", "/usr/", "/run/", os.path.join(os.path.expanduser("~"), "."))
@@ -135,9 +139,19 @@ def _state(name: str) -> Any:
         return _variable(subject)
     try:
         with unrecorded():
+            if kind == "tree":
+                pattern = os.path.join(glob.escape(subject), "**") if os.path.isdir(subject) else subject
+                return [
+                    (path, content_digest(path, 0)) for path in sorted(glob.glob(pattern, recursive=True))
+                ]
             return sorted(os.listdir(subject)) if kind == "folder" else os.getcwd()
     except (OSError, ValueError):
         return None
+
+
+def _is_table_path(text: str) -> bool:
+    is_pattern = "*" in text and _FILE_NAME.fullmatch(text) is not None
+    return is_pattern or (bool(text.strip("./\\")) and os.path.isdir(text))
 
 
 class Recorder:
@@ -161,6 +175,9 @@ class Recorder:
             names = [kind + path for path in tested for kind in (_FILE, _FOLDER)]
             names += [_FOLDER + word for word in words if _PATH.fullmatch(word) and os.path.isdir(word)]
             self._named |= {name: _state(name) for name in names}
+        if any(map(_TABLE_READERS.fullmatch, words)):
+            trees = (word for word in words if _is_table_path(word))
+            self._named |= {_TREE + tree: _state(_TREE + tree) for tree in trees}
         if not words.isdisjoint(("cwd", "getcwd")):
             self._named[_WORKING_FOLDER] = _state(_WORKING_FOLDER)
         if not words.isdisjoint(("environ", "getenv")):  # a helper may have read them earlier, and kept them
