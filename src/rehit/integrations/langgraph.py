@@ -109,7 +109,7 @@ class RehitNodeCache(BaseCache):
                 try:
                     lookups[key] = self._lookup_of(tasks[key], loop), tasks[key]
                 except UnstableValueError as error:
-                    warn(f"The node {tasks[key].name} was not cached: its state or configuration holds {error}.")
+                    warn(f"The node {tasks[key].name} was not cached: it depends on {error}.")
             elif _OF_A_TASK in key[0]:
                 warn("A node was not cached: RehitNodeCache can tell its code only when its graph calls it.")
             else:

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 import rehit
-from rehit.library.fingerprint.sdk_adapter import base_url_behind, describe_client
+from rehit.library.fingerprint.sdk_adapter import describe_client
 
 AZURE = {"api_version": "1", "azure_endpoint": "http://127.0.0.1:9"}
 
@@ -59,11 +59,11 @@ def test_every_attribute_of_an_ordinary_client_is_known(make):
     assert [part for part in describe_client(client)[1] if not isinstance(part, str)] == []
 
 
-def test_routes_that_hide_their_client_are_refused():
+def test_routes_that_hide_their_client_are_refused(cache):
     routes = openai.OpenAI(api_key="k", base_url="http://127.0.0.1:9/").embeddings
-    assert base_url_behind(routes) == "http://127.0.0.1:9/"
+    assert "http://127.0.0.1:9/" in str(describe_client(routes))
     with pytest.raises(rehit.InputError, match="base URL"):
-        base_url_behind(renamed(routes, "_client"))
+        cache.memoize(bool)(renamed(routes, "_client"))
 
 
 def test_using_or_wrapping_a_client_keeps_its_key(cache, provider):

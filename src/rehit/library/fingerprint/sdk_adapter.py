@@ -62,21 +62,15 @@ def clients_of_model(model: Any) -> dict[str, Any]:
     return {name: client for name, client in clients.items() if client is not None}
 
 
-def base_url_behind(routes: Any) -> str:
-    """The service that a client's routes, such as `client.embeddings`, call. Empty for other objects."""
-    url = getattr(getattr(routes, "_client", routes), "base_url", "")
-    if not url and type(routes).__module__.startswith(("openai.", "anthropic.")):
-        raise UnstableValueError("an SDK client whose base URL cannot be read")
-    return str(url)
-
-
 def describe_client(value: Any) -> Any:
     """An SDK client's service and account, or None for any other value."""
     modules = modules_of(value)
     if modules & {"openai._base_client", "anthropic._base_client"} and hasattr(value, "base_url"):
         return _describe_stainless(value)
     if modules & {"openai._resource", "anthropic._resource"}:  # routes, such as `client.embeddings`
-        return describe_client(http_client_of(value))
+        if (client := http_client_of(value)) is None:
+            raise UnstableValueError("an SDK client whose base URL cannot be read")
+        return describe_client(client)
     if "ollama._client" in modules and (http := http_client_of(value)) is not None:
         return describe_http_client(http)
     if "botocore.client" in modules and hasattr(type(value), "_get_credentials"):
