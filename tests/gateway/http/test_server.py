@@ -327,3 +327,11 @@ async def test_a_client_that_never_reads_is_not_answered_without_end_and_is_drop
             while True:
                 writer.write(request * 1000)
                 await writer.drain()
+
+
+async def test_a_client_that_stops_sending_after_its_request_still_gets_the_reply():
+    wire, connection = Wire(), Connection(Server(app, Limits()))
+    connection.connection_made(wire)
+    connection.data_received(b"GET /now HTTP/1.1\r\nhost: a\r\n\r\n")
+    assert not connection.eof_received()  # which tells the loop to close the transport
+    assert wire.written.startswith(b"HTTP/1.1 200")

@@ -54,6 +54,9 @@ class Connection(asyncio.Protocol):
         self._stop_serving()
         self._server.remove(self)
 
+    def eof_received(self) -> None:
+        self._server.outbox.send()  # the transport closes next
+
     def pause_writing(self) -> None:
         self._writable = self._server.loop.create_future()
 
@@ -101,7 +104,7 @@ class Connection(asyncio.Protocol):
             reply = replies.refusal(None, status, message)
             assert isinstance(reply.body, bytes)
             framing = b"\r\nconnection: close\r\ncontent-length: %d\r\n\r\n" % len(reply.body)
-            self._transport.write(reply_head(status, reply.headers) + framing + reply.body)
+            self._write(reply_head(status, reply.headers) + framing + reply.body)
         self._close(is_client_sending=True)
 
     def close_if_idle(self) -> None:
@@ -180,7 +183,7 @@ class Connection(asyncio.Protocol):
     def _ask_for_body(self) -> None:
         if self._owes_continue:
             self._owes_continue = False
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self.resume_reading()
 
     def _drop_body(self) -> None:
@@ -237,12 +240,13 @@ class Connection(asyncio.Protocol):
         if head.is_http_1_0 or not goes_on:
             start += b"\r\nconnection: keep-alive" if goes_on else b"\r\nconnection: close"
         if head.request.method == "HEAD" or reply.status in _BODILESS:
-            self._transport.write(start + b"\r\n\r\n")
+            self._write(start + b"\r\n\r\n")
         elif len(body) > _BUFFER_BYTES:
-            self._transport.write(b"%b\r\ncontent-length: %d\r\n\r\n" % (start, len(body)))
-            self._transport.write(body)
+            self._write(b"%b\r\ncontent-length: %d\r\n\r\n" % (start, len(body)))
+            self._write(body)
         else:
-            self._transport.write(b"%b\r\ncontent-length: %d\r\n\r\n%b" % (start, len(body), body))
+            data = b"%b\r\ncontent-length: %d\r\n\r\n%b" % (start, len(body), body)
+            self._server.outbox.add(self._transport, data)
         if not goes_on:
             self._close(is_client_sending=self._body is not None)
 
@@ -255,7 +259,7 @@ class Connection(asyncio.Protocol):
         goes_on = head.keep_alive and is_chunked and not self._server.is_stopping
         framing = b"\r\ntransfer-encoding: chunked" * is_chunked + b"\r\nconnection: close" * (not goes_on)
         self._owes_continue = False
-        transport.write(reply_head(reply.status, reply.headers) + framing + b"\r\n\r\n")
+        self._write(reply_head(reply.status, reply.headers) + framing + b"\r\n\r\n")
         async for chunk in chunks:
             if transport.is_closing() or self._is_closing:
                 return None
@@ -269,6 +273,10 @@ class Connection(asyncio.Protocol):
         if not goes_on or self._body or self._server.is_stopping:
             self._close(is_client_sending=self._body is not None)
         return None
+
+    def _write(self, data: bytes) -> None:
+        self._server.outbox.send()
+        self._transport.write(data)
 
     def _read_on(self) -> None:
         """Goes on to the requests that came while a reply was being sent."""
@@ -287,6 +295,7 @@ class Connection(asyncio.Protocol):
 
     def _close(self, is_client_sending: bool = False) -> None:
         self._stop_serving()
+        self._server.outbox.send()
         if is_client_sending and not self._transport.is_closing():
             # Closing on unread bytes would reset the connection, and the client would lose the reply.
             self._transport.write_eof()

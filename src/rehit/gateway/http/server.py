@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rehit.gateway.http.connection import Connection
 from rehit.gateway.http.half_sent import HalfSent
+from rehit.gateway.http.outbox import Outbox
 from rehit.gateway.http.routes import App
 
 _BACKLOG = 4096
@@ -34,6 +35,7 @@ class Server:
         self.loop = asyncio.get_running_loop()
         self.now = self.loop.time()  # as of the last check, which spares each request a timer of its own
         self.half_sent = HalfSent(limits.half_sent_bytes)
+        self.outbox = Outbox(self.loop)
         self.is_stopping = False
         self._connections: set[Connection] = set()
         self._all_closed = asyncio.Event()
