@@ -3,9 +3,10 @@
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice, repeat
 
 from msgspec.structs import astuple
 
@@ -27,8 +28,11 @@ _TOTAL = _PREFIX + "total"
 _CPU_SHARE = 0.005  # saving is put off for long enough to take no more than this
 _MAX_PAUSE_SECONDS = 10.0
 _MAX_WAITING_EVENTS = 20_000
+_STEP_EVENTS = 1000  # a row for each of all waiting events would take much memory
 _MAX_AMOUNT = 10**12  # an upstream can report any usage, and a stored number has 64 bits
 _NO_USAGE = Usage()
+
+_RowName = tuple[str, str, Scope, tuple[Purged, ...]]
 
 
 class History:
@@ -158,10 +162,11 @@ class History:
         if not self._events:
             return
         with self._lock:
-            take = self._events.popleft
-            counted = Counter([take() for _ in range(len(self._events))])
+            taken = map(deque.popleft, repeat(self._events, len(self._events)))
+            counted = iter(Counter[EventRow](taken).items())
+            steps = iter(lambda: list(islice(counted, _STEP_EVENTS)), [])
             fresh = Table()
-            for (layer, model, scope, purges), row in self._rows_of(counted).items():
+            for (layer, model, scope, purges), row in chain.from_iterable(map(self._rows_of, steps)):
                 if not purges:
                     fresh.add(_labels_of(layer, model, scope), row)
                     continue
@@ -172,24 +177,24 @@ class History:
             self._unsaved[_name_of(self._today())].add_all(fresh)
             self._unsaved[_TOTAL].add_all(fresh.by_model())
 
-    def _rows_of(self, events: Counter[EventRow]) -> dict[tuple[str, str, Scope, tuple[Purged, ...]], Row]:
+    def _rows_of(self, events: Iterable[tuple[EventRow, int]]) -> Iterable[tuple[_RowName, Row]]:
         """Rows by layer, model, scope, and the purges that came while their requests were under way."""
         groups: defaultdict[tuple[str, str, str, str, Scope, tuple[Purged, ...], int], list[tuple[int, ...]]]
         groups, purges = defaultdict(list), tuple(self._purges)
-        for (kind, layer, model, version, scope, usage, began_at, count), times in events.items():
+        for (kind, layer, model, version, scope, usage, began_at, count), times in events:
             crossed = (
                 tuple(p for p in purges if p.at > began_at) if purges and purges[-1].at > began_at else ()
             )
             amounts = (count, *astuple(usage or _NO_USAGE))
             group = groups[kind, layer, model, version, scope, crossed, size_class_of(usage) if usage else -1]
             group.append(amounts if times == 1 else tuple(amount * times for amount in amounts))
-        rows: defaultdict[tuple[str, str, Scope, tuple[Purged, ...]], Row] = defaultdict(Row)
+        rows: defaultdict[_RowName, Row] = defaultdict(Row)
         for (kind, layer, model, version, scope, crossed, size_class), group in groups.items():
             count, *tokens = (max(0, min(sum(column), _MAX_AMOUNT)) for column in zip(*group, strict=True))
             row = rows[layer, _storable(model), scope, crossed]
             row.users = frozenset([tag for tag in scope.tags if tag.startswith(USER_TAG)] or [""])
             self._count(row, kind, model, _storable(version), size_class, count, Usage(*tokens))
-        return rows
+        return rows.items()
 
     def _count(
         self, row: Row, kind: str, model: str, version: str, size_class: int, count: int, usage: Usage
