@@ -97,7 +97,7 @@ class TieredStore(Store):
             return self.get_many((key,))[0]
         version = mirror.version
         try:
-            (entry,) = self.backing.get_many((key,))
+            entry = self.backing.get(key)
         except Exception as error:
             self._health.failed("read", error)
             return None
