@@ -71,6 +71,7 @@ def _trial(offload: str, mbits: int) -> Trial:
         runtime.scheduler.pager.cache.offload.save_due()
         store.flush()
         stored_bytes = sum(len(entry.value) for entry in store.scan(Selector()))
+        runtime.scheduler.pager.cache.offload._is_slow = lambda: False  # the loading is what is measured
         seconds = best_of(3, {"restore": partial(_restore, runtime, prompt)})["restore"]
         restored = run(runtime, prompt, forced=continuation)
         assert restored.cached_tokens == _RESTORED
@@ -108,7 +109,8 @@ def report(found: dict) -> str:
     ]
     plain_gap, mixed_gap = found["true_gaps"]
     return f"""
-**Hybrid offload.** {_RESTORED} tokens of GPT-2 are restored from a throttled store; computing them again takes {found["prefill"]:.2f} s.
+**Hybrid offload.** {_RESTORED} tokens of GPT-2 are restored from a throttled store; computing them again takes {found["prefill"]:.2f} s,
+which the engine normally does where that is quicker.
 Logits differ from transformers' in fp32 by at most {mixed_gap:.2g}, against {plain_gap:.2g} with plain KV. Times are the best of three.
 
 {table(("Mbit/s", "Plain KV", "Hybrid", "Hybrid's bytes"), rows)}
