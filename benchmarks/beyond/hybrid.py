@@ -64,7 +64,7 @@ def _text() -> tuple[list[int], list[int]]:
 
 def _trial(offload: str, mbits: int) -> Trial:
     prompt, continuation = _text()
-    options = EngineOptions(offload=offload, threads=THREADS)
+    options = EngineOptions(offload=offload, threads=THREADS, draft=False)  # in torch, drafts round too
     with _throttled_store(mbits) as store, closing(Runtime(GPT2, options, store)) as runtime:
         prefill_seconds = seconds_of(run, runtime, prompt, max_tokens=1)
         computed = run(runtime, prompt, forced=continuation)
