@@ -24,7 +24,9 @@ def test_every_layer_works_on_redis_in_successive_event_loops_and_without_it(tmp
         client = cache.wrap(openai.AsyncOpenAI(base_url=provider.url, api_key="k"))
         reply = await client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])
         vector = await cache.embedder(noise, model="noise")("a")
-        documents = await cache.retriever(search, name="docs")(vector + np.random.rand(8))
+        documents = await cache.retriever(search, name="docs", min_similarity=0.95)(
+            vector + np.random.rand(8)
+        )
         return reply.choices[0].message.content, vector.tolist(), documents, await cache.memoize(search)(1)
 
     with servers.Server(tmp_path) as server:

@@ -108,14 +108,13 @@ def test_one_store_serves_two_event_loops(pair):
         assert all(asyncio.run(pair[1].aget_many([key])))
 
 
-def test_a_read_that_a_purge_overtook_is_not_promoted(opened, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("method", "keys"), [("get", "k"), ("get_many", ["k"])])
+def test_a_read_that_a_purge_overtook_is_not_promoted(opened, tmp_path, monkeypatch, method, keys):
     store = opened(tmp_path)
     store.backing.put(entry("k"))
-    read = store.backing.get_many
-    monkeypatch.setattr(
-        store.backing, "get_many", lambda keys: (read(keys), store.purge(Selector(key="k")))[0]
-    )
-    store.get("k")
+    read = getattr(store.backing, method)
+    monkeypatch.setattr(store.backing, method, lambda keys: (read(keys), store.purge(Selector(key="k")))[0])
+    assert getattr(store, method)(keys)
     assert store.peek("k") is None
 
 

@@ -119,7 +119,9 @@ def test_a_server_whose_every_process_is_told_to_stop_answers_and_saves_first(
 
 def test_a_server_with_a_dead_rank_says_so_and_serves_its_hits(tiny, tmp_path):
     with Gateway(tmp_path, "--model", tiny, "--threads", 1, "--pipeline-parallel", 2) as gateway:
-        gateway.post(CHAT, chat("Known"))
+        num_pages = (gateway.post(CHAT, chat("Known")).json()["usage"]["total_tokens"] - 1) // 32
+        # Saving pages needs the rank, and would find it dead before the next request does.
+        wait_for(lambda: gateway.stats()["layers"].get(Layer.KV, {}).get("entries", 0) == num_pages)
         with leaving_no_orphan(gateway.process) as (rank,):
             rank.kill()
         failed = [gateway.post(CHAT, chat("New", stream=stream)) for stream in (False, True)]

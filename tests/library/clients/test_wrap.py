@@ -3,6 +3,8 @@ import gc
 import gzip
 import inspect
 import json
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -444,3 +446,15 @@ def test_rehit_disable_sends_every_call_straight_through(sdk, provider, monkeypa
     )
     monkeypatch.delenv("REHIT_DISABLE")
     assert sdk.ask() == "answer 1"
+
+
+def test_a_program_that_never_closes_its_cache_stops_the_pipeline_at_exit(provider, tmp_path):
+    source = """
+import atexit, sys, threading
+atexit.register(lambda: print(any(thread.name == "rehit-pipeline" for thread in threading.enumerate())))
+import openai, rehit
+client = rehit.Cache(sys.argv[2]).wrap(openai.OpenAI(base_url=sys.argv[1], api_key="k"))
+client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])
+"""
+    command = [sys.executable, "-c", source, provider.url, tmp_path]
+    assert subprocess.check_output(command, text=True) == "False\n"

@@ -121,7 +121,8 @@ class PipelineThread:
         with self._lock:
             running, self._running = self._running, None
             if running is not None:
-                self._stop_if_dropped()
+                self._stop_if_dropped.detach()  # calling it would do nothing once Python is exiting
+                running.stop()
                 running.join()
 
     before_exit = close
