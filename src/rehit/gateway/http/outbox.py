@@ -15,22 +15,16 @@ class Outbox:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._waiting: dict[asyncio.Transport, bytes] = {}
-        self._is_due = False
 
     def add(self, transport: asyncio.Transport, data: bytes) -> None:
         if transport in self._waiting or len(self._waiting) >= _MAX_WAITING:
             self.send()
+        if not self._waiting:
+            self._loop.call_soon(self.send)
         self._waiting[transport] = data
-        if not self._is_due:
-            self._is_due = True
-            self._loop.call_soon(self._send_when_due)
 
     def send(self) -> None:
         for transport, data in self._waiting.items():
             if not transport.is_closing():
                 transport.write(data)
         self._waiting.clear()
-
-    def _send_when_due(self) -> None:
-        self._is_due = False
-        self.send()
