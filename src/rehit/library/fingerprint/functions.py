@@ -135,7 +135,8 @@ class CodeWalk(DataWalk):
         takes_arguments = code.co_argcount or code.co_kwonlyargcount
         if not takes_arguments or any(used.words & _READERS for used in reached):
             kept = objects.kept_by(wrapper)
-            self.watch.probe(lambda: set(map(id, objects.kept_by(wrapper))) == set(map(id, kept)))
+            by_id = {id(item): item for item in kept}  # holding them keeps their ids from being reused
+            self.watch.probe(lambda: by_id.keys() == set(map(id, objects.kept_by(wrapper))))
             children["kept"] = self._loaded(wrapper, "results", zip(kept[::2], kept[1::2], strict=True))
         return self._parent(b"", children)
 
